@@ -1,0 +1,1 @@
+"""Optimizers: low-precision storage, Gradient Agreement Filtering, zero-order."""

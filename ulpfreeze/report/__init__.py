@@ -1,0 +1,1 @@
+"""Results as a table, a plot or a page."""

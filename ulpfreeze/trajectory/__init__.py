@@ -1,0 +1,1 @@
+"""Files, folders, arrays and live runs, as one stream of weights and updates."""

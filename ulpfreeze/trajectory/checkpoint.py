@@ -1,0 +1,70 @@
+"""What every checkpoint layout is read into."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from ulpfreeze.trajectory.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A floating-point tensor that is read only when asked for.
+
+    `read()` gives it C-contiguous, as float32 (float64 if so stored), and read-only. Where the
+    file allows, that is a view of a memory map, which goes when the array does.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str  # as stored, by torch's name: "float32", "bfloat16", ...
+    read: Callable[[], np.ndarray]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class LastStep:
+    """The optimizer state from which one tensor's last update can be rebuilt."""
+
+    kind: Literal["adam", "sgd"]
+    first: Stored  # Adam's exp_avg, or SGD's momentum buffer
+    second: Stored | None  # Adam's exp_avg_sq; max_exp_avg_sq under amsgrad
+    count: int  # the steps that this tensor has taken, for Adam's bias correction
+    lr: float  # the rate that the step used, which is seldom the saved one
+    betas: tuple[float, float] = (0.9, 0.999)  # as that step used them; SGD: (momentum, 0)
+    eps: float = 1e-8
+    decay: float = 0.0  # decoupled weight decay; the coupled kind is already in `first`
+
+
+@dataclass
+class Checkpoint:
+    """One saved step of a run."""
+
+    path: Path
+    step: int | None  # optimizer steps taken; None if neither the name nor the contents say
+    layout: str
+    weights: dict[str, Stored]  # wrapper prefixes removed; tied tensors once
+    last_step: dict[str, LastStep] = field(default_factory=dict)  # established matches only
+    left_out: dict[str, str] = field(default_factory=dict)  # name -> "buffer", "tied to X", ...
+
+
+@dataclass
+class Run:
+    """The checkpoints of one run in step order, with what the files say of its recipe."""
+
+    checkpoints: list[Checkpoint]
+    schedule: Schedule | None = None  # of the first parameter group
+    tensor_schedules: dict[str, Schedule] = field(default_factory=dict)  # where another holds
+    optimizer: str | None = None  # "adam", "sgd", "other", or None if unknown
+    betas: tuple[float, float] | None = None
+    weight_decay: dict[str, float] = field(default_factory=dict)  # decoupled, by tensor
+    notes: list[str] = field(default_factory=list)  # for the user: what was passed over, and why
