@@ -1,0 +1,140 @@
+"""What a study is given: its scale, its device, its data and a place for its results."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+import ulpfreeze
+from ulpfreeze.errors import InputError
+from validation import data as datasets
+from validation import results
+from validation.data import Data, Examples, Text
+from validation.loop import curve, train
+from validation.recipes import Recipe
+
+T = TypeVar("T")
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Context:
+    study: str
+    scale: str
+    device: str
+    data: Path | None
+    folder: Path
+    rerun: bool = False
+
+    def pick(self, *, smoke: T, cpu: T, full: T | None = None) -> T:
+        """The setting for this scale. A study that gives no `full` refuses to run at it."""
+        if self.scale == "full":
+            if full is None:
+                raise InputError(f"study {self.study!r} has no full scale: use --scale cpu")
+            return full
+        return smoke if self.scale == "smoke" else cpu
+
+    def text(self, name: str = "tinyshakespeare.txt") -> Text:
+        """The characters of a file in the data folder; at smoke scale, Python's help topics."""
+        if self.scale == "smoke":
+            return datasets.help_topics()
+        return datasets.text(self._data_folder(name) / name)
+
+    def mnist(self, train: int | None = None) -> Examples:
+        """MNIST from the data folder; at smoke scale, synthetic images."""
+        if self.scale == "smoke":
+            return datasets.synthetic_images()
+        return datasets.mnist(self._data_folder("MNIST's IDX files"), train)
+
+    def run(
+        self, name: str, compute: Callable[[], Result], *, config: Any, data: Data | None = None
+    ) -> Result:
+        """`compute()`, saved as `name`; or the saved result, if `config` and `data` are the same.
+
+        `config` holds all that decides the result, seeds included. The result comes back as JSON
+        types, to 7 digits, whether it is fresh or saved.
+        """
+        path = self._path(name)
+        key = results.plain({"config": config, "data": data.source if data else None})
+        if path.exists() and not self.rerun:
+            saved = results.load(path)
+            if all(saved.get(field) == value for field, value in key.items()):
+                self.say(f"{name}: already saved")
+                return saved["result"]
+        started, wall, cpu = datetime.now(UTC), time.perf_counter(), time.process_time()
+        result = results.plain(compute(), digits=7)
+        seconds = round(time.perf_counter() - wall, 2)
+        record = {
+            "study": self.study,
+            "run": name,
+            "scale": self.scale,
+            **key,
+            "versions": results.versions(),
+            "hardware": results.hardware(self.device),
+            "started": started.isoformat(timespec="milliseconds"),
+            "seconds": seconds,
+            "cpu_seconds": round(time.process_time() - cpu, 2),
+            "result": result,
+        }
+        results.save(path, record)
+        self.say(f"{name}: done in {seconds:.0f} s")
+        return result
+
+    def train(self, name: str, recipe: Recipe, data: Data) -> Result:
+        """The saved summary of one training run. If it is cut short, it resumes."""
+        resume = self._path(name).with_suffix(".resume")
+        if self.rerun:
+            resume.unlink(missing_ok=True)
+
+        def compute() -> Result:
+            resume.parent.mkdir(parents=True, exist_ok=True)
+            return train(recipe, data, device=self.device, resume=resume).summary()
+
+        result = self.run(name, compute, config=recipe, data=data)
+        resume.unlink(missing_ok=True)
+        return result
+
+    def predict(self, name: str, recipe: Recipe, data: Data, formats: list[str]) -> Result:
+        """Record the fp32 twin of `recipe`, and save its summary with `predicted[format]`.
+
+        Call this before `train`, so that the prediction is on disk when the real run starts.
+        """
+        twin = replace(recipe, storage=None, rounding="nearest", dtype="float32")
+
+        def compute() -> Result:
+            run = train(twin, data, device=self.device, record={"formats": formats, "sample": None})
+            prediction = ulpfreeze.predict(run.recording)
+            return {**run.summary(), "predicted": {f: curve(prediction[f]) for f in formats}}
+
+        return self.run(name, compute, config={"recipe": twin, "formats": formats}, data=data)
+
+    def summarize(self, summary: Result, name: str = "summary") -> None:
+        """Save and print figures that were worked out from this study's runs."""
+        summary = results.plain(summary, digits=7)
+        record = {"study": self.study, "run": name, "scale": self.scale, "result": summary}
+        results.save(self._path(name), record)
+        for key, value in summary.items():
+            print(f"{self.study}: {key}: {value}")
+
+    def say(self, message: str) -> None:
+        print(f"{self.study}: {message}", file=sys.stderr, flush=True)
+
+    def _path(self, name: str) -> Path:
+        return self.folder / (re.sub(r"[^\w.=+-]", "_", name) + ".json")
+
+    def _data_folder(self, needed: str) -> Path:
+        if self.data is None:
+            raise InputError(f"study {self.study!r} needs {needed}: name the folder with --data")
+        return self.data
+
+
+def rmse(predicted: Any, measured: Any) -> float:
+    return float(np.sqrt(np.mean((np.asarray(predicted) - np.asarray(measured)) ** 2)))
