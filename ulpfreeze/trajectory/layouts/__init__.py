@@ -1,0 +1,34 @@
+"""Checkpoint layouts. A reader takes a folder, and gives what it saved or None if not its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ulpfreeze.trajectory.files import open_file
+from ulpfreeze.trajectory.files.guards import blaming
+from ulpfreeze.trajectory.layouts import dcp, deepspeed, dicts, folder, lightning, megatron, trainer
+from ulpfreeze.trajectory.saved import Saved
+
+# The first to answer wins: a Trainer folder may hold DeepSpeed's masters beside its bf16 weights.
+_FOLDERS: tuple[Callable[[Path], Saved | None], ...] = (
+    megatron.read,
+    deepspeed.read,
+    trainer.read,
+    dcp.read,
+    folder.read,
+)
+
+
+def read_file(path: Path) -> Saved:
+    with blaming(path):
+        if path.name.endswith(".index.json"):
+            return dicts.read(path, folder.open_shards(path))
+        contents = open_file(path)
+        return lightning.read(path, contents) or dicts.read(path, contents)
+
+
+def read_folder(path: Path) -> Saved | None:
+    """The checkpoint that the folder is, or None if it is not one."""
+    with blaming(path):
+        return next(filter(None, (read(path) for read in _FOLDERS)), None)

@@ -1,0 +1,56 @@
+"""The schedules that a script's saved settings may stand for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.trajectory.saved import Plan, Saved, number, whole
+from ulpfreeze.trajectory.schedule import Schedule
+
+_PEAK = ("learning_rate", "lr", "max_lr", "peak_lr", "base_lr")
+_WARMUP = ("warmup_iters", "warmup_steps", "num_warmup_steps", "warmup")
+_TOTAL = ("max_iters", "max_steps", "total_steps", "num_training_steps", "train_steps", "num_steps")
+_FLOOR = ("min_lr", "lr_min", "eta_min", "final_lr", "end_lr")
+_SOURCE = "the saved config"
+
+
+def read(config: dict[Any, Any], saved: Saved) -> None:
+    def first(keys: tuple[str, ...]) -> Any:
+        return next((config[key] for key in keys if number(config.get(key)) is not None), None)
+
+    peak, total = number(first(_PEAK)), whole(first(_TOTAL))
+    warmup, floor = whole(first(_WARMUP)) or 0, number(first(_FLOOR)) or 0.0
+    betas = number(config.get("beta1")), number(config.get("beta2"))
+    if betas[0] is not None and betas[1] is not None:
+        saved.betas = betas[0], betas[1]
+    saved.total_steps = total or saved.total_steps
+    nanogpt = whole(config.get("lr_decay_iters"))
+    if nanogpt:
+        saved.layout = "nanoGPT"
+        for optimizer in saved.optimizers:
+            optimizer.decoupled = True
+    if not peak or not (length := nanogpt or total):
+        return
+    with contextlib.suppress(InputError):  # settings that make no schedule suggest none
+        if nanogpt and config.get("decay_lr") is False:
+            constant = Schedule(peak, total or length, "constant", source=_SOURCE)
+            saved.plans = [Plan.of(constant, declared=True)]
+            return
+        for kind in ("cosine",) if nanogpt else ("cosine", "linear"):
+            shape = Schedule(peak, length, kind, warmup, floor, source=_SOURCE)
+            steps = total or length
+            named = shape if steps == length else None
+            saved.plans.append(Plan(shape.rates, steps, _SOURCE, bool(nanogpt), named))
+            # Scripts warm up by i/W, (i+1)/(W+1) or (i+1)/W; nanoGPT has used the first two.
+            for ramp in () if not warmup else (warmup + 1,) if nanogpt else (warmup + 1, warmup):
+                rates = functools.partial(_ramped, shape, ramp)
+                saved.plans.append(Plan(rates, steps, _SOURCE, bool(nanogpt)))
+
+
+def _ramped(shape: Schedule, ramp: int, steps: np.ndarray) -> np.ndarray:
+    return np.where(steps <= shape.warmup, shape.lr * steps / ramp, shape.rates(steps))
