@@ -1,3 +1,39 @@
 """Predict when weights stored in bf16, fp8 or any short format stop changing."""
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from ulpfreeze import analytic, optim
+    from ulpfreeze.errors import InputError
+    from ulpfreeze.formats import Format, get_format
+    from ulpfreeze.rounding import quantize
+    from ulpfreeze.trajectory.schedule import Schedule
+
+__all__ = ["Format", "InputError", "Schedule", "analytic", "get_format", "optim", "quantize"]
+
+# Loaded on first use, so that the command line starts without NumPy, Numba or torch.
+_HOMES = {
+    "Format": "formats",
+    "InputError": "errors",
+    "Schedule": "trajectory.schedule",
+    "get_format": "formats",
+    "quantize": "rounding",
+}
+_MODULES = ("analytic", "formats", "optim")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

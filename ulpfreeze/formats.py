@@ -53,6 +53,8 @@ class Format:
                 f"format {self.name!r} is out of range: use 2 to 11 exponent bits "
                 "and 1 to 52 mantissa bits"
             )
+        if self.min_exponent < -1022 or self.max_exponent > 1023:
+            raise InputError(f"format {self.name!r}: a bias of {self.bias} leaves float64's range")
         if self.overflow not in _POLICIES[self.specials]:
             raise InputError(
                 f"format {self.name!r} cannot overflow to {self.overflow}: "
@@ -147,14 +149,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "saturate": {"overflow": "saturate"},
     "nan": {"overflow": "nan"},
     "inf": {"overflow": "inf"},
-    "ftz": {"subnormals": False},
+    "nosub": {"subnormals": False},
 }
 
 
 def get_format(spec: object) -> Format:
     """The format that `spec` names: a `Format`, a torch or ml_dtypes type, or a string.
 
-    Options follow a colon: `e4m3:scaled`, `e5m2:saturate`, `fp16:ftz`.
+    Options follow a colon: `e4m3:scaled`, `e5m2:saturate`, `fp16:nosub`.
     """
     if isinstance(spec, Format):
         return spec

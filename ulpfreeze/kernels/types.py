@@ -1,0 +1,130 @@
+"""What every back end takes and gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.formats import FORMATS, Format
+
+Rounding = Literal["nearest", "stochastic", "kahan"]
+ROUNDINGS: tuple[str, ...] = get_args(Rounding)
+MANTISSAS = 23
+RANDOM_BITS = 24  # as many as float32 holds exactly, so that every back end can use them
+
+
+# What storing a step's result measures. `unchanged` weights kept their value; `frozen` ones lost
+# their update too, which Kahan's buffer and stochastic rounding (in expectation) prevent.
+STORE_SUMS = ("frozen", "unchanged", "idle", "applied", "intended")
+
+
+def check_rounding(rounding: str, known: tuple[str, ...] = ROUNDINGS) -> None:
+    if rounding not in known:
+        raise InputError(f"unknown rounding {rounding!r}: choose from {', '.join(known)}")
+
+
+def check_seed(seed: object) -> int:
+    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+        raise InputError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}")
+    return int(seed)
+
+
+def kahan_format(fmt: Format) -> Format:
+    """The format of Kahan's buffer. One of 8 bits would underflow at once, so those get bf16."""
+    return fmt if fmt.bits >= 16 else FORMATS["bf16"]
+
+
+class Key(NamedTuple):
+    """Which random bits a rounding uses. Element i takes those at position `offset + i`."""
+
+    seed: int
+    step: int = 0
+    tensor: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Rebuild:
+    """Optimizer state that gives the weights before a step from those after it.
+
+    The update was `step_size * first / (sqrt(second) * root + eps)`, or `step_size * first` with
+    no second moment, after the weights had been multiplied by `1 - decay`.
+    """
+
+    first: np.ndarray
+    second: np.ndarray | None
+    step_size: float
+    root: float = 1.0
+    eps: float = 0.0
+    decay: float = 0.0
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Stretches of a flat array that are counted apart: tensors, or sampled parts of them."""
+
+    start: np.ndarray
+    length: np.ndarray
+    row: np.ndarray  # the length of the last axis, along which scales' blocks run
+
+    @classmethod
+    def packed(cls, length: object, row: object = None) -> Segments:
+        """Segments that follow each other from 0."""
+        lengths = np.asarray(length, np.int64)
+        rows = lengths if row is None else np.asarray(row, np.int64)
+        return cls(np.cumsum(lengths) - lengths, lengths, rows)
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+
+@dataclass(frozen=True)
+class Updates:
+    """Weights before and after some steps, each (steps, coordinates) with contiguous rows."""
+
+    before: np.ndarray | Rebuild
+    after: np.ndarray
+    segments: Segments
+    # (steps + 1, segments): each whole tensor's largest magnitude, where only a sample is here
+    tensor_max: np.ndarray | None = None
+
+
+@dataclass
+class Counts:
+    """Sums over each segment at each step: (steps, segments), then formats or mantissas."""
+
+    idle: np.ndarray
+    intended: np.ndarray  # sum(d * d)
+    largest: np.ndarray  # max(abs(after)); NaN if there is one
+    frozen: np.ndarray
+    applied: np.ndarray  # sum(applied * d), over the coordinates that stay finite
+    sweep: np.ndarray  # frozen under m1 to m23; the last axis is empty unless asked for
+
+
+@dataclass
+class Replayed:
+    """One format's sums, each (steps, segments). Under stochastic rounding `unchanged` and
+    `never_moved` are expected values, except in block formats, where they are the draw's."""
+
+    frozen: np.ndarray
+    unchanged: np.ndarray
+    never_moved: np.ndarray
+    applied: np.ndarray
+    noise: np.ndarray  # sum((applied - d) ** 2)
+    drift: np.ndarray  # sum((q - w) ** 2)
+    norm: np.ndarray  # sum(w ** 2)
+
+
+class Carry:
+    """The state of a carried replay, for one flat array."""
+
+    def __init__(self, like: np.ndarray, rounding: Rounding, seed: int, tensor: int) -> None:
+        self.rounding = rounding
+        self.key = Key(seed, 0, tensor)  # step: how many have been replayed
+        self.stored = np.empty_like(like)
+        self.unmoved = np.ones_like(like)  # the chance that it has never moved
+        # Kahan's buffer, or under stochastic rounding the first stored value
+        self.extra = np.zeros_like(like, shape=0 if rounding == "nearest" else like.shape)
