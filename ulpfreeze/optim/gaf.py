@@ -1,0 +1,235 @@
+"""Gradient Agreement Filtering (Chaubard, Eddy and Kochenderfer, arXiv 2412.18052)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.optim.agreement import Agreement, Blocks, Gradient, Metric, cut
+from ulpfreeze.optim.checks import choice, number, whole
+from ulpfreeze.optim.ranks import Ranks, find_ranks
+from ulpfreeze.optim.wrapper import Wrapper
+
+__all__ = ["GAF"]
+
+T = TypeVar("T")
+STATE_VERSION = 1
+
+
+class GAF(Wrapper):
+    """Step `optimizer` on the mean of the micro-gradients that agree, or not at all.
+
+    threshold: the largest distance that counts as agreement, from 0 to 2. 2 is plain averaging.
+    pivot: which micro-gradient the sum starts from. For "random", see `order`.
+    metric: the cosine distance, that of the signs, or |a - b|^2 / (|a|^2 + |b|^2).
+    blocks: decide apart for this many equal stretches of the model, or for each "tensor".
+    max_norm: clip the mean to this norm.
+    model: if it is a DistributedDataParallel, its own averaging is turned off.
+    distributed: True for the default process group if there is one, a group, or False.
+
+    A missing gradient counts as zeros, and all zeros are at distance 1 from anything. A
+    micro-gradient with a NaN or an infinity is dropped whole, at distance NaN.
+
+    `distances` holds the last step's: a row for each micro-gradient but the pivot, with a column
+    for each block if there are several. `history` holds each step's mean finite distance.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        threshold: float = 0.97,
+        *,
+        pivot: Literal["first", "random"] = "first",
+        seed: int = 0,
+        metric: Metric = "cosine",
+        blocks: Blocks = 1,
+        max_norm: float | None = None,
+        model: torch.nn.Module | None = None,
+        distributed: Any = True,
+    ) -> None:
+        self.threshold = number("threshold (tau)", threshold, most=2)
+        self.pivot = choice("pivot", pivot, ("first", "random"))
+        self.metric = choice("metric", metric, ("cosine", "sign", "l2"))
+        self.blocks: Blocks = blocks if blocks == "tensor" else whole("blocks", blocks, 1)
+        self.max_norm = None if max_norm is None else number("max_norm", max_norm, zero=False)
+        self.seed, self.distributed = whole("seed", seed, 0), distributed
+        super().__init__(optimizer)
+        self.distances = np.empty(0)
+        self.history: list[float] = []
+        self.skipped = 0
+        self._agreement: Agreement | None = None
+        self._ranks: Ranks | None = None
+        self._agreed: bool | None = None  # from combine() until step()
+        self._ordered = False
+        if isinstance(model, DistributedDataParallel):
+            from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+            model.register_comm_hook(None, noop_hook)
+
+    @property
+    def skip_rate(self) -> float:
+        """The share of all steps so far that were skipped."""
+        return self.skipped / max(1, len(self.history))
+
+    def order(self, micro_batches: Iterable[T]) -> list[T]:
+        """This step's micro-batches with the pivot in front. One buffer cannot wait for it."""
+        ordered = list(micro_batches)
+        if self.pivot == "random" and ordered:
+            ordered.insert(0, ordered.pop(self._draw(len(ordered), stream=0)))
+        self._ordered = True
+        return ordered
+
+    @torch.no_grad()
+    def accumulate(self) -> None:
+        """Take the gradients of one micro-batch, and clear them. Every rank must call this."""
+        params = self._params()
+        if self._agreed is not None:
+            raise InputError("accumulate() came after combine(): call step() first")
+        for param in params:
+            _check_gradient(param.grad)
+        agreement = self._agreement or self._begin(params)
+        if self._ranks is None:
+            agreement.offer([_take(param) for param in params])
+        else:
+            for gradient in self._exchange(params, self._ranks):
+                agreement.offer(gradient)
+        self._agreement = agreement
+
+    @torch.no_grad()
+    def combine(self) -> bool:
+        """Put the mean in `.grad`, to be read or changed before `step`. True if any agreed."""
+        if self._agreed is not None:
+            return self._agreed
+        agreement, params = self._agreement, self._params()
+        if agreement is None or agreement.offered < 2:
+            raise InputError(
+                f"step() has {agreement.offered if agreement else 0} micro-gradient(s), and needs "
+                "two or more to compare: call accumulate() after each micro-batch's backward()"
+            )
+        if any(param.grad is not None for param in params):
+            raise InputError(
+                "step() found gradients that were never compared: "
+                "call accumulate() after the last backward() too"
+            )
+        means, kept = agreement.mean()
+        for index, param in enumerate(params):
+            mean, means[index] = means[index], None
+            if mean is not None and kept[index]:
+                whole_mean = self._ranks.gather(mean, param.numel()) if self._ranks else mean
+                _give(param, whole_mean)
+        table = np.array(agreement.distances)
+        finite = table[np.isfinite(table)]
+        self.distances = table[:, 0] if self.blocks == 1 else table
+        self.history.append(float(finite.mean()) if finite.size else math.nan)
+        self._agreement, self._agreed = None, bool(kept.any())
+        self.skipped += not self._agreed
+        return self._agreed
+
+    def step(self, closure: Callable[[], object] | None = None) -> bool:  # type: ignore[override]
+        """True if it stepped. If not, the inner optimizer and its state are untouched.
+
+        `closure` is called first; it may run the last micro-batches and `accumulate` them.
+        """
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
+        agreed, params = self.combine(), self._params()
+        self._agreed, self._ordered = None, False
+        try:
+            if agreed and self.max_norm is not None:
+                torch.nn.utils.clip_grad_norm_(params, self.max_norm)
+            if agreed:
+                self.optimizer.step()
+        finally:
+            for param in params:  # or the mean would leak into the next micro-gradient
+                param.grad = None
+        return agreed
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's, with the counts. Save between steps: a pending sum is left out."""
+        own = {"seed": self.seed, "skipped": self.skipped, "history": list(self.history)}
+        return {**super().state_dict(), "gaf": {"version": STATE_VERSION, **own}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state of GAF's, or of the inner optimizer alone."""
+        inner = dict(state_dict)
+        fresh = {"version": STATE_VERSION, "seed": self.seed, "skipped": 0, "history": []}
+        own = inner.pop("gaf", fresh)
+        if own.get("version") != STATE_VERSION:
+            raise InputError(
+                f"the GAF state has version {own.get('version')}, not {STATE_VERSION}: "
+                "load it with the ulpfreeze that saved it"
+            )
+        super().load_state_dict(inner)
+        self.seed, self.skipped, self.history = own["seed"], own["skipped"], list(own["history"])
+        self._agreement, self._agreed, self._ordered = None, None, False
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _draw(self, count: int, stream: int) -> int:
+        return int(np.random.default_rng([self.seed, len(self.history), stream]).integers(count))
+
+    def _begin(self, params: list[Tensor]) -> Agreement:
+        ranks = self._ranks = find_ranks(self.distributed, params[0].device)
+        if self.pivot == "random" and ranks is None and not self._ordered:
+            raise InputError(
+                "pivot='random' needs the pivot to come first: "
+                "loop over `gaf.order(micro_batches)` in each step"
+            )
+        sizes = [param.numel() for param in params]
+        held = [ranks.span(size) if ranks else range(size) for size in sizes]
+        count = len(sizes) if self.blocks == "tensor" else self.blocks
+        pieces = list(cut(sizes, self.blocks, held))
+        add_up = ranks.add_up if ranks else None
+        return Agreement(pieces, len(sizes), count, self.threshold, self.metric, add_up)
+
+    def _exchange(self, params: list[Tensor], ranks: Ranks) -> list[Gradient]:
+        """Trade this rank's whole gradient for its share of every rank's, with the pivot first."""
+        drawn = self.pivot == "random" and self._agreement is None
+        first = self._draw(ranks.size, stream=1) if drawn else 0
+        header = ranks.collect([first, *(param.grad is not None for param in params)])
+        gradients: list[Gradient] = [[None] * len(params) for _ in range(ranks.size)]
+        differ = nonzero = False
+        for index, (param, given) in enumerate(zip(params, header.T[1:], strict=True)):
+            if given.any():
+                flat = _take(param)
+                rows = ranks.scatter(param.new_zeros(param.numel()) if flat is None else flat)
+                differ = differ or not torch.equal(rows, rows[:1].expand_as(rows))
+                nonzero = nonzero or bool(rows.any())
+                for rank in np.flatnonzero(given):
+                    gradients[rank][index] = rows[rank]
+        any_differ, any_nonzero = ranks.add_up(np.array([differ, nonzero]))
+        if any_nonzero and not any_differ:
+            raise InputError(
+                "every rank gave the very same gradient, so there is nothing to compare: pass "
+                "`model=` if it is wrapped in DDP, and give each rank its own micro-batch"
+            )
+        gradients.insert(0, gradients.pop(int(header[0, 0])))  # rank 0's draw holds for all
+        return gradients
+
+
+def _check_gradient(grad: Tensor | None) -> None:
+    if grad is not None and (grad.is_sparse or grad.is_complex() or hasattr(grad, "to_local")):
+        raise InputError(
+            "a gradient is sparse, complex or sharded, and GAF compares dense real ones: "
+            "use sparse=False in embeddings, and DDP in place of FSDP"
+        )
+
+
+def _take(param: Tensor) -> Tensor | None:
+    grad, param.grad = param.grad, None
+    return None if grad is None else grad.detach().contiguous().view(-1)
+
+
+def _give(param: Tensor, flat: Tensor) -> None:
+    grad = flat.view(param.shape).to(param.dtype)
+    # Fused optimizers walk a parameter and its gradient in the same memory order.
+    param.grad = grad if param.is_contiguous() else torch.empty_like(param).copy_(grad)

@@ -1,0 +1,50 @@
+"""Functions run in processes of their own: alone, or as the ranks of a gloo group."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def alone(function: Callable[..., T], *args: Any) -> T:
+    with _pool(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def as_ranks(size: int, function: Callable[..., T], *args: Any) -> list[T]:
+    """What `function(rank, *args)` returns on each rank."""
+    with tempfile.TemporaryDirectory() as folder, _pool(size) as pool:
+        store = Path(folder, "store").as_uri()
+        calls = [pool.submit(_rank, rank, size, store, function, args) for rank in range(size)]
+        return [pickle.loads(call.result()) for call in calls]
+
+
+def _pool(size: int) -> ProcessPoolExecutor:
+    # A fork server imports torch once, and its children start with no peak memory of ours.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    return ProcessPoolExecutor(size, context)
+
+
+def _rank(rank: int, size: int, store: str, function: Callable[..., Any], args: Any) -> bytes:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, timedelta(seconds=120), size, rank)
+    try:
+        # By value: the pool would share tensors through a process that is about to end.
+        return pickle.dumps(function(rank, *args))
+    finally:
+        dist.destroy_process_group()
