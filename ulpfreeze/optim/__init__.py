@@ -1,1 +1,8 @@
 """Optimizers: low-precision storage, Gradient Agreement Filtering, zero-order."""
+
+from ulpfreeze.optim.cdrge import CDRGE
+from ulpfreeze.optim.gaf import GAF
+from ulpfreeze.optim.lost_probes import ProbeFreeze, probe_freeze, smallest_epsilon
+from ulpfreeze.optim.sampler import MatchedBatchSampler
+
+__all__ = ["CDRGE", "GAF", "MatchedBatchSampler", "ProbeFreeze", "probe_freeze", "smallest_epsilon"]

@@ -1,0 +1,255 @@
+"""Central-difference random gradient estimation (Chaubard and Kochenderfer, arXiv 2505.17852)."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.optim.checks import number, whole
+from ulpfreeze.optim.probes import signs
+from ulpfreeze.optim.ranks import Ranks, find_ranks
+
+__all__ = ["CDRGE"]
+
+Closure = Callable[[], Any]
+STATE_VERSION = 1
+SIGNS_AT_ONCE = 2**20  # in one tensor, while the update is formed
+
+
+@dataclass(frozen=True)
+class _Probed:
+    param: Tensor
+    lr: float
+    epsilon: float
+    weight_decay: float
+
+
+class CDRGE(torch.optim.Optimizer):
+    """Train from losses alone: `g = mean[(L(w + eps*p) - L(w - eps*p)) / (2*eps) * p]`.
+
+    epsilon: the size of a probe; None ties it to the learning rate, as that changes.
+    probes: the random directions p of one step. Each costs two forward passes.
+    weight_decay: decoupled, as AdamW's.
+    batch: evaluate this many probes at once, by `torch.vmap`. Above 1, it needs `model`.
+    distributed: True for the default process group if there is one, a group, or False.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        epsilon: float | None = None,
+        probes: int = 96,
+        *,
+        weight_decay: float = 0.0,
+        seed: int = 0,
+        batch: int = 1,
+        model: nn.Module | None = None,
+        distributed: Any = True,
+    ) -> None:
+        self.probes, self.seed = whole("probes", probes, 1), whole("seed", seed, 0)
+        self.batch, self.model, self.distributed = whole("batch", batch, 1), model, distributed
+        self.steps = 0
+        self._round: Callable[[Tensor, Tensor], Tensor] | None = None
+        self._ranks_checked = False
+        super().__init__(params, {"lr": lr, "epsilon": epsilon, "weight_decay": weight_decay})
+        probed = self._probed()
+        if batch > 1:
+            self._names(probed)
+
+    def set_grid(self, round_: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Probe at `round_(param, values)`. `LowPrecision` calls this with its format."""
+        if any(p.dtype.itemsize < 4 for group in self.param_groups for p in group["params"]):
+            raise InputError(
+                "LowPrecision(CDRGE) needs float32 parameters, or the update would be rounded "
+                "twice: call model.float(), or use CDRGE alone on the 16-bit model"
+            )
+        self._round = round_
+
+    @torch.no_grad()
+    def step(self, closure: Closure | None = None) -> float:  # type: ignore[override]
+        """Step, and return the mean loss over the probes.
+
+        `closure` returns the loss of one and the same batch at each call, and calls no backward().
+        """
+        if closure is None:
+            raise InputError(
+                "CDRGE.step() needs a closure that returns the loss: step(lambda: ...)"
+            )
+        probed = self._probed()
+        if not probed:
+            raise InputError("no parameter of CDRGE has requires_grad: set it on those to train")
+        ranks = find_ranks(self.distributed, probed[0].param.device)
+        if ranks and not self._ranks_checked:
+            self._check_ranks(ranks, probed)
+        mine = range(ranks.rank, self.probes, ranks.size) if ranks else range(self.probes)
+        evaluate = self._many_at_once if self.batch > 1 else self._one_by_one
+        losses = np.zeros((self.probes, 2))
+        if found := evaluate(_repeatable(closure, probed), probed, mine):
+            losses[mine] = torch.cat(found).view(-1, 2).tolist()
+        losses = ranks.add_up(losses) if ranks else losses
+        if not np.isfinite(losses).all():
+            raise InputError(
+                f"the closure returned {losses[~np.isfinite(losses)][0]} in step {self.steps + 1}, "
+                "so the weights were left as they were: check the batch, or lower epsilon or lr"
+            )
+        self._update(probed, (losses[:, 0] - losses[:, 1]) / (2 * self.probes))
+        self.steps += 1
+        return float(losses.mean())
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"version": STATE_VERSION, "seed": self.seed, "steps": self.steps}
+        return {**super().state_dict(), "cdrge": own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        inner = dict(state_dict)
+        own = inner.pop("cdrge", {})
+        if own.get("version") != STATE_VERSION:
+            raise InputError(
+                f"this is not a CDRGE state of version {STATE_VERSION}: "
+                "load one that CDRGE.state_dict() of this ulpfreeze saved"
+            )
+        super().load_state_dict(inner)
+        self.seed, self.steps, self._ranks_checked = own["seed"], own["steps"], False
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = "probes", "seed", "batch", "model", "distributed", "steps", "_round", "_ranks_checked"
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+
+    def _probed(self) -> list[_Probed]:
+        probed = []
+        for group in self.param_groups:
+            lr, decay = number("lr", group["lr"]), number("weight_decay", group["weight_decay"])
+            tied = group["epsilon"] is None
+            epsilon = lr if tied else number("epsilon", group["epsilon"], zero=False)
+            probed += [_Probed(p, lr, epsilon, decay) for p in group["params"] if p.requires_grad]
+        return probed
+
+    def _names(self, probed: list[_Probed]) -> list[str]:
+        names = {} if self.model is None else {id(p): n for n, p in self.model.named_parameters()}
+        if any(id(one.param) not in names for one in probed):
+            raise InputError(
+                f"batch={self.batch} needs the module that holds all the parameters: "
+                "pass it as `model=`, or use batch=1"
+            )
+        return [names[id(one.param)] for one in probed]
+
+    def _check_ranks(self, ranks: Ranks, probed: list[_Probed]) -> None:
+        """Only losses are exchanged later, so ranks that start apart would never notice."""
+        sums = [float(one.param.sum(dtype=torch.float64)) for one in probed]
+        table = ranks.collect([self.seed, self.steps, self.probes, *sums])
+        if (table[:, :3] != table[0, :3]).any() or not np.allclose(table, table[0], 1e-9, 1e-9):
+            raise InputError(
+                "the ranks differ in CDRGE's seed, probes, step count or weights: "
+                "give every rank the same seed, and build the model from the same seed"
+            )
+        self._ranks_checked = True
+
+    def _signs(self, probes: range, probed: list[_Probed]) -> Iterator[Tensor]:
+        return signs(self.seed, self.steps, probes, [one.param for one in probed])
+
+    def _shifted(self, one: _Probed, origin: Tensor, sign: Tensor, side: int) -> Tensor:
+        """`origin + side * epsilon * sign`, rounded once to what the parameter can store."""
+        values = _wide(origin).add(sign, alpha=side * one.epsilon)
+        return self._round(one.param, values) if self._round else values.to(origin.dtype)
+
+    def _one_by_one(self, closure: Closure, probed: list[_Probed], mine: range) -> list[Tensor]:
+        # Adding a probe and taking it off again would not give the same bits back.
+        origins = [one.param.clone() for one in probed]
+        losses = []
+        try:
+            for probe in mine:
+                for side in (1, -1):
+                    directions = self._signs(range(probe, probe + 1), probed)
+                    for one, origin, sign in zip(probed, origins, directions, strict=True):
+                        one.param.copy_(self._shifted(one, origin, sign[0], side))
+                    losses.append(closure().view(1))
+        finally:
+            for one, origin in zip(probed, origins, strict=True):
+                one.param.copy_(origin)
+        return losses
+
+    def _many_at_once(self, closure: Closure, probed: list[_Probed], mine: range) -> list[Tensor]:
+        names = [f"model.{name}" for name in self._names(probed)]
+        holder = _Holder(self.model, closure)
+        evaluate = torch.vmap(lambda w: torch.func.functional_call(holder, w), randomness="same")
+        # A coordinate takes only two values in all the probes, so two roundings serve them all.
+        ends = [
+            [self._shifted(one, one.param, torch.ones(()), side) for side in (1, -1)]
+            for one in probed
+        ]
+        losses = []
+        for start in range(0, len(mine), self.batch):
+            directions = self._signs(mine[start : start + self.batch], probed)
+            weights = {
+                name: torch.where(torch.stack([sign > 0, sign < 0], 1).flatten(0, 1), up, down)
+                for name, (up, down), sign in zip(names, ends, directions, strict=True)
+            }
+            try:
+                losses.append(evaluate(weights))
+            except RuntimeError as error:
+                error.add_note("CDRGE ran the closure under torch.vmap; batch=1 does not.")
+                raise
+        return losses
+
+    def _update(self, probed: list[_Probed], slopes: np.ndarray) -> None:
+        totals = [torch.zeros_like(_wide(one.param)) for one in probed]
+        count = max(1, SIGNS_AT_ONCE // max(1, *(total.numel() for total in totals)))
+        for start in range(0, self.probes, count):
+            probes = range(start, min(start + count, self.probes))
+            for total, sign in zip(totals, self._signs(probes, probed), strict=True):
+                # Not a matrix product, which autocast or TF32 would shorten.
+                weights = total.new_tensor(slopes[probes]).view(-1, *[1] * total.ndim)
+                total += (weights * sign).sum(0)
+        for one, total in zip(probed, totals, strict=True):
+            if one.lr:
+                total.mul_(-one.lr / one.epsilon).sub_(one.param, alpha=one.lr * one.weight_decay)
+                one.param.copy_(total.add_(one.param))
+
+
+class _Holder(nn.Module):
+    """Lets `functional_call` swap the model's weights while the user's own closure runs."""
+
+    def __init__(self, model: nn.Module | None, closure: Closure) -> None:
+        super().__init__()
+        self.model, self.closure = model, closure
+
+    def forward(self) -> Any:
+        return self.closure()
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _repeatable(closure: Closure, probed: list[_Probed]) -> Closure:
+    """`closure` with a checked result, and the same dropout masks at each call."""
+    state = torch.get_rng_state()
+    devices = {one.param.device for one in probed if one.param.is_cuda}
+    cuda_states = {device: torch.cuda.get_rng_state(device) for device in devices}
+
+    def call() -> Tensor:
+        torch.set_rng_state(state)
+        for device, cuda_state in cuda_states.items():
+            torch.cuda.set_rng_state(cuda_state, device)
+        loss = closure()
+        if isinstance(loss, int | float | np.floating):
+            loss = torch.tensor(loss, dtype=torch.float64)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise InputError("the closure returned no single number: make it return the loss")
+        if loss.dtype in (torch.bfloat16, torch.float16):
+            warnings.warn(
+                f"the closure's loss is {loss.dtype}, too coarse for the difference of two probes: "
+                "compute it from `logits.float()`",
+                stacklevel=2,
+            )
+        return loss.reshape(()).clone()
+
+    return call
