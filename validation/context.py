@@ -18,11 +18,12 @@ from ulpfreeze.errors import InputError
 from validation import data as datasets
 from validation import results
 from validation.data import Data, Examples, Text
-from validation.loop import curve, train
+from validation.loop import Run, curve, train
 from validation.recipes import Recipe
 
 T = TypeVar("T")
 Result = dict[str, Any]
+Extra = Callable[[Run], Result] | None  # more to save of a finished run
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Context:
         self.say(f"{name}: done in {seconds:.0f} s")
         return result
 
-    def train(self, name: str, recipe: Recipe, data: Data) -> Result:
+    def train(self, name: str, recipe: Recipe, data: Data, extra: Extra = None) -> Result:
         """The saved summary of one training run. If it is cut short, it resumes."""
         resume = self._path(name).with_suffix(".resume")
         if self.rerun:
@@ -96,13 +97,16 @@ class Context:
 
         def compute() -> Result:
             resume.parent.mkdir(parents=True, exist_ok=True)
-            return train(recipe, data, device=self.device, resume=resume).summary()
+            run = train(recipe, data, device=self.device, resume=resume)
+            return run.summary() | (extra(run) if extra else {})
 
         result = self.run(name, compute, config=recipe, data=data)
         resume.unlink(missing_ok=True)
         return result
 
-    def predict(self, name: str, recipe: Recipe, data: Data, formats: list[str]) -> Result:
+    def predict(
+        self, name: str, recipe: Recipe, data: Data, formats: list[str], extra: Extra = None
+    ) -> Result:
         """Record the fp32 twin of `recipe`, and save its summary with `predicted[format]`.
 
         Call this before `train`, so that the prediction is on disk when the real run starts.
@@ -112,7 +116,8 @@ class Context:
         def compute() -> Result:
             run = train(twin, data, device=self.device, record={"formats": formats, "sample": None})
             prediction = ulpfreeze.predict(run.recording)
-            return {**run.summary(), "predicted": {f: curve(prediction[f]) for f in formats}}
+            predicted = {"predicted": {f: curve(prediction[f]) for f in formats}}
+            return run.summary() | predicted | (extra(run) if extra else {})
 
         return self.run(name, compute, config={"recipe": twin, "formats": formats}, data=data)
 

@@ -78,7 +78,7 @@ def train(
     if model is None:
         model = MODELS[recipe.model](data.classes, **recipe.model_options)
     model.to(device, getattr(torch, recipe.dtype))
-    run = _prepare(recipe, model)
+    run = prepare(recipe, model)
     key = results.plain([recipe, data.source, device])
     if resume is not None and resume.exists():
         _restore(run, resume, key)
@@ -167,7 +167,8 @@ def curve(result: Any) -> dict[str, Any]:
     return {name: getattr(result, name) for name in fields}
 
 
-def _prepare(recipe: Recipe, model: nn.Module) -> Run:
+def prepare(recipe: Recipe, model: nn.Module) -> Run:
+    """The recipe's optimizers around `model`, before any step."""
     options = {"lr": recipe.lr, **recipe.optimizer_options}
     matrices = [p for p in model.parameters() if p.ndim >= 2]
     vectors = [p for p in model.parameters() if p.ndim < 2]
@@ -177,7 +178,7 @@ def _prepare(recipe: Recipe, model: nn.Module) -> Run:
         if params
     ]
     if recipe.optimizer == "cdrge":
-        run = Run(model, optim.CDRGE(groups, seed=recipe.seed, **options))
+        run = Run(model, optim.CDRGE(groups, seed=recipe.seed, model=model, **options))
     else:
         kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[recipe.optimizer]
         run = Run(model, kind(groups, **options))
