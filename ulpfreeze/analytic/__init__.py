@@ -1,0 +1,73 @@
+"""Closed forms of the freeze. docs/formulas.md gives each one's derivation and assumptions.
+
+Arguments are numbers, arrays or tensors, and broadcast together; results are NumPy's, in float64.
+Weights are first rounded to `fmt`. The sum of a weight and its update is taken as exact: an
+optimizer that forms it in float32 moves each threshold by up to half a float32 gap.
+
+Block-scaled formats are refused. Tensor-scaled ones work where a whole tensor is given.
+"""
+
+from ulpfreeze.analytic.adam import adam_step_after_silence, adam_step_bound, adam_update_size
+from ulpfreeze.analytic.grid import (
+    Thresholds,
+    critical_lr,
+    is_frozen,
+    largest_moving_weight,
+    mantissa_needed,
+    rho,
+    thresholds,
+    ulp,
+)
+from ulpfreeze.analytic.quadratic import QuadraticFreeze, quadratic_freeze
+from ulpfreeze.analytic.remedies import (
+    StochasticStep,
+    kahan_buffer_limit,
+    kahan_thresholds,
+    stochastic_snr,
+    stochastic_step,
+)
+from ulpfreeze.analytic.schedules import Window, freeze_step, moving_window
+from ulpfreeze.analytic.shares import Histogram, delivered_progress, frozen_share
+from ulpfreeze.analytic.stalls import (
+    DecayLimits,
+    decay_limits,
+    decay_stalls,
+    ema_dead_zone,
+    ema_stalls,
+    second_moment_stall_chance,
+)
+from ulpfreeze.trajectory.schedule import Schedule
+
+__all__ = [
+    "DecayLimits",
+    "Histogram",
+    "QuadraticFreeze",
+    "Schedule",
+    "StochasticStep",
+    "Thresholds",
+    "Window",
+    "adam_step_after_silence",
+    "adam_step_bound",
+    "adam_update_size",
+    "critical_lr",
+    "decay_limits",
+    "decay_stalls",
+    "delivered_progress",
+    "ema_dead_zone",
+    "ema_stalls",
+    "freeze_step",
+    "frozen_share",
+    "is_frozen",
+    "kahan_buffer_limit",
+    "kahan_thresholds",
+    "largest_moving_weight",
+    "mantissa_needed",
+    "moving_window",
+    "quadratic_freeze",
+    "rho",
+    "second_moment_stall_chance",
+    "stochastic_snr",
+    "stochastic_step",
+    "thresholds",
+    "ulp",
+]
