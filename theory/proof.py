@@ -1,0 +1,95 @@
+"""What a derivation yields, and how it is checked."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import sympy as sp
+from sympy import Expr, Symbol
+
+
+def same(left: Expr, right: Expr) -> bool:
+    """Whether SymPy can prove the two equal. Failing to prove it counts as no."""
+    difference = sp.sympify(left - right)
+    return sp.expand(difference) == 0 or sp.simplify(difference) == 0
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A result: what SymPy `derived` from the assumptions, and the form `stated` in the docs."""
+
+    name: str
+    label: str  # LaTeX
+    derived: Expr
+    stated: Expr
+
+    def holds(self) -> bool:
+        return same(self.derived, self.stated)
+
+
+@dataclass(frozen=True)
+class Lemma:
+    """A step that the argument needs. SymPy answers None where it cannot tell, which fails."""
+
+    name: str
+    verdict: object
+
+    def holds(self) -> bool:
+        return self.verdict is True or self.verdict is sp.true
+
+
+Claims = Iterator[Formula | Lemma]
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """A generator of claims, whose docstring has its title and then its assumptions."""
+
+    derive: Callable[[], Claims]
+    functions: tuple[str, ...]  # the names in ulpfreeze.analytic that rest on it
+
+    @functools.cached_property
+    def claims(self) -> list[Formula | Lemma]:
+        return list(self.derive())
+
+    @property
+    def title(self) -> str:
+        return self._text[0].removesuffix(".")
+
+    @property
+    def assumptions(self) -> str:
+        return self._text[2]
+
+    @property
+    def _text(self) -> tuple[str, str, str]:
+        return (inspect.getdoc(self.derive) or "").partition("\n\n")
+
+
+def proves(*functions: str) -> Callable[[Callable[[], Claims]], Derivation]:
+    return lambda derive: Derivation(derive, functions)
+
+
+def solve_for(unknown: Symbol, left: Expr, right: Expr) -> Expr:
+    """The one solution of `left = right`. None or several is an error."""
+    (solution,) = sp.solve(sp.Eq(left, right), unknown)
+    return solution
+
+
+def geometric_sum(term: Expr, index: Symbol, count: Expr) -> Expr:
+    """The sum of `term` over `index` from 0 to `count - 1`, where its ratio is not 1.
+
+    An infinite sum also assumes a ratio below 1.
+    """
+    ratio = sp.simplify(term.subs(index, index + 1) / term)
+    if ratio.has(index):
+        raise ValueError(f"{term} is not geometric in {index}")
+    r = sp.Dummy(positive=True)
+    total = sp.summation(r**index, (index, 0, count - 1)).subs({sp.Eq(r, 1): False, r < 1: True})
+    return term.subs(index, 0) * total.subs(r, ratio)
+
+
+def normal_density(x: Expr, std: Expr) -> Expr:
+    return sp.exp(-(x**2) / (2 * std**2)) / (sp.sqrt(2 * sp.pi) * std)
