@@ -23,6 +23,7 @@ class Plan:
     """A schedule that the files suggest. It is believed once the saved rates bear it out."""
 
     rates: Curve  # of steps from 1; valid one step past the end too
+    peak: float
     steps: int | None  # the run's length, if the schedule has an end
     source: str
     declared: bool = False  # the layout fixes its meaning, so it holds where no rate is saved
@@ -30,7 +31,7 @@ class Plan:
 
     @classmethod
     def of(cls, schedule: Schedule, *, declared: bool = False) -> Plan:
-        return cls(schedule.rates, schedule.steps, schedule.source, declared, schedule)
+        return cls(schedule.rates, schedule.lr, schedule.steps, schedule.source, declared, schedule)
 
     def schedule(self, last: int) -> Schedule:
         """Up to its own end, or to step `last` if that is later."""
@@ -38,7 +39,7 @@ class Plan:
         if self.named is not None and steps == self.steps:
             return self.named
         at = np.linspace(1, steps, min(steps, _MOST_POINTS)).round()
-        return Schedule.from_points(at, self.rates(at), source=self.source)
+        return Schedule.from_points(at, self.rates(at).clip(0), source=self.source)
 
 
 @dataclass

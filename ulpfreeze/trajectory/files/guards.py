@@ -54,7 +54,7 @@ def blaming(path: Path) -> Iterator[None]:
         raise InputError(f"{path} does not exist. Check the path, or copy it again.") from None
     except OSError as error:
         raise InputError(
-            f"{path} cannot be read ({error.strerror or error}). Check the file and its permissions."
+            f"{path} cannot be read ({error.strerror or error}). Check it and its permissions."
         ) from None
     except DAMAGE as error:
         cause = str(error)[:120] or "it ends early"

@@ -45,11 +45,11 @@ def read(config: dict[Any, Any], saved: Saved) -> None:
             shape = Schedule(peak, length, kind, warmup, floor, source=_SOURCE)
             steps = total or length
             named = shape if steps == length else None
-            saved.plans.append(Plan(shape.rates, steps, _SOURCE, bool(nanogpt), named))
+            saved.plans.append(Plan(shape.rates, peak, steps, _SOURCE, bool(nanogpt), named))
             # Scripts warm up by i/W, (i+1)/(W+1) or (i+1)/W; nanoGPT has used the first two.
             for ramp in () if not warmup else (warmup + 1,) if nanogpt else (warmup + 1, warmup):
                 rates = functools.partial(_ramped, shape, ramp)
-                saved.plans.append(Plan(rates, steps, _SOURCE, bool(nanogpt)))
+                saved.plans.append(Plan(rates, peak, steps, _SOURCE, bool(nanogpt)))
 
 
 def _ramped(shape: Schedule, ramp: int, steps: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ def read(folder: Path) -> Saved | None:
         return None
     if not (folder / ".metadata").exists():
         raise InputError(
-            f"{folder} has no .metadata: its save was cut short, or the copy left hidden files out. "
+            f"{folder} has no .metadata: its save was cut short, or a copy left out hidden files. "
             "Copy the whole folder."
         )
     tree = open_dcp(folder)

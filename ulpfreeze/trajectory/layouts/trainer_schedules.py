@@ -41,7 +41,7 @@ def trainer_plan(args: dict[str, Any], total: int) -> Plan | None:
         rates(np.ones(1))
     except KeyError:  # a kind that depends on the loss, or a newer one: the log must do
         return None
-    return Plan(rates, total, f"{_SOURCE}: {kind}", declared=True)
+    return Plan(rates, peak, total, f"{_SOURCE}: {kind}", declared=True)
 
 
 def _factor(
