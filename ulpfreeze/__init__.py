@@ -11,10 +11,25 @@ if TYPE_CHECKING:
     from ulpfreeze import analytic, optim
     from ulpfreeze.errors import InputError
     from ulpfreeze.formats import Format, get_format
+    from ulpfreeze.prediction.predict import predict
+    from ulpfreeze.prediction.result import Prediction
+    from ulpfreeze.recording import Recording, record
     from ulpfreeze.rounding import quantize
     from ulpfreeze.trajectory.schedule import Schedule
 
-__all__ = ["Format", "InputError", "Schedule", "analytic", "get_format", "optim", "quantize"]
+__all__ = [
+    "Format",
+    "InputError",
+    "Prediction",
+    "Recording",
+    "Schedule",
+    "analytic",
+    "get_format",
+    "optim",
+    "predict",
+    "quantize",
+    "record",
+]
 
 # Loaded on first use, so that the command line starts without NumPy, Numba or torch.
 _HOMES = {
@@ -23,6 +38,10 @@ _HOMES = {
     "Schedule": "trajectory.schedule",
     "get_format": "formats",
     "quantize": "rounding",
+    "predict": "prediction.predict",
+    "Prediction": "prediction.result",
+    "record": "recording",
+    "Recording": "recording",
 }
 _MODULES = ("analytic", "formats", "optim")
 

@@ -97,5 +97,5 @@ def awkward_steps(seed, dtype, steps=3, size=6000, exponents=(-12, 3)):
         scale = 2.0 ** np.frexp(rows[-1])[1].astype(float)
         with np.errstate(over="ignore"):
             row = (rows[-1] + short(-26, 1) * scale * (rng.random(size) > 0.05)).astype(dtype)
-        rows.append(np.where(np.isfinite(row), row, rows[-1]))
+            rows.append(np.where(np.isfinite(row - rows[-1]), row, rows[-1]))
     return np.stack(rows)

@@ -137,7 +137,7 @@ def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> C
             largest[t, k] = np.abs(after[t, span]).max()
             for f, fmt in enumerate([*formats, *swept]):
                 q = round_to(w, fmt, tensor_max=0.0 if known is None else known[t, k])
-                r = round_to(q + d, fmt, tensor_max=0.0 if known is None else known[t + 1, k])
+                r = round_to(q + d, fmt, tensor_max=0.0 if known is None else known[t, k])
                 frozen[t, k, f] = np.count_nonzero(r == q)
                 products = (r.astype(float) - q) * d
                 applied[t, k, f] = products[np.isfinite(products)].sum()

@@ -77,6 +77,9 @@ class Segments:
         rows = lengths if row is None else np.asarray(row, np.int64)
         return cls(np.cumsum(lengths) - lengths, lengths, rows)
 
+    def take(self, chosen: np.ndarray) -> Segments:
+        return Segments(self.start[chosen], self.length[chosen], self.row[chosen])
+
     def __len__(self) -> int:
         return len(self.start)
 
@@ -88,7 +91,7 @@ class Updates:
     before: np.ndarray | Rebuild
     after: np.ndarray
     segments: Segments
-    # (steps + 1, segments): each whole tensor's largest magnitude, where only a sample is here
+    # (steps, segments): each whole tensor's largest magnitude, where only a sample is here
     tensor_max: np.ndarray | None = None
 
 

@@ -75,12 +75,7 @@ def _replay(
             before = arrays[BEFORE, 0] + t * arrays[BEFORE, 1]
             after = arrays[AFTER, 0] + t * arrays[AFTER, 1]
             fresh = mode == PROJECTED or key[1] + t == 0
-            old_max, new_max = 0.0, 0.0
-            if known.size:
-                old_max, new_max = (
-                    known[t, tasks[k, tk.SEGMENT]],
-                    known[t + 1, tasks[k, tk.SEGMENT]],
-                )
+            old_max = new_max = known[t, tasks[k, tk.SEGMENT]] if known.size else 0.0
             if grid[SCALED] and fresh:
                 old_max = max(old_max, finite_max(pointer(before, like), start, start + length))
             old_scale = tensor_scale(old_max, grid)

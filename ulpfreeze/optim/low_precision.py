@@ -1,0 +1,230 @@
+"""`LowPrecision`: training with the weights stored in a short format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ulpfreeze.arrays import dtype_name
+from ulpfreeze.errors import InputError
+from ulpfreeze.formats import Format, get_format
+from ulpfreeze.kernels import tensors
+from ulpfreeze.kernels.types import Key, check_rounding, check_seed, kahan_format
+from ulpfreeze.optim import widening
+from ulpfreeze.optim.history import History
+from ulpfreeze.optim.wrapper import Wrapper
+from ulpfreeze.prediction.result import FormatResult
+from ulpfreeze.rounding import check_holds
+from ulpfreeze.trajectory.stream import as_patterns, matches
+
+STATE_KEY = "low_precision"
+STATE_VERSION = 1
+_FP32, _FP64 = get_format("fp32"), get_format("e11m52")
+
+
+class LowPrecision(Wrapper):
+    """Keeps an optimizer's weights on a format's grid, with no master copy.
+
+    The whole step, weight decay included, is formed in float32 and rounded once. float32
+    parameters emulate the format. bfloat16 and float16 ones are stepped a tensor at a time.
+
+    rounding: `nearest`, `stochastic` (its bits fixed by `seed`) or `kahan`.
+    keep_fp32: glob patterns of tensors that keep full precision.
+    master_from: the step from which all of them do.
+    model: gives the tensors their names, if the optimizer was not given named parameters.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        format: str | Format = "bf16",
+        rounding: str = "nearest",
+        seed: int = 0,
+        *,
+        keep_fp32: str | Iterable[str] | None = None,
+        master_from: int | None = None,
+        model: torch.nn.Module | None = None,
+    ) -> None:
+        check_rounding(rounding)
+        if master_from is not None and (not isinstance(master_from, int) or master_from < 1):
+            raise InputError(f"master_from must be a step from 1, not {master_from!r}")
+        self.format, self.rounding, self._seed = get_format(format), rounding, check_seed(seed)
+        self._patterns, self._master_from = as_patterns(keep_fp32), master_from
+        super().__init__(optimizer)
+        named = model.named_parameters() if model is not None else ()
+        self._names = {p: name for name, p in named}
+        self._kept: set[torch.Tensor] = set()
+        self._kahan: dict[torch.Tensor, torch.Tensor] = {}
+        self._masters: dict[torch.Tensor, torch.Tensor] = {}
+        self._history = History()
+        self._adopt(self.param_groups, every_pattern=True)
+        self._on_grid = False  # weights may yet be loaded into the model
+        if hasattr(optimizer, "set_grid"):
+            optimizer.set_grid(self._round)
+
+    @property
+    def frozen_share(self) -> float | None:
+        """The share of coordinates that lost their update at the last step; None before one."""
+        return self._history.last_share([p.numel() for p in self._parameters()])
+
+    def measured(self, threshold: float = 0.5) -> FormatResult:
+        """Every step's real shares, in the shape of `predict(...)[format]`."""
+        sizes = {self._names[p]: p.numel() for p in self._parameters()}
+        return self._history.result(sizes, self.format, self.rounding, threshold)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        parameters = self._parameters()
+        if not self._on_grid:
+            self._snap(parameters)
+            self._on_grid = True
+        if not any(map(widening.is_short, parameters)):
+            old = [p.detach().clone(memory_format=torch.contiguous_format) for p in parameters]
+            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+            with torch.no_grad():
+                sums = [self._store(i, p, old[i], p.detach()) for i, p in enumerate(parameters)]
+        else:
+            self._check_native()
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            with torch.no_grad(), widening.OneAtATime(self.optimizer) as stepper:
+                sums = [self._step_native(stepper, i, p) for i, p in enumerate(parameters)]
+        self._history.add(sums)
+        return loss
+
+    def _step_native(self, stepper: widening.OneAtATime, index: int, p: torch.Tensor) -> Any:
+        if p.grad is None:
+            return self._history.idle(p)
+        old = self._masters[p] if p in self._masters else widening.widen(p).contiguous()
+        new = old.clone()
+        stepper.step(p, new)
+        if self._is_kept(p) and widening.is_short(p):
+            self._masters[p] = new
+        return self._store(index, p, old, new)
+
+    def _store(self, index: int, p: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> Any:
+        new = new.contiguous()
+        if self._is_kept(p):
+            self._kahan.pop(p, None)
+            sums = tensors.store(old, new, _FP64 if new.dtype == torch.float64 else _FP32)
+        elif self.rounding == "kahan":
+            buffer = self._kahan[p].to(new) if p in self._kahan else torch.zeros_like(new)
+            sums = tensors.store(old, new, self.format, buffer=buffer)
+            self._kahan[p] = buffer.to(self._buffer_dtype(new.dtype))
+        else:
+            key = Key(self._seed, len(self._history) + 1, index)
+            sums = tensors.store(old, new, self.format, key if self.rounding != "nearest" else None)
+        if new.data_ptr() != p.data_ptr():
+            p.copy_(new)
+        return sums
+
+    def _buffer_dtype(self, wide: torch.dtype) -> torch.dtype:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
+            kahan_format(self.format).name, wide
+        )
+
+    def _is_kept(self, p: torch.Tensor) -> bool:
+        late = self._master_from is not None and len(self._history) + 1 >= self._master_from
+        return late or p in self._kept
+
+    def _round(self, p: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return values if self._is_kept(p) else tensors.round_tensor(values, self.format)
+
+    @torch.no_grad()
+    def _snap(self, parameters: Iterable[torch.Tensor]) -> None:
+        for p in parameters:
+            p.copy_(self._round(p, p.detach()))
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def _check_native(self) -> None:
+        inner = self.optimizer
+        if isinstance(inner, Wrapper | torch.optim.LBFGS) or hasattr(inner, "set_grid"):
+            raise InputError(
+                f"{type(inner).__name__} needs all the tensors at once, but bfloat16 and float16 "
+                "parameters are stepped one at a time: use float32 parameters, or put "
+                "LowPrecision innermost"
+            )
+
+    def _adopt(self, groups: list[dict[str, Any]], every_pattern: bool = False) -> None:
+        """Check new parameters, and only then put them on the grid."""
+        numbers = {p: i for i, p in enumerate(self._parameters())}
+        parameters = [p for group in groups for p in group["params"]]
+        for group in groups:
+            self._names |= dict(zip(group["params"], group.get("param_names", ()), strict=False))
+        unnamed = {p: f"parameter.{numbers[p]}" for p in parameters if p not in self._names}
+        self._names |= unnamed
+        for pattern in self._patterns if every_pattern else ():
+            if not any(matches(self._names[p], [pattern]) for p in parameters):
+                remedy = "pass model= to name them" if unnamed else "check it against their names"
+                raise InputError(f"keep_fp32 pattern {pattern!r} matches no tensor: {remedy}")
+        for p in parameters:
+            if not p.is_floating_point():
+                raise InputError(f"{self._names[p]!r} is {dtype_name(p)}: pass real float weights")
+            if matches(self._names[p], self._patterns):
+                self._kept.add(p)
+            else:
+                check_holds(dtype_name(p), self.format)
+        if any(map(widening.is_short, parameters)):
+            self._check_native()
+        self._snap(parameters)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._adopt(self.param_groups[-1:])
+        except InputError:
+            self.param_groups.pop()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's state, with this one's under `low_precision`."""
+        parameters = self._parameters()
+        own = {
+            "version": STATE_VERSION,
+            "format": self.format.name,
+            "rounding": self.rounding,
+            "seed": str(self._seed),  # not every store takes 64-bit integers
+            "shapes": [list(p.shape) for p in parameters],
+            "history": self._history.table(),
+            "kahan": {i: self._kahan[p] for i, p in enumerate(parameters) if p in self._kahan},
+            "masters": {
+                i: self._masters[p] for i, p in enumerate(parameters) if p in self._masters
+            },
+        }
+        return {**super().state_dict(), STATE_KEY: own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load this class's state, or a plain optimizer's. Nothing changes if it does not fit."""
+        parameters, own = self._parameters(), state_dict.get(STATE_KEY)
+        inner = {key: value for key, value in state_dict.items() if key != STATE_KEY}
+        widening.check_fits(self.optimizer, inner)
+        if own is None:
+            widening.load_state(self.optimizer, inner)
+            self._on_grid = False
+            return
+        self._check_state(own, [list(p.shape) for p in parameters])
+        kahan, masters = (
+            {parameters[i]: value.to(parameters[i].device, copy=True) for i, value in held.items()}
+            for held in (own["kahan"], own["masters"])
+        )
+        seed, history = int(own["seed"]), History(own["history"])
+        widening.load_state(self.optimizer, inner)
+        self._kahan, self._masters, self._seed, self._history = kahan, masters, seed, history
+        self._on_grid = True
+
+    def _check_state(self, own: dict[str, Any], shapes: list[list[int]]) -> None:
+        if own["version"] > STATE_VERSION:
+            raise InputError(
+                f"the state has version {own['version']}: upgrade ulpfreeze to load it"
+            )
+        for what, ours in (("format", self.format.name), ("rounding", self.rounding)):
+            if own[what] != ours:
+                raise InputError(
+                    f"the state was saved with {what} {own[what]}, not {ours}: use the same, or "
+                    f"delete its {STATE_KEY!r} key to take the inner optimizer's state alone"
+                )
+        if own["shapes"] != shapes:
+            raise InputError("the state was saved for other shapes: load it into the same model")

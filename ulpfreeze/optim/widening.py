@@ -1,0 +1,90 @@
+"""Running an ordinary optimizer in float32 on parameters that are shorter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ulpfreeze.errors import InputError
+
+
+def is_short(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_floating_point() and x.element_size() < 4
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().float() if is_short(x) else x.detach()
+
+
+class OneAtATime:
+    """While open, `step` shows the optimizer a single float32 stand-in, with a parameter's state."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer, self._groups = optimizer, optimizer.param_groups
+        self._group_of = {p: group for group in self._groups for p in group["params"]}
+        self._stepped: dict[int, dict[str, Any]] = {}
+
+    def __enter__(self) -> OneAtATime:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._optimizer.param_groups = self._groups
+        for group in self._groups:  # some optimizers count their steps in the group
+            group.update(self._stepped.get(id(group), {}), params=group["params"])
+
+    def step(self, p: torch.Tensor, stand_in: torch.Tensor) -> None:
+        optimizer, group = self._optimizer, self._group_of[p]
+        assert p.grad is not None
+        gradient = widen(p.grad)
+        stand_in.grad = gradient if gradient.is_sparse else gradient.contiguous()
+        state = optimizer.state[p]
+        state.update({key: widen(value) for key, value in state.items() if is_short(value)})
+        optimizer.param_groups = [alone := {**group, "params": [stand_in]}]
+        optimizer.state[stand_in] = state
+        try:
+            optimizer.step()
+        finally:
+            optimizer.state[p], stand_in.grad = optimizer.state.pop(stand_in), None
+        self._stepped[id(group)] = alone
+
+
+def check_fits(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """Refuse a state for other parameters; torch would load it, and fail only at the next step."""
+    if not {"state", "param_groups"} <= state.keys():
+        raise InputError("this is no optimizer's state: pass what state_dict() returned")
+    ours, theirs = (
+        [g["params"] for g in gs] for gs in (optimizer.param_groups, state["param_groups"])
+    )
+    if list(map(len, ours)) != list(map(len, theirs)):
+        raise InputError("the state has other parameter groups: load it into the same model")
+    for parameters, keys in zip(ours, theirs, strict=True):
+        for p, key in zip(parameters, keys, strict=True):
+            for name in ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"):
+                moment = state["state"].get(key, {}).get(name)
+                if isinstance(moment, torch.Tensor) and moment.shape != p.shape:
+                    raise InputError(
+                        f"the state was saved for other shapes ({tuple(moment.shape)}, not "
+                        f"{tuple(p.shape)}): load it into the same model"
+                    )
+
+
+def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """`load_state_dict`, without torch's cast of the moments to the parameters' short dtype."""
+    real = [group["params"] for group in optimizer.param_groups]
+    stand_ins = {
+        p: torch.empty(0, dtype=torch.float32, device=p.device)
+        for parameters in real
+        for p in parameters
+        if is_short(p)
+    }
+    for group, parameters in zip(optimizer.param_groups, real, strict=True):
+        group["params"] = [stand_ins.get(p, p) for p in parameters]
+    try:
+        optimizer.load_state_dict(state)
+    finally:
+        for group, parameters in zip(optimizer.param_groups, real, strict=True):
+            group["params"] = parameters
+        for p, stand_in in stand_ins.items():
+            if stand_in in optimizer.state:
+                optimizer.state[p] = optimizer.state.pop(stand_in)

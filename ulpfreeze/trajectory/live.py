@@ -1,0 +1,148 @@
+"""Copying the followed coordinates out of a live model, without waiting for its device."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulpfreeze.arrays import dtype_name
+from ulpfreeze.errors import InputError
+from ulpfreeze.formats import get_format
+from ulpfreeze.optim.low_precision import LowPrecision
+from ulpfreeze.trajectory.sample import BLOCK, Frame, Sample
+from ulpfreeze.trajectory.scope import TIED
+
+_MEASURE_EVERY = 64  # steps between readings of a whole tensor, for its scale
+
+
+def trained_parameters(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The optimizer's parameters by the model's names, and why each other tensor is left out."""
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"expected a torch module, not {type(model).__name__}: pass the model first"
+        )
+    held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    parameters: dict[str, torch.Tensor] = {}
+    left_out, first = {plain_name(name): "buffer" for name, _ in model.named_buffers()}, {}
+    for wrapped, p in model.named_parameters(remove_duplicate=False):
+        name = plain_name(wrapped, model)
+        if id(p) in first:
+            left_out[name] = TIED + first[id(p)]
+        elif id(p) not in held:
+            left_out[name] = "not trained"
+        elif not p.is_floating_point():
+            left_out[name] = f"{dtype_name(p)}, not floating-point"
+        else:
+            parameters[name] = p
+        first.setdefault(id(p), name)
+    if not parameters:
+        raise InputError(
+            "the optimizer holds none of the model's parameters: pass the model that it trains"
+        )
+    others = {f"optimizer.{i}": p for i, (key, p) in enumerate(held.items()) if key not in first}
+    return parameters | others, left_out
+
+
+def plain_name(name: str, model: torch.nn.Module | None = None) -> str:
+    """A tensor's name without what torch.compile, checkpointing and DDP put in it."""
+    name = name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+    parallel = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+    wrapped = isinstance(getattr(model, "_orig_mod", model), parallel)
+    return name.removeprefix("module.") if wrapped else name
+
+
+def storage_of(optimizer: Any, parameters: Sequence[torch.Tensor]) -> tuple[str, str] | None:
+    """The format and rounding of a run that stores its weights short; None for a reference."""
+    while optimizer is not None:
+        if isinstance(optimizer, LowPrecision):
+            return optimizer.format.name, optimizer.rounding
+        optimizer = getattr(optimizer, "optimizer", None)
+    short = [p for p in parameters if p.requires_grad and p.element_size() < 4]
+    return (get_format(short[0].dtype).name, "nearest") if short else None
+
+
+class Gatherer:
+    """Takes the sample before and after each step, and hands over frames as they reach the host."""
+
+    def __init__(
+        self, parameters: Sequence[torch.Tensor], sample: Sample, dtype: str, gradients: bool
+    ) -> None:
+        self._parameters, self._gradients = parameters, gradients
+        self._row = torch.empty(
+            sample.group.width, dtype=getattr(torch, dtype), device=parameters[0].device
+        )
+        self._targets = self._row.split(sample.group.spans.length.tolist())
+        self._plans = [
+            _plan(p, sample.positions(name))
+            for name, p in zip(sample.shapes, parameters, strict=True)
+        ]
+        self._pending: deque[tuple[list[torch.Tensor], Any]] = deque()
+        self._before, self._largest, self._taken = self._row, self._row, 0
+
+    def _gather(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        for tensor, target, (index, rows) in zip(tensors, self._targets, self._plans, strict=True):
+            if tensor is None:
+                target.zero_()
+            elif index is None:
+                target.view(tensor.shape).copy_(tensor, non_blocking=target.is_cuda)
+            elif (tensor.dtype, tensor.device) != (target.dtype, target.device):
+                target.copy_(tensor.take(index), non_blocking=target.is_cuda)
+            elif rows is not None and tensor.is_contiguous():
+                torch.index_select(tensor.view(-1, BLOCK), 0, rows, out=target.view(-1, BLOCK))
+            else:
+                torch.take(tensor, index, out=target)
+        return self._row.clone()
+
+    @torch.no_grad()
+    def before(self) -> torch.Tensor:
+        self._before = self._gather(self._parameters)
+        return self._before
+
+    @torch.no_grad()
+    def after(self, optimizer: torch.optim.Optimizer) -> None:
+        after = self._gather(self._parameters)
+        if self._taken % _MEASURE_EVERY == 0:
+            ranges = [torch.stack(p.aminmax()).to(after) for p in self._parameters]
+            self._largest = torch.stack(ranges).abs().amax(dim=1)
+        self._taken += 1
+        # A fused optimizer runs its hooks even for a step that the gradient scaler skips.
+        scalars = (optimizer.param_groups[0].get("lr"), getattr(optimizer, "found_inf", None))
+        parts = [self._before, after, self._largest, *map(_scalar, scalars)]
+        if self._gradients:
+            dense = [p.grad if p.grad is None else p.grad.to_dense() for p in self._parameters]
+            parts.append(self._gather(dense) != 0)
+        event = None
+        if after.is_cuda:
+            parts = [part.to("cpu", non_blocking=True) for part in parts]
+            event = torch.cuda.current_stream(after.device).record_event()
+        self._pending.append((parts, event))
+
+    def arrived(self, wait: bool) -> Iterator[Frame]:
+        """The frames that are on the host, not yet numbered."""
+        while self._pending and (wait or (event := self._pending[0][1]) is None or event.query()):
+            parts, event = self._pending.popleft()
+            if event is not None:
+                event.synchronize()
+            before, after, largest, lr, skipped, *rest = (p.numpy(force=True) for p in parts)
+            if not skipped > 0:
+                yield Frame(0, float(lr), before, after, largest, *rest)
+
+
+def _scalar(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach().reshape(()).clone()
+    return torch.tensor(np.nan if value is None else value, dtype=torch.float64, device="cpu")
+
+
+def _plan(p: torch.Tensor, positions: np.ndarray | None) -> tuple[Any, Any]:
+    """The flat index, and the index of whole blocks where those are quicker to copy."""
+    if positions is None:
+        return None, None
+    index = torch.from_numpy(positions).to(p.device)
+    return index, index[::BLOCK] // BLOCK if p.shape[-1] % BLOCK == 0 else None
