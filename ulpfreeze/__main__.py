@@ -1,0 +1,3 @@
+from ulpfreeze.cli import main
+
+main()

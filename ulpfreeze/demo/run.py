@@ -1,0 +1,105 @@
+"""The demo's two training runs, and the prediction between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from ulpfreeze.demo.model import CharGPT
+from ulpfreeze.optim.low_precision import LowPrecision
+from ulpfreeze.prediction.predict import predict
+from ulpfreeze.prediction.result import SCHEMA, FormatResult, Prediction
+from ulpfreeze.progress import progress_bar
+from ulpfreeze.recording import record
+
+BATCH, CONTEXT = 16, 32
+PEAK_LR, FINAL_LR = 1e-3, 1e-4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    prediction: Prediction
+    measured: FormatResult
+    losses: dict[str, float]  # on held-out text
+
+    def to_dict(self) -> dict[str, Any]:
+        predicted = self.prediction["bf16"]
+        error = predicted.frozen_share - self.measured.frozen_share
+        return {
+            "schema": SCHEMA,
+            "steps": len(predicted.steps),
+            "predicted_freeze_step": predicted.freeze_step,
+            "measured_freeze_step": self.measured.freeze_step,
+            "rmse": float(np.sqrt(np.mean(error**2))),
+            "validation_loss": self.losses,
+            "predicted_share": predicted.frozen_share.tolist(),
+            "measured_share": self.measured.frozen_share.tolist(),
+        }
+
+
+class Training:
+    """One run. The same seed gives the same initial weights and the same batches."""
+
+    def __init__(self, steps: int, seed: int) -> None:
+        text = "".join(topics[name] for name in sorted(topics)).encode("ascii", "ignore")
+        letters, codes = np.unique(np.frombuffer(text, np.uint8), return_inverse=True)
+        windows = torch.from_numpy(codes).unfold(0, CONTEXT + 1, 1)
+        split = len(windows) * 9 // 10
+        self._train, self._held_out = windows[:split], windows[split + CONTEXT :: CONTEXT]
+        self._steps, self._order = steps, torch.Generator().manual_seed(seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            self.model = CharGPT(len(letters), context=CONTEXT)
+        groups = [
+            {"params": [p for p in self.model.parameters() if p.ndim == 2], "weight_decay": 0.1},
+            {"params": [p for p in self.model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(groups, PEAK_LR, (0.9, 0.95))
+
+    def lr(self, step: int) -> float:
+        warmup = self._steps // 15
+        if step <= warmup:
+            return PEAK_LR * step / warmup
+        cosine = math.cos(math.pi * (step - warmup) / (self._steps - warmup))
+        return FINAL_LR + (PEAK_LR - FINAL_LR) * (1 + cosine) / 2
+
+    def loss(self, windows: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(self.model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+    def step(self, step: int) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.lr(step)
+        rows = torch.randint(len(self._train), (BATCH,), generator=self._order)
+        self.loss(self._train[rows]).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def run(self, description: str) -> float:
+        """Train, and return the held-out loss."""
+        with progress_bar(description, self._steps) as advance:
+            for step in range(1, self._steps + 1):
+                self.step(step)
+                advance(1)
+        with torch.no_grad():
+            return self.loss(self._held_out).item()
+
+
+def compare(steps: int, seed: int, on_prediction: Callable[[Prediction], None]) -> Comparison:
+    """Train in fp32, predict, and only then train with the weights stored in bf16."""
+    reference = Training(steps, seed)
+    with record(reference.model, reference.optimizer, ["bf16"], sample=None) as recording:
+        fp32_loss = reference.run("Training in fp32")
+    prediction = predict(recording)
+    on_prediction(prediction)
+
+    real = Training(steps, seed)
+    real.optimizer = optimizer = LowPrecision(real.optimizer, "bf16", model=real.model)
+    bf16_loss = real.run("Training in bf16")
+    return Comparison(prediction, optimizer.measured(), {"fp32": fp32_loss, "bf16": bf16_loss})

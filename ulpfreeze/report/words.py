@@ -1,0 +1,161 @@
+"""A result in plain words, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulpfreeze.prediction.result import FormatResult, Prediction, Shares
+
+EVIDENCE = {
+    "every-step": "every step of the reference run",
+    "optimizer-state": "each checkpoint's last update, rebuilt from the optimizer's state",
+    "schedule": "the weights, the lr schedule and a model of the update size",
+    "weights-only": "the weights alone",
+}
+MODELLED = (
+    "This models weights stored in the format, with no fp32 master copy. Under autocast, or "
+    "bf16=True on an fp32 model, small updates add up and nothing freezes."
+)
+_MOSTLY_IDLE = 0.05  # an idle share worth a mention
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def percent(share: float | None) -> str:
+    if share is None or not np.isfinite(share):
+        return "-"
+    near_end = 0 < share < 0.01 or 0.99 < share < 1
+    return f"{min(max(share, 0.001), 0.999):.1%}" if near_end else f"{share:.0%}"
+
+
+def span(steps: tuple[int, int] | None) -> str:
+    return "never" if steps is None else f"{steps[0]:,} to {steps[1]:,}"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def last_step(prediction: Prediction) -> int:
+    steps = prediction.forecast_steps
+    return int((next(iter(prediction.values())).steps if steps is None else steps)[-1])
+
+
+def at_end(shares: Shares, values: np.ndarray | None = None) -> float:
+    """The frozen share, or one of `values`, at the last step that is not wholly idle."""
+    if values is None and shares.forecast_share is not None:
+        return float(shares.forecast_share[-1])
+    values = shares.frozen_share if values is None else values
+    active = () if shares.idle_share is None else np.flatnonzero(shares.idle_share < 1)
+    return float(values[active[-1] if len(active) else -1])
+
+
+def worst_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
+    """The tensors, those that freeze first and deliver least at the front."""
+
+    def harm(item: tuple[str, Shares]) -> tuple[float, ...]:
+        shares = item[1]
+        progress = shares.delivered_progress
+        step = np.inf if shares.freeze_step is None else shares.freeze_step
+        return step, 1.0 if progress is None else progress, -at_end(shares)
+
+    return sorted(result.tensors.items(), key=harm)
+
+
+def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
+    """A headline for one format, and the sentences that follow it."""
+    if prediction.kind == "audit":
+        from ulpfreeze.report.audit_words import audit_verdict
+
+        return audit_verdict(prediction[name], name)
+    result, end = prediction[name], last_step(prediction)
+    frozen = [t for t, shares in worst_tensors(result) if shares.freeze_step is not None]
+    remedy = {"stochastic": " with stochastic rounding", "kahan": " with Kahan summation"}
+    subject = name + remedy.get(prediction.rounding, "")
+    interval = result.freeze_interval
+    if result.freeze_step is not None and interval and prediction.evidence == "weights-only":
+        headline = f"{subject} may freeze between steps {interval[0]:,} and {interval[1]:,}."
+    elif result.freeze_step is not None:
+        headline = f"{subject} freezes at step {result.freeze_step:,} of {end:,}"
+        headline += (
+            f" (likely {span(interval)})." if interval and interval[0] < interval[1] else "."
+        )
+    elif interval is not None:
+        headline = f"{subject} may freeze from step {interval[0]:,} of {end:,}, or not at all."
+    elif frozen:
+        headline = f"{subject} does not freeze as a whole, but {count(len(frozen), 'tensor')} will."
+    else:
+        headline = f"{subject} does not freeze in {count(end, 'step')}."
+
+    share = percent(at_end(result))
+    if result.sampling_error is not None:
+        share += f" (±{at_end(result, result.sampling_error):.1%} from sampling)"
+    sentences = [f"At the end, {share} of the weights lose their update at each step."]
+    if (
+        result.idle_share is not None
+        and (idle := at_end(result, result.idle_share)) >= _MOSTLY_IDLE
+    ):
+        sentences.append(
+            f"That includes {percent(idle)} that are idle, which is not rounding's fault."
+        )
+    if result.unchanged_share is not None:
+        sentences.append(
+            f"{percent(at_end(result, result.unchanged_share))} keep their value on any one step, "
+            "which is no freeze: their updates add up."
+        )
+    if result.never_moved_share is not None:
+        sentences.append(f"{percent(result.never_moved_share[-1])} never move.")
+    if result.delivered_progress is not None:
+        delivered = f"The run gets {percent(result.delivered_progress)} of its intended progress"
+        if result.equivalent_lr is not None:
+            delivered += f", as if its peak lr were {result.equivalent_lr:.2g}"
+        sentences.append(delivered + ".")
+    if result.noise_to_signal is not None and prediction.rounding == "stochastic":
+        sentences.append(
+            f"A step's rounding noise is {result.noise_to_signal:.2g} times its update."
+        )
+    if result.critical_lr is not None:
+        sentences.append(f"It is frozen at any lr below {result.critical_lr:.2g}.")
+    if frozen and len(result.tensors) > 1:
+        sentences.append(
+            f"{len(frozen):,} of {count(len(result.tensors), 'tensor')} freeze, first {frozen[0]}."
+        )
+    return headline, " ".join(sentences)
+
+
+def mantissa_sentence(prediction: Prediction) -> str | None:
+    if prediction.mantissa_freeze_steps is None:
+        return None
+    how = " (from a sample)" if prediction.mantissa_sampled else ""
+    if prediction.shortest_mantissa is None:
+        return f"No mantissa is long enough{how}: at the end, most weights are idle in fp32 too."
+    return (
+        f"The shortest mantissa that never freezes, rounding to nearest, has "
+        f"{count(prediction.shortest_mantissa, 'bit')}{how}; bf16 has 7 and fp16 has 10."
+    )
+
+
+def basis(prediction: Prediction) -> str:
+    how = "" if prediction.method in ("measured", "forecast") else f", {prediction.method} replay"
+    what = EVIDENCE.get(prediction.evidence, "") if prediction.kind != "audit" else "measured"
+    sampled = ", sampled" if prediction.sampled else ""
+    return (
+        f"Evidence: {prediction.evidence} ({what}){how}. {count(prediction.parameters, 'weight')}"
+        f"{sampled}; a freeze is a share of {percent(prediction.threshold)} or more to the end."
+    )
+
+
+def left_out_sentence(prediction: Prediction, most: int = 3) -> str | None:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in prediction.left_out.items():
+        by_reason.setdefault("tied" if reason.startswith("tied") else reason, []).append(name)
+    parts = [
+        ", ".join(names[:most])
+        + (f" and {len(names) - most:,} more" if len(names) > most else "")
+        + f" ({reason})"
+        for reason, names in by_reason.items()
+    ]
+    return f"Left out of the totals: {'; '.join(parts)}." if parts else None
