@@ -1,4 +1,4 @@
-"""The curves of torch's lr schedulers, from their saved state. The state does not name its class."""
+"""The curves of torch's lr schedulers, from their saved state, which names no class."""
 
 from __future__ import annotations
 

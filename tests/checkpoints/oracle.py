@@ -1,0 +1,41 @@
+"""Frozen counts by ml_dtypes' rounding: measured live, and rebuilt from a checkpoint."""
+
+import ml_dtypes
+import numpy as np
+
+
+def frozen(before, after):
+    """How many coordinates this step would leave unchanged in bf16."""
+    before, after = np.asarray(before, np.float32), np.asarray(after, np.float32)
+    stored = before.astype(ml_dtypes.bfloat16)
+    moved = (stored.astype(np.float32) + (after - before)).astype(ml_dtypes.bfloat16)
+    return int((moved == stored).sum())
+
+
+def weights_before(checkpoint, name):
+    last, after = checkpoint.last_step[name], checkpoint.weights[name].read().astype(np.float64)
+    update = last.first.read().astype(np.float64)
+    if last.kind == "adam":
+        second = last.second.read().astype(np.float64) / (1 - last.betas[1] ** last.count)
+        update = update / (1 - last.betas[0] ** last.count) / (np.sqrt(second) + last.eps)
+    return (after + last.lr * update) / (1 - last.lr * last.decay)
+
+
+def rebuilt_count(checkpoint, name):
+    return frozen(weights_before(checkpoint, name), checkpoint.weights[name].read())
+
+
+def assert_rebuilt(run, live, *, every=True):
+    """Each rebuilt step equals the live one. With `every`, none may be missing."""
+    assert run.checkpoints
+    for checkpoint in run.checkpoints:
+        truth = live[checkpoint.step]
+        if every:
+            assert set(checkpoint.last_step) == set(checkpoint.weights) == set(truth), run.notes
+        for name in checkpoint.last_step:
+            before, after = truth[name]
+            np.testing.assert_array_equal(checkpoint.weights[name].read(), after)
+            error = np.abs(weights_before(checkpoint, name) - before)
+            allowed = 3e-7 * np.abs(before) + 1e-5 * np.abs(after - before).max()
+            assert (error <= allowed).all(), (checkpoint.step, name)
+            assert abs(rebuilt_count(checkpoint, name) - frozen(before, after)) <= 1

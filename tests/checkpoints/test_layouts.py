@@ -1,0 +1,137 @@
+import argparse
+import pathlib
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from tests.checkpoints.makers import TinyLM, dcp_run, dict_run, lightning_run, nanogpt_run
+from tests.checkpoints.oracle import assert_rebuilt
+from ulpfreeze.errors import InputError
+from ulpfreeze.trajectory.run import open_run
+
+
+@pytest.mark.parametrize("old_warmup", [False, True])
+def test_nanogpt(tmp_path, old_warmup):
+    live = nanogpt_run(tmp_path, old_warmup=old_warmup)
+    (tmp_path / "train.bin").write_bytes(np.arange(99, dtype=np.uint16).tobytes())
+    run = open_run([tmp_path])
+    assert_rebuilt(run, live)
+    assert run.checkpoints[0].left_out == {
+        "lm_head.weight": "tied to wte.weight",
+        "wave": "not trained",
+    }
+    assert run.schedule.steps == 40
+    for step in (10, 20, 40):
+        assert_rebuilt(open_run([tmp_path / f"ckpt_{step}.pt"]), live)
+
+
+def test_nanogpt_at_the_end_of_a_warm_up_of_unknown_form(tmp_path):
+    nanogpt_run(tmp_path, warmup=10)
+    assert [c.step for c in open_run([tmp_path]).checkpoints if c.last_step] == [20, 30, 40]
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "interval"),
+    [
+        (None, "step"),
+        (lambda o: lr_scheduler.OneCycleLR(o, 1e-2, total_steps=18), "step"),
+        (lambda o: lr_scheduler.CosineAnnealingLR(o, 3), "epoch"),
+        (lambda o: lr_scheduler.StepLR(o, 1, 0.3), "epoch"),
+    ],
+)
+def test_lightning(tmp_path, scheduler, interval):
+    pytest.importorskip("lightning")
+    folder = tmp_path / "lightning_logs" / "version_0" / "checkpoints"
+    odd = {"args": argparse.Namespace(a=1), "data": pathlib.Path("x"), "lr": np.float64(1e-3)}
+    live = lightning_run(folder, scheduler, interval=interval, every=3, hparams=odd)
+    run = open_run([tmp_path])
+    assert [checkpoint.step for checkpoint in run.checkpoints] == [3, 6, 9, 12, 15, 18]
+    assert_rebuilt(run, live)
+    assert "last.ckpt" in " ".join(run.notes)
+    for checkpoint in run.checkpoints:
+        used = checkpoint.last_step["net.wte.weight"].lr
+        assert run.schedule.rates(checkpoint.step) == pytest.approx(used)
+        assert_rebuilt(open_run([checkpoint.path]), live)
+
+
+@pytest.fixture(scope="module")
+def distributed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dcp")
+    return folder, dcp_run(folder)
+
+
+@pytest.mark.parametrize("form", ["named", "flat", "numbered"])
+def test_dcp_from_two_ranks(distributed, form):
+    folder, live = distributed
+    assert len(list((folder / form / "step-4").glob("*.distcp"))) == 2
+    run = open_run([folder / form])
+    assert [checkpoint.step for checkpoint in run.checkpoints] == [4, 8]
+    assert_rebuilt(run, live)
+    assert_rebuilt(open_run([folder / form / "step-4"]), live)
+
+
+def test_damaged_dcp(distributed, tmp_path):
+    folder = shutil.copytree(distributed[0] / "named" / "step-4", tmp_path / "step-4")
+    index, shard = folder / ".metadata", folder / "__1_0.distcp"
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"__1_0\.distcp is truncated"):
+        open_run([folder])
+    index.write_bytes(index.read_bytes().replace(b"__0_0.distcp", b"../_0.distcp"))
+    shutil.copy(distributed[0] / "named" / "step-4" / shard.name, shard)
+    with pytest.raises(InputError, match="outside its folder"):
+        open_run([folder])
+    index.unlink()
+    with pytest.raises(InputError, match=r"no \.metadata"):
+        open_run([folder])
+
+
+def as_zero(source, folder, stage, ranks=3):
+    """Lay a training dict out as DeepSpeed 0.20 does: a stretch, or a share, for each rank."""
+    saved = torch.load(source)
+    shapes = {name: p.shape for name, p in TinyLM().named_parameters()}
+    state = saved["optimizer"]["state"].values()
+
+    def slices(tensors):
+        parts = [t.flatten() for t in tensors]
+        parts = parts if stage == 3 else [torch.cat(parts)]
+        padded = [torch.nn.functional.pad(part, (0, -len(part) % ranks)) for part in parts]
+        return torch.cat([part.view(ranks, -1) for part in padded], dim=1)
+
+    folder.mkdir(parents=True)
+    model = {"param_shapes": [shapes], "global_steps": saved["step"], "buffer_names": ["wave"]}
+    torch.save(model | {"lr_scheduler": saved["scheduler"]}, folder / "mp_rank_00_model_states.pt")
+    for rank in range(ranks):
+        moments = {k: slices(s[k] for s in state)[rank] for k in ("exp_avg", "exp_avg_sq")}
+        inner = {
+            "state": {0: moments | {"step": torch.tensor(float(saved["step"]))}},
+            "param_groups": [saved["optimizer"]["param_groups"][0] | {"params": [0]}],
+        }
+        masters = [slices(saved["model"][name] for name in shapes)[rank]]
+        own = {"single_partition_of_fp32_groups": masters, "base_optimizer_state": inner}
+        if stage == 3:
+            own = {"fp32_flat_groups": masters, "optimizer_state_dict": inner}
+        torch.save(
+            {"optimizer_state_dict": own | {"zero_stage": stage, "partition_count": ranks}},
+            folder / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt",
+        )
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed_masters(tmp_path, stage):
+    live = dict_run(tmp_path, scheduler=lambda o: lr_scheduler.CosineAnnealingLR(o, 30))
+    for step in (10, 30):
+        as_zero(tmp_path / f"step_{step}.pt", tmp_path / "zero" / f"global_step{step}", stage)
+    assert_rebuilt(open_run([tmp_path / "zero"]), live)
+    next((tmp_path / "zero" / "global_step10").glob("*rank_1*")).unlink()
+    with pytest.raises(InputError, match="global_step10 lacks some ranks"):
+        open_run([tmp_path / "zero"])
+
+
+def test_megatron_is_recognized(tmp_path):
+    (tmp_path / "iter_0001000" / "mp_rank_00").mkdir(parents=True)
+    torch.save({}, tmp_path / "iter_0001000" / "mp_rank_00" / "model_optim_rng.pt")
+    with pytest.raises(InputError, match="iter_0001000 is a Megatron checkpoint"):
+        open_run([tmp_path])
