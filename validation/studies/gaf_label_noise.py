@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from validation.context import Context
 from validation.recipes import Recipe
 
@@ -22,17 +24,27 @@ RECIPE = Recipe(
     eval_every=50,
     eval_size=4000,
 )
-TAUS = {0.4: (None, 0.92, 0.95, 0.97, 0.999), 1.0: (None, 0.92, 0.97)}  # None: averaging
+# (matched classes, share of labels redrawn, taus). The last two were added after the first two had
+# run, to see whether the sampler matters.
+GRID = [
+    (True, 0.4, (0.92, 0.95, 0.97, 0.999)),
+    (True, 1.0, (0.92, 0.97)),
+    (False, 0.4, (0.92,)),
+    (False, 1.0, (0.92,)),
+]
 
 
 def run(context: Context) -> None:
-    base, seeds = context.pick(smoke=(RECIPE.shortened(5), [0]), cpu=(RECIPE, [0, 1, 2]))
+    smoke = replace(RECIPE.shortened(5), eval_every=1)
+    base, seeds = context.pick(smoke=(smoke, [0]), cpu=(RECIPE, [0, 1, 2]))
     clean, summary = context.mnist(train=4000), {}
-    for noise, taus in TAUS.items():
-        for tau in taus:
+    for matched, noise, taus in GRID:
+        runs = {}
+        for tau in (None, *taus):
             name = f"noise={noise}-" + (f"tau={tau}" if tau else "averaging")
-            recipe = replace(base, gaf={"threshold": tau} if tau else None)
-            runs = [
+            name = name if matched else f"shuffled-{name}"
+            recipe = replace(base, matched=matched, gaf={"threshold": tau} if tau else None)
+            runs[tau] = [
                 context.train(
                     f"{name}-seed={seed}",
                     replace(recipe, seed=seed, data_seed=seed),
@@ -40,14 +52,22 @@ def run(context: Context) -> None:
                 )
                 for seed in seeds
             ]
-            summary[name] = _by_seed(runs)
+            rows = [_figures(*pair) for pair in zip(runs[tau], runs[None], strict=True)]
+            summary[name] = {key: [row[key] for row in rows] for key in rows[0]}
     context.summarize(summary)
 
 
-def _by_seed(runs: list[dict[str, Any]]) -> dict[str, list[float]]:
-    return {
-        "val_accuracy": [r["final"]["val_accuracy"] for r in runs],
-        "best_val_accuracy": [max(e["val_accuracy"] for e in r["evaluations"]) for r in runs],
-        "train_accuracy": [r["final"]["train_accuracy"] for r in runs],
-        "skip_rate": [r.get("skip_rate", 0.0) for r in runs],
+def _figures(run: dict[str, Any], averaging: dict[str, Any]) -> dict[str, float]:
+    final, skip_rate = run["final"], run.get("skip_rate", 0.0)
+    figures = {
+        "val_accuracy": final["val_accuracy"],
+        "best_val_accuracy": max(e["val_accuracy"] for e in run["evaluations"]),
+        "train_accuracy": final["train_accuracy"],
+        "skip_rate": skip_rate,
     }
+    # The control: skipping steps is also a way of stopping early.
+    steps, updates = [e["step"] for e in averaging["evaluations"]], final["step"] * (1 - skip_rate)
+    for key in ("val_accuracy", "train_accuracy"):
+        curve = [e[key] for e in averaging["evaluations"]]
+        figures[f"averaging_{key}_at_equal_updates"] = float(np.interp(updates, steps, curve))
+    return figures
