@@ -3,6 +3,15 @@
 from ulpfreeze.optim.cdrge import CDRGE
 from ulpfreeze.optim.gaf import GAF
 from ulpfreeze.optim.lost_probes import ProbeFreeze, probe_freeze, smallest_epsilon
+from ulpfreeze.optim.low_precision import LowPrecision
 from ulpfreeze.optim.sampler import MatchedBatchSampler
 
-__all__ = ["CDRGE", "GAF", "MatchedBatchSampler", "ProbeFreeze", "probe_freeze", "smallest_epsilon"]
+__all__ = [
+    "CDRGE",
+    "GAF",
+    "LowPrecision",
+    "MatchedBatchSampler",
+    "ProbeFreeze",
+    "probe_freeze",
+    "smallest_epsilon",
+]

@@ -66,11 +66,6 @@ class CDRGE(torch.optim.Optimizer):
 
     def set_grid(self, round_: Callable[[Tensor, Tensor], Tensor]) -> None:
         """Probe at `round_(param, values)`. `LowPrecision` calls this with its format."""
-        if any(p.dtype.itemsize < 4 for group in self.param_groups for p in group["params"]):
-            raise InputError(
-                "LowPrecision(CDRGE) needs float32 parameters, or the update would be rounded "
-                "twice: call model.float(), or use CDRGE alone on the 16-bit model"
-            )
         self._round = round_
 
     @torch.no_grad()
