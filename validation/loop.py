@@ -87,8 +87,8 @@ def train(
 
     with ExitStack() as stack:
         if record is not None:
-            scope = {"exclude": out_of_scope(recipe, model)} if recipe.matrices_only else {}
-            recorder = ulpfreeze.record(model, run.optimizer, **scope | record)
+            options: dict[str, Any] = {"exclude": out_of_scope(recipe, model), **record}
+            recorder = ulpfreeze.record(model, run.optimizer, **options)
             run.recording = stack.enter_context(recorder)
         if after_step and not done:
             after_step(0, run)

@@ -127,7 +127,17 @@ def test_the_data_seed_leaves_the_initial_weights_alone():
     assert [torch.equal(ends[0], w) for w in ends] == [True, True, False, False]
 
 
-@pytest.mark.parametrize("changes", [{}], ids=str)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"storage": "bf16", "rounding": "stochastic", "matrices_only": True},
+        {"storage": "bf16", "rounding": "kahan", "dtype": "bfloat16"},
+        {"storage": "bf16", "gaf": {"threshold": 0.5}, "micro_batches": 2, "matched": True},
+        {"storage": "bf16", "optimizer": "cdrge", "optimizer_options": {"probes": 2}},
+    ],
+    ids=["fp32", "stochastic", "native", "gaf", "cdrge"],
+)
 def test_a_run_cut_short_resumes_to_the_same_result(changes, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0.0)
     recipe, images, path = replace(TINY, **changes), data.synthetic_images(), tmp_path / "r.resume"

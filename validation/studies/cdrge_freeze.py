@@ -1,0 +1,57 @@
+"""Both freezes of a bf16 CD-RGE run, of its updates and of its probes, from its fp32 twin."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ulpfreeze.optim import probe_freeze, smallest_epsilon
+from validation.context import Context, rmse
+from validation.loop import Run
+from validation.recipes import Recipe
+
+RECIPE = Recipe(
+    model="lstm",
+    model_options={"width": 32},
+    steps=400,
+    batch=8,
+    context=16,
+    optimizer="cdrge",
+    lr=0.3,
+    schedule="cosine",
+    min_lr=1e-3,
+    storage="bf16",
+    eval_size=512,
+)
+
+
+def run(context: Context) -> None:
+    base, probes, epsilons, seeds = context.pick(
+        smoke=(RECIPE.shortened(10), 8, [1e-3], [0]), cpu=(RECIPE, 96, [1e-2, 1e-3, 1e-4], [0, 1])
+    )
+    text, summary = context.text(), {}
+    for epsilon in epsilons:
+        for seed in seeds:
+            name, lost = f"epsilon={epsilon}-seed={seed}", partial(_lost_probes, epsilon)
+            options = {"epsilon": epsilon, "probes": probes, "batch": 32}
+            recipe = replace(base, optimizer_options=options, seed=seed, data_seed=seed)
+            twin = context.predict(f"{name}-fp32", recipe, text, ["bf16"], lost)
+            real = context.train(f"{name}-bf16", recipe, text, lost)
+            predicted, measured = twin["predicted"]["bf16"], real["measured"]
+            summary[name] = {  # each pair is the twin's figure, then the bf16 run's
+                "rmse": rmse(predicted["frozen_share"], measured["frozen_share"]),
+                "freeze_step": [predicted["freeze_step"], measured["freeze_step"]],
+                "lost_probe_share": [twin["lost_probe_share"], real["lost_probe_share"]],
+                "smallest_epsilon": [twin["smallest_epsilon"], real["smallest_epsilon"]],
+                "val_loss": [twin["final"]["val_loss"], real["final"]["val_loss"]],
+            }
+    context.summarize(summary)
+
+
+def _lost_probes(epsilon: float, run: Run) -> dict[str, Any]:
+    """At the last weights."""
+    return {
+        "lost_probe_share": probe_freeze(run.model, "bf16", epsilon).lost_share,
+        "smallest_epsilon": smallest_epsilon(run.model, "bf16"),
+    }
