@@ -28,6 +28,12 @@ def test_nanogpt(tmp_path, old_warmup):
         assert_rebuilt(open_run([tmp_path / f"ckpt_{step}.pt"]), live)
 
 
+def test_a_rate_set_by_the_loop_is_not_taken_for_a_constant(tmp_path):
+    nanogpt_run(tmp_path, steps=20)
+    torch.save(torch.load(tmp_path / "ckpt_10.pt") | {"config": {}}, tmp_path / "ckpt_10.pt")
+    assert not open_run([tmp_path / "ckpt_10.pt"]).checkpoints[0].last_step
+
+
 def test_nanogpt_at_the_end_of_a_warm_up_of_unknown_form(tmp_path):
     nanogpt_run(tmp_path, warmup=10)
     assert [c.step for c in open_run([tmp_path]).checkpoints if c.last_step] == [20, 30, 40]
@@ -128,6 +134,17 @@ def test_deepspeed_masters(tmp_path, stage):
     next((tmp_path / "zero" / "global_step10").glob("*rank_1*")).unlink()
     with pytest.raises(InputError, match="global_step10 lacks some ranks"):
         open_run([tmp_path / "zero"])
+
+
+def test_deepspeed_masters_come_before_a_trainers_bf16_weights(tmp_path):
+    live = dict_run(tmp_path, scheduler=lambda o: lr_scheduler.CosineAnnealingLR(o, 30), steps=10)
+    folder = tmp_path / "run" / "checkpoint-10"
+    as_zero(tmp_path / "step_10.pt", folder / "global_step10", 2)
+    torch.save(TinyLM().bfloat16().state_dict(), folder / "pytorch_model.bin")
+    (folder / "latest").write_text("global_step10")
+    (folder / "trainer_state.json").write_text('{"global_step": 10, "max_steps": 30}')
+    for path in (folder, folder.parent):
+        assert_rebuilt(open_run([path]), live)
 
 
 def test_megatron_is_recognized(tmp_path):

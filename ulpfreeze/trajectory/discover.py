@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -64,8 +65,8 @@ class Finder:
         files = [p for p in files if not _SIDE_FILE.fullmatch(p.name)]
         # Trainer saves the final model into the run's own folder, so numbered saves come first.
         saves = [p for p in (*folders, *files) if not SHARD.search(p.name)]
-        is_run = any(step is not None for step in naming.named_steps(saves))
-        is_step = naming.named_step(path) is not None or path.suffix == ".ckpt"
+        numbered = sum(step is not None for step in naming.named_steps(saves))
+        is_run, is_step = numbered > 0, numbered == 1 and _numbered(path)
         if (is_step or not is_run) and (saved := read_folder(path)):
             return [saved]
         self.strays += side
@@ -77,7 +78,7 @@ class Finder:
         if found or not depth:
             return found
         before = len(self.broken)
-        below = {p: saves for p in folders if (saves := self.folder(p, depth - 1))}
+        below = {p: inner for p in folders if (inner := self.folder(p, depth - 1))}
         if len(below) > 1:
             raise _SeveralRuns(f"{path} holds several runs: {some(below)}. Give one of them.")
         if below:
@@ -96,6 +97,7 @@ class Finder:
                 self.broken.append(error)
             else:
                 found.append(saved) if saved else unread.append((path, None))
+        found = self.without_strangers(found)
         families = {naming.family(saved.path) for saved in found}
         for path, cause in unread:
             if naming.family(path) in families or (cause and not found and _numbered(path)):
@@ -106,6 +108,25 @@ class Finder:
             elif cause:
                 self.strays.append(path)
         return found
+
+    def without_strangers(self, found: list[Saved]) -> list[Saved]:
+        """Arrays such as losses.npy: named unlike the run's saves, with none of their tensors."""
+        counts = Counter(naming.family(saved.path) for saved in found)
+        usual = max(
+            found,
+            key=lambda s: (counts[naming.family(s.path)] > 1, len(s.tensors), _numbered(s.path)),
+            default=None,
+        )
+        if usual is None or not (usual.step is not None or _numbered(usual.path)):
+            return found
+        kept = []
+        for saved in found:
+            alike = naming.family(saved.path) == naming.family(usual.path)
+            if alike or not usual.tensors.keys().isdisjoint(saved.tensors):
+                kept.append(saved)
+            else:
+                self.strays.append(saved.path)
+        return kept
 
     def step_folder(self, path: Path) -> Saved | None:
         if saved := read_folder(path):

@@ -36,7 +36,9 @@ def group_rates(
         for candidates in (fitting, rates.fitted_plans(track, own)):
             matches = [] if found else rates.fitting_plans(candidates, track, own, ratio)
             found = found or rates.from_plans(matches, track, last)
-        return found or rates.from_points(track, own, last)
+        return found or rates.from_points(
+            track, own, last, plans[0].peak * ratio if plans else None
+        )
 
     found: dict[GroupId, Rates] = {}
     alike: dict[object, Rates] = {}  # a run can have a group for each tensor

@@ -98,7 +98,7 @@ def _rate_column(path: Path, table: Table, column: str | None) -> int:
     found = found or [i for i, name in enumerate(header) if _words(name) == "value"]
     if not found:
         raise InputError(
-            f"{path} has no column of learning rates among {some(map(repr, header), 8)}. Name it lr."
+            f"{path} has no column of rates among {some(map(repr, header), 8)}. Name it lr."
         )
     cells = {i: tuple(row[i] for _, row in table.rows) for i in found}
     filled = [i for i in found if any(cells[i])] or found[:1]
@@ -181,7 +181,7 @@ def _one_run(
 
     def turns(values: np.ndarray) -> int:
         slopes = np.sign(np.diff(values))
-        return np.count_nonzero(np.diff(slopes[slopes != 0]))
+        return int(np.count_nonzero(np.diff(slopes[slopes != 0])))
 
     if turns(rates[first]) > max(2, turns(rates)):
         back = places[int(np.argmax(np.diff(steps) < 0)) + 1]

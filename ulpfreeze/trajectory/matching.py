@@ -87,7 +87,7 @@ def match(saves: list[Saved], run: list[Saved], weights: list[str], ties: dict[s
 def _by_name(
     slots: list[Slot], saved: Saved, shapes: dict[str, Shape], ties: dict[str, str]
 ) -> dict[Slot, str]:
-    found = {}
+    found: dict[Slot, str] = {}
     for index, optimizer in enumerate(saved.optimizers):
         names = dict(zip(optimizer.names, unwrapped(list(optimizer.names.values())), strict=True))
         own = [s for s in slots if s.optimizer == index and s.key in names and s.live]
@@ -118,7 +118,7 @@ def _by_motion(
         tensor = shaped_state(state.get(slot.key, {}))
         return tensor if tensor and tensor.shape == slot.shape else None
 
-    pins = {}
+    pins: dict[Slot, str] = {}
     for shape in {slot.shape for slot in slots} if ends else ():
         rows = [slot for slot in slots if slot.shape == shape]
         names = [n for n in shapes if shapes[n] == shape and all(n in s.tensors for s in ends)]

@@ -186,14 +186,18 @@ def fitted_plans(track: list[Seen], logged: dict[int, float]) -> list[Plan]:
     return plans
 
 
-def from_points(track: list[Seen], logged: dict[int, float], last: int) -> Rates:
-    """With no known curve: the rates as they were saved and logged."""
+def from_points(
+    track: list[Seen], logged: dict[int, float], last: int, peak: float | None = None
+) -> Rates:
+    """With no known curve: the rates as they were saved and logged. `peak` is the config's."""
     result = Rates()
     # Older Trainers logged the rate after the scheduler's step, as the checkpoint saves it.
     both = [close(logged[s.step], s.lr, s.lr) for s in track if s.step in logged]
     late = bool(both) and all(both)
     points = {step + late: rate for step, rate in logged.items()}
     constant = len({seen.lr for seen in track} | set(logged.values())) == 1
+    if len(track) == 1 and not logged:  # a loop may set the rate itself; a constant one is typed
+        constant = math.isclose(track[0].lr, peak or float(f"{track[0].lr:.3g}"), rel_tol=1e-7)
     for i, seen in enumerate(track):
         scheduler = seen.optimizer.scheduler or {}
         unscheduled = "initial_lr" not in seen.options and not scheduler

@@ -78,7 +78,7 @@ def _matches(run: Run, saves: list[Saved]) -> dict[int, Match]:
             alike[form, tuple(saved.tensors)].append(saved)
     left_out = run.checkpoints[-1].left_out
     ties = {name: why[len(TIED) :] for name, why in left_out.items() if why.startswith(TIED)}
-    matches = {}
+    matches: dict[int, Match] = {}
     for members in alike.values():
         weights = [name for name in run.checkpoints[-1].weights if name in members[-1].tensors]
         matches |= dict.fromkeys(map(id, members), match(members, saves, weights, ties))
@@ -96,6 +96,13 @@ def _leave_out_untrained(run: Run, saves: list[Saved], matches: list[Match]) -> 
             reasons[name] = "not trained"
     if reasons.keys() >= run.checkpoints[-1].weights.keys():
         return
+    sizes = {name: weight.size for name, weight in run.checkpoints[-1].weights.items()}
+    share = sum(sizes.get(name, 0) for name in reasons) / max(1, sum(sizes.values()))
+    if share > 0.1:
+        run.notes.append(
+            f"No saved optimizer holds state for {some(sorted(reasons))} ({share:.0%} of the "
+            "values), so they are left out as buffers or frozen on purpose."
+        )
     for checkpoint in run.checkpoints:
         for name in [name for name in checkpoint.weights if name in reasons]:
             del checkpoint.weights[name]

@@ -59,7 +59,9 @@ def _read(paths: list[Path], skip_broken: bool, notes: list[str]) -> list[Saved]
         raise InputError(f"{first} To go on without it, pass --skip-broken.") from first
     notes += [f"Skipped: {error}" for error in finder.broken]
     if finder.strays:
-        notes.append(f"Passed over, holding no weights: {some(p.name for p in finder.strays)}.")
+        notes.append(
+            f"Passed over, holding none of the weights: {some(p.name for p in finder.strays)}."
+        )
     return saves
 
 

@@ -145,9 +145,9 @@ def _widen(bits: np.ndarray, dtype: str) -> np.ndarray:
         wide <<= 16
         values = wide.view(np.float32)
     elif dtype in _FP8:
-        values = np.require(_fp8_values(dtype)[bits], requirements="CE")
+        values = np.require(_fp8_values(dtype)[bits], requirements=["C", "E"])
     else:
-        values = np.require(bits, "float32" if dtype == "float16" else dtype, "CAE")
+        values = np.require(bits, "float32" if dtype == "float16" else dtype, ["C", "A", "E"])
     values.flags.writeable = False
     return values
 

@@ -23,6 +23,7 @@ _STEPS = (
     *("global_step", "global_steps", "step", "iter_num", "iteration", "iter"),
     *("num_updates", "completed_steps", "train_step"),
 )
+_SCALARS = (*_STEPS, "epoch", "loss", "val_loss", "best_val_loss", "lr")
 _CONFIGS = ("config", "cfg", "args", "hyper_parameters", "hparams", "train_config")
 _NOT_MODEL = re.compile(r"optim|sched|scaler|rng|random|dataloader|(^|_)ema($|_)|metric|loss", re.I)
 _MOST_TENSORS = 1_000_000
@@ -69,7 +70,7 @@ def _find_model(contents: dict[Any, Any], saved: Saved) -> dict[Any, Any]:
     loose = {
         key: value
         for key, value in contents.items()
-        if _is_tensor(value) and not (key in (*_STEPS, "epoch") and whole(value) is not None)
+        if _is_tensor(value) and not (key in _SCALARS and getattr(value, "size", 0) == 1)
     }
     parts = {
         key: value

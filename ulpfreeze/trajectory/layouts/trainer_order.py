@@ -7,8 +7,11 @@ a checkpoint names or carries is run.
 from __future__ import annotations
 
 import importlib.util
+import logging
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +37,7 @@ def recover(folder: Path, tensors: dict[str, Stored]) -> Order:
     if importlib.util.find_spec("transformers") is None:
         return Order({}, missing="Installing transformers would recover their order")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with _quiet_and_offline():
             if (folder / "adapter_config.json").exists():
                 return _adapter_order(folder, tensors)
             return _model_order(_build(read_json(folder / "config.json")), tensors)
@@ -56,19 +58,30 @@ def _build(settings: dict[str, Any], head: str | None = None) -> Any:
     # A kernel or a backbone named in a config would be fetched from the Hub.
     settings = _plain(settings)
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+    if head is not None:
+        build = getattr(transformers, head)._model_mapping[type(config)]
+    else:
+        build = getattr(transformers, settings["architectures"][0])
+    if not issubclass(build, transformers.PreTrainedModel):
+        raise TypeError(build)
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return build(config)
+
+
+@contextmanager
+def _quiet_and_offline() -> Iterator[None]:
+    from huggingface_hub import constants
+
+    level, offline = logging.root.manager.disable, constants.HF_HUB_OFFLINE
+    logging.disable(logging.WARNING)
+    constants.HF_HUB_OFFLINE = True
     try:
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            if head is not None:
-                build = getattr(transformers, head)._model_mapping[type(config)]
-            else:
-                build = getattr(transformers, settings["architectures"][0])
-            if not issubclass(build, transformers.PreTrainedModel):
-                raise TypeError(build)
-            return build(config)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
     finally:
-        transformers.logging.set_verbosity(level)
+        logging.disable(level)
+        constants.HF_HUB_OFFLINE = offline
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
