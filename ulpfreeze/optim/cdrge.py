@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.optim.batched import losses_at
 from ulpfreeze.optim.checks import number, whole
 from ulpfreeze.optim.probes import signs
 from ulpfreeze.optim.ranks import Ranks, find_ranks
@@ -172,9 +173,8 @@ class CDRGE(torch.optim.Optimizer):
         return losses
 
     def _many_at_once(self, closure: Closure, probed: list[_Probed], mine: range) -> list[Tensor]:
-        names = [f"model.{name}" for name in self._names(probed)]
-        holder = _Holder(self.model, closure)
-        evaluate = torch.vmap(lambda w: torch.func.functional_call(holder, w), randomness="same")
+        names = self._names(probed)
+        assert self.model is not None
         # A coordinate takes only two values in all the probes, so two roundings serve them all.
         ends = [
             [self._shifted(one, one.param, torch.ones(()), side) for side in (1, -1)]
@@ -187,11 +187,7 @@ class CDRGE(torch.optim.Optimizer):
                 name: torch.where(torch.stack([sign > 0, sign < 0], 1).flatten(0, 1), up, down)
                 for name, (up, down), sign in zip(names, ends, directions, strict=True)
             }
-            try:
-                losses.append(evaluate(weights))
-            except RuntimeError as error:
-                error.add_note("CDRGE ran the closure under torch.vmap; batch=1 does not.")
-                raise
+            losses.append(losses_at(self.model, closure, weights))
         return losses
 
     def _update(self, probed: list[_Probed], slopes: np.ndarray) -> None:
@@ -207,17 +203,6 @@ class CDRGE(torch.optim.Optimizer):
             if one.lr:
                 total.mul_(-one.lr / one.epsilon).sub_(one.param, alpha=one.lr * one.weight_decay)
                 one.param.copy_(total.add_(one.param))
-
-
-class _Holder(nn.Module):
-    """Lets `functional_call` swap the model's weights while the user's own closure runs."""
-
-    def __init__(self, model: nn.Module | None, closure: Closure) -> None:
-        super().__init__()
-        self.model, self.closure = model, closure
-
-    def forward(self) -> Any:
-        return self.closure()
 
 
 def _wide(tensor: Tensor) -> Tensor:
