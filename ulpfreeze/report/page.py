@@ -1,0 +1,120 @@
+"""A result as one HTML page that needs no other file and no network."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import hashlib
+import json
+from importlib.resources import files
+from string import Template
+
+from ulpfreeze import __version__
+from ulpfreeze.prediction.result import SCHEMA, Advice, Prediction
+from ulpfreeze.report import sections, words
+from ulpfreeze.report.markup import Markup, code, join, table, tag
+from ulpfreeze.report.page_data import heat_is_forecast, measure, page_data
+
+_SCRIPTS = ("draw.js", "curves.js", "heat.js", "table.js", "main.js")
+_TITLES = {"predict": "Prediction", "preflight": "Pre-flight check", "audit": "Audit"}
+
+
+def as_page(prediction: Prediction) -> str:
+    style = _asset("page.css")
+    script = '"use strict";\n' + "".join(map(_asset, _SCRIPTS))
+    # The browser runs this script and this style alone, and fetches nothing.
+    policy = (
+        f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
+        "img-src data:; base-uri 'none'; form-action 'none'"
+    )
+    data = json.dumps(
+        page_data(prediction), separators=(",", ":"), allow_nan=False, default=lambda n: n.item()
+    )
+    title = _TITLES.get(prediction.kind, "Result")
+    forecast = heat_is_forecast(next(iter(prediction.values())))
+    return Template(_asset("page.html")).substitute(
+        policy=policy,
+        style=style,
+        script=script,
+        data=base64.b64encode(gzip.compress(data.encode(), 6, mtime=0)).decode(),
+        version=f"ulpfreeze {__version__}, schema {SCHEMA}",
+        title=title,
+        measure=measure(prediction).capitalize(),
+        heat_measure=("forecast " if forecast else "") + measure(prediction),
+        options=join(tag("option", name) for name in prediction),
+        verdicts=_verdicts(prediction),
+        basis=sections.basis(prediction),
+        mantissas=_mantissas(prediction),
+        fixes=_fixes(prediction),
+        left_out=_left_out(prediction),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("ulpfreeze.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _for_format(index: int, *children: str | None) -> Markup:
+    """A part that shows while that format is chosen."""
+    return tag("div", *children, data_format=str(index))
+
+
+def _scrolling(label: str, child: Markup) -> Markup:
+    return tag("div", child, class_="scroll", tabindex="0", role="region", aria_label=label)
+
+
+def _verdicts(prediction: Prediction) -> Markup:
+    verdicts = [sections.verdict(prediction, name) for name in prediction]
+    if len(verdicts) <= sections.DETAILED:
+        return join(verdicts)
+    every = _scrolling("Every format", sections.formats_table(prediction))
+    return join([*(_for_format(i, verdict) for i, verdict in enumerate(verdicts)), every])
+
+
+def _mantissas(prediction: Prediction) -> Markup:
+    if prediction.mantissa_freeze_steps is None:
+        return Markup()
+    rows = (
+        (f"m{bits}", "never" if step is None else f"{step:,}")
+        for bits, step in enumerate(prediction.mantissa_freeze_steps, 1)
+    )
+    label = "The freeze step for each mantissa length. The table below has the same figures."
+    return tag(
+        "section",
+        tag("h2", "Freeze step by mantissa length"),
+        tag("p", words.mantissa_sentence(prediction)),
+        tag("div", id="mantissas", role="img", aria_label=label),
+        tag("p", "Each length is tried with float32's exponent range.", class_="quiet"),
+        tag("details", tag("summary", "As a table"), table(("format", "freezes at"), rows)),
+    )
+
+
+def _fixes(prediction: Prediction) -> Markup:
+    parts = [
+        _for_format(i, tag("h2", f"Fixes for {name}"), _advice(result.advice))
+        for i, (name, result) in enumerate(prediction.items())
+        if result.advice and result.advice.fixes
+    ]
+    return tag("section", *parts, id="fixes") if parts else Markup()
+
+
+def _advice(advice: Advice) -> Markup:
+    others = (
+        tag("details", tag("summary", fix.description), code(fix.code))
+        for fix in advice.fixes
+        if fix.code and fix.kind != advice.recommended
+    )
+    every = _scrolling("Fixes", sections.fixes_table(advice))
+    return join([sections.recommendation(advice), every, *others])
+
+
+def _left_out(prediction: Prediction) -> Markup:
+    if not prediction.left_out:
+        return Markup()
+    summary = tag("summary", f"{words.count(len(prediction.left_out), 'tensor')} left out")
+    rows = table(("tensor", "reason"), prediction.left_out.items(), left=2)
+    return tag("details", summary, _scrolling("Tensors left out", rows))

@@ -1,0 +1,106 @@
+"""What the page's script draws from."""
+
+from __future__ import annotations
+
+import base64
+from typing import Any
+
+import numpy as np
+
+from ulpfreeze.prediction.result import FormatResult, Prediction, Shares
+from ulpfreeze.report import thin, words
+from ulpfreeze.report.columns import columns, worst_first
+
+POINTS = 1200  # of a curve
+_CELLS = 2_000_000  # of all heat maps together, at a byte each before compression
+_FEWEST, _MOST = 32, 400  # columns of a heat map
+
+
+def page_data(prediction: Prediction) -> dict[str, Any]:
+    first = next(iter(prediction.values()))
+    names = list(dict.fromkeys(name for result in prediction.values() for name in result.tensors))
+    places = {name: i for i, name in enumerate(names)}
+    width = int(np.clip(_CELLS // (len(names) * len(prediction)), _FEWEST, _MOST))
+    lr = curve(prediction.forecast_steps, prediction.forecast_lr)
+    return {
+        "measure": measure(prediction),
+        "threshold": prediction.threshold,
+        "start": int(min(first.steps[0], heat_steps(prediction, first)[0])) - 1,
+        "end": max(int(first.steps[-1]), words.last_step(prediction)),
+        "lr": lr or curve(first.steps, prediction.lr),
+        "mantissas": prediction.mantissa_freeze_steps,
+        "names": [words.printable(name) for name in names],
+        "formats": [
+            {
+                "name": words.printable(name),
+                "freeze": result.freeze_step,
+                "interval": result.freeze_interval,
+                "shown": curve(result.steps, active(result, result.frozen_share)),
+                "forecast": curve(prediction.forecast_steps, result.forecast_share),
+                "idle": _idle(result),
+                "unchanged": curve(result.steps, active(result, result.unchanged_share)),
+                **_tensors(prediction, result, places, width),
+            }
+            for name, result in prediction.items()
+        ],
+    }
+
+
+def measure(prediction: Prediction) -> str:
+    return "unchanged share" if prediction.kind == "audit" else "frozen share"
+
+
+def active(shares: Shares, values: np.ndarray | None) -> np.ndarray | None:
+    """`values`, with NaN at the wholly idle steps, which are not rounding's doing."""
+    if values is None or shares.idle_share is None:
+        return values
+    return np.where(shares.idle_share >= 1, np.nan, values)
+
+
+def curve(
+    steps: np.ndarray | None, values: np.ndarray | None, most: int = POINTS
+) -> dict[str, list[Any]] | None:
+    if steps is None or values is None:
+        return None
+    x, y = thin.extremes(steps, values, most)
+    return {"x": x.tolist(), "y": [float(f"{v:.6g}") for v in y]} if len(x) else None
+
+
+def heat_is_forecast(result: FormatResult) -> bool:
+    return all(tensor.forecast_share is not None for tensor in result.tensors.values())
+
+
+def heat_steps(prediction: Prediction, result: FormatResult) -> np.ndarray:
+    steps = prediction.forecast_steps
+    return steps if steps is not None and heat_is_forecast(result) else result.steps
+
+
+def _idle(result: FormatResult) -> dict[str, list[Any]] | None:
+    idle = curve(result.steps, active(result, result.idle_share))
+    return idle if idle and max(idle["y"]) >= 0.01 else None  # less lies on the axis
+
+
+def _tensors(
+    prediction: Prediction, result: FormatResult, places: dict[str, int], width: int
+) -> dict[str, Any]:
+    """The heat map and the table. Rows are in the order of the verdict, worst first."""
+    ranked, steps = worst_first(prediction, result), heat_steps(prediction, result)
+    starts, forecast = thin.bins(steps, width), heat_is_forecast(result)
+    curves: Any = (t.forecast_share if forecast else active(t, t.frozen_share) for _, t in ranked)
+    cells = b"".join(thin.highest_percent(shares, starts).tobytes() for shares in curves)
+    table = []
+    for column in columns(prediction, result):
+        keys, texts = zip(*(column.cell(tensor) for _, tensor in ranked), strict=True)
+        # Ranks sort as the values do, in far fewer bytes.
+        rank = {key: i for i, key in enumerate(sorted(set(keys) - {None}))}
+        table.append({"title": column.title, "ranks": [rank.get(k) for k in keys], "texts": texts})
+    return {
+        "tensors": [places[name] for name, _ in ranked],
+        "freezes": [tensor.freeze_step for _, tensor in ranked],
+        "columns": table,
+        "heat": {
+            "from": steps[starts].tolist(),
+            "to": steps[np.append(starts[1:], len(steps)) - 1].tolist(),
+            "cells": base64.b64encode(cells).decode(),
+        },
+    }

@@ -1,0 +1,132 @@
+"""A result as rows: a pandas frame, or CSV. docs/report.md lists the columns."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ulpfreeze.prediction.result import SCHEMA, Prediction, Shares
+from ulpfreeze.report import words
+
+# Every result has every column, so that the rows of several can be joined.
+_COLUMNS = {
+    "format": "string",
+    "tensor": "string",
+    "size": "int64",
+    "freeze_step": "Int64",
+    "freeze_earliest": "Int64",
+    "freeze_latest": "Int64",
+    "moves_from": "Int64",
+    "moves_to": "Int64",
+    "frozen_share_at_end": "float64",
+    "idle_share_at_end": "float64",
+    "unchanged_share_at_end": "float64",
+    "never_moved_share": "float64",
+    "delivered_progress": "float64",
+    "noise_to_signal": "float64",
+    "critical_lr": "float64",
+    "equivalent_lr": "float64",
+    "cause": "string",
+    "unchanged_since": "Int64",
+    "kind": "string",
+    "evidence": "string",
+    "rounding": "string",
+    "schema": "int64",
+}
+_CURVES = (
+    "frozen_share",
+    "idle_share",
+    "progress",
+    "sampling_error",
+    "unchanged_share",
+    "never_moved_share",
+    "drift",
+)
+_FORMULA = ("=", "+", "-", "@", "'")  # a quote too, so that taking one off gives the name back
+
+
+def as_csv(prediction: Prediction) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    writer.writerows(map(_cell, row) for row in _rows(prediction))
+    return text.getvalue()
+
+
+def as_frame(prediction: Prediction, per_step: bool = False) -> Any:
+    try:
+        import pandas as pd
+    except ImportError as error:
+        raise ImportError(
+            'to_frame() needs pandas: install ulpfreeze with its "frame" extra, or pandas itself'
+        ) from error
+    if not per_step:
+        frame = pd.DataFrame(list(_rows(prediction)), columns=list(_COLUMNS), dtype=object)
+        return frame.astype(_COLUMNS)
+
+    shown, forecast = next(iter(prediction.values())).steps, prediction.forecast_steps
+    steps = shown if forecast is None else np.union1d(shown, forecast)
+    entries = [(f, name, s) for f, r in prediction.items() for name, s in r.tensors.items()]
+    columns: dict[str, Any] = {
+        key: pd.Categorical(labels, list(dict.fromkeys(labels))).repeat(len(steps))
+        for key, labels in (
+            ("format", [e[0] for e in entries]),
+            ("tensor", [e[1] for e in entries]),
+        )
+    }
+    columns["step"] = np.tile(steps, len(entries))
+    lr = np.full(len(steps), np.nan)
+    for at, rates in ((forecast, prediction.forecast_lr), (shown, prediction.lr)):
+        if at is not None and rates is not None:
+            lr[np.searchsorted(steps, at)] = rates
+    if np.isfinite(lr).any():
+        columns["lr"] = np.tile(lr, len(entries))
+    for key, at in (*((key, shown) for key in _CURVES), ("forecast_share", forecast)):
+        curves = {i: c for i, e in enumerate(entries) if (c := getattr(e[2], key)) is not None}
+        if curves and at is not None:
+            values, places = np.full((len(entries), len(steps)), np.nan), steps.searchsorted(at)
+            for i, curve in curves.items():
+                values[i, places] = curve
+            columns[key] = values.ravel()
+    return pd.DataFrame(columns, copy=False)
+
+
+def at_end(shares: Shares, values: np.ndarray | None) -> float | None:
+    return None if values is None else words.at_end(shares, values)
+
+
+def _rows(prediction: Prediction) -> Iterator[tuple[Any, ...]]:
+    for fmt, result in prediction.items():
+        for name, t in result.tensors.items():
+            row = (
+                fmt,
+                name,
+                t.size,
+                t.freeze_step,
+                *(t.freeze_interval or (None, None)),
+                *(t.moving_window or (None, None)),
+                words.at_end(t),
+                at_end(t, t.idle_share),
+                at_end(t, t.unchanged_share),
+                None if t.never_moved_share is None else float(t.never_moved_share[-1]),
+                t.delivered_progress,
+                t.noise_to_signal,
+                t.critical_lr,
+                t.equivalent_lr,
+                t.cause,
+                t.unchanged_since,
+            )
+            yield (*row, prediction.kind, prediction.evidence, prediction.rounding, SCHEMA)
+
+
+def _cell(value: Any) -> Any:
+    """Text that no spreadsheet runs and no terminal obeys; an empty cell for what is unknown."""
+    if isinstance(value, str):
+        text = words.printable(value)
+        return "'" + text if text.lstrip().startswith(_FORMULA) else text
+    return None if value is None or math.isnan(value) else value
