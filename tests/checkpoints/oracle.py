@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+import ulpfreeze
+
 
 def frozen(before, after):
     """How many coordinates this step would leave unchanged in bf16."""
@@ -39,3 +41,15 @@ def assert_rebuilt(run, live, *, every=True):
             allowed = 3e-7 * np.abs(before) + 1e-5 * np.abs(after - before).max()
             assert (error <= allowed).all(), (checkpoint.step, name)
             assert abs(rebuilt_count(checkpoint, name) - frozen(before, after)) <= 1
+
+
+def assert_predicted(path, live):
+    """`predict` gives each tensor's live count at each checkpoint, give or take one."""
+    result = ulpfreeze.predict(path).to_dict()
+    assert result["evidence"] == "optimizer-state"
+    bf16 = result["formats"]["bf16"]
+    for index, step in enumerate(bf16["steps"]):
+        assert set(bf16["tensors"]) == set(live[step])
+        for name, tensor in bf16["tensors"].items():
+            count = round(tensor["frozen_share"][index] * tensor["size"])
+            assert abs(count - frozen(*live[step][name])) <= 1, (step, name)

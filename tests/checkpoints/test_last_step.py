@@ -1,6 +1,7 @@
 """The last update is rebuilt exactly, or not at all."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -128,6 +129,17 @@ def test_a_scheduler_stepped_each_epoch(tmp_path, save_first):
     assert run.schedule.steps == 50
     for step in (10, 20, 30):
         assert_rebuilt(open_run([tmp_path / f"step_{step}.pt"]), live, every=False)
+
+
+def test_a_rate_just_cut_on_a_plateau(tmp_path):
+    def plateau(optimizer):
+        scheduler = lrs.ReduceLROnPlateau(optimizer, patience=18)
+        return SimpleNamespace(step=lambda: scheduler.step(1.0), state_dict=scheduler.state_dict)
+
+    live = dict_run(tmp_path, scheduler=plateau)
+    run = open_run([tmp_path])
+    assert_rebuilt(run, live, every=False)
+    assert {10, 30} <= set(rebuilt_steps(run))
 
 
 def test_no_scheduler(tmp_path):

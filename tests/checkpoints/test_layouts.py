@@ -7,8 +7,16 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from tests.checkpoints.makers import TinyLM, dcp_run, dict_run, lightning_run, nanogpt_run
-from tests.checkpoints.oracle import assert_rebuilt
+from tests.checkpoints.makers import (
+    TinyLM,
+    Watch,
+    batch,
+    dcp_run,
+    dict_run,
+    lightning_run,
+    nanogpt_run,
+)
+from tests.checkpoints.oracle import assert_predicted, assert_rebuilt
 from ulpfreeze.errors import InputError
 from ulpfreeze.trajectory.run import open_run
 
@@ -56,11 +64,44 @@ def test_lightning(tmp_path, scheduler, interval):
     run = open_run([tmp_path])
     assert [checkpoint.step for checkpoint in run.checkpoints] == [3, 6, 9, 12, 15, 18]
     assert_rebuilt(run, live)
+    assert_predicted(tmp_path, live)
     assert "last.ckpt" in " ".join(run.notes)
     for checkpoint in run.checkpoints:
         used = checkpoint.last_step["net.wte.weight"].lr
         assert run.schedule.rates(checkpoint.step) == pytest.approx(used)
         assert_rebuilt(open_run([checkpoint.path]), live)
+
+
+def test_lightning_with_two_optimizers(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = TinyLM(8), TinyLM(12)
+            self.automatic_optimization = False
+
+        def training_step(self, tokens):
+            self.zero_grad()
+            self.manual_backward(self.a(tokens) + self.b(tokens))
+            watch.before()
+            for optimizer in self.optimizers():
+                optimizer.step()
+            watch.after()
+            self.lr_schedulers().step()
+
+        def configure_optimizers(self):
+            a, b = torch.optim.Adam(self.a.parameters()), torch.optim.AdamW(self.b.parameters())
+            return [a, b], [lr_scheduler.CosineAnnealingLR(b, 9)]
+
+    module = Module()
+    watch = Watch(module)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, save_top_k=-1)
+    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=[saver], logger=False)
+    trainer.fit(module, torch.utils.data.DataLoader(batch(16), batch_size=4))
+    run = open_run([tmp_path])
+    assert [checkpoint.step for checkpoint in run.checkpoints] == [4, 8]
+    assert_rebuilt(run, watch.live)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +118,7 @@ def test_dcp_from_two_ranks(distributed, form):
     assert [checkpoint.step for checkpoint in run.checkpoints] == [4, 8]
     assert_rebuilt(run, live)
     assert_rebuilt(open_run([folder / form / "step-4"]), live)
+    assert_predicted(folder / form, live)
 
 
 def test_damaged_dcp(distributed, tmp_path):

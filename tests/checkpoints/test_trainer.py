@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.checkpoints.makers import hf_model, trainer_run
-from tests.checkpoints.oracle import assert_rebuilt
+from tests.checkpoints.oracle import assert_predicted, assert_rebuilt
 from ulpfreeze.errors import InputError
 from ulpfreeze.trajectory.layouts.trainer_schedules import trainer_plan
 from ulpfreeze.trajectory.precision import checkpoint_format
@@ -39,6 +39,7 @@ def test_gpt2_needs_no_flags(gpt2):
     run = open_run([folder])
     assert [checkpoint.step for checkpoint in run.checkpoints] == [4, 8, 12]
     assert_rebuilt(run, live)
+    assert_predicted(folder, live)
     assert run.schedule == Schedule(1e-3, 12, "cosine", warmup=5)
     assert (run.optimizer, run.betas) == ("adam", (0.9, 0.999))
     assert run.weight_decay["transformer.wte.weight"] == 0.1
@@ -59,6 +60,7 @@ def test_sharded_llama_with_layers_that_sort_out_of_order(tmp_path):
     assert len(list((tmp_path / "checkpoint-3").glob("*.safetensors"))) > 2
     assert_rebuilt(open_run([tmp_path]), live)
     assert_rebuilt(open_run([tmp_path / "checkpoint-3"]), live)
+    assert_predicted(tmp_path, live)
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "opt"])
