@@ -1,0 +1,91 @@
+"""A prediction from an fp32 run, and the low-precision run that tests it, each saved alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import ulpfreeze
+from validation.context import Context, Result
+from validation.data import Data
+from validation.loop import Run, out_of_scope, train
+from validation.recipes import Recipe
+
+MOST_POINTS = 3000
+METHODS = ("projected", "carried")
+
+
+def seeded(recipe: Recipe, seed: int) -> Recipe:
+    return replace(recipe, seed=seed, data_seed=seed)
+
+
+def thinned(values: Any, most: int = MOST_POINTS) -> dict[str, Any]:
+    """Shares to 4 places, at steps `every`, 2 `every` and so on."""
+    every = math.ceil(len(values) / most)
+    return {"every": every, "values": np.round(np.asarray(values)[every - 1 :: every], 4)}
+
+
+def shares(result: Any, most: int = MOST_POINTS) -> Result:
+    """What is kept of one format's prediction or measurement."""
+    return {
+        "freeze_step": result.freeze_step,
+        "freeze_interval": result.freeze_interval,
+        "delivered_progress": result.delivered_progress,
+        "frozen_share": thinned(result.frozen_share, most),
+    }
+
+
+def predict(
+    context: Context, name: str, recipe: Recipe, data: Data, formats: Sequence[str]
+) -> Result:
+    """Train in fp32, follow every coordinate, and save `predicted[method][format]`."""
+
+    def compute() -> Result:
+        recordings = {}
+        with ExitStack() as stack:
+
+            def follow(step: int, run: Run) -> None:
+                for method in METHODS if step == 0 else ():
+                    recording = ulpfreeze.record(
+                        run.model,
+                        run.optimizer,
+                        formats,
+                        sample=None,
+                        exclude=out_of_scope(recipe, run.model),
+                        method=method,
+                    )
+                    recordings[method] = stack.enter_context(recording)
+
+            run = train(recipe, data, device=context.device, after_step=follow)
+        predicted = {
+            method: {fmt: shares(result) for fmt, result in ulpfreeze.predict(recording).items()}
+            for method, recording in recordings.items()
+        }
+        return run.summary() | {"predicted": predicted}
+
+    config = {"recipe": recipe, "formats": formats}
+    return context.run(f"predicted-{name}", compute, config=config, data=data)
+
+
+def measure(context: Context, name: str, recipe: Recipe, data: Data) -> Result:
+    """Train with the weights stored in `recipe.storage`, and save `measured`."""
+    return context.train(
+        f"measured-{name}",
+        recipe,
+        data,
+        lambda run: {"measured": shares(run.low_precision.measured())},
+    )
+
+
+def compare(
+    context: Context, name: str, recipe: Recipe, data: Data, formats: Sequence[str]
+) -> None:
+    """The prediction for `formats`, and only then a real run in each."""
+    predict(context, name, recipe, data, formats)
+    for fmt in formats:
+        measure(context, f"{name}-{fmt}", replace(recipe, storage=fmt), data)

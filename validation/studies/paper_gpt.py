@@ -1,0 +1,15 @@
+"""The small GPT at the paper's size: 4 layers, 0.8M parameters, 3,000 steps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from validation.context import Context
+from validation.studies._freeze import compare, seeded
+from validation.studies.small_gpt import PAPER_GPT
+
+
+def run(context: Context) -> None:
+    affordable = replace(PAPER_GPT, batch=8, eval_size=256)
+    base = context.pick(smoke=affordable.shortened(2), cpu=affordable, full=PAPER_GPT)
+    compare(context, "seed=0", seeded(base, 0), context.text(), ["bf16"])
