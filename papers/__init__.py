@@ -1,0 +1,1 @@
+"""The write-up and its figures, drawn from the stored results: `python -m papers`."""

@@ -1,0 +1,112 @@
+"""The write-up: the table of claims, then each study's section."""
+
+from __future__ import annotations
+
+import io
+import re
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+
+import matplotlib.style
+
+from papers import studies
+from papers.claims import PAPERS, Claim
+from papers.section import Finding, Picture, table
+from papers.stored import Stored
+from ulpfreeze.errors import InputError
+
+SCALES = ("cpu", "full")
+Placed = tuple[Finding, str]  # with a link to its section
+
+INTRODUCTION = """\
+# The papers, reproduced
+
+`python -m papers` writes this page and its figures from the runs in [results/](results): edit the \
+code in this folder, not the page. [docs/validation.md](../docs/validation.md) says how to repeat \
+the runs.
+
+Only the papers' abstracts and the authors' code were available. **[2nd]** marks a claim taken \
+from a third party's notes on a paper, not read in the paper itself. `3 (1 to 9)` is a median with \
+its range over seeds. Each verdict is computed from the results by the test beside it. Most claims \
+state no tolerance, so the tests are this project's, and a verdict speaks only for its scale."""
+
+
+def files(results: Path) -> dict[str, str | bytes]:
+    """The page and its figures, by their paths. Nothing is written until all are made."""
+    if not any(any((results / scale).glob("*/*.json")) for scale in SCALES):
+        raise InputError(f"{results} holds no results: run `python -m validation --scale cpu`")
+    made: dict[str, str | bytes] = {}
+    findings: dict[str, list[Placed]] = defaultdict(list)
+    body, at_full = [], []
+    with matplotlib.style.context("default"):  # not the user's matplotlibrc
+        for name, module in studies.modules().items():
+            found = [s for scale in SCALES if (s := Stored(results / scale / name)).records]
+            if not found:
+                body += [f"## {module.TITLE}", "Not run."]
+            for stored in found:
+                title = module.TITLE
+                if stored.scale == "full":
+                    at_full.append(name)
+                    title += ", at full scale"
+                section = module.section(stored)
+                for finding in section.findings:
+                    findings[finding.claim].append((finding, f"[{stored.scale}]({_anchor(title)})"))
+                body.append(f"## {title}")
+                body += [_block(block, stored.scale, made) for block in section.blocks]
+                body.append(_provenance(stored))
+    full = (
+        f"The `full` scale has been run for {', '.join(at_full)}, and for no other study."
+        if at_full
+        else "**The `full` scale, with the papers' sizes on a GPU, has not been run.**"
+    )
+    parts = [INTRODUCTION, full, "## The claims"]
+    for paper, claims in PAPERS.items():
+        rows = [row for key, claim in claims.items() for row in _rows(claim, findings[key])]
+        header = ["Published", "Measured here", "Scale", "Test", "Verdict"]
+        parts += [f"### {paper}", table(header, rows)]
+    return made | {"README.md": "\n\n".join(map(_wrapped, parts + body)) + "\n"}
+
+
+def _rows(claim: Claim, findings: list[Placed]) -> list[list[str]]:
+    published = claim.text + " **[2nd]**" * claim.second_hand
+    rows = [
+        ["" if i else published, f.measured, f"{link}: {f.setting}", f.test, f.verdict]
+        for i, (f, link) in enumerate(findings)
+    ]
+    return rows or [[published, "", "", "", "not tested"]]
+
+
+def _block(block: str | Picture, scale: str, made: dict[str, str | bytes]) -> str:
+    if isinstance(block, str):
+        return block
+    path, image = f"figures/{scale}/{block.name}.png", io.BytesIO()
+    block.figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
+    made[path] = image.getvalue()
+    return f"![{block.caption}]({path})"
+
+
+def _provenance(stored: Stored) -> str:
+    runs = [record for record in stored.records.values() if "hardware" in record]
+    machines = {
+        f"{r['hardware']['cpu' if r['hardware']['device'] == 'cpu' else 'device']}, "
+        f"torch {r['versions']['torch']}"
+        for r in runs
+    }
+    data = sorted({r["data"]["name"] for r in runs if r.get("data")})
+    on_gpu = any(r["hardware"]["device"] != "cpu" for r in runs)
+    command = f"python -m validation {stored.folder.name} --scale {stored.scale}"
+    command += " --device cuda" * on_gpu + " --data DIR" * bool(data)
+    text = f"From `{command}`" + f", on {'; '.join(sorted(machines))}" * bool(machines) + "."
+    return text + f" Data: {'; '.join(data)}." * bool(data)
+
+
+def _anchor(title: str) -> str:
+    return "#" + re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-")
+
+
+def _wrapped(block: str) -> str:
+    if block.startswith(("|", "!", "- ", "```")):
+        return block
+    wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+    return "\n\n".join(map(wrapper.fill, block.split("\n\n")))

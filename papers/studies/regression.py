@@ -1,0 +1,47 @@
+"""Frozen-feature regression."""
+
+from __future__ import annotations
+
+from papers.section import Picture, Section, count, panels, spread, table
+from papers.stored import Stored
+from papers.studies import _pairs
+
+ORDER = 1
+TITLE = "Frozen-feature regression"
+
+
+def section(stored: Stored) -> Section:
+    config = stored.record("measured-whitened")["config"]
+    white = _pairs.gridded(stored, "predicted-whitened", "measured-whitened")
+    closed = _pairs.gridded(stored, "closed-form-whitened", "measured-whitened")
+    correlated = _pairs.gridded(stored, "predicted-correlated", "measured-correlated")
+    setting = (
+        f"{config['features']} features, {config['formats'][0]} to {config['formats'][-1]}, "
+        f"{config['steps']:,} steps, {count(config['seeds'], 'seed')}"
+    )
+    figure, axes = panels(2, 2, sharex=True)
+    kinds = {
+        "whitened": {"replay": white, "closed form": closed},
+        "correlated": {"replay": correlated},
+    }
+    for column, (kind, series) in enumerate(kinds.items()):
+        _pairs.draw_against_bits(axes[column], series, "freeze_step", "freeze step")
+        _pairs.draw_against_bits(axes[2 + column], series, "loss", "loss floor")
+        axes[column].set(title=f"{kind} features", xlabel="")
+        axes[2 + column].set_yscale("log")
+    rows = [
+        [kind, name, spread((p.error for p in pairs), "+g"), _pairs.floor_ratios(pairs)]
+        for kind, series in kinds.items()
+        for name, pairs in series.items()
+    ]
+    blocks: list[str | Picture] = [
+        "Full-batch descent in float64 fits a linear head from a random, frozen tanh layer to "
+        f"MNIST's one-hot labels ({setting}). The loss is the excess over the least-squares "
+        "minimum. Whitened features make each weight a quadratic of its own, which is the case of "
+        "[the closed form](../docs/formulas.md#gradient-descent-on-a-quadratic).",
+        Picture("regression", "Freeze step and loss floor against mantissa length", figure),
+        table(["Features", "Prediction", "Predicted less real step", "Floor over real"], rows),
+        "The replay's floor holds each weight where the replay last moves it. That leaves out "
+        "feedback: among correlated features, weights that still move make up for frozen ones.",
+    ]
+    return Section(blocks, [_pairs.carries_over("regression", white + correlated, setting)])
