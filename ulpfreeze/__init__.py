@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from ulpfreeze import analytic, optim
     from ulpfreeze.errors import InputError
     from ulpfreeze.formats import Format, get_format
+    from ulpfreeze.prediction.audit import audit
     from ulpfreeze.prediction.predict import predict
+    from ulpfreeze.prediction.preflight import preflight
     from ulpfreeze.prediction.result import Prediction
     from ulpfreeze.recording import Recording, record
     from ulpfreeze.rounding import quantize
@@ -24,9 +26,11 @@ __all__ = [
     "Recording",
     "Schedule",
     "analytic",
+    "audit",
     "get_format",
     "optim",
     "predict",
+    "preflight",
     "quantize",
     "record",
 ]
@@ -39,11 +43,13 @@ _HOMES = {
     "get_format": "formats",
     "quantize": "rounding",
     "predict": "prediction.predict",
+    "audit": "prediction.audit",
+    "preflight": "prediction.preflight",
     "Prediction": "prediction.result",
     "record": "recording",
     "Recording": "recording",
 }
-_MODULES = ("analytic", "formats", "optim")
+_MODULES = ("analytic", "callbacks", "formats", "optim")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ import torch
 from ulpfreeze.atomic import write_atomically
 from ulpfreeze.errors import InputError
 from ulpfreeze.prediction.options import Options
-from ulpfreeze.prediction.replay import Replay
+from ulpfreeze.prediction.predict import counter_for, replay_trace
 from ulpfreeze.prediction.result import Prediction
 from ulpfreeze.trajectory import live
 from ulpfreeze.trajectory.hooks import StepHooks, stepping_optimizer, steps_taken
@@ -39,17 +39,19 @@ def record(
     exclude: str | Iterable[str] | None = None,
     method: str = "projected",
     rounding: str = "nearest",
+    step: Callable[[], int] | None = None,
 ) -> Recording:
     """Follow the optimizer's steps until the `with` block ends, or `close()` is called.
 
     formats, method, rounding: what is counted as the run goes.
     path: a trace to write, or to continue, which `predict` can replay for any format.
     sample: coordinates followed in each tensor, and more in the largest; None follows all.
+    step: gives the number of the step being taken, where a trainer keeps its own count.
     """
     options = Options.of(formats, method, rounding, seed=seed)
     if sample is not None and (not isinstance(sample, int) or sample < 1):
         raise InputError(f"sample must be a positive whole number, or None for all, not {sample!r}")
-    return Recording(model, optimizer, options, path, sample, Scope.of(include, exclude))
+    return Recording(model, optimizer, options, path, sample, Scope.of(include, exclude), step)
 
 
 class Recording:
@@ -63,7 +65,9 @@ class Recording:
         path: str | os.PathLike[str] | None,
         per_tensor: int | None,
         scope: Scope,
+        number: Callable[[], int] | None,
     ) -> None:
+        self._number = number
         self._optimizer, self._options = stepping_optimizer(optimizer), options
         named, left_out = live.trained_parameters(model, self._optimizer)
         shapes = scope.select({name: tuple(p.shape) for name, p in named.items()}, left_out)
@@ -78,12 +82,11 @@ class Recording:
         self._notes: list[str] = []
         self._trace = self._open(self._path) if self._path else self._spool()
         self._batcher = Batcher(self._header.sample, shapes)
-        self._replay = Replay(
+        self._replay = counter_for(
             Trajectory(shapes, (), None, left_out, self._notes, self._header.stored), options
         )
         self._gatherer: live.Gatherer | None = None
         self._step: int | None = None
-        self._counted: int | None = None  # by the optimizer, when the first step began
         self._groups = len(self._optimizer.param_groups)
         self._failure: InputError | None = None
         self._hooks = StepHooks(self._optimizer, self._before, self._after, self._saving)
@@ -101,6 +104,12 @@ class Recording:
         if self._path and self._trace:
             self._trace.file.close()
         self._gatherer, self._parameters = None, []
+
+    def latest(self) -> dict[str, float] | None:
+        """The last step's model-wide figures, named for a logger; None if there are none."""
+        self._collect(wait=True)
+        self._count(self._batcher.flush())
+        return self._replay.latest() if self._replay.started and not self._failure else None
 
     def __del__(self) -> None:
         if trace := getattr(self, "_trace", None):
@@ -147,14 +156,13 @@ class Recording:
             self._gatherer = live.Gatherer(
                 self._parameters, header.sample, header.dtype, header.stored is not None
             )
-            self._counted = steps_taken(self._optimizer)
         first = self._gatherer.before()
         if self._step is None:
             self._step = self._resume(checksum(first.numpy(force=True)))
 
     def _after(self) -> None:
         if self._gatherer is not None:
-            self._gatherer.after(self._optimizer)
+            self._gatherer.after(self._optimizer, self._number() if self._number else 0)
             self._collect(wait=False)
 
     def _saving(self) -> None:
@@ -162,7 +170,8 @@ class Recording:
 
     def _resume(self, weights: int) -> int:
         """The steps already taken, told by finding these weights in the trace."""
-        trace, counted = self._trace, self._counted
+        trace = self._trace
+        counted = self._number() - 1 if self._number else steps_taken(self._optimizer)
         if trace is None or not trace.entries:
             return counted or 0
         found = {e.step for e in trace.entries if e.after_crc == weights}
@@ -178,14 +187,16 @@ class Recording:
                 f"{trace.name} is the trace of another run, since none of its steps has these "
                 "weights: choose a new path, or load the run's checkpoint first"
             )
+        if self._number:
+            step = self._number() - 1
         for frame in trace.frames(below=step + 1):
             self._count(self._batcher.add(frame))
         return step
 
     def _collect(self, wait: bool) -> None:
-        for unnumbered in self._gatherer.arrived(wait) if self._gatherer else ():
-            self._step = (self._step or 0) + 1
-            frame = replace(unnumbered, step=self._step)
+        for taken in self._gatherer.arrived(wait) if self._gatherer else ():
+            self._step = max(taken.step, (self._step or 0) + 1)
+            frame = replace(taken, step=self._step)
             self._write(frame)
             self._count(self._batcher.add(frame))
 
@@ -228,7 +239,7 @@ class Recording:
             result = self._replay.result(options)
         else:
             with self._reading() as trace:
-                result = Replay.of(trace.trajectory(scope), options).result(options)
+                result = replay_trace(trace, scope, options)
         if len(self._optimizer.param_groups) > self._groups:
             result.notes.append("Parameter groups added after the recording began are not in it.")
         return result

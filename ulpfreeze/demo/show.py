@@ -13,7 +13,7 @@ from ulpfreeze.report.words import printable
 
 def introduction(steps: int) -> None:
     terminal.console().print(
-        f"1. Training a small character GPT in fp32 for {steps:,} steps, on Python's own help text.\n"
+        f"1. Training a character GPT in fp32 for {steps:,} steps, on Python's own help text.\n"
     )
 
 

@@ -18,7 +18,7 @@ def widen(x: torch.Tensor) -> torch.Tensor:
 
 
 class OneAtATime:
-    """While open, `step` shows the optimizer a single float32 stand-in, with a parameter's state."""
+    """While open, `step` shows the optimizer one float32 stand-in, with a parameter's state."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer, self._groups = optimizer, optimizer.param_groups

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.prediction.measurement import Measurement
 from ulpfreeze.prediction.options import Options
 from ulpfreeze.prediction.replay import Replay
 from ulpfreeze.prediction.result import Prediction
@@ -16,7 +17,7 @@ from ulpfreeze.trajectory import dense
 from ulpfreeze.trajectory.precision import checkpoint_format
 from ulpfreeze.trajectory.run import open_run
 from ulpfreeze.trajectory.schedule import Schedule
-from ulpfreeze.trajectory.stream import Scope
+from ulpfreeze.trajectory.stream import Scope, Trajectory
 from ulpfreeze.trajectory.trace import Trace, is_trace
 
 
@@ -67,7 +68,7 @@ def predict(
         trajectory = dense.from_memory(source, scope)
     elif trace := find_trace(paths):
         with open(trace, "rb", buffering=0) as file:
-            return Replay.of(Trace(file, str(trace)).trajectory(scope), options).result(options)
+            return replay_trace(Trace(file, str(trace)), scope, options)
     else:
         run = open_run(paths, schedule=schedule, skip_broken=skip_broken)
         if not dense.has_every_step(run) or checkpoint_format(run.checkpoints[-1]):
@@ -79,6 +80,18 @@ def predict(
     if schedule is not None:
         prediction.lr = schedule.rates(next(iter(prediction.values())).steps)
     return prediction
+
+
+def replay_trace(trace: Trace, scope: Scope, options: Options) -> Prediction:
+    trajectory = trace.trajectory(scope)
+    counter = counter_for(trajectory, options)
+    trajectory.feed(counter.add)
+    return counter.result(options)
+
+
+def counter_for(trajectory: Trajectory, options: Options) -> Replay | Measurement:
+    """A run that itself stores its weights short is no reference: it gets an audit."""
+    return Measurement(trajectory) if trajectory.stored else Replay(trajectory, options)
 
 
 def is_recording(source: object) -> bool:

@@ -12,7 +12,6 @@ from ulpfreeze.prediction.options import Options
 from ulpfreeze.prediction.result import Prediction
 from ulpfreeze.prediction.tally import Tally
 from ulpfreeze.prediction.totals import Totals, summarize
-from ulpfreeze.progress import progress_bar
 from ulpfreeze.trajectory.stream import Chunk, Trajectory
 
 
@@ -26,16 +25,17 @@ class Replay:
     @classmethod
     def of(cls, trajectory: Trajectory, options: Options) -> Replay:
         """The replay of all of it."""
-        replay, size = cls(trajectory, options), trajectory.size
-        with progress_bar("Replaying", trajectory.step_count) as advance:
-            for chunk in trajectory.chunks:
-                replay.add(chunk)
-                advance(len(chunk.steps) * chunk.group.sizes.sum() / size)
+        replay = cls(trajectory, options)
+        trajectory.feed(replay.add)
         return replay
 
     def add(self, chunk: Chunk) -> None:
         self.tally.add(chunk)
         self.started, self._sampled = True, self._sampled or chunk.group.sampled
+
+    def latest(self) -> dict[str, float]:
+        """The last step's figures, over the tensors that have been trained so far."""
+        return self.tally.latest()
 
     def covers(self, options: Options) -> bool:
         """Whether what was counted answers `options`."""

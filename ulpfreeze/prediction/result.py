@@ -1,4 +1,4 @@
-"""The result that `predict`, `preflight` and `audit` share. docs/results.md describes each field."""
+"""The result that `predict`, `preflight` and `audit` share. See docs/results.md."""
 
 from __future__ import annotations
 

@@ -46,6 +46,7 @@ class Tally:
         counts = self._backend.count(updates, direct, whole_sweep)
         self._check(chunk, counts)
         sums.put(None, "idle", counts.idle)
+        sums.trained |= (sums.columns[None, "idle"][-1] < group.sizes).any(axis=0)
         sums.put(None, "intended", counts.intended)
         sums.largest.append(np.maximum.reduceat(counts.largest, group.first_part, axis=1))
         for i, fmt in enumerate(direct):
@@ -133,6 +134,21 @@ class Tally:
             _join(groups[0].lr, 0) if groups[0].lr else None,
         )
 
+    def latest(self) -> dict[str, float]:
+        """The last step's figures for a stream of one group, over the tensors trained so far."""
+        (sums,) = self._groups.values()
+        trained = sums.trained if sums.trained.any() else slice(None)
+        last = {key: float(parts[-1][-1, trained].sum()) for key, parts in sums.columns.items()}
+        size, intended = int(sums.group.sizes[trained].sum()), last[None, "intended"]
+        figures = {"step": int(sums.steps[-1][-1]), "idle_share": last[None, "idle"] / size}
+        for name in (fmt.name for fmt in self.options.formats):
+            figures[f"{name}/frozen_share"] = last[name, "frozen"] / size
+            if self.options.rounding != "nearest":
+                figures[f"{name}/unchanged_share"] = last[name, "unchanged"] / size
+            if intended:
+                figures[f"{name}/progress"] = last[name, "applied"] / intended
+        return figures
+
     def sweep(self) -> np.ndarray:
         """The frozen counts of all tensors together, (steps, mantissas)."""
         return sum(_join(sums.sweep, 0) for sums in self._groups.values())  # type: ignore[return-value]
@@ -163,6 +179,7 @@ class _GroupSums:
         self.lr: list[np.ndarray] = []
         self.largest: list[np.ndarray] = []
         self.sweep: list[np.ndarray] = []
+        self.trained = np.zeros(len(group.names), bool)
         self.carries: dict[Format, Carry] = {}
         self.snapshots = SnapshotTaker(group)
 

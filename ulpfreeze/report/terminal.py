@@ -65,7 +65,9 @@ def show(prediction: Prediction, out: Console) -> None:
                 say(f"and {more:,} more; --json, --csv and --report list them all", "dim")
         for stall in (result.stalls or {}).values():
             say(stall.description, "yellow" if stall.stalls else "")
-        if result.advice and result.advice.fixes:
+        if result.advice and result.advice.recommended == "none":
+            say("No fix is needed: every tensor gets nearly all of its progress.", "bold")
+        elif result.advice:
             _advise(result.advice, out)
         out.print()
     if len(prediction) > _DETAILED:
@@ -110,7 +112,7 @@ def _tensors(result: FormatResult) -> Table:
 
 
 def _audited(result: FormatResult) -> Table:
-    from ulpfreeze.report.audit_words import stillest_tensors
+    from ulpfreeze.report.audit_words import stillest_tensors, unchanged_at_end
 
     return table(
         ("stillest tensors", "cause", "size", "unchanged", "wholly since step"),
@@ -119,7 +121,7 @@ def _audited(result: FormatResult) -> Table:
                 name,
                 t.cause or "",
                 f"{t.size:,}",
-                percent(t.frozen_share[-1]),
+                percent(unchanged_at_end(t)),
                 _step(t.unchanged_since),
             )
             for name, t in stillest_tensors(result)[:_WORST]

@@ -22,18 +22,19 @@ _TOO_SHORT = "a trajectory needs the weights before and after at least one step"
 _TELLING = 256  # coordinates; fewer may lie on a short grid because someone typed them
 
 
-def from_memory(source: Any, scope: Scope) -> Trajectory:
+def from_memory(source: Any, scope: Scope, reference: bool = True) -> Trajectory:
+    """A `reference` must be in full precision. Otherwise the result says what it is stored in."""
     if hasattr(source, "ndim"):
-        return _from_array(source, scope)
+        return _from_array(source, scope, reference)
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(
             f"cannot predict from one {type(source).__name__}: pass paths, a recording, an array "
             "or a state dict for each step; preflight takes a single set of weights"
         )
-    return _from_states(source, scope)
+    return _from_states(source, scope, reference)
 
 
-def _from_array(source: Any, scope: Scope) -> Trajectory:
+def _from_array(source: Any, scope: Scope, reference: bool) -> Trajectory:
     """From an array or tensor of shape (steps + 1, coordinates...)."""
     if not is_float(source):
         raise InputError(f"the array holds {dtype_name(source)}: pass float32 or float64 weights")
@@ -42,7 +43,7 @@ def _from_array(source: Any, scope: Scope) -> Trajectory:
             f"the array has shape {tuple(source.shape)}, not (steps + 1, coordinates): {_TOO_SHORT}"
         )
     shapes = scope.select({"weights": tuple(source.shape[1:])}, {})
-    _refuse_low_precision("the array", {"weights": source[0]}, {"weights": source[-1]})
+    stored = _storage({"weights": source[0]}, {"weights": source[-1]}, reference)
     group, steps = Group.whole(shapes), len(source) - 1
 
     def chunks() -> Iterator[Chunk]:
@@ -51,12 +52,12 @@ def _from_array(source: Any, scope: Scope) -> Trajectory:
         rows = max(1, min((256 if view else 4) * CHUNK // group.width, 1 << 15))
         for start in range(0, steps, rows):
             w = np.require(as_floats(source[start : start + rows + 1]), requirements="CA")
-            yield _chunk(group, start + 1, w.reshape(len(w), -1))
+            yield _chunk(group, start + np.arange(1, len(w)), w.reshape(len(w), -1))
 
-    return Trajectory(shapes, chunks(), steps, where="row {} of the array".format)
+    return Trajectory(shapes, chunks(), steps, stored=stored, where="row {} of the array".format)
 
 
-def _from_states(source: Iterable[Any], scope: Scope) -> Trajectory:
+def _from_states(source: Iterable[Any], scope: Scope, reference: bool) -> Trajectory:
     """From state dicts, or bare arrays, one for each step after the first weights."""
     states = map(_as_state, source, itertools.count())
     first = next(states, None)
@@ -85,14 +86,15 @@ def _from_states(source: Iterable[Any], scope: Scope) -> Trajectory:
     start = checked(first, 0)
     where = "state dict {}".format
     if not isinstance(source, list | tuple):
-        chunks = _step_by_step(groups, start, rest)
-        return Trajectory(shapes, chunks, None, reasons, where=where)
+        chunks = _step_by_step(groups, start, rest, reference)
+        stored = None if reference else _storage(start, start, reference)
+        return Trajectory(shapes, chunks, None, reasons, stored=stored, where=where)
     held = [start, *rest]
     if len(held) < 2:
         raise InputError(f"the source has one state dict: {_TOO_SHORT}")
-    _refuse_low_precision("the source", held[0], held[-1])
-    chunks = _group_by_group(groups, lambda i, name: as_floats(held[i][name]), len(held) - 1, 0)
-    return Trajectory(shapes, chunks, len(held) - 1, reasons, where=where)
+    stored, steps = _storage(held[0], held[-1], reference), np.arange(len(held))
+    chunks = _group_by_group(groups, lambda i, name: as_floats(held[i][name]), steps)
+    return Trajectory(shapes, chunks, len(held) - 1, reasons, stored=stored, where=where)
 
 
 def has_every_step(run: Run) -> bool:
@@ -105,31 +107,31 @@ def has_every_step(run: Run) -> bool:
 
 
 def from_run(run: Run, scope: Scope) -> Trajectory:
-    """From checkpoints for which `has_every_step` holds."""
+    """From each checkpoint to the next. Only if `has_every_step` are those single updates."""
     saved, last = run.checkpoints, run.checkpoints[-1]
-    reasons, start = dict(last.left_out), saved[0].step or 0
+    reasons, steps = dict(last.left_out), np.array([checkpoint.step for checkpoint in saved])
     shapes = scope.select({name: tensor.shape for name, tensor in last.weights.items()}, reasons)
     groups = pack(shapes, lambda name: last.weights[name].dtype == "float64")
-    chunks = _group_by_group(groups, lambda i, n: saved[i].weights[n].read(), len(saved) - 1, start)
+    chunks = _group_by_group(groups, lambda i, n: saved[i].weights[n].read(), steps)
     return Trajectory(
         shapes,
         chunks,
         len(saved) - 1,
         reasons,
         list(run.notes),
-        where=lambda step: str(saved[step - start].path),
+        where=lambda step: str(saved[np.searchsorted(steps, step, "right") - 1].path),
     )
 
 
-def _chunk(group: Group, step: int, w: np.ndarray, last: bool = False) -> Chunk:
-    steps = np.arange(step, step + len(w) - 1)
+def _chunk(group: Group, steps: np.ndarray, w: np.ndarray, last: bool = False) -> Chunk:
     return Chunk(group, steps, Updates(w[:-1], w[1:], group.parts), last=last)
 
 
 def _group_by_group(
-    groups: Sequence[Group], read: Callable[[int, str], np.ndarray], steps: int, start: int
+    groups: Sequence[Group], read: Callable[[int, str], np.ndarray], numbers: np.ndarray
 ) -> Iterator[Chunk]:
     """For weights that can be read in any order. Only one group is ever in memory."""
+    steps = len(numbers) - 1
     for group in groups:
         if len(group.names) == 1 and group.width > CHUNK // 16:
             rows = (
@@ -139,7 +141,7 @@ def _group_by_group(
             for i, pair in enumerate(itertools.pairwise(rows), 1):
                 before, after = (row.astype(np.result_type(*pair), copy=False) for row in pair)
                 updates = Updates(before, after, group.parts)
-                yield Chunk(group, np.array([start + i]), updates, last=i == steps)
+                yield Chunk(group, numbers[i : i + 1], updates, last=i == steps)
             continue
         height = min(steps, max(1, CHUNK // group.width))
         w = np.empty((height + 1, group.width), read(steps, group.names[0]).dtype)
@@ -148,12 +150,17 @@ def _group_by_group(
             count = min(height, steps - done)
             for i in range(1, count + 1):
                 np.concatenate([read(done + i, name) for name in group.names], axis=None, out=w[i])
-            yield _chunk(group, start + done + 1, w[: count + 1], last=done + count == steps)
+            yield _chunk(
+                group,
+                numbers[done + 1 : done + count + 1],
+                w[: count + 1],
+                last=done + count == steps,
+            )
             w[0] = w[count]
 
 
 def _step_by_step(
-    groups: Sequence[Group], first: dict[str, Any], rest: Iterator[dict[str, Any]]
+    groups: Sequence[Group], first: dict[str, Any], rest: Iterator[dict[str, Any]], reference: bool
 ) -> Iterator[Chunk]:
     """For states that come once. Each is copied at once: it may be the live model's memory."""
     height = max(1, min(CHUNK // sum(group.width for group in groups), 1 << 12))
@@ -172,13 +179,13 @@ def _step_by_step(
         if not count:
             break
         for group, w in zip(groups, buffers, strict=True):
-            yield _chunk(group, done + 1, w[: count + 1])
+            yield _chunk(group, done + np.arange(1, count + 1), w[: count + 1])
             w[0] = w[count]
         done += count
     if not done:
         raise InputError(f"the source has one state dict: {_TOO_SHORT}")
-    if began and began == _grid_of(state):
-        raise _no_reference("the source", began)
+    if reference and began and began == _grid_of(state):
+        raise _no_reference(began)
 
 
 def _as_state(item: Any, index: int) -> dict[str, Any]:
@@ -222,15 +229,21 @@ def _grid_of(state: dict[str, Any]) -> str | None:
     return checkpoint_format(Checkpoint(Path(), None, "memory", weights))
 
 
-def _refuse_low_precision(what: str, first: dict[str, Any], last: dict[str, Any]) -> None:
-    # A run may well start from bf16 weights, so both ends must be on the grid.
-    if (fmt := _grid_of(last)) and fmt == _grid_of(first):
-        raise _no_reference(what, fmt)
+def _storage(
+    first: dict[str, Any], last: dict[str, Any], reference: bool
+) -> tuple[str, str] | None:
+    fmt = _grid_of(last)
+    if not reference:
+        return fmt or "fp32", "nearest"
+    # A reference may well start from bf16 weights, so both ends must be on the grid.
+    if fmt and fmt == _grid_of(first):
+        raise _no_reference(fmt)
+    return None
 
 
-def _no_reference(what: str, fmt: str) -> InputError:
+def _no_reference(fmt: str) -> InputError:
     return InputError(
-        f"{what} holds {fmt} values, so the updates that rounding lost are already gone and it is "
-        "no fp32 reference: audit tells which weights stopped, and preflight forecasts from "
+        f"the source holds {fmt} values, so the updates that rounding lost are already gone and it "
+        "is no fp32 reference: audit tells which weights stopped, and preflight forecasts from "
         "the weights and a schedule"
     )

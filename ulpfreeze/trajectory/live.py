@@ -82,7 +82,7 @@ class Gatherer:
             _plan(p, sample.positions(name))
             for name, p in zip(sample.shapes, parameters, strict=True)
         ]
-        self._pending: deque[tuple[list[torch.Tensor], Any]] = deque()
+        self._pending: deque[tuple[list[torch.Tensor], Any, int]] = deque()
         self._before, self._largest, self._taken = self._row, self._row, 0
 
     def _gather(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
@@ -105,7 +105,7 @@ class Gatherer:
         return self._before
 
     @torch.no_grad()
-    def after(self, optimizer: torch.optim.Optimizer) -> None:
+    def after(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         after = self._gather(self._parameters)
         if self._taken % _MEASURE_EVERY == 0:
             ranges = [torch.stack(p.aminmax()).to(after) for p in self._parameters]
@@ -121,17 +121,17 @@ class Gatherer:
         if after.is_cuda:
             parts = [part.to("cpu", non_blocking=True) for part in parts]
             event = torch.cuda.current_stream(after.device).record_event()
-        self._pending.append((parts, event))
+        self._pending.append((parts, event, step))
 
     def arrived(self, wait: bool) -> Iterator[Frame]:
-        """The frames that are on the host, not yet numbered."""
+        """The frames that are on the host."""
         while self._pending and (wait or (event := self._pending[0][1]) is None or event.query()):
-            parts, event = self._pending.popleft()
+            parts, event, step = self._pending.popleft()
             if event is not None:
                 event.synchronize()
             before, after, largest, lr, skipped, *rest = (p.numpy(force=True) for p in parts)
             if not skipped > 0:
-                yield Frame(0, float(lr), before, after, largest, *rest)
+                yield Frame(step, float(lr), before, after, largest, *rest)
 
 
 def _scalar(value: Any) -> torch.Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.types import Segments, Updates
+from ulpfreeze.progress import progress_bar
 
 Shape = tuple[int, ...]
 CHUNK = 1 << 21  # coordinates times steps worth gathering for one call of a kernel
@@ -104,6 +105,14 @@ class Trajectory:
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    def feed(self, add: Callable[[Chunk], None]) -> None:
+        """Pass every chunk to `add`, with a progress bar if that takes long."""
+        size = self.size
+        with progress_bar("Reading the run", self.step_count) as advance:
+            for chunk in self.chunks:
+                add(chunk)
+                advance(len(chunk.steps) * chunk.group.sizes.sum() / size)
 
 
 @dataclass(frozen=True)

@@ -176,7 +176,7 @@ def kahan_add(
 
 @kernel
 def kahan_settle(stored: Any, rounded: Any, pending: Any, buffer: Any, n: int, grid: Grid) -> float:
-    """Leave in Kahan's buffer what was not applied. Counts where neither it nor the weight moved."""
+    """Leave in Kahan's buffer what was not applied. Counts where both stood still."""
     frozen = 0
     for i in range(n):
         frozen += (rounded[i] == stored[i]) & (pending[i] == buffer[i])
