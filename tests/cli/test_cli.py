@@ -1,0 +1,132 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from tests.helpers import decaying_walk
+from ulpfreeze import __version__, predict
+from ulpfreeze.cli import main
+from ulpfreeze.formats import FORMATS
+
+HOSTILE = "[bold]gain\x1b[2J:smile:"
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ulpfreeze", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "run").mkdir()
+    for step, w in enumerate(decaying_walk(12)):
+        gain = np.full(4, 1 + step * 1e-4, np.float32)
+        save_file({"w": w, HOSTILE: gain}, tmp_path / "run" / f"step_{step}.safetensors")
+    return tmp_path / "run"
+
+
+def test_json_alone_is_to_dict(cli, folder):
+    code, out, _ = cli("predict", folder, "--format", "bf16", "--format", "E5M2", "--json")
+    assert (code, json.loads(out)) == (0, predict(folder, ["bf16", "e5m2"]).to_dict())
+    assert "NaN" not in out
+
+
+def test_the_verdict_leads_and_names_stay_text(cli, folder, tmp_path):
+    _, out, _ = cli("predict", folder, "--plot", tmp_path / "plot.png")
+    assert out.startswith(f"bf16 freezes at step {predict(folder)['bf16'].freeze_step} of 12")
+    assert "[bold]gain\\x1b[2J:smile:" in out
+    assert "\x1b" not in out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fail_on_freeze(cli, folder):
+    assert cli("predict", folder, "--fail-on-freeze")[0] == 1
+    assert cli("predict", folder, "--fail-on-freeze", "-f", "m20")[0] == 0
+
+
+def test_formats_and_version(cli):
+    assert all(name in cli("formats")[1] for name in FORMATS)
+    assert cli("--version")[:2] == (0, f"ulpfreeze {__version__}\n")
+
+
+BREAKS = {
+    "truncated": (lambda p: p.write_bytes(p.read_bytes()[:-9]), "step_5"),
+    "lfs": (lambda p: p.write_text("version https://git-lfs.github.com/spec/v1\noid x\n"), "LFS"),
+    "shape": (lambda p: save_file({"w": np.ones(3, "f"), HOSTILE: np.ones(4, "f")}, p), "shape"),
+    "nan": (
+        lambda p: save_file({"w": np.full(2000, np.nan, "f"), HOSTILE: np.ones(4, "f")}, p),
+        "NaN",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", BREAKS)
+def test_a_bad_file_is_one_message_that_names_it(cli, folder, kind):
+    damage, cause = BREAKS[kind]
+    damage(folder / "step_5.safetensors")
+    code, out, error = cli("predict", folder, "--json")
+    assert (code, out, error.count("\n")) == (2, "", 1)
+    assert "step_5.safetensors" in error
+    assert cause in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--format", "bfloat61"], "did you mean 'bfloat16'"),
+        (["--method", "best"], "projected or carried"),
+        (["--rounding", "up"], "nearest, stochastic, kahan"),
+        (["--threshold", "nan"], "threshold"),
+        (["--lr", "1e-3"], "add --steps"),
+        (["--budget", "plenty"], "200MB"),
+        (["--plot", "plot.txt"], ".png"),
+        (["--csv", "nowhere/rows.csv"], "folder does not exist"),
+    ],
+)
+def test_bad_flags(cli, folder, flags, message):
+    code, out, error = cli("predict", folder, *flags)
+    assert (code, out) == (2, "")
+    assert message in error
+
+
+def test_missing_and_empty_folders(cli, tmp_path):
+    for path in (tmp_path / "missing", tmp_path):
+        code, _, error = cli("predict", path)
+        assert code == 2
+        assert str(path) in error
+
+
+def test_no_input_is_written_to(cli, folder):
+    target = folder / "step_3.safetensors"
+    content = target.read_bytes()
+    assert cli("predict", folder, "--report", target)[0] == 2
+    assert target.read_bytes() == content
+
+
+@pytest.mark.parametrize(("command", "heavy"), [("--help", "numpy"), ("predict", "torch")])
+def test_what_is_not_imported(folder, command, heavy):
+    arguments = [sys.executable, "-X", "importtime", "-m", "ulpfreeze", command, os.fspath(folder)]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert heavy not in imported
+
+
+def test_the_demo_predicts_a_real_run(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, out, _ = cli("demo", "--json", "--steps", 100)
+    found = json.loads(out)
+    assert (code, found["steps"]) == (0, 100)
+    assert abs(found["predicted_freeze_step"] - found["measured_freeze_step"]) <= 1
+    assert 0 < found["rmse"] < 0.01
+    assert os.listdir() == ["ulpfreeze-demo.png"]
