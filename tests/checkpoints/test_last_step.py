@@ -285,3 +285,18 @@ def test_names_relative_to_a_submodule(tmp_path):
     rewrite(tmp_path, nest)
     renamed = {10: {f"net.{name}": pair for name, pair in live[10].items()}}
     assert_rebuilt(open_run([tmp_path / "step_10.pt"]), renamed)
+
+
+def test_two_swapped_tensors_do_not_cost_the_rest(tmp_path):
+    def make(model):
+        parameters = list(model.parameters())
+        parameters[3], parameters[7] = parameters[7], parameters[3]
+        return optim.AdamW(parameters)
+
+    live = dict_run(tmp_path, make, model=TinyLM(48, 20), steps=12, every=4)
+    run = open_run([tmp_path])
+    assert_rebuilt(run, live, every=False)
+    assert set(live[4]) - set(run.checkpoints[0].last_step) == {
+        "blocks.0.1.weight",
+        "blocks.1.1.weight",
+    }

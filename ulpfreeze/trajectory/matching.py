@@ -21,6 +21,7 @@ from ulpfreeze.trajectory.saved import Order, Saved, number, unwrapped
 
 Shape = tuple[int, ...]
 _GAPS = 4
+_FEW = 0.15
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,16 @@ def match(saves: list[Saved], run: list[Saved], weights: list[str], ties: dict[s
         for name, shape in order.shapes.items()
         if ties.get(name, name) in shapes or name not in last.tensors
     }
-    pins = _by_motion(slots, saves, run, shapes) | named
-    result = _by_order(slots, sequence, order, pins, last, run) if sequence else None
-    if result is None:
-        result = _by_elimination(slots, shapes, pins)
+    hints = _by_motion(slots, saves, run, shapes)
+    # A key's momentum can resemble its query's movement. So the values settle a shape only when
+    # they pair off all of its entries; short of that, they can only cast doubt.
+    unsettled = {slot.shape for slot in slots if slot not in hints}
+    pins = {slot: name for slot, name in hints.items() if slot.shape not in unsettled} | named
+    result = None
+    if sequence:
+        result = _by_order(slots, sequence, order, pins, last, run)
+        result = _undisputed(result or _by_order(slots, sequence, order, named, last, run), hints)
+    result = result or _by_elimination(slots, shapes, pins)
     result.names = {slot: name for slot, name in result.names.items() if name in shapes}
     result.untrained &= set(shapes)
     result.buffers, result.remedy = order.buffers, order.missing
@@ -210,6 +217,25 @@ def _narrow(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
             return None
         fit[~single] &= taken == 0
     return fit
+
+
+def _undisputed(ordered: Match | None, pins: dict[Slot, str]) -> Match | None:
+    """Where the values bear the order out but for a few tensors, believe neither about those."""
+    if ordered is None:
+        return None
+    owners = {name: slot for slot, name in ordered.names.items()}
+    disputed = {
+        slot: name
+        for slot, name in pins.items()
+        if ordered.names.get(slot, name) != name or owners.get(name, slot) != slot
+    }
+    if len(disputed) > _FEW * len(pins):
+        return None
+    taken = set(disputed.values())
+    names = {
+        s: name for s, name in ordered.names.items() if s not in disputed and name not in taken
+    }
+    return Match(names, ordered.untrained - taken)
 
 
 def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pins: dict[Slot, str]) -> Match:

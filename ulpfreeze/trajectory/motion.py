@@ -25,20 +25,28 @@ def clear_pairs(
     def signs(tensor: Stored | None) -> np.ndarray:
         return np.zeros(size) if tensor is None else np.sign(np.nan_to_num(sample(tensor)))
 
-    gaps = range(0, len(weights[0]), 2)
-    pulls = _rows([[-signs(m[i]) - signs(m[i + 1]) for i in gaps] for m in momenta])
+    ends = range(len(weights[0]))
+    pulls = _centred([[-signs(m[i]) for i in ends] for m in momenta])
     with np.errstate(invalid="ignore", over="ignore"):
-        moves = _rows([[np.sign(sample(w[i + 1]) - sample(w[i])) for i in gaps] for w in weights])
-    scores = pulls @ moves.T / np.sqrt(np.maximum(pulls**2 @ (moves**2).T, 1))
+        moves = _centred(
+            [[np.sign(sample(w[i + 1]) - sample(w[i])) for i in ends[::2]] for w in weights]
+        )
+    # Each end's momentum is a witness of its own: (end, state, tensor).
+    sums = np.array([pulls[:, i] @ moves[:, i // 2].T for i in ends])
+    variance = sum(pulls[:, i] ** 2 @ (moves[:, i // 2] ** 2).T for i in ends)
+    scores = sums.sum(axis=0) / np.sqrt(np.maximum(variance, 1))
     pairs = []
     for row, column in enumerate(scores.argmax(axis=1)):
         rivals = np.concatenate([np.delete(scores[row], column), np.delete(scores[:, column], row)])
-        if scores[row, column] >= max(_SIGMAS, _LEAD * rivals.max(initial=0)):
+        # One low-rank gradient can favour a neighbour, as a key's does its query's.
+        votes = (sums[:, row].argmax(axis=1) == column) & (sums[:, :, column].argmax(axis=1) == row)
+        clear = scores[row, column] >= max(_SIGMAS, _LEAD * rivals.max(initial=0))
+        if clear and 2 * (votes & (sums[:, row, column] > 0)).sum() > len(ends):
             pairs.append((row, int(column)))
     return pairs
 
 
-def _rows(parts: list[list[np.ndarray]]) -> np.ndarray:
-    """Centred, since weight decay moves every norm's gain the same way."""
+def _centred(parts: list[list[np.ndarray]]) -> np.ndarray:
+    """Weight decay moves every norm's gain the same way, which tells nothing."""
     values = np.nan_to_num(np.array(parts, np.float32))
-    return (values - values.mean(axis=2, keepdims=True)).reshape(len(parts), -1)
+    return values - values.mean(axis=2, keepdims=True)
