@@ -1,14 +1,30 @@
-"""Predicting from checkpoints with gaps between them."""
+"""Predicting from checkpoints with gaps between them, by the best evidence that they hold."""
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
+import numpy as np
+
 from ulpfreeze.errors import InputError
+from ulpfreeze.prediction.forecast import recipe
+from ulpfreeze.prediction.forecast.assemble import Forecast
+from ulpfreeze.prediction.forecast.choice import Choice
+from ulpfreeze.prediction.forecast.samples import MOST_CHECKPOINTS, Sampler, spread
+from ulpfreeze.prediction.forecast.timeline import Timeline
 from ulpfreeze.prediction.options import Options
 from ulpfreeze.prediction.replay import Replay
 from ulpfreeze.prediction.result import Prediction
-from ulpfreeze.trajectory.checkpoint import Run
+from ulpfreeze.trajectory.checkpoint import Checkpoint, Run
+from ulpfreeze.trajectory.files.tensor import identical
+from ulpfreeze.trajectory.group_rates import FLAGS
 from ulpfreeze.trajectory.last_steps import from_state, with_state
-from ulpfreeze.trajectory.stream import Scope
+from ulpfreeze.trajectory.precision import checkpoint_format
+from ulpfreeze.trajectory.schedule import Schedule, scaled
+from ulpfreeze.trajectory.stream import Scope, Shape
+
+_COUNTED, _MODELLED = 512, 2048  # the least sample of a tensor, with exact counts and without
 
 
 def from_checkpoints(
@@ -19,15 +35,169 @@ def from_checkpoints(
     betas: tuple[float, float] | None = None,
     weight_decay: float | None = None,
 ) -> Prediction:
-    last = run.checkpoints[-1]
+    betas, weight_decay = recipe.check_betas(betas), recipe.check_decay(weight_decay)
+    last, notes = run.checkpoints[-1], list(run.notes)
+    if options.method == "carried":
+        raise InputError(
+            f"{last.path}: a carried replay needs fp32 weights of every step, and these "
+            "checkpoints are not that; drop --method carried, or use record()"
+        )
     left_out = dict(last.left_out)
     shapes = scope.select({name: tensor.shape for name, tensor in last.weights.items()}, left_out)
+    short = checkpoint_format(replace(last, weights={name: last.weights[name] for name in shapes}))
     shown, rebuilt = with_state(run.checkpoints, shapes)
-    if options.carried or rebuilt != shapes:
-        raise InputError(
-            f"{last.path}: the checkpoints are not fp32 weights of consecutive steps; "
-            "save every step, or use record()"
+    schedule = run.schedule or _used_rates(shown, rebuilt)
+    _check_enough(run, schedule, short)
+    if short:
+        notes.append(
+            f"The weights are saved as {short} values, so they are no fp32 reference and hold no "
+            "lost update. Their sizes still tell what would be lost, so every share here is an "
+            f"estimate. If the run itself was in {short}, `ulpfreeze audit` measures what stopped."
         )
-    trajectory = from_state(shown, rebuilt)
-    trajectory.left_out, trajectory.notes = left_out, list(run.notes)
-    return Replay.of(trajectory, options).result(options, evidence="optimizer-state")
+    if last.step is None:
+        notes.append(f"{last.path.name} does not say its step, so it is taken as the run's start.")
+
+    # With no schedule, the rate is 1 and the updates have their own size.
+    main = schedule or Schedule(1.0, last.step or 1, "constant")
+    schedules = {name: _own_schedule(run, name, main) for name in shapes}
+    if not short:
+        left_out |= dict.fromkeys(_unchanged(run, schedules), "not trained")
+    left_out |= {name: "not trained" for name, own in schedules.items() if not own.lr}
+    shapes, rebuilt = _without(shapes, left_out, last), _without(rebuilt, left_out)
+
+    counts = bool(rebuilt) and options.rounding == "nearest"
+    sampler = Sampler(_sampled(run, shown), shapes, _COUNTED if counts else _MODELLED)
+    exact = _count(shown, rebuilt, sampler, options) if counts else None
+    end = max(main.steps, last.step or 0)
+    first = _first_known(run, shown)
+    steps = [saved.step for saved in shown or run.checkpoints if saved.step] or [first]
+    timeline = Timeline.of(
+        {main, *(schedules[name] for name in shapes)},
+        min(first, steps[0]),
+        end,
+        [saved.step or 0 for saved in sampler.checkpoints],
+        steps,
+    )
+    choice = Choice(run, sampler, betas, weight_decay, schedule is not None, movement=not short)
+    motions = choice.motions({name: timeline.rates[schedules[name]] for name in shapes})
+    left_out |= {name: "not trained" for name in shapes if name not in motions}
+    _without(shapes, left_out, last)
+
+    rates = timeline.rates[main] if schedule else None
+    forecast = Forecast(timeline, sampler, options, np.array(steps), rates, exact, choice.beta2)
+    prediction = forecast.result(motions, choice.evidence)
+    prediction.left_out = left_out
+    if run.schedule:
+        notes.insert(0, f"The schedule: {run.schedule.describe()}.")
+    elif schedule:
+        notes.append(
+            f"The schedule is not known, so only {_span(steps)} could be judged. "
+            f"For the whole run, give {FLAGS}."
+        )
+    prediction.notes = [
+        *notes,
+        *choice.notes,
+        *recipe.range_notes(sampler, motions, options.formats),
+    ]
+    return prediction
+
+
+def _check_enough(run: Run, schedule: Schedule | None, short: str | None) -> None:
+    last = run.checkpoints[-1]
+    if schedule is not None and not schedule.lr:
+        raise InputError(
+            f"{last.path}: the only rate known is 0, so no step shown moves anything; give the "
+            f"schedule with {FLAGS}"
+        )
+    if schedule is None and short:
+        raise InputError(
+            f"{last.path} holds {short} values, so the updates that rounding lost are already gone "
+            "and it is no fp32 reference: `ulpfreeze audit` tells which weights stopped, and with "
+            f"the schedule ({FLAGS}) their sizes still give a forecast"
+        )
+    if schedule is None and len(run.checkpoints) == 1:
+        why = "".join(f" {note}" for note in run.notes if "not rebuilt" in note)
+        raise InputError(
+            f"{last.path} is one checkpoint with no known schedule, so nothing shows how large the "
+            f"updates are: give {FLAGS}, or more checkpoints.{why}"
+        )
+
+
+def _used_rates(shown: list[Checkpoint], rebuilt: dict[str, Shape]) -> Schedule | None:
+    """For want of a schedule, the rates of the steps that were rebuilt."""
+    if not shown:
+        return None
+    name = max(rebuilt, key=lambda name: math.prod(rebuilt[name]))
+    return Schedule.from_points([s.step or 1 for s in shown], [s.last_step[name].lr for s in shown])
+
+
+def _own_schedule(run: Run, name: str, main: Schedule) -> Schedule:
+    if name in run.tensor_schedules:
+        return run.tensor_schedules[name]
+    # A group whose schedule is unknown follows the main one, at the multiple that it shows.
+    used = [(s.step or 1, s.last_step[name].lr) for s in run.checkpoints if name in s.last_step]
+    step, lr = max(used, key=lambda pair: pair[1], default=(1, 0.0))
+    ratio = lr / rate if lr and (rate := float(main.rates(step))) else 1.0
+    return main if abs(ratio - 1) < 0.1 else scaled(main, ratio)
+
+
+def _first_known(run: Run, shown: list[Checkpoint]) -> int:
+    """The first step that anything can be said of: the rates before it may have been any."""
+    schedule = run.schedule
+    if schedule is None or (schedule.kind, schedule.source) == ("points", "the saved rates"):
+        return (shown or run.checkpoints)[0].step or 1
+    return 1
+
+
+def _unchanged(run: Run, schedules: dict[str, Schedule]) -> list[str]:
+    """The tensors with no state that stood still while their rate was above 0."""
+    first, last = run.checkpoints[0], run.checkpoints[-1]
+    if first is last:
+        return []
+    between = np.linspace((first.step or 0) + 1, last.step or 1, 64).round()
+    return [
+        name
+        for name, own in schedules.items()
+        if name not in last.last_step
+        and own.rates(between).any()
+        and identical(first.weights[name], last.weights[name])
+    ]
+
+
+def _without(
+    shapes: dict[str, Shape], left_out: dict[str, str], needed_by: Checkpoint | None = None
+) -> dict[str, Shape]:
+    kept = {name: shape for name, shape in shapes.items() if name not in left_out}
+    if needed_by and not kept:
+        raise InputError(
+            f"{needed_by.path}: no weight in scope changes; check that the run trains, and that "
+            "the checkpoints are not copies of one"
+        )
+    return kept
+
+
+def _sampled(run: Run, shown: list[Checkpoint]) -> list[Checkpoint]:
+    """Those with state first. Others matter where they lie outside them."""
+    saves = run.checkpoints
+    if not shown:
+        return spread(saves, MOST_CHECKPOINTS)
+    start, stop = (next(i for i, s in enumerate(saves) if s is shown[k]) for k in (0, -1))
+    room = max(MOST_CHECKPOINTS - len(shown), 2)
+    before = spread(saves[:start][::-1], room // 2)[::-1]
+    after = spread(saves[stop + 1 :], room - len(before))
+    return [*before, *spread(shown, MOST_CHECKPOINTS - len(before) - len(after)), *after]
+
+
+def _count(
+    shown: list[Checkpoint], rebuilt: dict[str, Shape], sampler: Sampler, options: Options
+) -> Prediction | None:
+    """The exact counts. A tensor whose shown steps are all idle has none."""
+    replay = Replay.of(from_state(shown, rebuilt, sampler.read), options)
+    sampler.know_largest({name: float(own.max()) for name, own in replay.tally.largest().items()})
+    if len(replay.tally.totals(list(rebuilt)).untrained()) == len(rebuilt):
+        return None
+    return replay.result(options, evidence="optimizer-state")
+
+
+def _span(steps: list[int]) -> str:
+    return f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"

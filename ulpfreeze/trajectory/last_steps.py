@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from ulpfreeze.kernels.types import Rebuild, Updates
 from ulpfreeze.trajectory.checkpoint import Checkpoint, LastStep, Stored
 from ulpfreeze.trajectory.stream import Chunk, Group, Shape, Trajectory, pack
+
+Read = Callable[[Stored], np.ndarray]
 
 
 class Coefficients(NamedTuple):
@@ -45,15 +47,19 @@ def with_state(
     return chosen, {name: shape for name, shape in shapes.items() if name in most}
 
 
-def from_state(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -> Trajectory:
+def from_state(
+    checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape], read: Read
+) -> Trajectory:
     """The last steps of `checkpoints`, each of which has state for every tensor of `shapes`."""
     paths = {saved.step: str(saved.path) for saved in checkpoints}
     return Trajectory(
-        shapes, _chunks(checkpoints, shapes), len(checkpoints), where=paths.__getitem__
+        shapes, _chunks(checkpoints, shapes, read), len(checkpoints), where=paths.__getitem__
     )
 
 
-def _chunks(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -> Iterator[Chunk]:
+def _chunks(
+    checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape], read: Read
+) -> Iterator[Chunk]:
     def wide(name: str) -> bool:
         return checkpoints[-1].weights[name].dtype == "float64"
 
@@ -64,16 +70,16 @@ def _chunks(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -> Iter
     for members in alike.values():
         for group in pack(members, wide):
             for saved in checkpoints:
-                yield _chunk(group, saved, wide(group.names[0]))
+                yield _chunk(group, saved, wide(group.names[0]), read)
 
 
-def _chunk(group: Group, saved: Checkpoint, wide: bool) -> Chunk:
+def _chunk(group: Group, saved: Checkpoint, wide: bool, read: Read) -> Chunk:
     dtype = np.float64 if wide else np.float32
 
     def row(tensors: list[Stored]) -> np.ndarray:
         if len(tensors) == 1:
-            return np.require(tensors[0].read(), dtype, "CA").reshape(1, -1)
-        return np.concatenate([tensor.read() for tensor in tensors], None, dtype=dtype)[None]
+            return np.require(read(tensors[0]), dtype, "CA").reshape(1, -1)
+        return np.concatenate([read(tensor) for tensor in tensors], None, dtype=dtype)[None]
 
     states = [saved.last_step[name] for name in group.names]
     seconds = [state.second for state in states if state.second is not None]
