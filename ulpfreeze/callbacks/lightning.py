@@ -1,0 +1,91 @@
+"""The callback for Lightning."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ulpfreeze.callbacks.plan import Timing
+from ulpfreeze.callbacks.watch import Watch
+
+
+def _bases() -> list[type]:
+    """Lightning comes under two names, and each one's Trainer takes only its own callbacks."""
+    found = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ImportError):
+            found.append(importlib.import_module(package).Callback)
+    if not found:
+        raise ImportError(
+            'LightningCallback needs lightning: install ulpfreeze with its "lightning" extra'
+        )
+    return found
+
+
+class LightningCallback(Watch, *_bases()):  # type: ignore[misc]
+    """`Trainer(callbacks=[LightningCallback()])` records the run and warns of a freeze."""
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if not trainer.optimizers:
+            return
+        optimizer, self._last = trainer.optimizers[0], trainer.global_step
+        scheduler, timing = _timing(trainer, module, optimizer)
+        # A resumed run logs to a new version's folder, and its trace stays in the first one's.
+        root = getattr(trainer.logger, "save_dir", None) or trainer.default_root_dir
+        folder = trainer.log_dir or root
+        if "://" in str(folder):  # a trace is appended to, which a bucket does not allow
+            folder = root = "."
+        self._begin(
+            module,
+            optimizer,
+            scheduler,
+            timing,
+            step=lambda: trainer.global_step + 1,
+            folder=Path(folder),
+            root=Path(root),
+            speaks=trainer.is_global_zero,
+        )
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+        if not self._running or trainer.global_step == self._last:  # gradients are accumulating
+            return
+        first, self._last = self._last + 1, trainer.global_step
+        self._watch(first)
+        # As Lightning's own monitors log. `module.log` would repeat a value at a skipped step.
+        if trainer._logger_connector.should_update_logs and (figures := self._to_log(first)):
+            for logger in trainer.loggers:
+                logger.log_metrics(figures, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._end()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        if trainer.world_size == 1:  # the other ranks may not be here
+            self._stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict
+
+
+def _timing(trainer: Any, module: Any, optimizer: Any) -> tuple[Any, Timing]:
+    taken = trainer.global_step
+    own = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is optimizer]
+    batches = trainer.num_training_batches
+    per_epoch = (
+        math.ceil(batches / trainer.accumulate_grad_batches) if batches < math.inf else batches
+    )
+    limits = [math.inf if trainer.max_steps < 0 else trainer.max_steps]
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+        limits.append(trainer.max_epochs * per_epoch)
+    if not module.automatic_optimization or len(own) > 1:  # the module steps them as it likes
+        return None, Timing(taken, min(limits), every=math.inf)
+    if not own:
+        return None, Timing(taken, min(limits))
+    every = own[0].frequency * (1 if own[0].interval == "step" else per_epoch)
+    return own[0].scheduler, Timing(taken, min(limits), every)

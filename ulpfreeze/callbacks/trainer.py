@@ -1,0 +1,80 @@
+"""The callback for Hugging Face's Trainer."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any
+
+try:
+    from transformers import trainer_callback
+except ImportError as error:
+    raise ImportError(
+        'TrainerCallback needs transformers: install ulpfreeze with its "trainer" extra'
+    ) from error
+
+from ulpfreeze.callbacks.plan import Timing
+from ulpfreeze.callbacks.watch import Watch
+
+_KEY = "ulpfreeze"
+
+
+class TrainerCallback(Watch, trainer_callback.TrainerCallback):
+    """`Trainer(..., callbacks=[TrainerCallback()])` records the run and warns of a freeze."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._go_before_the_loggers()
+        self._saved, self._figures = state.stateful_callbacks.get(_KEY), {}
+        scheduler, folder = parts["lr_scheduler"], Path(args.output_dir)
+        self._begin(
+            parts["model"],
+            parts["optimizer"],
+            scheduler,
+            Timing(state.global_step, state.max_steps),
+            step=lambda: state.global_step + 1,
+            folder=folder,
+            root=folder,
+            speaks=state.is_world_process_zero,
+        )
+        state.stateful_callbacks[_KEY] = self._state()  # saved in each trainer_state.json
+
+    def _go_before_the_loggers(self) -> None:
+        """Trainer calls its loggers ahead of users' callbacks, too early to see what those add.
+
+        It gives a callback no way to itself, so the list is found through the caller.
+        """
+        frame = inspect.currentframe()
+        while frame and not isinstance(
+            frame.f_locals.get("self"), trainer_callback.CallbackHandler
+        ):
+            frame = frame.f_back
+        if frame is None:
+            message = "ulpfreeze: the trainer's loggers may miss the shares; see its log_history."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return
+        callbacks = frame.f_locals["self"].callbacks
+        if self in callbacks:
+            # Just after the callback that decides when to log. Moving towards the front leaves
+            # those that are yet to be called where they are.
+            place = callbacks.index(self)
+            flow = trainer_callback.DefaultFlowCallback
+            first = max((i + 1 for i in range(place) if isinstance(callbacks[i], flow)), default=0)
+            callbacks.insert(first, callbacks.pop(place))
+
+    # The figures are fetched here and not in on_log, which one rank may reach alone.
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._watch(state.global_step)
+        self._figures = self._to_log(state.global_step) if control.should_log else {}
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._figures = self._to_log(state.global_step) if control.should_log else {}
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **parts: Any) -> None:
+        if self._running and self._figures and "loss" in logs:
+            logs.update(self._figures)
+            state.log_history[-1].update(self._figures)
+            self._figures = {}
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._end()

@@ -1,0 +1,248 @@
+"""What the callbacks share: one run's recording, its figures, its forecast and its result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import ulpfreeze
+from ulpfreeze.callbacks.alarm import Alarm
+from ulpfreeze.callbacks.plan import Timing, read_plan
+from ulpfreeze.callbacks.storage import Storage, chain
+from ulpfreeze.errors import InputError
+from ulpfreeze.prediction.options import Options
+from ulpfreeze.prediction.result import Prediction
+from ulpfreeze.recording import Recording, record
+from ulpfreeze.trajectory import live
+from ulpfreeze.trajectory.hooks import stepping_optimizer
+from ulpfreeze.trajectory.schedule import Schedule
+from ulpfreeze.trajectory.stream import as_patterns
+from ulpfreeze.trajectory.trace import is_trace
+
+_STATE_VERSION = 1
+_STEM = "_ulpfreeze"  # Trainer's push_to_hub leaves out what starts with an underscore
+_TRUSTED_AFTER = 3  # steps whose rates agree with the plan
+
+
+class Watch:
+    """Records a trainer's run, logs its shares, and warns once of a freeze.
+
+    formats, sample, seed, include, exclude, method, rounding: as for `record`.
+    path: the trace; by default, a new one in the trainer's folder.
+    trace: False writes none.
+    threshold: the frozen share that counts as a freeze.
+    preflight: False makes no forecast.
+    """
+
+    def __init__(
+        self,
+        formats: Any = ("bf16",),
+        path: str | os.PathLike[str] | None = None,
+        *,
+        trace: bool = True,
+        threshold: float = 0.5,
+        preflight: bool = True,
+        sample: int | None = 1024,
+        seed: int = 0,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        method: str = "projected",
+        rounding: str = "nearest",
+    ) -> None:
+        self._options = Options.of(formats, method, rounding, threshold, seed)
+        if path is not None and not trace:
+            raise InputError(f"path is {str(path)!r}, but trace=False writes none: drop one")
+        self._given, self._trace, self._preflight, self._sample = path, trace, preflight, sample
+        self._include, self._exclude = as_patterns(include), as_patterns(exclude)
+        self._saved: Any = None  # the state in the checkpoint that the run resumes from
+        self._running = False
+        self._result: Prediction | None = None
+        self.path: Path | None = None
+        self.recording: Recording | None = None
+        self.forecast: Prediction | None = None
+
+    def result(self) -> Prediction:
+        """The run so far: an audit if it stores its weights short, or else a what-if."""
+        if self.recording is None:
+            raise InputError("the callback has seen no run: pass it to a trainer, and train first")
+        if self._result is not None:
+            return self._result
+        result = ulpfreeze.predict(self.recording, threshold=self._options.threshold)
+        if self._storage.foreign_remedy:
+            result.notes.append(
+                f"The optimizer has {self._storage.foreign_remedy}=True, under which an unchanged "
+                "weight is no freeze: its updates add up. Read these shares as unchanged, not lost."
+            )
+        return result
+
+    def _begin(
+        self,
+        model: torch.nn.Module,
+        optimizer: Any,
+        scheduler: Any,
+        timing: Timing,
+        step: Callable[[], int],
+        folder: Path,
+        root: Path,
+        speaks: bool,
+    ) -> None:
+        """`folder` gets a new trace. A resumed one is continued if it lies within `root`."""
+        self._stop()  # a run that raised never ended
+        self._result = self.forecast = self.recording = None
+        self._root, options = root.absolute(), self._options
+        self.path = self._choose_path(folder.absolute(), timing.taken > 0) if self._trace else None
+        self._model, self._optimizer = model, stepping_optimizer(optimizer)
+        self._named = live.trained_parameters(model, self._optimizer)[0]
+        self._storage = Storage.of(self._optimizer, self._named)
+        self._plan = read_plan(scheduler, self._optimizer.param_groups[0], timing)
+        self._taken, self._agreed = timing.taken, 0
+        self._lr: Any = None  # of the last step that the optimizer took
+        self._looks_every = int(np.clip(timing.total / 100, 1, 50))
+        self._speaks, self._next_look = speaks, 0
+        self._alarm = Alarm(options.threshold, self._storage.format is not None, speaks)
+        self.recording = record(
+            model,
+            self._optimizer,
+            options.formats,
+            self.path,
+            sample=self._sample,
+            seed=options.seed,
+            include=self._include,
+            exclude=self._exclude,
+            method=options.method,
+            rounding=options.rounding,
+            step=step,
+        )
+        self._hook = self._optimizer.register_step_post_hook(torch.compiler.disable(self._note_lr))
+        self._running = True
+
+    def _choose_path(self, folder: Path, resumed: bool) -> Path:
+        if self._given is not None:
+            return Path(self._given).absolute()
+        saved = self._saved if resumed and isinstance(self._saved, dict) else {}
+        path = Path(os.path.normpath(self._root / str(saved.get("trace"))))
+        ours = saved.get("version") == _STATE_VERSION and self._root in path.parents
+        if not (ours and is_trace(path)):
+            names = (f"{_STEM}{f'-{n}' if n > 1 else ''}.ulptrace" for n in itertools.count(1))
+            path = next(folder / name for name in names if not (folder / name).exists())
+        chosen = [path]
+        if dist.is_available() and dist.is_initialized():
+            dist.broadcast_object_list(chosen)
+        return chosen[0]
+
+    def _state(self) -> dict[str, Any]:
+        """What a checkpoint keeps, so that a resumed run finds its trace."""
+        inside = self.path is not None and self._root in self.path.parents
+        trace = self.path.relative_to(self._root).as_posix() if self.path and inside else None
+        return {"version": _STATE_VERSION, "trace": trace}
+
+    def _note_lr(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self._lr is None:  # some optimizers settle their options at their first step
+            self._storage = Storage.of(self._optimizer, self._named)
+        self._lr = optimizer.param_groups[0].get("lr") or 0.0
+        if isinstance(self._lr, torch.Tensor):
+            self._lr = self._lr.clone()  # a scheduler changes it in place
+
+    def _watch(self, step: int) -> None:
+        """After each of the trainer's steps, on every rank."""
+        if self._plan is not None and self._agreed < _TRUSTED_AFTER:
+            self._try_plan(step, self._plan)
+        if step >= self._next_look and self._warns and not self._alarm.begun:
+            self._next_look = step + self._looks_every
+            if figures := self._latest(step):
+                self._alarm.look(figures, float(self._lr), self._plan, self.result)
+
+    def _to_log(self, step: int) -> dict[str, float]:
+        """The figures of a step that the trainer logs, on every rank."""
+        kind = "unchanged_share" if self._storage.foreign_remedy else "frozen_share"
+        return {
+            f"ulpfreeze/{key.replace('frozen_share', kind)}": value
+            for key, value in self._latest(step).items()
+            if key != "step" and math.isfinite(value)
+        }
+
+    def _latest(self, step: int) -> dict[str, float]:
+        figures = self.recording.latest() if self.recording else None
+        # A step that the gradient scaler skipped has none.
+        return figures if figures and figures["step"] >= step else {}
+
+    @property
+    def _warns(self) -> bool:
+        storage = self._storage
+        return not storage.remedied if storage.format else self._options.rounding == "nearest"
+
+    def _try_plan(self, step: int, plan: Schedule) -> None:
+        """Rates may be set behind the scheduler's back, so the first steps must bear it out."""
+        if self._lr is None:
+            return  # the gradient scaler has let no step through
+        # After a step that the scaler skips, Trainer's scheduler lags.
+        planned = plan.rates(np.arange(self._taken + 1, step + 1))
+        if not np.isclose(planned, float(self._lr), rtol=1e-4, atol=0).any():
+            self._plan = None
+            return
+        self._agreed += 1
+        if self._agreed == _TRUSTED_AFTER:
+            self._make_forecast(step, plan)
+
+    def _make_forecast(self, step: int, plan: Schedule) -> None:
+        if not (self._preflight and self._warns and self._speaks and step < plan.steps):
+            return
+        groups, stored = self._optimizer.param_groups, self._storage.format
+        adam = isinstance([*chain(self._optimizer)][-1], torch.optim.Adam | torch.optim.AdamW)
+        one_rate = len({float(group["lr"]) for group in groups if group["params"]}) == 1
+        # One rank cannot read a sharded model.
+        whole = all(type(p) is torch.nn.Parameter for p in self._named.values())
+        if not (adam and one_rate and whole):
+            return
+        trained = {id(p) for p in self._named.values()}
+        others = [
+            live.plain_name(name, self._model)
+            for name, p in self._model.named_parameters()
+            if id(p) not in trained
+        ]
+        try:
+            self.forecast = ulpfreeze.preflight(
+                self._model,
+                plan,
+                [stored] if stored else self._options.formats,
+                threshold=self._options.threshold,
+                include=self._include,
+                exclude=[*self._exclude, *self._storage.wide, *others],
+                betas=(float(groups[0]["betas"][0]), float(groups[0]["betas"][1])),
+                weight_decay=max(float(group["weight_decay"]) for group in groups),
+                from_step=step,
+            )
+        except Exception as error:  # no forecast is worth the run
+            message = f"ulpfreeze: no forecast ({error}); the recording goes on."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        else:
+            self._alarm.forecast(self.forecast)
+
+    def _end(self) -> None:
+        """On every rank, while they can still reach each other."""
+        if not self._running:
+            return
+        try:
+            self._result = self.result()
+        except InputError:  # no step was taken, or the run diverged: `result` says so when asked
+            pass
+        finally:
+            self._stop()
+        if self._result is not None and self._warns:
+            self._alarm.check(self._result)
+
+    def _stop(self) -> None:
+        if self._running and self.recording is not None:
+            self._running = False
+            self._hook.remove()
+            self.recording.close()
+            del self._model, self._optimizer, self._named
