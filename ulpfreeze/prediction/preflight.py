@@ -13,7 +13,7 @@ import numpy as np
 from ulpfreeze.errors import InputError
 from ulpfreeze.prediction.forecast import recipe
 from ulpfreeze.prediction.forecast.assemble import Forecast
-from ulpfreeze.prediction.forecast.evidence import Evidence, vocabulary_roles
+from ulpfreeze.prediction.forecast.evidence import Evidence, roles_of
 from ulpfreeze.prediction.forecast.samples import Sampler
 from ulpfreeze.prediction.forecast.timeline import Timeline
 from ulpfreeze.prediction.options import Options
@@ -70,7 +70,7 @@ def preflight(
     betas = betas or recipe.USUAL_BETAS
     decay = recipe.USUAL_DECAY if weight_decay is None else weight_decay
 
-    sampler, roles = Sampler([saved], shapes, _LEAST), vocabulary_roles(_shapes(saved))
+    sampler, roles = Sampler([saved], shapes, _LEAST), roles_of(_shapes(saved))
     timeline = Timeline.of([schedule], 1, schedule.steps, [start], [])
     rates, motions = timeline.rates[schedule], {}
     for name, shape in shapes.items():
@@ -90,7 +90,7 @@ def preflight(
             "The weights will grow at these rates. That is modelled as a random walk, and widens "
             "the interval: a checkpoint from early in the run, with --from-step, narrows it."
         )
-    notes += recipe.input_table_note({name: roles[name] for name in shapes if name in roles})
+    notes += recipe.idle_notes({name: roles[name] for name in shapes if name in roles})
     prediction.kind, prediction.left_out = "preflight", left_out
     prediction.notes = notes + recipe.range_notes(sampler, shapes, options.formats)
     return prediction
@@ -167,6 +167,4 @@ def _optimizer_note(
         note += f" and weight decay {recipe.USUAL_DECAY if decay is None else decay:g} on matrices"
     missing = ["--betas"] * (betas is None) + ["--weight-decay"] * (decay is None and saved is None)
     note += f" (give {' and '.join(missing)} if yours differ)" if missing else ""
-    return (
-        note + ". Rare gradients and dead units freeze sooner: `predict` on a short run sees them."
-    )
+    return note + "."

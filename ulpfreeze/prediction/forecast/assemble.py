@@ -22,6 +22,7 @@ from ulpfreeze.prediction.result import FormatResult, Prediction, Shares
 from ulpfreeze.progress import progress_bar
 
 _RULER = FORMATS["bf16"]  # each further mantissa bit halves its critical rate
+_SOME_IDLE = 0.05
 _SETTLED = 50  # steps, after which Adam's updates have their usual size
 
 
@@ -130,12 +131,15 @@ class Forecast:
                 shares.critical_lr = peak * math.exp(level[place])
         return shares
 
-    def _timing(self, summary: Summary, counted: bool) -> tuple[Timing, np.ndarray]:
+    def _timing(
+        self, summary: Summary, counted: bool, threshold: np.ndarray | None = None
+    ) -> tuple[Timing, np.ndarray]:
         """The timing, and at each of its steps the log of the critical rate over the peak."""
         timeline = self.timeline
         curve = Curve(summary, timeline.steps, summary.mean("frozen"))
         active = curve.rate > 0
-        margin, rate = margins(curve, self.options.threshold)[active], curve.rate[active]
+        margin = margins(curve, self.options.threshold if threshold is None else threshold)
+        margin, rate = margin[active], curve.rate[active]
         shown = self.shown if counted else self.shown[:0]
         timing = Timing.of(
             timeline.steps[active], timeline.spans[active], margin, rate, shown, summary.size
@@ -145,7 +149,15 @@ class Forecast:
     def _interval(self, summary: Summary, timing: Timing) -> tuple[int, int] | None:
         steps = self.timeline.steps
         active = np.searchsorted(steps, timing.steps)
-        interval = timing.interval(summary.mean("early")[active], summary.mean("late")[active])
+        early, late = summary.mean("early")[active], summary.mean("late")[active]
+        interval = timing.interval(early, late)
+        idle = summary.mean("idle") * (steps < self.shown[0])
+        if interval and idle[active].max() > _SOME_IDLE and interval[1] < self.shown[0]:
+            # What is idle at the first checkpoint may have moved before it, as ReLUs do until dead.
+            raised = idle + self.options.threshold * (1 - idle)
+            alive = self._timing(summary, False, raised)[0].interval(early, late)
+            latest = min(alive[1] if alive else steps[-1], self.shown[0])
+            interval = interval[0], max(interval[1], int(latest))
         # Nothing is known of the steps before the forecast's first.
         return (1, interval[1]) if interval and interval[0] == steps[0] else interval
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.prediction.forecast import recipe
-from ulpfreeze.prediction.forecast.evidence import Evidence, vocabulary_roles
+from ulpfreeze.prediction.forecast.evidence import Evidence, roles_of
 from ulpfreeze.prediction.forecast.motion import Motion
 from ulpfreeze.prediction.forecast.samples import Sampler
 from ulpfreeze.prediction.forecast.timeline import Rates
@@ -85,7 +85,7 @@ class Choice:
                 "wandered. Saved optimizer state, or record(), would narrow the interval."
             )
         motions = {name: tensors[name].from_movement() for name in unlike}
-        roles = vocabulary_roles(self.sampler.shapes)
+        roles = roles_of(self.sampler.shapes)
         adam = [name for name in tensors if name not in motions]
         for name in adam:
             motions[name] = tensors[name].from_adam(roles.get(name), self.movement)
@@ -100,7 +100,7 @@ class Choice:
                 f"{rough}. Saved optimizer state would narrow the interval."
             )
             unseen = {name: roles[name] for name in adam if name in roles and name not in seen}
-            self.notes += recipe.input_table_note(unseen)
+            self.notes += recipe.idle_notes(unseen)
         return motions
 
     def _decay(self, evidence: Evidence) -> float:

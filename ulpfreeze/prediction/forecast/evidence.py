@@ -16,8 +16,10 @@ from ulpfreeze.trajectory.stream import Shape
 # Doubts, as `Motion` has them.
 _STATE = 0.025  # between an fp32 run and its low-precision twin
 _STATE_DRIFT = {"adam": 0.15, "sgd": 0.7}
+_SILENT, _SPARSE_DRIFT = 1e-3, 2.0
 _ADAM_MODEL = (0.14, 0.08)
 _UNSEEN = (0.22, 0.1)  # the same, with no second checkpoint to show how sparse the gradients are
+_MAYBE_IDLE = 2.0  # the same, where many may get none
 _WALK = 0.55
 
 _STILL = 0.02  # of a random walk's distance: all but no gradient
@@ -27,19 +29,27 @@ _ROUNDING = 1e-4  # of a weight: what float32's rounding of the decay may add up
 _TURNING_BACK = 0.91  # real steps undo each other a little, as if their momentum were this less
 
 _VOCABULARY = 8000  # rows
-_HEAD_SNR = 0.5  # a head's rows for the tokens that a batch lacks all get one steady push
+_HEAD_SNR = 0.4  # a head's rows for the tokens that a batch lacks all get one steady push
 _HEAD = re.compile(r"head|output|embed_out|decoder\.weight")
 _EMBEDDING = re.compile(r"shared|emb|wte|tok")
+_TRANSFORMER = re.compile(r"(?i)att(n|ention)|qkv|query|[qv]_proj|in_proj|transformer")
 _OTHER_TASK = re.compile(r"classifier|pooler|score|qa_outputs")
 
 
-def vocabulary_roles(shapes: dict[str, Shape]) -> dict[str, str]:
-    """The tables with a row for each token: "head", also if tied to the input, or "input"."""
+def roles_of(shapes: dict[str, Shape]) -> dict[str, str]:
+    """The tensors whose gradients are not dense noise, as far as names and shapes tell.
+
+    A table with a row for each token is a "head", also if tied to the input, or an "input". Every
+    tensor of a model with no attention is "plain": such networks tend to have dead ReLUs.
+    """
     tall = [n for n, s in shapes.items() if len(s) == 2 and s[0] >= max(_VOCABULARY, 2 * s[1])]
     roles = {name: "head" for name in tall if _HEAD.search(name)}
     tied = not roles and not any(map(_OTHER_TASK.search, shapes))
     tables = [name for name in tall if name not in roles and _EMBEDDING.search(name)]
-    return roles | dict.fromkeys(tables, "head" if tied else "input")
+    plain = () if any(map(_TRANSFORMER.search, shapes)) else shapes
+    return (
+        dict.fromkeys(plain, "plain") | roles | dict.fromkeys(tables, "head" if tied else "input")
+    )
 
 
 @dataclass
@@ -95,7 +105,9 @@ class Evidence:
             return None
         motion = self._motion(np.array(directions)[self._nearest(np.array(known))], kind == "adam")
         motion.beta1, motion.known = min(beta1, 0.999), np.array(known)
-        motion.doubt, motion.drift = (_STATE, _STATE), _STATE_DRIFT[kind]
+        # Where gradients are sparse, they get sparser as the run goes on.
+        silent = float(np.mean(np.abs(motion.directions) < _SILENT)) if kind == "adam" else 0.0
+        motion.doubt, motion.drift = (_STATE, _STATE), _STATE_DRIFT[kind] + _SPARSE_DRIFT * silent
         return motion
 
     def from_adam(self, role: str | None, movement: bool) -> Motion:
@@ -110,10 +122,10 @@ class Evidence:
             # Where some coordinates get no gradient, the others get it rarely.
             sparse = np.maximum((1 - still.mean(axis=1)) ** _SPARSE_POWER, _SPARSEST)
             sizes = (~still * sparse[:, None])[self._nearest(self.steps[self.gaps])]
-            more = float(np.log(sparse).mean()) / 2
+            more = float(np.log(sparse).mean()) / 1.5
             early, late = np.hypot(_ADAM_MODEL, more)
-        elif role == "input":
-            early = 1.5
+        elif role in ("input", "plain"):
+            early = _MAYBE_IDLE
         motion = self._motion(sizes, adam=True)
         motion.drawn, motion.doubt = True, (early, late)
         if role == "head":

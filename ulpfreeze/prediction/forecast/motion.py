@@ -16,10 +16,12 @@ _LEVELS = 4096
 # evenly over the weights' magnitudes converge far faster than random ones.
 _UPDATES, _WALK = 2531, 1697
 # The constants below, and those of `evidence`, were set on runs that no study reports.
-_GROWTH = 1.2  # a tensor's gain in variance, over that of a random walk
+# A tensor's gain in variance over a random walk's: from a run's start, and from later on.
+_GROWTH_AT_FIRST, _GROWTH = 1.2, 0.8
 _GROWTH_DOUBT = 0.3  # in the log of the magnitudes, once growth is all that they consist of
 _LEAST_VARIANCE = 0.25  # of a checkpoint's, for the steps before it
 _SIGNAL_FADES = 500  # steps
+_STEADY_DOUBT, _STEADY_FADES = 0.8, 100  # a run's first gradients can agree, for so many steps
 
 
 @functools.cache
@@ -103,7 +105,12 @@ class Motion:
         if self.known is not None:
             distance = np.abs(steps[:, None] - self.known).min(axis=1)
             variance = variance + self.drift**2 * distance / self.rates.at[-1]
-        return np.sqrt(np.square(self.doubt)[:, None] + variance)
+        early, late = np.square(self.doubt)[:, None] + variance
+        room = 1 - adam_size(steps, self.beta1) if self.adam else 1.6  # SGD has no bound
+        steady = _STEADY_DOUBT * room * np.exp(-steps / _STEADY_FADES)
+        if self.known is not None:
+            steady *= steps < self.known[0]
+        return np.sqrt([early, late + steady**2])
 
     def grown(self, steps: np.ndarray) -> np.ndarray:
         """How much of the weights' mean square at each step rests on the model of their growth."""
@@ -135,7 +142,7 @@ class Motion:
         walk = functools.partial(self.rates.walk, decay=self.decay)
         ahead = walk(last, np.maximum(steps - 1, last)) * self._gradient_scale(-1) ** 2
         behind = np.maximum(walk(0, first) - walk(0, steps), 0) * self._gradient_scale(0) ** 2
-        return _GROWTH * np.where(steps < first, behind, ahead)
+        return (_GROWTH if last else _GROWTH_AT_FIRST) * np.where(steps < first, behind, ahead)
 
     def _gradient_scale(self, anchor: int) -> float:
         """The RMS of a walk's independent steps over the lr: momentum only smooths them."""

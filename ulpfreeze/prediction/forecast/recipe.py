@@ -58,10 +58,18 @@ def range_notes(sampler: Sampler, names: Iterable[str], formats: Iterable[Format
     return notes
 
 
-def input_table_note(roles: dict[str, str]) -> list[str]:
-    if not (tables := [name for name, role in roles.items() if role == "input"]):
-        return []
-    return [
-        f"Every row of {some(tables)} is taken to get a gradient. Rows of tokens that the data "
-        "lacks are idle, so its share will be higher."
-    ]
+def idle_notes(roles: dict[str, str]) -> list[str]:
+    """For tensors that no second checkpoint shows the idle coordinates of."""
+    notes = []
+    if tables := [name for name, role in roles.items() if role == "input"]:
+        notes.append(
+            f"Every row of {some(tables)} is taken to get a gradient. Rows of tokens that the data "
+            "lacks are idle, so its share will be higher."
+        )
+    if "plain" in roles.values():
+        notes.append(
+            "This does not look like a transformer. Dead ReLUs can leave half of such a network "
+            "idle, which the weights do not show, so the interval reaches far earlier than the "
+            "freeze step. `ulpfreeze predict` on a checkpoint with optimizer state counts them."
+        )
+    return notes

@@ -21,11 +21,15 @@ _USUAL_NOISE = 0.05  # of the margin, from step to step
 _MEMORY = 3.0  # steps that a dip lasts
 _TAIL = 0.05  # left out at each end of an interval
 _DRAWS = np.array([NormalDist().inv_cdf((i + 0.5) / 40) for i in range(40)])[:, None]
-_Z = np.linspace(-8, 8, 321)
-_LOG_CDF = np.log([math.erfc(-z / math.sqrt(2)) / 2 for z in _Z])
+_NOISE_DRAWS = np.exp(0.3 * _DRAWS[np.arange(40) * 17 % 40])  # the noise is itself an estimate
+# A batch now and then has a far larger gradient: 3% of the steps have twice the noise.
+_Z = np.linspace(-16, 16, 641)
+_LOG_CDF = np.log(
+    [0.97 * math.erfc(-z / 2**0.5) / 2 + 0.03 * math.erfc(-z / 8**0.5) / 2 for z in _Z]
+)
 
 
-def margins(curve: Curve, threshold: float) -> np.ndarray:
+def margins(curve: Curve, threshold: np.ndarray | float) -> np.ndarray:
     margin, reach = np.zeros(len(curve.rate)), LIMIT
     for _ in range(_HALVINGS):
         reach /= 2
@@ -63,6 +67,10 @@ class Timing:
         # The critical rate changes slowly, so what is left of it about a smooth line is noise.
         at, level = steps[told].astype(float), margin[told] + np.log(rate[told])
         noise = _roughness(at, level)
+        usual = min(
+            _USUAL_NOISE, 3 * noise
+        )  # a few points can be smooth by luck, but not that much
+        noise = math.sqrt(((len(at) - 3) * noise**2 + 3 * usual**2) / len(at))
         width = (at[-1] - at[0]) / 10 * (noise / _USUAL_NOISE * math.sqrt(10 / len(at))) ** 0.4
         trend = margin + np.interp(steps, at, _smoothed(at, level, width) - level)
         return cls(steps, spans, margin, trend, shown, noise, True)
@@ -86,7 +94,7 @@ class Timing:
         if len(self.shown):  # one step's updates are a noisy sample of their usual size
             own = self.noise * (min(1, math.sqrt(4 / len(self.shown))) if self.measured else 1)
         shifts = _DRAWS * np.hypot(np.where(_DRAWS > 0, early, late), own)
-        chance = self._chance_frozen(self.trend + shifts).mean(axis=0)
+        chance = self._chance_frozen((self.trend + shifts) / _NOISE_DRAWS).mean(axis=0)
         first, step = self._first(chance, _TAIL), self.freeze_step()
         if first is None and step is None:
             return None
