@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ulpfreeze.errors import InputError
-
 
 def backend(device: str) -> Any:
     """What counts on `device`: an object with `count(updates, formats, sweep)`."""
-    if device != "cpu":
-        raise InputError(f"unknown device {device!r}: use cpu")
+    if device not in ("cpu", "cpu:0"):
+        from ulpfreeze.kernels.device import Backend
+
+        return Backend.on(device)
     from ulpfreeze.kernels import cpu
 
     return cpu

@@ -1,0 +1,103 @@
+"""What only a real GPU can show. test_kernels.py runs on it too."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+import ulpfreeze
+from tests.gpu.cases import assert_same_counts, trajectory
+from ulpfreeze.formats import get_format, get_formats
+from ulpfreeze.kernels import backend as backend_on
+from ulpfreeze.kernels import cpu, tensors
+from ulpfreeze.kernels.device import count_tensors, streaming
+from ulpfreeze.kernels.types import Rebuild, Segments, Updates
+from ulpfreeze.optim import LowPrecision
+
+pytestmark = pytest.mark.gpu
+
+
+@contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def small_model(dtype=torch.float32):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(75, 96), torch.nn.Linear(96, 64)).to("cuda", dtype)
+    return model, torch.randn(8, 75, device="cuda", dtype=dtype)
+
+
+def train(model, optimizer, batch, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+
+def test_waiting_is_detected():
+    x = torch.ones(1, device="cuda")
+    with no_waiting(), pytest.raises(RuntimeError, match="synchroniz"):
+        x.item()
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("bf16", torch.bfloat16), ("nvfp4:scaled", torch.float32)]
+)
+def test_low_precision_never_waits(name, dtype, rounding):
+    model, batch = small_model(dtype)
+    optimizer = LowPrecision(torch.optim.AdamW(model.parameters(), 1e-4), name, rounding)
+    with no_waiting():
+        train(model, optimizer, batch, 260)  # past a page of the history
+    assert len(optimizer.measured().frozen_share) == 260
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("sample", [1024, None])
+def test_record_never_waits_after_its_first_step(sample, fused):
+    model, batch = small_model()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=fused)
+    with ulpfreeze.record(model, optimizer, sample=sample) as recording:
+        train(model, optimizer, batch, 1)
+        with no_waiting():
+            train(model, optimizer, batch, 69)
+    assert len(ulpfreeze.predict(recording)["bf16"].frozen_share) == 70
+
+
+def test_counting_tensors_never_waits_and_repeats_itself():
+    w = torch.from_numpy(trajectory(np.float32, size=1_000_000)).cuda()
+    state, formats = (
+        Rebuild(w[:1], w[:1] ** 2, 1e-4, eps=1e-8),
+        get_formats(["bf16", "e4m3:scaled"]),
+    )
+    with no_waiting():
+        runs = [count_tensors(state, w[1:2], Segments.packed([10**6]), formats) for _ in range(2)]
+    assert torch.equal(runs[0].frozen, runs[1].frozen)
+
+
+def test_copies_never_overtake_the_counting(monkeypatch):
+    monkeypatch.setattr(streaming, "SLAB", 1 << 18)
+    w, formats = trajectory(np.float32, size=1 << 22), get_formats(["bf16", "mxfp4", "e4m3:scaled"])
+    updates = Updates(w[:-1], w[1:], Segments.packed([1 << 22], [1024]))
+    torch.cuda._sleep(10**9)  # so that the host runs ahead
+    got = backend_on("cuda").count(updates, formats, True)
+    assert_same_counts(got, cpu.count(updates, formats, True))
+
+
+def test_past_two_billion_coordinates():
+    size = 2**31 + 4096
+    if torch.cuda.mem_get_info()[0] < 10 * size:
+        pytest.skip("needs 22 GB free on the device")
+    old = torch.ones(1, size, device="cuda")
+    new = old + 2.0**-10
+    new[0, -7:] = 1.3
+    counts = count_tensors(old, new, Segments.packed([size]), get_formats("bf16"))
+    assert counts.frozen.item() == size - 7
+    assert tensors.store(old, new, get_format("bf16"))[0].item() == size - 7
+    assert new[0, -8:].tolist() == [1.0] + [1.296875] * 7

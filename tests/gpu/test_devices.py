@@ -1,0 +1,123 @@
+"""Choosing a device, and what is asked of it."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.gpu.cases import assert_same_bits, trajectory
+from ulpfreeze import InputError, predict
+from ulpfreeze.formats import Format, get_format, get_formats
+from ulpfreeze.kernels import device, reference, tensors
+from ulpfreeze.kernels.device import Backend, ops, plain, streaming
+from ulpfreeze.kernels.types import Key, Segments, Updates
+from ulpfreeze.optim import LowPrecision
+
+CPU = Backend(torch.device("cpu"), plain)
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:x", "cuda:99", "meta", "xla", ""])
+def test_a_bad_or_absent_device_is_named(name):
+    with pytest.raises(InputError, match=f"device '{name}'.*: use cpu"):
+        predict(trajectory(np.float32), device=name)
+
+
+def test_a_block_that_the_kernels_cannot_take_is_refused():
+    w, fmt = trajectory(np.float32), Format("odd", 4, 3, 7, overflow="saturate", block=24)
+    with pytest.raises(InputError, match=r"'odd'.*divide 32"):
+        CPU.count(Updates(w[:-1], w[1:], Segments.packed([6000])), [fmt])
+
+
+def test_the_torch_path_does_not_import_triton():
+    code = (
+        "import sys, torch, ulpfreeze; ulpfreeze.quantize(torch.empty(3, device='meta'));"
+        "assert 'ulpfreeze.kernels.device.plain' in sys.modules;"
+        "assert 'ulpfreeze.kernels.gpu' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_cuda_takes_triton_where_it_can_start(monkeypatch):
+    pytest.importorskip("triton")
+    from ulpfreeze.kernels import gpu
+
+    def choose(capability=(8, 0), version="12.8", start=lambda: None):
+        monkeypatch.setattr(torch.version, "cuda", version)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        monkeypatch.setattr(gpu, "start", start)
+        return device.kernels_for.__wrapped__(torch.device("cuda:0"))
+
+    def no_compiler():
+        raise RuntimeError("no C compiler")
+
+    assert choose() is gpu
+    assert choose(capability=(7, 5)) is choose(version=None) is plain
+    with pytest.warns(RuntimeWarning, match="no C compiler"):
+        assert choose(start=no_compiler) is plain
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert choose() is plain
+
+
+class Watch(TorchDispatchMode):
+    """Notes the tensors that each operation takes and gives."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.seen += [x for x in (*args, result) if isinstance(x, torch.Tensor)]
+        return result
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
+@pytest.mark.parametrize("name", ["bf16", "nvfp4:scaled"])
+def test_a_step_neither_reads_the_device_nor_copies_to_it(name, rounding):
+    """A meta tensor has no values, so whatever would wait for one raises."""
+    p = torch.nn.Parameter(torch.empty(3, 50, device="meta"))
+    p.grad = torch.empty_like(p)
+    optimizer = LowPrecision(torch.optim.SGD([p], lr=0.1), name, rounding)
+    optimizer.step()
+    with Watch() as watch:
+        optimizer.step()
+    assert {x.device.type for x in watch.seen if x.ndim} == {"meta"}
+
+
+def test_float32_needs_no_float64_until_the_sums(monkeypatch):
+    """As on MPS, whose terms are float32 and whose totals are kept on the host."""
+    monkeypatch.setattr(plain, "sums_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(ops, "sums_device", lambda _: None)
+    w, fmt = trajectory(np.float32), get_format("nvfp4:scaled")
+    old, new = torch.tensor(w[0]), torch.tensor(w[1])
+    updates = Updates(w[:-1], w[1:], Segments.packed([6000]))
+    with Watch() as watch:
+        sums = plain.store(new, new, old, None, fmt, Key(1))
+        counts = CPU.count(updates, [fmt], True)
+    assert max(x.numel() for x in watch.seen if x.dtype == torch.float64) < 1000
+    assert_same_bits(new, reference.round_to(w[1], fmt, reference.random_fractions(Key(1), 6000)))
+    assert sums[1] == (new == old).sum()
+    np.testing.assert_array_equal(counts.frozen, reference.count(updates, [fmt]).frozen)
+
+    monkeypatch.setattr(device, "sums_device", lambda _: None)
+    with pytest.raises(InputError, match="no float64"):
+        CPU.count(Updates(w[:-1].astype(float), w[1:].astype(float), updates.segments), [fmt])
+
+
+def test_device_memory_does_not_grow_with_the_input(monkeypatch):
+    monkeypatch.setattr(streaming, "SLAB", 1024)
+    w = trajectory(np.float32, size=20_000)
+    updates = Updates(w[:-1], w[1:], Segments.packed([20_000]))
+    slabs = list(streaming.Stream(updates, get_formats("e4m3:scaled"), torch.device("cpu")))
+    held = {x.untyped_storage().data_ptr(): x.untyped_storage() for s in slabs for x in s.arrays}
+    assert sum(slab.arrays[0].numel() for slab in slabs) == w[1:].size
+    assert sum(map(len, held.values())) == 2 * 2 * 1024 * 4  # buffers, arrays, SLAB, bytes
+
+
+def test_the_cpu_keeps_its_own_kernels():
+    x = torch.tensor([0.3])
+    assert device.kernels_for(x.device) is None
+    assert tensors.round_tensor(x, get_format("e5m2")).item() == 0.3125

@@ -1,0 +1,129 @@
+"""The Triton kernels without a GPU: run by the interpreter, and compiled for real ones."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from ulpfreeze.formats import get_format, get_formats
+from ulpfreeze.kernels import device
+from ulpfreeze.kernels.types import Key, Rebuild, Segments
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif("TRITON_INTERPRET" in os.environ, reason="needs Triton's compiler")
+
+# What the interpreter cannot show: instructions that round otherwise than NumPy does.
+INEXACT = re.compile(
+    r"\S*\.(?:ftz|approx|full)\b\S*"  # flushed subnormals; approximate division and roots
+    r"|\b(?:fma|mad)\.\S*f(?:32|64)"
+    r"|\b(?:add|sub|mul)\.f(?:32|64)"  # with no .rn, the assembler may fuse them
+    r"|\b(?:atom|red)\.global\S*"  # sums in any order
+)
+
+
+def test_the_interpreter_passes_every_kernel_test():
+    tests = Path(__file__).with_name("test_kernels.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", str(tests)],
+        env={**os.environ, "TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
+    assert re.search(r"^\d+ passed(, \d+ warnings?)? in", done.stdout, re.MULTILINE)
+
+
+@contextmanager
+def compiled_for(capability):
+    """Each launch goes Triton's usual way, short of running. Yields the compiled kernels."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import jit
+
+    from ulpfreeze.kernels import gpu
+
+    kernels, run = [], jit.JITFunction.run
+    absent = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernels.append(run(self, *arguments, warmup=True, **options))
+
+    with (
+        mock.patch.object(jit, "driver", SimpleNamespace(active=absent)),
+        mock.patch.object(jit.JITFunction, "run", compile_only),
+        mock.patch.object(device, "kernels_for", lambda _: gpu),
+    ):
+        yield gpu, kernels
+
+
+def empty(*shape, dtype=torch.float32):
+    """Without values, so host code that waited for one would fail."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def adam_and_sweep(gpu):
+    w = empty(1, 2**20)
+    device.count_tensors(Rebuild(w, w, 1e-3), w, Segments.packed([2**20]), get_formats("m7"), True)
+
+
+def scales_in_float64(gpu):
+    w, segments = empty(2, 60, dtype=torch.float64), Segments.packed([30, 30], [15, 30])
+    device.count_tensors(Rebuild(w, w, 1e-3), w, segments, get_formats("nvfp4:scaled"))
+
+
+def kahan_on_ragged_rows(gpu):
+    w = empty(9, 75)
+    gpu.store(w, w, w, w, get_format("nvfp4:scaled"), None)
+
+
+def stochastic_scalar(gpu):
+    w = empty(dtype=torch.float64)  # Triton makes a constant of an argument that is 1
+    gpu.store(w, w, w, None, get_format("mxfp4"), Key(2**64 - 1, 1, 1, 1))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    "launch", [adam_and_sweep, scales_in_float64, kahan_on_ragged_rows, stochastic_scalar]
+)
+def test_compiled_code_is_exact(launch, capability):
+    with compiled_for(capability) as (gpu, kernels):
+        launch(gpu)
+    assert kernels
+    for kernel in kernels:
+        assert kernel.asm["cubin"]
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
+        assert not set(INEXACT.findall(instructions(kernel)))
+        assert not narrow_offsets(kernel)
+    if launch is adam_and_sweep:
+        for wanted in ("div.rn.f32", "sqrt.rn.f32", "ld.global.v4"):
+            assert wanted in instructions(kernels[0])
+
+
+def instructions(kernel):
+    return re.sub(r"//.*|\.file.*", "", kernel.asm["ptx"])
+
+
+def narrow_offsets(kernel):
+    """Offsets that are added to a pointer in 32 bits, other than constants."""
+    narrow = re.findall(r"tt\.addptr %\S+, (%\S+) :.*[ x]i32>? ", kernel.asm["ttir"])
+    return set(narrow) - set(re.findall(r"(%\S+) = arith\.constant", kernel.asm["ttir"]))
+
+
+def test_the_checks_catch_an_ordinary_kernel():
+    from tests.gpu.ordinary import kernel
+
+    with compiled_for(80) as (_, kernels):
+        kernel[(1,)](empty(128), enable_fp_fusion=True)
+    found = " ".join(INEXACT.findall(instructions(kernels[0])))
+    assert all(word in found for word in ("fma.", "div.full", "sqrt.approx"))
+    assert narrow_offsets(kernels[0])

@@ -1,0 +1,190 @@
+"""The arithmetic, written once: torch runs these functions, and Triton compiles the same source.
+
+So they keep to what both understand: operators, `xp`, the functions of `ops`, and an `if` only
+on what is known when compiling. Rounding works on a float's bits, in the data's own width, so it
+is exact whatever a device does with subnormals, and float32 data needs no float64.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ulpfreeze.kernels.device import ops as xp
+from ulpfreeze.kernels.device.ops import (
+    bits,
+    block_max,
+    divide,
+    float_bits,
+    from_bits,
+    layout,
+    magnitude,
+    sqrt,
+    wide,
+)
+from ulpfreeze.kernels.device.tables import PAD, Grid
+from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS
+
+
+def place(index: Any, length: Any, row: Any, ragged: Any) -> Any:
+    """A lane's position in its segment, and whether it has one.
+
+    Ragged rows take up a multiple of PAD lanes, so that every block starts on a whole lane group.
+    """
+    if ragged:
+        padded = (row + (PAD - 1)) // PAD * PAD
+        column = index % padded
+        position = index // padded * row + column
+        inside = (column < row) & (position < length)
+    else:
+        position = index
+        inside = index < length
+    return position, inside
+
+
+def finite_magnitude(x: Any) -> Any:
+    size = magnitude(x)
+    return xp.where(size < layout(size)[2], size, 0)
+
+
+def exponent(size: Any) -> Any:
+    """A magnitude's biased exponent, carried on below 1 for subnormals."""
+    p, bias, _ = layout(size)
+    return xp.where(size >> p > 0, size >> p, (float_bits(size) >> p) - (bias + p - 1))
+
+
+def shorten(i: Any, dropped: Any) -> Any:
+    """A float's bits with the last `dropped` rounded away, ties to even."""
+    return (i + (((1 << dropped) - 1 + ((i >> dropped) & 1)) >> 1)) >> dropped << dropped
+
+
+def round_elements(x: Any, grid: Any, shift: Any, random: Any) -> Any:
+    """`x` on the grid times 2**shift: to nearest, or by `random`, a whole number below 2**24."""
+    size = magnitude(x)
+    p, bias, infinity = layout(size)
+    field = xp.maximum(size >> p, 1)
+    base = (field - 1) << p
+    top = exponent(size)
+    ulp = xp.where(top >= grid.normal + shift, top - grid.mantissa, grid.smallest + shift)
+    dropped = xp.maximum(ulp - field + p, 0)
+    cut = xp.minimum(dropped, p + 2)  # a shift past the word's width is undefined
+    units = (size - base) >> cut
+    rest = size - base - (units << cut)
+    if random is None:
+        up = 2 * rest + (units & 1) > (1 << cut)
+    else:
+        excess = xp.minimum(dropped - RANDOM_BITS, p + 2)
+        fraction = rest << xp.maximum(0 - excess, 0) >> xp.maximum(excess, 0)
+        up = (fraction + random) >> RANDOM_BITS > 0
+    units = xp.where(up, units + 1, units)
+    one_ulp = xp.minimum(ulp, 2 * bias + 1) << p
+    rounded = xp.where(units == 0, 0, xp.where(dropped > p + 1, one_ulp, base + (units << cut)))
+
+    saturated = xp.minimum(grid.overflow + (shift << p), infinity)
+    overflow = xp.where(grid.overflow < infinity, saturated, grid.overflow)
+    over = (rounded > grid.largest + (shift << p)) | (size == infinity)
+    rounded = xp.where(over, overflow, rounded)
+    sign = xp.where((rounded == 0) & (grid.signed_zero == 0), 0, bits(x) ^ size)
+    return xp.where(size > infinity, x, from_bits(rounded | sign))
+
+
+def tensor_shift(peak: Any, grid: Any) -> Any:
+    """The exponent of a tensor's scale, from the bits of its largest finite magnitude."""
+    shift = xp.maximum(((peak - grid.reach - 1) >> layout(peak)[0]) + 1, -100)
+    return xp.where(grid.reach > 0, shift, 0)
+
+
+def round_blocks(x: Any, grid: Any, shift: Any, random: Any, block: Any, e4m3: Any) -> Any:
+    """`round_elements`, under a scale for each `block` neighbours if that is not 0."""
+    if block == 0:
+        rounded = round_elements(x, grid, shift, random)
+    else:
+        peak = block_max(finite_magnitude(x), block)
+        p, bias, infinity = layout(peak)
+        zero = grid.mantissa * 0
+        if e4m3:
+            wanted = bits(divide(from_bits(peak), from_bits(grid.largest)))
+            least = (shift + bias - 6) << p
+            most = ((shift + bias + 8) << p) + (3 << (p - 2))  # 448
+            scale = from_bits(shorten(xp.minimum(xp.maximum(wanted, least), most), p - 3))
+            reciprocal = divide(from_bits(zero + (bias << p)), scale)
+            rounded = round_elements(x * reciprocal, grid, zero, random) * scale
+        else:
+            shared = xp.minimum(xp.maximum(exponent(peak) - (grid.largest >> p), -127), 127)
+            rounded = round_elements(x, grid, shared, random)
+        rounded = xp.where(magnitude(x) < infinity, rounded, x)
+    return rounded
+
+
+def kahan_add(old: Any, new: Any, buffer: Any, grid: Any) -> Any:
+    """Kahan's buffer with the update added, and the sum that is to be rounded."""
+    pending = round_elements(buffer + (new - old), grid, grid.mantissa * 0, None)
+    return pending, old + pending
+
+
+def kahan_settle(old: Any, rounded: Any, pending: Any, grid: Any) -> Any:
+    """What stays in the buffer."""
+    return round_elements(pending - (rounded - old), grid, grid.mantissa * 0, None)
+
+
+def store_terms(old: Any, new: Any, rounded: Any, pending: Any, buffer: Any, random: Any) -> Any:
+    """Each coordinate's part in STORE_SUMS."""
+    d = new - old
+    unchanged = rounded == old
+    if buffer is not None:
+        frozen = unchanged & (pending == buffer)
+    elif random is not None:
+        frozen = d == 0
+    else:
+        frozen = unchanged
+    return frozen, unchanged, d == 0, (wide(rounded) - wide(old)) * wide(d), wide(d) * wide(d)
+
+
+def rebuild(after: Any, first: Any, second: Any, factors: Any) -> Any:
+    """`reference.weights_before`, rounding for rounding."""
+    step_size, root, eps, decay, grow = factors
+    update = step_size * first
+    if second is not None:
+        update = divide(update, sqrt(second) * root + eps)
+    return after + (update + decay * after) * grow
+
+
+def progress(q: Any, rounded: Any, d: Any) -> Any:
+    """The applied update times the intended one, where that is finite."""
+    product = (wide(rounded) - wide(q)) * wide(d)
+    size = magnitude(product)
+    return xp.where(size < layout(size)[2], product, 0.0)
+
+
+def frozen_at(w: Any, d: Any, length: Any, single: Any) -> Any:
+    """Whether the format with float32's exponent and this mantissa length loses `d`."""
+    p, bias, infinity = layout(length)
+    m = xp.minimum(xp.maximum(length, 1), MANTISSAS)
+    if single:  # its subnormals and its overflow are then the data's own
+        q = from_bits(shorten(bits(w), p - m))
+        rounded = from_bits(shorten(bits(q + d), p - m))
+    else:
+        zero = m * 0
+        largest = zero + (((bias + 128) << p) - 1)
+        grid = Grid(m, bias - 126, bias - 126 - m, largest, zero + infinity, zero, zero)
+        q = round_elements(w, grid, zero, None)
+        rounded = round_elements(q + d, grid, zero, None)
+    return rounded == q
+
+
+def frozen_lengths(w: Any, d: Any, single: Any) -> Any:
+    """Bit m - 1 is set if m1 to m23 lose `d`. `cpu.sweep` shows why three roundings tell."""
+    size = magnitude(w)
+    p, bias, infinity = layout(size)
+    k = xp.maximum(size >> p, bias - 126) - exponent(magnitude(d))
+    k = xp.minimum(xp.maximum(k, 0), MANTISSAS + 3)
+    mask = (2 << k) - 1  # bit m + 3
+    mask = xp.where(frozen_at(w, d, k - 2, single), mask + (2 << k), mask)
+    mask = xp.where(frozen_at(w, d, k - 1, single), mask + (4 << k), mask)
+    mask = xp.where(frozen_at(w, d, k, single), mask + (8 << k), mask) >> 4
+
+    # Just under 2**128, the shortest lengths round w to infinity, which loses any finite update.
+    gap = xp.maximum(((bias + 128) << p) - 1 - size, 0)
+    lengths = xp.minimum(xp.minimum(xp.maximum(-1 - exponent(gap), 0), p - 1), MANTISSAS)
+    infinite = (1 << lengths) - 1
+    q = from_bits((bits(w) ^ size) | infinity)
+    return xp.where(q + d == q, mask | infinite, (mask | infinite) ^ infinite)
