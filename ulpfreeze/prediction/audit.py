@@ -67,23 +67,24 @@ def audit(
         )
     if last.moments or not dense.has_every_step(run):
         result.evidence = "optimizer-state" if last.moments else "weights-only"
-    result.notes = [note for note in run.notes if note not in run.recipe_notes]
+    # What is said of the recipe matters only if it tells why saved state could not be used.
+    unused = run.optimizer is not None and not last.moments
+    result.notes = [note for note in run.notes if unused or note not in run.recipe_notes]
     if fmt == "fp32":
         result.notes.append(_FP32)
-    elif not any(first.dtype != "float32" for first, _ in last.moments.values()):
+    elif not any(held and held[0].dtype != "float32" for held in last.moments.values()):
         result.notes.append(_MASTERS)
     return result
 
 
-def _has_gradient(run: Run, checkpoint: Checkpoint, name: str) -> np.ndarray:
+def _has_gradient(checkpoint: Checkpoint, name: str) -> np.ndarray:
     """Where the optimizer wanted the tensor to move; everywhere, if it left no state."""
     size = checkpoint.weights[name].size
     if name not in checkpoint.moments:
         return np.ones(size, bool)
-    schedule = run.tensor_schedules.get(name, run.schedule)
-    if schedule is not None and schedule.lr == 0:
+    if (moments := checkpoint.moments[name]) is None:
         return np.zeros(size, bool)
-    first, second = checkpoint.moments[name]
+    first, second = moments
     floor = 0 if second is None else _FAINT * (np.sqrt(second.read()) + 1e-8)
     return (np.abs(first.read()) > floor).ravel()
 
@@ -92,7 +93,7 @@ def _with_gradients(chunks: Iterable[Chunk], run: Run) -> Iterator[Chunk]:
     by_step = {checkpoint.step: checkpoint for checkpoint in run.checkpoints}
     for chunk in chunks:
         masks = [
-            np.concatenate([_has_gradient(run, by_step[step], name) for name in chunk.group.names])
+            np.concatenate([_has_gradient(by_step[step], name) for name in chunk.group.names])
             for step in chunk.steps.tolist()
         ]
         yield replace(chunk, has_gradient=np.stack(masks))
@@ -125,7 +126,7 @@ def _lone(run: Run, fmt: str, scope: Scope, options: Options) -> Prediction:
         if w[0] in (0, 1) and (w == w[0]).all():
             cause = measurement.UNDETERMINED
             if name in saved.moments:
-                wanted = _has_gradient(run, saved, name).mean() >= 0.5
+                wanted = _has_gradient(saved, name).mean() >= 0.5
                 cause = measurement.ROUNDED if wanted else measurement.NO_GRADIENT
         tensors[name] = shares(w.size, cause)
     size = sum(tensor.size for tensor in tensors.values())

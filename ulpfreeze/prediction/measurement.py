@@ -63,8 +63,8 @@ class Measurement:
             if broken.any():
                 t, i = np.argwhere(broken)[0]
                 raise InputError(
-                    f"{self.trajectory.where(int(chunk.steps[t]) - back)}: {group.names[i]!r} holds "
-                    "NaN or infinity; use the steps before the run diverged, or exclude the tensor"
+                    f"{self.trajectory.where(int(chunk.steps[t]) - back)}: {group.names[i]!r} "
+                    "holds NaN or infinity; use the steps before the run diverged, or exclude it"
                 )
         unchanged = before == after
         idle = unchanged & (False if chunk.has_gradient is None else ~chunk.has_gradient)

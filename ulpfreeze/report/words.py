@@ -27,7 +27,7 @@ def printable(text: str) -> str:
 def percent(share: float | None) -> str:
     if share is None or not np.isfinite(share):
         return "-"
-    near_end = 0 < share < 0.01 or 0.99 < share < 1
+    near_end = 0 < share < 0.01 or 0.99 < share < 1 - 1e-9
     return f"{min(max(share, 0.001), 0.999):.1%}" if near_end else f"{share:.0%}"
 
 
@@ -92,7 +92,7 @@ def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
 
     share = percent(at_end(result))
     if result.sampling_error is not None:
-        share += f" (±{at_end(result, result.sampling_error):.1%} from sampling)"
+        share += f" (±{max(at_end(result, result.sampling_error), 0.001):.1%} from sampling)"
     sentences = [f"At the end, {share} of the weights lose their update at each step."]
     if (
         result.idle_share is not None

@@ -55,6 +55,8 @@ class Checkpoint:
     weights: dict[str, Stored]  # wrapper prefixes removed; tied tensors once
     last_step: dict[str, LastStep] = field(default_factory=dict)  # established matches only
     left_out: dict[str, str] = field(default_factory=dict)  # name -> "buffer", "tied to X", ...
+    # The first and second moments, whatever the rate was; None for a tensor that is at rest.
+    moments: dict[str, tuple[Stored, Stored | None] | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -68,3 +70,4 @@ class Run:
     betas: tuple[float, float] | None = None
     weight_decay: dict[str, float] = field(default_factory=dict)  # decoupled, by tensor
     notes: list[str] = field(default_factory=list)  # for the user: what was passed over, and why
+    recipe_notes: list[str] = field(default_factory=list)  # those of them on rates and state

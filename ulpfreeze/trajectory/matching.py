@@ -8,6 +8,7 @@ run has several checkpoints, the way the tensors moved fills gaps and can refute
 from __future__ import annotations
 
 import itertools
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,6 +42,7 @@ class Match:
     untrained: set[str] = field(default_factory=set)  # tensors that no live slot can be
     buffers: set[str] = field(default_factory=set)
     remedy: str = ""
+    assumed: list[str] = field(default_factory=list)  # untrained because their layers are
 
 
 def slots_of(saves: list[Saved]) -> list[Slot]:
@@ -181,8 +183,36 @@ def _by_order(
         fit = fit if narrower is None else narrower
     if fit is None:
         return None
+    assumed = []
+    if (fit[live].sum(axis=1) > 1).any():
+        resting = _in_frozen_layers(names, fit[live].any(axis=0), last, run)
+        narrower = solve(fit & ~(live[:, None] & resting)) if resting.any() else None
+        if narrower is not None and (narrower[live].sum(axis=1) == 1).all():
+            fit, assumed = narrower, [names[i] for i in np.flatnonzero(resting)]
     settled = {s: names[row.argmax()] for s, row in zip(slots, fit, strict=True) if row.sum() == 1}
-    return Match(settled, {names[i] for i in np.flatnonzero(~fit[live].any(axis=0))})
+    untrained = {names[i] for i in np.flatnonzero(~fit[live].any(axis=0))}
+    return Match(settled, untrained, assumed=assumed)
+
+
+def _in_frozen_layers(
+    names: list[str], candidate: np.ndarray, last: Saved, run: list[Saved]
+) -> np.ndarray:
+    """Short-format vectors that never changed, in numbered layers with no trained matrix.
+
+    Standing still does not tell those from vectors whose updates are rounded away.
+    """
+    layers = [found[0] if (found := re.match(r".*\.\d+\.", name)) else None for name in names]
+    tensors = [last.tensors.get(name) for name in names]
+    matrices = [i for i, tensor in enumerate(tensors) if tensor and len(tensor.shape) > 1]
+    frozen = {layers[i] for i in matrices} - {layers[i] for i in matrices if candidate[i]} - {None}
+    return np.array(
+        [
+            tensor is not None
+            and bool(possible and layer in frozen and stored_format(tensor))
+            and identical(run[0].tensors.get(name, tensor), tensor)
+            for name, layer, tensor, possible in zip(names, layers, tensors, candidate, strict=True)
+        ]
+    )
 
 
 def _narrow(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
@@ -235,7 +265,7 @@ def _undisputed(ordered: Match | None, pins: dict[Slot, str]) -> Match | None:
     names = {
         s: name for s, name in ordered.names.items() if s not in disputed and name not in taken
     }
-    return Match(names, ordered.untrained - taken)
+    return Match(names, ordered.untrained - taken, assumed=ordered.assumed)
 
 
 def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pins: dict[Slot, str]) -> Match:

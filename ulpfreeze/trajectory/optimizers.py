@@ -6,6 +6,7 @@ import re
 from typing import Any, Literal
 
 from ulpfreeze.trajectory.checkpoint import LastStep, Stored
+from ulpfreeze.trajectory.files.tensor import FLOATS
 from ulpfreeze.trajectory.saved import Group, SavedOptimizer, number, whole
 
 Kind = Literal["adam", "sgd", "other"]
@@ -66,6 +67,14 @@ def decay_of(optimizer: SavedOptimizer, group: Group) -> float | None:
 def shaped_state(state: dict[str, Any]) -> Stored | None:
     """A state tensor that has its parameter's shape."""
     return next((state[name] for name in _SHAPED if isinstance(state.get(name), Stored)), None)
+
+
+def moments(state: dict[str, Any]) -> tuple[Stored, Stored | None] | None:
+    """The running mean of the gradient, and that of its square where there is one."""
+    first, second = state.get("exp_avg", state.get("momentum_buffer")), state.get("exp_avg_sq")
+    if not isinstance(first, Stored) or first.dtype not in FLOATS:
+        return None
+    return first, second if isinstance(second, Stored) and second.shape == first.shape else None
 
 
 def last_step(

@@ -11,7 +11,7 @@ from ulpfreeze.trajectory.files.tensor import identical
 from ulpfreeze.trajectory.group_rates import FLAGS, GroupId, group_rates
 from ulpfreeze.trajectory.matching import Match, match
 from ulpfreeze.trajectory.rates import Rates
-from ulpfreeze.trajectory.saved import Saved, some, whole
+from ulpfreeze.trajectory.saved import Saved, number, some, whole
 from ulpfreeze.trajectory.schedule import Schedule
 from ulpfreeze.trajectory.scope import TIED
 
@@ -96,6 +96,7 @@ def _leave_out_untrained(run: Run, saves: list[Saved], matches: list[Match]) -> 
             reasons[name] = "not trained"
     if reasons.keys() >= run.checkpoints[-1].weights.keys():
         return
+    reasons |= {n: "not trained, going by its layer" for n in matches[-1].assumed if n in reasons}
     sizes = {name: weight.size for name, weight in run.checkpoints[-1].weights.items()}
     share = sum(sizes.get(name, 0) for name in reasons) / max(1, sum(sizes.values()))
     if share > 0.1:
@@ -137,6 +138,10 @@ def _add_last_steps(
             continue
         optimizer = saved.optimizers[slot.optimizer]
         group, own = optimizer.groups[slot.group], rates.get((slot.optimizer, slot.group), Rates())
+        moments = optimizers.moments(optimizer.state.get(slot.key, {}))
+        if moments and moments[0].shape == weight.shape:
+            resting = _rests(saved, earlier, slot.optimizer, slot.group, slot.key)
+            checkpoint.moments[name] = None if resting else moments
         if own.schedule is not None and own.schedule != run.schedule:
             run.tensor_schedules[name] = own.schedule
         if decay := optimizers.decay_of(optimizer, group):
@@ -164,6 +169,20 @@ def _add_last_steps(
                     run.notes.append("The optimizer's state is bf16: updates are good to about 1%.")
         if cause:
             gaps.add(cause, checkpoint, name)
+
+
+def _rests(saved: Saved, earlier: Saved | None, index: int, place: int, key: str) -> bool:
+    """Whether the tensor is held still on purpose: its rate alone is 0, or it takes no steps."""
+    optimizer = saved.optimizers[index]
+    rates = [number(group.options.get("lr")) for group in optimizer.groups]
+    if rates[place] == 0 and any(rates):
+        return True
+    if earlier is None or index >= len(earlier.optimizers):
+        return False
+    now, then = (
+        whole(o.state.get(key, {}).get("step")) for o in (optimizer, earlier.optimizers[index])
+    )
+    return now is not None and now == then
 
 
 def _stepped(saved: Saved, earlier: Saved | None, index: int, key: str, most: int | None) -> bool:

@@ -42,7 +42,9 @@ def open_run(
     if unread := [name for name, why in left_out.items() if why == "not a plain tensor"]:
         notes.append(f"Sparse, quantized or sharded tensors are left out: {some(unread)}.")
     notes += [note for saved in saves for note in saved.notes]
+    on_files = len(notes)
     add_recipe(run, saves, schedule)
+    run.recipe_notes = run.notes[on_files:]
     run.notes = list(dict.fromkeys(run.notes))
     return run
 

@@ -68,8 +68,9 @@ def muladd(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, fused where the processor can."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        product = builder.fmul(args[0], args[1], flags=("contract",))
-        return builder.fadd(product, args[2], flags=("contract",))
+        real = args[0].type
+        kind = ir.FunctionType(real, [real] * 3)
+        return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [real], kind), args)
 
     return a(a, a, a), emit
 
