@@ -1,0 +1,75 @@
+"""What `record` adds to a training step."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ulpfreeze
+from ulpfreeze.demo.run import Training
+from validation.speed.files import gpt2
+
+
+def _overhead(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    step: Callable[[int], None],
+    steps: int,
+) -> dict[str, float]:
+    """Times the recorder's hooks within the run, between hooks of our own, so that a step's noise
+    does not drown them. The mean includes the counting, which is done in batches."""
+    marks: list[float] = []
+
+    def mark(*_: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        marks.append(time.perf_counter())
+
+    def add_marks() -> list[Any]:
+        return [optimizer.register_step_pre_hook(mark), optimizer.register_step_post_hook(mark)]
+
+    with tempfile.TemporaryDirectory() as folder:
+        handles = add_marks()
+        with ulpfreeze.record(model, optimizer, path=Path(folder, "trace")) as recording:
+            handles += add_marks()
+            step(1)
+            recording.latest()  # loads the kernels
+            marks.clear()
+            start = time.perf_counter()
+            for number in range(2, steps + 2):
+                step(number)
+            mark()
+            recording.latest()
+            mark()
+    for handle in handles:
+        handle.remove()
+    added = sum(marks[1::2]) - sum(marks[::2])
+    plain = marks[-1] - start - added
+    return {
+        "step_ms": 1e3 * plain / steps,
+        "record_ms": 1e3 * added / steps,
+        "share": added / plain,
+    }
+
+
+def on_the_demo(steps: int) -> dict[str, float]:
+    training = Training(steps + 1, seed=0)
+    return _overhead(training.model, training.optimizer, training.step, steps)
+
+
+def on_gpt2(steps: int, tokens: int, device: str, **options: int) -> dict[str, float]:
+    model = gpt2(**options).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def step(_: int) -> None:
+        batch = torch.randint(100, (max(1, tokens // 1024), min(tokens, 1024)), device=device)
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return {"tokens": tokens, **_overhead(model, optimizer, step, steps)}

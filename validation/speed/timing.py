@@ -1,0 +1,42 @@
+"""Timing things side by side, and the plain read that they are held against."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+
+THREADS = numba.config.NUMBA_NUM_THREADS
+_POOL = ThreadPoolExecutor(THREADS)
+
+
+def medians(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Seconds for each, taken in turns so that all meet the same machine. A first round warms up."""
+    seconds: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(repeats + 1):
+        for name, call in work.items():
+            start = time.perf_counter()
+            call()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: float(np.median(times[1:])) for name, times in seconds.items()}
+
+
+@numba.njit(nogil=True)
+def _xor(words: Any) -> int:
+    total = np.int32(0)
+    for i in range(len(words)):
+        total = np.int32(total ^ words[i])
+    return int(total)
+
+
+def read(array: np.ndarray) -> None:
+    """Touch every byte once, on as many threads as the kernels have."""
+    first, *rest = np.array_split(array.reshape(-1).view(np.int32), THREADS)
+    others = [_POOL.submit(_xor, part) for part in rest]
+    _xor(first)
+    for other in others:
+        other.result()

@@ -1,0 +1,22 @@
+"""Whether following the advice closes the small GPT's loss gap, with every tensor stored short."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from validation.context import Context
+from validation.recipes import SMALL_GPT
+from validation.studies._advised import try_advice
+
+# The first seed also tries fixes that were not recommended, and a second format.
+FIRST = {"bf16": ("kahan", "fp32-tensors", "master", "mantissa"), "e5m2": ()}
+
+
+def run(context: Context) -> None:
+    base, seeds = context.pick(smoke=(SMALL_GPT.shortened(10), [0]), cpu=(SMALL_GPT, [0, 1, 2]))
+    text, summary = context.text(), {}
+    for seed in seeds:
+        recipe = replace(base, seed=seed, data_seed=seed)
+        formats = FIRST if seed == seeds[0] else {"bf16": ()}
+        summary |= try_advice(context, f"seed={seed}", recipe, text, formats)
+    context.summarize(summary)

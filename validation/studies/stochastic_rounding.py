@@ -1,0 +1,50 @@
+"""The small GPT in e5m2: the loss that stochastic rounding wins back, and its predicted shares."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ulpfreeze
+from validation.context import Context, Result, rmse
+from validation.data import Text
+from validation.loop import train
+from validation.recipes import SMALL_GPT, Recipe
+from validation.studies._advised import gap_closed
+
+FORMAT = "e5m2"
+
+
+def run(context: Context) -> None:
+    base, seeds = context.pick(smoke=(SMALL_GPT.shortened(10), [0]), cpu=(SMALL_GPT, [0, 1, 2]))
+    text, summary = context.text(), {}
+    for seed in seeds:
+        name, recipe = f"seed={seed}", replace(base, seed=seed, data_seed=seed)
+        compute = partial(_predict, recipe, text, context.device)
+        fp32 = context.run(f"{name}-fp32", compute, config=recipe, data=text)
+        stored = replace(recipe, storage=FORMAT)
+        nearest = context.train(f"{name}-nearest", stored, text)
+        drawn = context.train(
+            f"{name}-stochastic",
+            replace(stored, rounding="stochastic"),
+            text,
+            lambda run: _unchanged(run.low_precision.measured()),
+        )
+        summary[name] = {
+            "val_loss": [run["final"]["val_loss"] for run in (fp32, nearest, drawn)],
+            "gap_closed": gap_closed(fp32, nearest, drawn),
+            "unchanged_rmse": rmse(fp32["unchanged_share"], drawn["unchanged_share"]),
+        }
+    context.summarize(summary)
+
+
+def _predict(recipe: Recipe, text: Text, device: str) -> Result:
+    # Another seed than the real run's, whose random bits the prediction must not know.
+    options = {"formats": [FORMAT], "rounding": "stochastic", "seed": recipe.seed + 1000}
+    run = train(recipe, text, device=device, record=options)
+    return run.summary() | _unchanged(ulpfreeze.predict(run.recording)[FORMAT])
+
+
+def _unchanged(result: Any) -> Result:
+    return {"unchanged_share": result.unchanged_share.round(4)}
