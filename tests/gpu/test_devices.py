@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.gpu.cases import assert_same_bits, trajectory
+from tests.gpu.cases import assert_same_bits, corners, trajectory
 from ulpfreeze import InputError, predict
 from ulpfreeze.formats import Format, get_format, get_formats
 from ulpfreeze.kernels import device, reference, tensors
@@ -105,6 +105,21 @@ def test_float32_needs_no_float64_until_the_sums(monkeypatch):
     monkeypatch.setattr(device, "sums_device", lambda _: None)
     with pytest.raises(InputError, match="no float64"):
         CPU.count(Updates(w[:-1].astype(float), w[1:].astype(float), updates.segments), [fmt])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["bf16", "mxfp8"])
+def test_rounding_is_exact_where_subnormals_are_flushed(name):
+    fmt = get_format(name)
+    x = corners(fmt, np.float32)  # too small for torch to start threads, which would keep flushing
+    out, want = torch.empty(x.shape), reference.round_to(x, fmt)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush subnormals")
+    try:
+        plain.store(torch.from_numpy(x), out, None, None, fmt, None)
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(out, want)
 
 
 def test_device_memory_does_not_grow_with_the_input(monkeypatch):
