@@ -35,7 +35,7 @@ class Runs:
     @classmethod
     def of(cls, group: Group, model_size: int) -> Runs:
         spans = group.spans
-        fraction = max(1 / 256, (1 << 14) / model_size)
+        fraction = max(1 / 1024, (1 << 14) / model_size)
         runs = np.maximum(np.ceil(spans.length * fraction / _RUN).astype(np.int64), 2)
         whole = (runs * _RUN >= spans.length) | (model_size <= EXACT_UP_TO) | group.sampled
         runs[whole] = 1

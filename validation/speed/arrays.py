@@ -62,6 +62,7 @@ def other_shapes(size: int, repeats: int) -> dict[str, Any]:
     """The same amount of work cut otherwise, and ten times the steps."""
     found = {}
     for name, steps, width in (
+        ("a power of two", 1, 1 << size.bit_length()),
         ("4 steps", 4, size // 16),
         ("40 steps", 40, size // 16),
         ("few coordinates", size // 512, 64),

@@ -15,7 +15,7 @@ _POOL = ThreadPoolExecutor(THREADS)
 
 
 def medians(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """Seconds for each, taken in turns so that all meet the same machine. A first round warms up."""
+    """Seconds for each, taken in turns so that all meet the same machine. One round warms up."""
     seconds: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(repeats + 1):
         for name, call in work.items():

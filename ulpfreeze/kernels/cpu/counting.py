@@ -10,16 +10,15 @@ import numpy as np
 
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.cpu import tasks as tk
+from ulpfreeze.kernels.cpu.fast_tile import fast_tile
 from ulpfreeze.kernels.cpu.grid import grid_at, grid_of, nearest
 from ulpfreeze.kernels.cpu.intrinsics import (
     accumulate,
-    binade,
     bits,
     cast,
     from_bits,
     inline,
     kernel,
-    muladd,
     pointer,
 )
 from ulpfreeze.kernels.cpu.replaying import replay
@@ -79,30 +78,6 @@ def _grids(formats: tuple[Format, ...], dtype: np.dtype) -> np.ndarray:
     return np.array(rows)
 
 
-@inline
-def _round_fast(x: Any, magic: Any, floor: Any) -> Any:
-    """Adding a number whose last bit is worth one ULP, and taking it away, rounds ties to even."""
-    power = from_bits(max(bits(binade(x)), bits(floor)))
-    return muladd(power, -magic, muladd(power, magic, x))
-
-
-@inline
-def _fast_tile(w0: Any, w1: Any, n: int, magic: Any, floor: Any) -> Any:
-    """Sums in the data's own precision. The compiler drops those that a caller does not use."""
-    intended = applied = cast(0, magic)
-    idle = frozen = top = bits(intended)
-    for i in range(n):
-        d = w1[i] - w0[i]
-        q = _round_fast(w0[i], magic, floor)
-        moved = _round_fast(q + d, magic, floor) - q
-        frozen = cast(frozen + (moved == 0), frozen)
-        applied = accumulate(applied, moved, d)
-        idle = cast(idle + (d == 0), idle)
-        intended = accumulate(intended, d, d)
-        top = max(top, bits(abs(w1[i])))
-    return frozen, np.float64(applied), idle, np.float64(intended), np.float64(from_bits(top))
-
-
 @kernel
 def _exact_tile(w0: Any, w1: Any, n: int, grid: Any) -> tuple[int, float, float]:
     """For what the fast path cannot take: overflow, tiny updates, unusual formats."""
@@ -141,7 +116,7 @@ def _count(
     out: Any,
 ) -> None:
     like, size, results = factors[0], factors.itemsize, np.int64(out.ctypes.data)
-    rebuilt, masks = pointer(scratch, like), pointer(scratch + tk.SCRATCH, np.int32(0))
+    rebuilt, masks = pointer(scratch, like), scratch + tk.SCRATCH
     for k in range(len(tasks)):
         for t in range(tasks[k, tk.FIRST_STEP], tasks[k, tk.END_STEP]):
             row = t * out.strides[0] + tasks[k, tk.SLOT] * out.strides[1]
@@ -158,21 +133,25 @@ def _count(
 
                 # The first format shares the loop that reads memory; the rest find it in cache.
                 magic, floor = cast(grids[0, MAGIC], like), cast(grids[0, FLOOR], like)
-                frozen, applied, idle, intended, largest = _fast_tile(w0, w1, n, magic, floor)
+                frozen, applied = 0, 0.0
+                if asked:
+                    frozen, applied, idle, intended, largest = fast_tile(w0, w1, n, magic, floor)
+                else:
+                    _, _, idle, intended, largest = fast_tile(w0, w1, n, magic, floor)
                 bound = largest + np.sqrt(intended)  # on both rows; NaN fails every test below
                 if idle < n and not 2.0**-80 < intended < 2.0**100:
                     bound = np.inf
                     intended = _exact_tile(w0, w1, n, grid_at(grids, 0))[2]
                 sums[IDLE] += idle
                 sums[INTENDED] += intended
-                sums[LARGEST] = from_bits(max(bits(sums[LARGEST]), bits(largest)))
+                sums[LARGEST] = from_bits(max(bits(sums[LARGEST]), bits(np.float64(largest))))
                 for f in range(asked):
                     column = FORMATS_AT + 2 * f
                     if not bound < grids[f, SAFE]:
                         frozen, applied, _ = _exact_tile(w0, w1, n, grid_at(grids, f))
                     elif f:
                         magic, floor = cast(grids[f, MAGIC], like), cast(grids[f, FLOOR], like)
-                        frozen, applied, _, _, _ = _fast_tile(w0, w1, n, magic, floor)
+                        frozen, applied, _, _, _ = fast_tile(w0, w1, n, magic, floor)
                     sums[column] += frozen
                     sums[column + 1] += applied
                 if not sweep:

@@ -63,24 +63,28 @@ def binade(_: Any, x: Any) -> Any:
     return _unary(x, x, emit)
 
 
-@intrinsic
-def muladd(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, fused where the processor can."""
-
+def _fused(*flags: str) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         real = args[0].type
         kind = ir.FunctionType(real, [real] * 3)
-        return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [real], kind), args)
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [real], kind)
+        return builder.call(function, args, fastmath=flags)
 
-    return a(a, a, a), emit
+    return emit
 
 
 @intrinsic
-def accumulate(_: Any, total: Any, a: Any, b: Any) -> Any:
+def muladd(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, fused where the processor can."""
+    return c(c, c, c), _fused()
+
+
+@intrinsic
+def _muladd_any_order(_: Any, a: Any, b: Any, c: Any) -> Any:
+    return c(c, c, c), _fused("reassoc")
+
+
+@inline
+def accumulate(total: Any, a: Any, b: Any) -> Any:
     """`total + a * b` in any order, so that a sum vectorizes while the rounding stays strict."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        product = builder.fmul(args[1], args[2], flags=("contract",))
-        return builder.fadd(args[0], product, flags=("contract", "reassoc"))
-
-    return total(total, total, total), emit
+    return _muladd_any_order(a, b, total)

@@ -63,23 +63,27 @@ def split_steps(tasks: np.ndarray) -> np.ndarray:
 
 
 def run(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object, cost: int) -> None:
-    """Call `kernel(share, scratch, *arguments)` on equal shares of the tasks.
+    """Call `kernel(share, scratch, *arguments)` on shares of the tasks.
 
     `cost` is a coordinate's, against a plain count.
     """
-
-    def work(share: np.ndarray) -> None:
-        with_scratch(kernel, share, *arguments)
-
-    load = np.cumsum(tasks[:, LENGTH] * (tasks[:, END_STEP] - tasks[:, FIRST_STEP]))
-    threads = min(config.NUMBA_NUM_THREADS, len(tasks), load[-1] * cost // _WORTH_A_THREAD)
+    load = np.cumsum(tasks[:, LENGTH] * (tasks[:, END_STEP] - tasks[:, FIRST_STEP])) * cost
+    threads = min(config.NUMBA_NUM_THREADS, len(tasks), load[-1] // _WORTH_A_THREAD)
     if threads < 2:
-        work(tasks)
+        with_scratch(kernel, tasks, *arguments)
         return
-    shares = np.split(tasks, np.searchsorted(load, load[-1] * np.arange(1, threads) / threads) + 1)
-    others = [_pool(os.getpid()).submit(work, share) for share in shares[1:]]
+    # More shares than threads, so that a core that is held up leaves its part to the others.
+    count = threads * max(1, min(16, load[-1] // (8 * _WORTH_A_THREAD * threads)))
+    edges = np.searchsorted(load, load[-1] * np.arange(1, count) / count) + 1
+    shares = iter(np.split(tasks, edges))
+
+    def work() -> None:
+        for share in shares:
+            with_scratch(kernel, share, *arguments)
+
+    others = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:
-        work(shares[0])
+        work()
     finally:  # the kernels hold bare addresses, so the arrays must outlive them
         for other in others:
             other.result()
