@@ -20,9 +20,13 @@ _IDLE = STORE_SUMS.index("idle")
 
 
 class History:
-    """A table of (steps, tensors, STORE_SUMS). A tensor that joined late has NaN before then."""
+    """A table of (steps, tensors, STORE_SUMS). A tensor that joined late has NaN before then.
 
-    def __init__(self, table: torch.Tensor | None = None) -> None:
+    `missed` counts the steps before the table's first, which a checkpoint did not keep.
+    """
+
+    def __init__(self, table: torch.Tensor | None = None, missed: int = 0) -> None:
+        self.missed = missed
         self._pages = [] if table is None or not len(table) else [table.cpu()]
         self._recent: list[torch.Tensor] = []
         self._copied: torch.cuda.Event | None = None
@@ -30,11 +34,16 @@ class History:
         self._ever_active: np.ndarray = np.zeros(0, bool)
         self._looked_at = 0
 
+    @property
+    def steps(self) -> int:
+        """How many the run has taken."""
+        return self.missed + self._length
+
+    def __reduce__(self) -> tuple[type, tuple[torch.Tensor, int]]:
+        return History, (self.table(), self.missed)
+
     def __len__(self) -> int:
         return self._length
-
-    def __reduce__(self) -> tuple[type, tuple[torch.Tensor]]:
-        return History, (self.table(),)
 
     @staticmethod
     def idle(p: torch.Tensor) -> torch.Tensor:
@@ -93,7 +102,7 @@ class History:
         absent = size[:, None] * (np.arange(len(STORE_SUMS)) < _COUNTS)
         table = np.where(np.isnan(table[..., :1]), absent, table)
         sums = dict(zip(STORE_SUMS, np.moveaxis(table, 2, 0), strict=True))
-        steps = np.arange(1, self._length + 1)
+        steps = np.arange(self.missed + 1, self.steps + 1)
         totals = Totals(
             steps, names, size, sums.pop("idle"), sums.pop("intended"), {fmt.name: sums}
         )

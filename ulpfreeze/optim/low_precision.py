@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from ulpfreeze.arrays import dtype_name
+from ulpfreeze.distributed import checkpointing, shards
+from ulpfreeze.distributed.rounding import add_up, round_like, store
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
-from ulpfreeze.kernels import tensors
 from ulpfreeze.kernels.types import Key, check_rounding, check_seed, kahan_format
 from ulpfreeze.optim import widening
 from ulpfreeze.optim.history import History
@@ -21,7 +23,12 @@ from ulpfreeze.trajectory.stream import as_patterns, matches
 
 STATE_KEY = "low_precision"
 STATE_VERSION = 1
+_PER_PARAMETER = _NOTE, _KAHAN, _MASTER = STATE_KEY, f"{STATE_KEY}_kahan", f"{STATE_KEY}_master"
 _FP32, _FP64 = get_format("fp32"), get_format("e11m52")
+_ALONE = (
+    "ulpfreeze: this state has nothing of LowPrecision's, so its buffers and step count are not "
+    "restored. If it is a flattened state of LowPrecision's, call get_state_dict before loading it."
+)
 
 
 class LowPrecision(Wrapper):
@@ -34,6 +41,8 @@ class LowPrecision(Wrapper):
     keep_fp32: glob patterns of tensors that keep full precision.
     master_from: the step from which all of them do.
     model: gives the tensors their names, if the optimizer was not given named parameters.
+
+    Under DDP and FSDP2, give every rank the same arguments.
     """
 
     def __init__(
@@ -53,12 +62,14 @@ class LowPrecision(Wrapper):
         self.format, self.rounding, self._seed = get_format(format), rounding, check_seed(seed)
         self._patterns, self._master_from = as_patterns(keep_fp32), master_from
         super().__init__(optimizer)
+        if model is not None and any(map(shards.split_axes, self._parameters())):
+            shards.reshard(model)
         named = model.named_parameters() if model is not None else ()
         self._names = {p: name for name, p in named}
         self._kept: set[torch.Tensor] = set()
         self._kahan: dict[torch.Tensor, torch.Tensor] = {}
         self._masters: dict[torch.Tensor, torch.Tensor] = {}
-        self._history = History()
+        self._history, self._attached = History(), False
         self._adopt(self.param_groups, every_pattern=True)
         self._on_grid = False  # weights may yet be loaded into the model
         if hasattr(optimizer, "set_grid"):
@@ -76,26 +87,41 @@ class LowPrecision(Wrapper):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         parameters = self._parameters()
+        self._detach()
+        if checkpointing.is_caller():
+            return self._make_state(parameters)
         if not self._on_grid:
             self._snap(parameters)
             self._on_grid = True
         if not any(map(widening.is_short, parameters)):
-            old = [p.detach().clone(memory_format=torch.contiguous_format) for p in parameters]
+            with torch.no_grad():
+                flat = torch.contiguous_format
+                old = [shards.local(p).detach().clone(memory_format=flat) for p in parameters]
             loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
             with torch.no_grad():
-                sums = [self._store(i, p, old[i], p.detach()) for i, p in enumerate(parameters)]
+                sums = [self._store(i, p, old[i], p) for i, p in enumerate(parameters)]
         else:
             self._check_native()
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             with torch.no_grad(), widening.OneAtATime(self.optimizer) as stepper:
                 sums = [self._step_native(stepper, i, p) for i, p in enumerate(parameters)]
-        self._history.add(sums)
+        self._history.add(add_up(parameters, sums))
         return loss
+
+    @torch.no_grad()
+    def _make_state(self, parameters: list[torch.Tensor]) -> None:
+        if not any(map(widening.is_short, parameters)):
+            self.optimizer.step()
+            return
+        with widening.OneAtATime(self.optimizer) as stepper:
+            for p in parameters:
+                if p.grad is not None:
+                    stepper.step(p, widening.widen(p).contiguous().clone())
 
     def _step_native(self, stepper: widening.OneAtATime, index: int, p: torch.Tensor) -> Any:
         if p.grad is None:
-            return self._history.idle(p)
+            return self._history.idle(shards.local(p))
         old = self._masters[p] if p in self._masters else widening.widen(p).contiguous()
         new = old.clone()
         stepper.step(p, new)
@@ -104,19 +130,20 @@ class LowPrecision(Wrapper):
         return self._store(index, p, old, new)
 
     def _store(self, index: int, p: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> Any:
-        new = new.contiguous()
+        old, new = shards.local(old), shards.local(new).detach().contiguous()
         if self._is_kept(p):
             self._kahan.pop(p, None)
-            sums = tensors.store(old, new, _FP64 if new.dtype == torch.float64 else _FP32)
+            sums = store(p, old, new, _FP64 if new.dtype == torch.float64 else _FP32)
         elif self.rounding == "kahan":
-            buffer = self._kahan[p].to(new) if p in self._kahan else torch.zeros_like(new)
-            sums = tensors.store(old, new, self.format, buffer=buffer)
-            self._kahan[p] = buffer.to(self._buffer_dtype(new.dtype))
+            held = self._kahan.get(p)
+            buffer = torch.zeros_like(new) if held is None else shards.local(held).to(new)
+            sums = store(p, old, new, self.format, buffer=buffer)
+            self._kahan[p] = shards.like(p, buffer.to(self._buffer_dtype(new.dtype)))
         else:
-            key = Key(self._seed, len(self._history) + 1, index)
-            sums = tensors.store(old, new, self.format, key if self.rounding != "nearest" else None)
-        if new.data_ptr() != p.data_ptr():
-            p.copy_(new)
+            key = Key(self._seed, self._history.steps + 1, index)
+            sums = store(p, old, new, self.format, key if self.rounding != "nearest" else None)
+        if new.data_ptr() != (own := shards.local(p)).data_ptr():
+            own.copy_(new)
         return sums
 
     def _buffer_dtype(self, wide: torch.dtype) -> torch.dtype:
@@ -125,11 +152,11 @@ class LowPrecision(Wrapper):
         )
 
     def _is_kept(self, p: torch.Tensor) -> bool:
-        late = self._master_from is not None and len(self._history) + 1 >= self._master_from
+        late = self._master_from is not None and self._history.steps + 1 >= self._master_from
         return late or p in self._kept
 
     def _round(self, p: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        return values if self._is_kept(p) else tensors.round_tensor(values, self.format)
+        return values if self._is_kept(p) else round_like(p, values, self.format)
 
     @torch.no_grad()
     def _snap(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -161,6 +188,7 @@ class LowPrecision(Wrapper):
                 remedy = "pass model= to name them" if unnamed else "check it against their names"
                 raise InputError(f"keep_fp32 pattern {pattern!r} matches no tensor: {remedy}")
         for p in parameters:
+            shards.check_layout(p, self._names[p])
             if not p.is_floating_point():
                 raise InputError(f"{self._names[p]!r} is {dtype_name(p)}: pass real float weights")
             if matches(self._names[p], self._patterns):
@@ -181,14 +209,23 @@ class LowPrecision(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's state, with this one's under `low_precision`."""
+        self._detach()
         parameters = self._parameters()
-        own = {
+        settings = {
             "version": STATE_VERSION,
             "format": self.format.name,
             "rounding": self.rounding,
             "seed": str(self._seed),  # not every store takes 64-bit integers
+        }
+        if checkpointing.is_caller():
+            self._attached = True
+            extras = {p: self._extras(p, settings) for p in parameters if p.requires_grad}
+            return checkpointing.attach(self, super().state_dict(), extras)
+        own = {
+            **settings,
             "shapes": [list(p.shape) for p in parameters],
             "history": self._history.table(),
+            "missed": self._history.missed,
             "kahan": {i: self._kahan[p] for i, p in enumerate(parameters) if p in self._kahan},
             "masters": {
                 i: self._masters[p] for i, p in enumerate(parameters) if p in self._masters
@@ -196,12 +233,47 @@ class LowPrecision(Wrapper):
         }
         return {**super().state_dict(), STATE_KEY: own}
 
+    def _extras(self, p: torch.Tensor, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """What `p` has or may come to have, for torch.distributed.checkpoint."""
+        note = {**settings, "missed": self._history.steps, "mastered": p in self._masters}
+        extras = {_NOTE: checkpointing.write_note(note, p.device)}
+        if self.rounding == "kahan" and p not in self._kept:
+            dtype = self._buffer_dtype(torch.promote_types(p.dtype, torch.float32))
+            held, flat = self._kahan.get(p), torch.contiguous_format
+            zeros = held is None
+            extras[_KAHAN] = torch.zeros_like(p, dtype=dtype, memory_format=flat) if zeros else held
+        if widening.is_short(p) and (p in self._kept or self._master_from is not None):
+            held = self._masters.get(p)
+            extras[_MASTER] = widening.widen(p).contiguous() if held is None else held
+        return extras
+
+    def _from_extras(self, extras: dict[Any, dict[str, Any]]) -> dict[str, Any]:
+        own: dict[str, Any] = {"shapes": [], "history": None, "kahan": {}, "masters": {}}
+        for i, p in enumerate(self._parameters()):
+            extra = extras.get(p, {})
+            own["shapes"].append(list(extra.get(_KAHAN, extra.get(_MASTER, p)).shape))
+            own |= checkpointing.read_note(extra[_NOTE]) if extra else {"mastered": False}
+            if _KAHAN in extra:
+                own["kahan"][i] = extra[_KAHAN]
+            if own["mastered"] and _MASTER in extra:
+                own["masters"][i] = extra[_MASTER]
+        return own
+
+    def _detach(self) -> None:
+        if self._attached:
+            checkpointing.forget(self, _PER_PARAMETER)
+            self._attached = False
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state, or a plain optimizer's. Nothing changes if it does not fit."""
         parameters, own = self._parameters(), state_dict.get(STATE_KEY)
         inner = {key: value for key, value in state_dict.items() if key != STATE_KEY}
         widening.check_fits(self.optimizer, inner)
+        inner, extras = checkpointing.detach(self, inner, _PER_PARAMETER)
+        own = self._from_extras(extras) if extras else own
         if own is None:
+            if checkpointing.is_caller():
+                warnings.warn(_ALONE, RuntimeWarning, stacklevel=2)
             widening.load_state(self.optimizer, inner)
             self._on_grid = False
             return
@@ -210,7 +282,7 @@ class LowPrecision(Wrapper):
             {parameters[i]: value.to(parameters[i].device, copy=True) for i, value in held.items()}
             for held in (own["kahan"], own["masters"])
         )
-        seed, history = int(own["seed"]), History(own["history"])
+        seed, history = int(own["seed"]), History(own["history"], own.get("missed", 0))
         widening.load_state(self.optimizer, inner)
         self._kahan, self._masters, self._seed, self._history = kahan, masters, seed, history
         self._on_grid = True

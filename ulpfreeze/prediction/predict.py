@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ulpfreeze.distributed.job import Released, current
 from ulpfreeze.errors import InputError
 from ulpfreeze.prediction.measurement import Measurement
 from ulpfreeze.prediction.options import Options
@@ -48,6 +49,7 @@ def predict(
     budget: extra bytes, or a size such as "200MB", for the advice to spend on fp32 tensors.
     """
     recording = source if is_recording(source) else None
+    job = current.get()
     usual = recording._options if recording else Options.of("bf16")
     options = Options.of(
         usual.formats if formats is None else formats,
@@ -55,7 +57,7 @@ def predict(
         usual.rounding if rounding is None else rounding,
         threshold,
         usual.seed if seed is None else seed,
-        device,
+        job.device(device) if job else device,
         budget,
     )
     scope = Scope.of(include, exclude)
@@ -63,10 +65,12 @@ def predict(
         raise InputError(f"schedule is a {type(schedule).__name__}: pass an ulpfreeze.Schedule")
     if recording:
         return recording._result(options, scope)
-    paths = as_paths(source)
+    paths, replay = as_paths(source), None
     if paths is None:
         trajectory = dense.from_memory(source, scope)
     elif trace := find_trace(paths):
+        if job and job.rank:  # a trace is small, and its steps come in one piece
+            raise Released
         with open(trace, "rb", buffering=0) as file:
             return replay_trace(Trace(file, str(trace)), scope, options)
     else:
@@ -74,9 +78,15 @@ def predict(
         if not dense.has_every_step(run) or checkpoint_format(run.checkpoints[-1]):
             from ulpfreeze.prediction.checkpoints import from_checkpoints
 
+            if job and job.rank:
+                raise Released
             return from_checkpoints(run, options, scope, betas=betas, weight_decay=weight_decay)
         trajectory, schedule = dense.from_run(run, scope), run.schedule
-    prediction = Replay.of(trajectory, options).result(options)
+        if job:
+            from ulpfreeze.distributed.dividing import replay_run
+
+            replay = replay_run(job, run, trajectory, options)
+    prediction = (replay or Replay.of(trajectory, options)).result(options)
     if schedule is not None:
         prediction.lr = schedule.rates(next(iter(prediction.values())).steps)
     return prediction

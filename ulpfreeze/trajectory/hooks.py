@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ulpfreeze.distributed import checkpointing
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim.wrapper import outermost
 
@@ -57,6 +58,9 @@ class StepHooks:
             handle.remove()
 
     def _enter(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if checkpointing.is_caller():
+            self._depth = 0
+            return
         # A subclass that calls super().step() enters twice; a step that raised never left.
         self._depth = _open_steps(optimizer) if self._depth else 1
         if self._depth == 1:

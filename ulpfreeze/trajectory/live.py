@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from ulpfreeze.arrays import dtype_name
+from ulpfreeze.distributed.shards import local
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
 from ulpfreeze.optim.low_precision import LowPrecision
-from ulpfreeze.trajectory.sample import BLOCK, Frame, Sample
+from ulpfreeze.trajectory.sample import BLOCK, Frame
 from ulpfreeze.trajectory.scope import TIED
+from ulpfreeze.trajectory.trace import Header
 
 _MEASURE_EVERY = 64  # steps between readings of a whole tensor, for its scale
 
@@ -68,26 +70,32 @@ def storage_of(optimizer: Any, parameters: Sequence[torch.Tensor]) -> tuple[str,
 
 
 class Gatherer:
-    """Takes the sample before and after each step, and hands over frames as they reach the host."""
+    """Takes the sample before and after each step, and hands over frames as they reach the host.
 
+    `positions` are flat, within this rank's part of each parameter; None stands for all of it.
+    """
+
+    @torch.no_grad()
     def __init__(
-        self, parameters: Sequence[torch.Tensor], sample: Sample, dtype: str, gradients: bool
+        self,
+        parameters: Sequence[torch.Tensor],
+        positions: Sequence[np.ndarray | None],
+        header: Header,
     ) -> None:
-        self._parameters, self._gradients = parameters, gradients
-        self._row = torch.empty(
-            sample.group.width, dtype=getattr(torch, dtype), device=parameters[0].device
-        )
-        self._targets = self._row.split(sample.group.spans.length.tolist())
-        self._plans = [
-            _plan(p, sample.positions(name))
-            for name, p in zip(sample.shapes, parameters, strict=True)
-        ]
+        self._parameters, self._gradients = parameters, header.stored is not None
+        held = list(zip(map(local, parameters), positions, strict=True))
+        lengths = [p.numel() if at is None else len(at) for p, at in held]
+        dtype = getattr(torch, header.dtype)
+        self._row = torch.empty(sum(lengths), dtype=dtype, device=parameters[0].device)
+        self._targets = self._row.split(lengths)
+        self._plans = [_plan(p, at) for p, at in held]
         self._pending: deque[tuple[list[torch.Tensor], Any, int]] = deque()
         self._before, self._largest, self._taken = self._row, self._row, 0
 
     def _gather(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        for tensor, target, (index, rows) in zip(tensors, self._targets, self._plans, strict=True):
-            if tensor is None:
+        own = map(local, tensors)
+        for tensor, target, (index, rows) in zip(own, self._targets, self._plans, strict=True):
+            if tensor is None or not len(target):
                 target.zero_()
             elif index is None:
                 target.view(tensor.shape).copy_(tensor, non_blocking=target.is_cuda)
@@ -108,14 +116,16 @@ class Gatherer:
     def after(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         after = self._gather(self._parameters)
         if self._taken % _MEASURE_EVERY == 0:
-            ranges = [torch.stack(p.aminmax()).to(after) for p in self._parameters]
+            own = (p if p.numel() else p.new_zeros(1) for p in map(local, self._parameters))
+            ranges = [torch.stack(p.aminmax()).to(after) for p in own]
             self._largest = torch.stack(ranges).abs().amax(dim=1)
         self._taken += 1
         # A fused optimizer runs its hooks even for a step that the gradient scaler skips.
         scalars = (optimizer.param_groups[0].get("lr"), getattr(optimizer, "found_inf", None))
         parts = [self._before, after, self._largest, *map(_scalar, scalars)]
         if self._gradients:
-            dense = [p.grad if p.grad is None else p.grad.to_dense() for p in self._parameters]
+            gradients = [local(p.grad) for p in self._parameters]
+            dense = [g if g is None else g.to_dense() for g in gradients]
             parts.append(self._gather(dense) != 0)
         event = None
         if after.is_cuda:
@@ -136,7 +146,7 @@ class Gatherer:
 
 def _scalar(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
-        return value.detach().reshape(()).clone()
+        return local(value).detach().reshape(()).clone()
     return torch.tensor(np.nan if value is None else value, dtype=torch.float64, device="cpu")
 
 
@@ -145,4 +155,7 @@ def _plan(p: torch.Tensor, positions: np.ndarray | None) -> tuple[Any, Any]:
     if positions is None:
         return None, None
     index = torch.from_numpy(positions).to(p.device)
-    return index, index[::BLOCK] // BLOCK if p.shape[-1] % BLOCK == 0 else None
+    # A shard of a vector can begin within a block, and then its blocks are not the sample's.
+    blocks = positions[::BLOCK, None] // BLOCK * BLOCK + np.arange(BLOCK)
+    whole = p.shape[-1] % BLOCK == 0 and np.array_equal(positions, blocks.ravel())
+    return index, index[::BLOCK] // BLOCK if whole else None

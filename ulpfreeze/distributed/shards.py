@@ -1,0 +1,149 @@
+"""Which part of a parameter this rank holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ulpfreeze.errors import InputError
+
+
+def _is_dtensor(x: Any) -> bool:
+    return hasattr(x, "placements")
+
+
+def local(x: Any) -> torch.Tensor:
+    """This rank's own memory of a tensor. Call it under `no_grad`."""
+    return x.to_local() if _is_dtensor(x) else x
+
+
+def like(p: Any, values: torch.Tensor) -> Any:
+    """The inverse of `local`: this rank's `values` as its part of a tensor laid out as `p` is."""
+    if not _is_dtensor(p):
+        return values
+    from torch.distributed.tensor import DTensor
+
+    whole = DTensor.from_local(
+        values, p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
+    )
+    return whole.to(values.device)  # which, under CPU offload, is not the mesh's
+
+
+def split_axes(p: Any) -> list[int]:
+    """The mesh axes along which the ranks hold different parts of `p`."""
+    placements = enumerate(getattr(p, "placements", ()))
+    return [i for i, how in placements if not how.is_replicate() and p.device_mesh.size(i) > 1]
+
+
+def check_layout(p: Any, name: str) -> None:
+    """Refuse a parameter whose local part is not one stretch of the flattened whole."""
+    if getattr(p, "_is_flat_param", False) or getattr(p, "_fsdp_flattened", False):
+        raise InputError(
+            f"{name!r} is part of FullyShardedDataParallel's flat parameter, which hides the "
+            "tensors' shapes: shard the model with torch.distributed.fsdp.fully_shard"
+        )
+    if not _is_dtensor(p):
+        return
+    from torch.distributed.tensor import Shard
+
+    if any(type(how := p.placements[i]) is not Shard or how.dim != 0 for i in split_axes(p)):
+        raise InputError(
+            f"{name!r} is placed as {p.placements}, and only replicas and shards of the first "
+            "dimension are supported: use DDP or fully_shard, without tensor parallelism"
+        )
+    with torch.no_grad():
+        held = local(p).numel()
+    if p.device_mesh.get_coordinate() is None or held != len(stretch(p)):
+        raise InputError(
+            f"{name!r} is not split as torch.chunk splits it, over a mesh that holds this rank: "
+            "shard it with fully_shard"
+        )
+
+
+def stretch(p: Any) -> range:
+    """The flat positions of the whole tensor that this rank holds."""
+    axes = split_axes(p)
+    if not axes:
+        return range(p.numel())
+    rows, coordinate = range(p.shape[0]), p.device_mesh.get_coordinate()
+    for axis in axes:
+        each = -(-len(rows) // p.device_mesh.size(axis))
+        rows = rows[coordinate[axis] * each :][:each]
+    width = math.prod(p.shape[1:])
+    return range(rows.start * width, rows.stop * width)
+
+
+def cuts_blocks(p: Any, block: int) -> bool:
+    """Whether a block of the last axis lies on two ranks. Every rank gives the same answer."""
+    if not block or p.ndim != 1:
+        return False
+    lengths = {p.numel()}
+    for axis in split_axes(p):
+        parts = {n: -(-n // p.device_mesh.size(axis)) for n in lengths if n}
+        if any(each % block and each < n for n, each in parts.items()):
+            return True
+        lengths = {length for n, each in parts.items() for length in (each, n % each)}
+    return False
+
+
+def reduce_over_shards(p: Any, values: torch.Tensor, op: Any) -> torch.Tensor:
+    """`values` combined over the ranks that share one copy of `p`. The host does not wait."""
+    total = values.to(p.device_mesh.device_type)
+    for axis in split_axes(p):
+        dist.all_reduce(total, op, p.device_mesh.get_group(axis))
+    return total.to(values.device)
+
+
+@dataclass(frozen=True)
+class Holders:
+    """The ranks that share a model, and for each parameter whether this rank's copy counts."""
+
+    ranks: tuple[int, ...]
+    counted: tuple[bool, ...]
+
+    @classmethod
+    def of(cls, parameters: Sequence[Any]) -> Holders:
+        meshes = {p.device_mesh for p in parameters if _is_dtensor(p)}
+        sets = {tuple(sorted(mesh.mesh.flatten().tolist())) for mesh in meshes}
+        if len(sets) != 1:
+            raise InputError(
+                "the parameters are sharded over different sets of ranks: "
+                "record each set apart, with include="
+            )
+        (ranks,) = sets
+
+        def counted(p: Any) -> bool:
+            if not _is_dtensor(p):
+                return dist.get_rank() == ranks[0]
+            split = split_axes(p)
+            return not any(
+                c for i, c in enumerate(p.device_mesh.get_coordinate()) if i not in split
+            )
+
+        return cls(ranks, tuple(map(counted, parameters)))
+
+
+def is_first_replica(model: Any, parameters: Sequence[Any]) -> bool:
+    """Whether this process writes for an unsharded model. It asks no other rank."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return True
+    if meshes := [p.device_mesh for p in parameters if _is_dtensor(p)]:
+        return not any(meshes[0].get_coordinate())
+    model = getattr(model, "_orig_mod", model)
+    wrapped = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    return dist.get_rank(model.process_group if wrapped else None) == 0
+
+
+def reshard(model: Any) -> None:
+    """After a forward pass, FSDP2 can leave gathered copies where the optimizer's shards were."""
+    if isinstance(model, torch.nn.Module) and dist.is_available():
+        from torch.distributed.fsdp import FSDPModule
+
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
