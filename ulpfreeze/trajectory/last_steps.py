@@ -78,7 +78,7 @@ def _chunk(group: Group, saved: Checkpoint, wide: bool, read: Read) -> Chunk:
 
     def row(tensors: list[Stored]) -> np.ndarray:
         if len(tensors) == 1:
-            return np.require(read(tensors[0]), dtype, "CA").reshape(1, -1)
+            return np.require(read(tensors[0]), dtype, ["C", "A"]).reshape(1, -1)
         return np.concatenate([read(tensor) for tensor in tensors], None, dtype=dtype)[None]
 
     states = [saved.last_step[name] for name in group.names]

@@ -75,7 +75,8 @@ def _in_memory(source: Any) -> Checkpoint:
     left_out: dict[str, str] = {}
     is_module = hasattr(source, "named_parameters")
     if is_module:
-        state, owners = {}, {}
+        state: dict[str, Any] = {}
+        owners: dict[int, str] = {}
         for name, parameter in source.named_parameters(remove_duplicate=False):
             owners.setdefault(id(parameter), name)
             if owners[id(parameter)] != name:

@@ -9,7 +9,6 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import ulpfreeze
@@ -27,7 +26,7 @@ def saved_steps(recipe: Recipe) -> list[int]:
 
 
 def schedule_of(recipe: Recipe) -> ulpfreeze.Schedule:
-    steps = np.arange(1, recipe.steps + 1)
+    steps = range(1, recipe.steps + 1)
     return ulpfreeze.Schedule.from_points(steps, [recipe.lr_at(step) for step in steps])
 
 

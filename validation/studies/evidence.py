@@ -84,14 +84,14 @@ def _levels(recipe: Recipe, data: Data, device: str, scratch: Path) -> dict[str,
     found = {}
     for level, prediction in predictions.items():
         result, steps = prediction["bf16"], prediction.forecast_steps
-        curve = (
+        curve: Any = (
             (result.steps, result.frozen_share) if steps is None else (steps, result.forecast_share)
         )
         found[level] = _guess(result.freeze_step, result.freeze_interval, at, np.interp(at, *curve))
     everywhere = np.arange(1, recipe.steps + 1)
     for level, curve in _baselines(files("state", ten), schedule, names).items():
-        step = freeze_step(everywhere, np.interp(everywhere, *curve), 0.5)
-        found[level] = _guess(step, None, at, np.interp(at, *curve))
+        frozen = freeze_step(everywhere, np.interp(everywhere, *curve), 0.5)
+        found[level] = _guess(frozen, None, at, np.interp(at, *curve))
     return found
 
 

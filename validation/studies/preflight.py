@@ -1,4 +1,7 @@
-"""Preflight's shares against real bf16 fine-tunings of distilgpt2, at three rates."""
+"""Preflight's shares against real bf16 fine-tunings of distilgpt2, at three rates.
+
+The weights are stored in bf16 and rounded after each step. The arithmetic is float32's.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,6 @@ RECIPE = Recipe(
     lr=2e-5,
     weight_decay=0.01,
     storage="bf16",
-    dtype="bfloat16",
     eval_size=2,
 )
 _CHARACTERS = 200_000

@@ -54,7 +54,7 @@ class Forecast:
                 probed = Probed(motion, timeline, size, largest)
                 for fmt, total in merged.items():
                     exact = self.exact[fmt.name].tensors.get(name) if self.exact else None
-                    known = exact and (self.shown, exact.frozen_share)
+                    known = (self.shown, exact.frozen_share) if exact else None
                     summary = probed.summary(fmt, options.rounding, known)
                     tensors[fmt][name] = self._shares(summary, exact, motion.rates)
                     total.add(summary)

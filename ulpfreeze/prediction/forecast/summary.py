@@ -28,9 +28,10 @@ class Summary:
 
     def add(self, other: Summary) -> None:
         self.size += other.size
-        for own, theirs in ((self.tables, other.tables), (self.curves, other.curves)):
-            for key, values in theirs.items():  # type: ignore[attr-defined]
-                own[key] = own.get(key, 0) + values  # type: ignore[attr-defined,index]
+        for rates, table in other.tables.items():
+            self.tables[rates] = self.tables.get(rates, 0) + table
+        for name, curve in other.curves.items():
+            self.curves[name] = self.curves.get(name, 0) + curve
 
     def mean(self, curve: str) -> np.ndarray:
         return self.curves[curve] / self.size
