@@ -1,5 +1,10 @@
 import json
+import os
 import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,9 +128,27 @@ def test_a_freeze_is_warned_of_once_and_not_in_warm_up(tmp_path):
     assert now == since + 2
 
 
+HEALTHY = {"lr_scheduler_type": "constant_with_warmup", "learning_rate": 2e-2}
+
+
 def test_a_healthy_run_gets_no_warning(tmp_path):
-    options = {"lr_scheduler_type": "constant_with_warmup", "learning_rate": 2e-2}
-    assert train(tmp_path, TrainerCallback(), **options)[1] == []
+    callback = TrainerCallback()
+    assert train(tmp_path, callback, **HEALTHY)[1] == []
+    assert callback.forecast is not None
+
+
+def test_idle_weights_raise_the_share_but_no_warning(tmp_path):
+    class Sparse(Net):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(torch.zeros(100, 8))
+
+        def forward(self, x, labels):
+            return super().forward(x + self.table[0], labels)
+
+    callback = TrainerCallback(preflight=False)
+    assert train(tmp_path, callback, model=Sparse(), **HEALTHY)[1] == []
+    assert callback.result()["bf16"].freeze_step is not None
 
 
 @pytest.mark.parametrize("preflight", [True, False])
@@ -204,3 +227,16 @@ def test_bad_options_are_refused_before_any_training():
         TrainerCallback(path="run.ulptrace", trace=False)
     with pytest.raises(ulpfreeze.InputError, match="train first"):
         TrainerCallback().result()
+
+
+def test_two_ranks_share_one_trace_and_one_warning(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "tests.callbacks.two_ranks", tmp_path]
+    subprocess.run(command, env=os.environ | shared, cwd=Path(__file__).parents[2], check=True)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
+    assert (first["warnings"], second["warnings"]) == (1, 0)
+    assert first["shares"] == second["shares"] == pytest.approx(first["truth"])
+    (trace,) = tmp_path.glob("*.ulptrace")
+    assert ulpfreeze.predict(trace)["bf16"].frozen_share.tolist() == first["shares"]

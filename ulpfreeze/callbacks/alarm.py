@@ -63,11 +63,11 @@ class Alarm:
             ahead = plan.rates(np.linspace(step, plan.steps, 1024))
             warming = ahead.max() > 1.01 * ahead[0]
         self._lr = lr
-        if figures["idle_share"] >= 1:
+        if (idle := figures["idle_share"]) >= 1:
             return
         for key, share in figures.items():
             if key.endswith("/frozen_share"):
-                high = share >= self._threshold and not warming
+                high = self._lost(share, idle) and not warming
                 self._streaks[key] = self._streaks.get(key, 0) + 1 if high else 0
         if max(self._streaks.values(), default=0) >= self._patience:
             self._patience *= 2  # in case the result finds no freeze
@@ -78,8 +78,7 @@ class Alarm:
         frozen = {}
         for name, result in prediction.items():
             idle = 0.0 if result.idle_share is None else words.at_end(result, result.idle_share)
-            # Where most of the share is idle weights, such as unused embeddings, none is lost.
-            if result.freeze_step is not None and words.at_end(result) > 2 * idle:
+            if result.freeze_step is not None and self._lost(words.at_end(result), idle):
                 frozen[name] = result.freeze_step
         if self.begun or not frozen:
             return
@@ -91,6 +90,10 @@ class Alarm:
                 "of the weights lose their update.",
                 name,
             )
+
+    def _lost(self, frozen: float, idle: float) -> bool:
+        """Idle weights, such as unused embeddings, count as frozen but have nothing to lose."""
+        return frozen - idle >= self._threshold * (1 - idle)
 
     def _warn(self, news: str, name: str) -> None:
         if self._speaks:

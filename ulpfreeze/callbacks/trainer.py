@@ -25,7 +25,8 @@ class TrainerCallback(Watch, trainer_callback.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._go_before_the_loggers()
-        self._saved, self._figures = state.stateful_callbacks.get(_KEY), {}
+        self._saved = state.stateful_callbacks.get(_KEY)
+        self._figures: dict[str, float] = {}
         scheduler, folder = parts["lr_scheduler"], Path(args.output_dir)
         self._begin(
             parts["model"],

@@ -100,18 +100,9 @@ class Watch:
         self._result = self.forecast = self.recording = None
         self._root, options = root.absolute(), self._options
         self.path = self._choose_path(folder.absolute(), timing.taken > 0) if self._trace else None
-        self._model, self._optimizer = model, stepping_optimizer(optimizer)
-        self._named = live.trained_parameters(model, self._optimizer)[0]
-        self._storage = Storage.of(self._optimizer, self._named)
-        self._plan = read_plan(scheduler, self._optimizer.param_groups[0], timing)
-        self._taken, self._agreed = timing.taken, 0
-        self._lr: Any = None  # of the last step that the optimizer took
-        self._looks_every = int(np.clip(timing.total / 100, 1, 50))
-        self._speaks, self._next_look = speaks, 0
-        self._alarm = Alarm(options.threshold, self._storage.format is not None, speaks)
         self.recording = record(
             model,
-            self._optimizer,
+            optimizer,
             options.formats,
             self.path,
             sample=self._sample,
@@ -122,6 +113,15 @@ class Watch:
             rounding=options.rounding,
             step=step,
         )
+        self._model, self._optimizer = model, stepping_optimizer(optimizer)
+        self._named = live.trained_parameters(model, self._optimizer)[0]
+        self._storage = Storage.of(self._optimizer, self._named)
+        self._plan = read_plan(scheduler, self._optimizer.param_groups[0], timing)
+        self._taken, self._agreed = timing.taken, 0
+        self._lr: Any = None  # of the last step that the optimizer took
+        self._looks_every = int(np.clip(timing.total / 100, 1, 50))
+        self._speaks, self._next_look = speaks, 0
+        self._alarm = Alarm(options.threshold, self._storage.format is not None, speaks)
         self._hook = self._optimizer.register_step_post_hook(torch.compiler.disable(self._note_lr))
         self._running = True
 

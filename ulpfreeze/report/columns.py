@@ -9,6 +9,7 @@ from typing import Any
 
 from ulpfreeze.prediction.result import FormatResult, Prediction, Shares
 from ulpfreeze.report import words
+from ulpfreeze.report.audit_words import stillest_tensors, unchanged_at_end
 from ulpfreeze.report.rows import at_end
 
 
@@ -45,8 +46,8 @@ _PREDICTED = (
 _AUDITED = (
     Column("cause", lambda t: t.cause, words.printable),
     _SIZE,
-    _FREEZES,
-    Column("unchanged at end", words.at_end, words.percent),
+    Column("frozen by step", lambda t: t.freeze_step, _WHOLE),
+    Column("unchanged at end", unchanged_at_end, words.percent),
     _IDLE,
     Column("wholly since step", lambda t: t.unchanged_since, _WHOLE),
 )
@@ -57,13 +58,11 @@ def columns(prediction: Prediction, result: FormatResult) -> list[Column]:
     return [
         column
         for column in (_AUDITED if prediction.kind == "audit" else _PREDICTED)
-        if column is _FREEZES or any(column.value(t) is not None for t in result.tensors.values())
+        if column is _FREEZES or any(column.cell(t)[0] is not None for t in result.tensors.values())
     ]
 
 
 def worst_first(prediction: Prediction, result: FormatResult) -> list[tuple[str, Shares]]:
     if prediction.kind == "audit":
-        from ulpfreeze.report.audit_words import stillest_tensors
-
         return stillest_tensors(result)
     return words.worst_tensors(result)

@@ -6,13 +6,14 @@ from ulpfreeze.prediction.result import FormatResult, Prediction
 from ulpfreeze.report import sections, words
 from ulpfreeze.report.columns import columns, worst_first
 from ulpfreeze.report.markup import Markup, join, table, tag
-from ulpfreeze.report.page_data import active, curve, measure
+from ulpfreeze.report.page_data import active, curve, forecast_of, measure
 
 _WORST = 8
 _STYLE = Markup(
     ".ulpfreeze .verdict{border-left:4px solid #2e9e5b;padding-left:.8em;margin:.8em 0}"
     ".ulpfreeze .bad{border-color:#d9482b}.ulpfreeze .mixed{border-color:#c98a00}"
     ".ulpfreeze .quiet{opacity:.75}.ulpfreeze p{margin:.4em 0}"
+    ".ulpfreeze td,.ulpfreeze th{padding:.2em .6em;text-align:right}"
     ".ulpfreeze table{margin:.6em 0}.ulpfreeze table .text{text-align:left}"
 )
 
@@ -53,7 +54,7 @@ def _format(prediction: Prediction, name: str) -> Markup:
 
 def _chart(prediction: Prediction, result: FormatResult) -> Markup:
     """The model's share against the step, in the notebook's own text colour."""
-    forecast = curve(prediction.forecast_steps, result.forecast_share, 400)
+    forecast = curve(prediction.forecast_steps, forecast_of(prediction, result), 400)
     points = forecast or curve(result.steps, active(result, result.frozen_share), 400)
     if points is None or len(points["x"]) < 2:
         return Markup()

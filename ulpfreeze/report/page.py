@@ -104,7 +104,7 @@ def _fixes(prediction: Prediction) -> Markup:
 
 def _advice(advice: Advice) -> Markup:
     others = (
-        tag("details", tag("summary", fix.description), code(fix.code))
+        tag("details", tag("summary", f"Code for {fix.description}"), code(fix.code))
         for fix in advice.fixes
         if fix.code and fix.kind != advice.recommended
     )

@@ -25,7 +25,7 @@ def page_data(prediction: Prediction) -> dict[str, Any]:
     return {
         "measure": measure(prediction),
         "threshold": prediction.threshold,
-        "start": int(min(first.steps[0], heat_steps(prediction, first)[0])) - 1,
+        "start": min(_start(first.steps), _start(heat_steps(prediction, first))),
         "end": max(int(first.steps[-1]), words.last_step(prediction)),
         "lr": lr or curve(first.steps, prediction.lr),
         "mantissas": prediction.mantissa_freeze_steps,
@@ -35,8 +35,8 @@ def page_data(prediction: Prediction) -> dict[str, Any]:
                 "name": words.printable(name),
                 "freeze": result.freeze_step,
                 "interval": result.freeze_interval,
-                "shown": curve(result.steps, active(result, result.frozen_share)),
-                "forecast": curve(prediction.forecast_steps, result.forecast_share),
+                "shown": _shown(prediction, result),
+                "forecast": curve(prediction.forecast_steps, forecast_of(prediction, result)),
                 "idle": _idle(result),
                 "unchanged": curve(result.steps, active(result, result.unchanged_share)),
                 **_tensors(prediction, result, places, width),
@@ -46,8 +46,15 @@ def page_data(prediction: Prediction) -> dict[str, Any]:
     }
 
 
+def _start(steps: np.ndarray) -> int:
+    """One gap before the first step, so that its column is as wide as the next."""
+    return max(int(2 * steps[0] - steps[1]), 0) if len(steps) > 1 else 0
+
+
 def measure(prediction: Prediction) -> str:
-    return "unchanged share" if prediction.kind == "audit" else "frozen share"
+    """Under a remedy, an audit too tells what is lost from what is merely unchanged."""
+    plain_audit = prediction.kind == "audit" and prediction.rounding == "nearest"
+    return "unchanged share" if plain_audit else "frozen share"
 
 
 def active(shares: Shares, values: np.ndarray | None) -> np.ndarray | None:
@@ -55,6 +62,13 @@ def active(shares: Shares, values: np.ndarray | None) -> np.ndarray | None:
     if values is None or shares.idle_share is None:
         return values
     return np.where(shares.idle_share >= 1, np.nan, values)
+
+
+def forecast_of(prediction: Prediction, shares: Shares) -> np.ndarray | None:
+    """The forecast share, with NaN where the rate is 0."""
+    if shares.forecast_share is None or prediction.forecast_lr is None:
+        return shares.forecast_share
+    return np.where(prediction.forecast_lr == 0, np.nan, shares.forecast_share)
 
 
 def curve(
@@ -75,6 +89,12 @@ def heat_steps(prediction: Prediction, result: FormatResult) -> np.ndarray:
     return steps if steps is not None and heat_is_forecast(result) else result.steps
 
 
+def _shown(prediction: Prediction, result: FormatResult) -> dict[str, list[Any]] | None:
+    if prediction.kind == "preflight" and result.forecast_share is not None:
+        return None  # its input shows no step
+    return curve(result.steps, active(result, result.frozen_share))
+
+
 def _idle(result: FormatResult) -> dict[str, list[Any]] | None:
     idle = curve(result.steps, active(result, result.idle_share))
     return idle if idle and max(idle["y"]) >= 0.01 else None  # less lies on the axis
@@ -86,7 +106,9 @@ def _tensors(
     """The heat map and the table. Rows are in the order of the verdict, worst first."""
     ranked, steps = worst_first(prediction, result), heat_steps(prediction, result)
     starts, forecast = thin.bins(steps, width), heat_is_forecast(result)
-    curves: Any = (t.forecast_share if forecast else active(t, t.frozen_share) for _, t in ranked)
+    curves: Any = (
+        forecast_of(prediction, t) if forecast else active(t, t.frozen_share) for _, t in ranked
+    )
     cells = b"".join(thin.highest_percent(shares, starts).tobytes() for shares in curves)
     table = []
     for column in columns(prediction, result):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ulpfreeze.prediction.result import Advice, FormatResult, Prediction
 from ulpfreeze.report import words
 from ulpfreeze.report.markup import Markup, code, join, table, tag
@@ -28,7 +30,8 @@ def _tone(result: FormatResult) -> str:
         return "bad"
     harmed = any(tensor.freeze_step is not None for tensor in result.tensors.values())
     stalled = any(stall.stalls for stall in (result.stalls or {}).values())
-    return "mixed" if harmed or stalled or result.freeze_interval else "good"
+    unsure = result.freeze_interval or math.isnan(words.at_end(result))
+    return "mixed" if harmed or stalled or unsure else "good"
 
 
 def formats_table(prediction: Prediction) -> Markup:
@@ -59,6 +62,10 @@ def fixes_table(advice: Advice) -> Markup:
 
 
 def recommendation(advice: Advice) -> Markup:
+    if advice.recommended == "none":
+        return tag(
+            "p", tag("strong", "No fix is needed: every tensor gets nearly all of its progress.")
+        )
     return join(
         part
         for fix in advice.fixes

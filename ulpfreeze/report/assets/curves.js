@@ -77,7 +77,7 @@ function drawCurves(data, chosen) {
 function readCurves(data, format, svg, x, y, bottom) {
   const line = format.forecast || format.shown, readout = byId("curves-readout");
   const cursor = svg.appendChild(shape("g"));
-  readout.textContent = line ? HINT : "Every step is idle.";
+  readout.textContent = line ? HINT : "There is no share to draw.";
   if (!line) return explore(byId("curves"), () => {}, () => false);
   let place = -1;
   function read(i) {

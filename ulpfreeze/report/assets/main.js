@@ -8,13 +8,14 @@ async function readData() {
 function start(data) {
   const first = Math.max(data.formats.findIndex((format) => ["bf16", "m7"].includes(format.name)), 0);
   const view = { chosen: first, filter: "", sort: null, sign: 1, all: false };
+  const blank = !data.formats.some((format) => format.shown || format.forecast); // a lone checkpoint
   const all = (selector) => document.querySelectorAll(selector);
 
   function drawTensors() {
     const format = data.formats[view.chosen], rows = tableRows(data, format, view);
     drawTable(data, format, rows, view, sortBy);
     if (byId("order").selectedIndex === 0) rows.sort((a, b) => format.tensors[a] - format.tensors[b]);
-    drawHeat(data, format, rows);
+    if (!blank) drawHeat(data, format, rows);
   }
 
   // Ascending, descending, then worst first again.
@@ -33,7 +34,7 @@ function start(data) {
     });
     byId("heat-title").textContent = `Each tensor by step, in ${data.formats[index].name}`;
     byId("table-title").textContent = `Tensors in ${data.formats[index].name}`;
-    drawCurves(data, index);
+    if (!blank) drawCurves(data, index);
     drawTensors();
   }
 
@@ -59,17 +60,18 @@ function start(data) {
   for (const part of all(".drawn")) part.hidden = false;
   byId("chooser").hidden = byId("legend").hidden = data.formats.length === 1;
   byId("no-charts").hidden = true;
+  for (const id of ["curves", "heat"]) byId(id).closest("section").hidden = blank;
   let drawnAt = 0;
   function fit() {
-    const width = byId("curves").clientWidth;
+    const width = document.body.clientWidth;
     if (width === drawnAt || !width) return;
     drawnAt = width;
     choose(view.chosen);
-    drawScale(data);
+    if (!blank) drawScale(data);
     drawMantissas(data);
   }
   fit();
-  new ResizeObserver(() => requestAnimationFrame(fit)).observe(byId("curves"));
+  new ResizeObserver(() => requestAnimationFrame(fit)).observe(document.body);
 }
 
 readData().then(start);

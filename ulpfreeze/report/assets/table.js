@@ -28,7 +28,8 @@ function drawTable(data, format, rows, view, sortBy) {
 
   const shown = view.all ? rows : rows.slice(0, PAGE), body = html("tbody");
   for (const row of shown) {
-    const name = html("td", { class: "text" }, data.names[format.tensors[row]]);
+    const parts = data.names[format.tensors[row]].split(/(?<=\.)/); // a long name breaks at its dots
+    const name = html("td", { class: "text" }, ...parts.flatMap((part) => [part, html("wbr")]));
     body.append(html("tr", {}, name, ...format.columns.map((column) => html("td", {}, column.texts[row]))));
   }
   table.tBodies[0].replaceWith(body);
