@@ -126,6 +126,7 @@ def test_a_checkpoints_own_step(adam_run):
         {"from_step": 1.5},
         {"threshold": 0},
         {"schedule": 2e-5},
+        {"schedule": Schedule(1e-3, 1, warmup=1)},
         {"weights": 3},
         {"weights": {"step": torch.tensor(3)}},
     ],

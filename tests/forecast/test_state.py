@@ -221,3 +221,24 @@ def test_memory_does_not_grow_with_the_checkpoints(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_a_first_group_with_no_rate_is_left_out(tmp_path):
+    def held(named):
+        return torch.optim.AdamW(
+            [{"params": named[1:], "lr": 0.0}, {"params": named[:1], "lr": 1.0}]
+        )
+
+    run = noise_run(tmp_path, optimizer=held)
+    prediction = predict(run.files("state"), schedule=SCHEDULE)
+    assert set(prediction.left_out) == {"emb.weight", "norm.weight"}
+    assert abs(prediction["bf16"].freeze_step - run.freeze_step("attn.weight")) <= 8
+
+
+def test_a_lone_sgd_checkpoint_leaves_out_what_it_has_no_state_for(tmp_path):
+    run = noise_run(tmp_path, optimizer=lambda named: torch.optim.SGD(named, 1.0, momentum=0.9))
+    saved = torch.load(run.files("state", [200])[0])
+    saved["optimizer"]["state"][2]["momentum_buffer"] = torch.zeros(3)
+    torch.save(saved, tmp_path / "step_200.pt")
+    prediction = predict(tmp_path / "step_200.pt", schedule=SCHEDULE)
+    assert prediction.evidence == "optimizer-state" and list(prediction.left_out) == ["norm.weight"]

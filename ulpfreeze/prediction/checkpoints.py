@@ -47,6 +47,9 @@ def from_checkpoints(
     short = checkpoint_format(replace(last, weights={name: last.weights[name] for name in shapes}))
     shown, rebuilt = with_state(run.checkpoints, shapes)
     schedule = run.schedule or _used_rates(shown, rebuilt)
+    usual = schedule  # of the tensors that have none of their own
+    if schedule is not None and not schedule.lr:  # the first group is held still
+        schedule = max([schedule, *run.tensor_schedules.values()], key=lambda own: own.lr)
     _check_enough(run, schedule, short)
     if short:
         notes.append(
@@ -59,17 +62,18 @@ def from_checkpoints(
 
     # With no schedule, the rate is 1 and the updates have their own size.
     main = schedule or Schedule(1.0, last.step or 1, "constant")
-    schedules = {name: _own_schedule(run, name, main) for name in shapes}
+    schedules = {name: _own_schedule(run, name, usual or main) for name in shapes}
     if not short:
         left_out |= dict.fromkeys(_unchanged(run, schedules), "not trained")
-    left_out |= {name: "not trained" for name, own in schedules.items() if not own.lr}
+    end, first = max(main.steps, last.step or 0), _first_known(run, shown)
+    span = np.linspace(first, end, 4096).round()
+    resting = {own for own in set(schedules.values()) if not own.rates(span).any()}
+    left_out |= {name: "not trained" for name, own in schedules.items() if own in resting}
     shapes, rebuilt = _without(shapes, left_out, last), _without(rebuilt, left_out)
 
     counts = bool(rebuilt) and options.rounding == "nearest"
     sampler = Sampler(_sampled(run, shown), shapes, _COUNTED if counts else _MODELLED)
     exact = _count(shown, rebuilt, sampler, options) if counts else None
-    end = max(main.steps, last.step or 0)
-    first = _first_known(run, shown)
     steps = [saved.step for saved in shown or run.checkpoints if saved.step] or [first]
     timeline = Timeline.of(
         {main, *(schedules[name] for name in shapes)},
@@ -80,15 +84,15 @@ def from_checkpoints(
     )
     choice = Choice(run, sampler, betas, weight_decay, schedule is not None, movement=not short)
     motions = choice.motions({name: timeline.rates[schedules[name]] for name in shapes})
-    left_out |= {name: "not trained" for name in shapes if name not in motions}
+    left_out |= choice.left_out
     _without(shapes, left_out, last)
 
     rates = timeline.rates[main] if schedule else None
     forecast = Forecast(timeline, sampler, options, np.array(steps), rates, exact, choice.beta2)
     prediction = forecast.result(motions, choice.evidence)
     prediction.left_out = left_out
-    if run.schedule:
-        notes.insert(0, f"The schedule: {run.schedule.describe()}.")
+    if schedule and run.schedule:
+        notes.insert(0, f"The schedule: {schedule.describe()}.")
     elif schedule:
         notes.append(
             f"The schedule is not known, so only {_span(steps)} could be judged. "

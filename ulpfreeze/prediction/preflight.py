@@ -102,7 +102,7 @@ def _check(schedule: object, from_step: object) -> None:
             f"schedule is a {type(schedule).__name__}: pass one such as "
             "ulpfreeze.Schedule(lr=2e-5, steps=1000)"
         )
-    if not schedule.lr:
+    if not schedule.lr or (schedule.steps == 1 and not schedule.rates(1)):
         raise InputError("schedule has no rate above 0, so nothing would train: check its source")
     whole = isinstance(from_step, Integral) and not isinstance(from_step, bool)
     if not whole or not 0 <= from_step <= schedule.steps:  # type: ignore[operator]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Literal
+from typing import Any
 
 from ulpfreeze.trajectory.checkpoint import LastStep, Stored
 from ulpfreeze.trajectory.files.tensor import FLOATS
-from ulpfreeze.trajectory.saved import Group, SavedOptimizer, number, whole
+from ulpfreeze.trajectory.saved import Group, Kind, SavedOptimizer, number, whole
 
-Kind = Literal["adam", "sgd", "other"]
 _ADAM_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 # Options of optimizers that keep Adam's or SGD's state but step differently.
 _VARIANT = re.compile(r"trust|rectif|caution|momentum_decay|^eta$|ns_steps|lars|clip_thr|^delta$")
@@ -17,6 +16,12 @@ _SHAPED = ("exp_avg", "momentum_buffer", "exp_avg_sq", "square_avg", "sum", "sta
 
 
 def kind_of(optimizer: SavedOptimizer, group: Group) -> Kind:
+    if group.kind is None:  # it reads the state of every tensor, and is asked for each
+        group.kind = _kind_of(optimizer, group)
+    return group.kind
+
+
+def _kind_of(optimizer: SavedOptimizer, group: Group) -> Kind:
     options = group.options
     kept = {name for key in group.keys for name in optimizer.state.get(key, ())}
     if any(_VARIANT.search(str(name)) and value for name, value in options.items()):

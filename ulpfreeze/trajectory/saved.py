@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ulpfreeze.trajectory.checkpoint import Stored
 from ulpfreeze.trajectory.schedule import Schedule
 
 Curve = Callable[[np.ndarray], np.ndarray]
+Kind = Literal["adam", "sgd", "other"]
 _MOST_POINTS = 1_000_000
 
 
@@ -46,6 +47,7 @@ class Plan:
 class Group:
     options: dict[str, Any]  # lr, betas, ...
     keys: list[str]  # of its parameters in the optimizer's state
+    kind: Kind | None = field(default=None, init=False)  # once `kind_of` has found it
 
 
 @dataclass

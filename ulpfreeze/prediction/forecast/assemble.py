@@ -98,7 +98,8 @@ class Forecast:
 
     def _shares(self, summary: Summary, exact: Shares | None, own: Rates | None = None) -> Shares:
         timeline, curves = self.timeline, summary.curves
-        timing, level = self._timing(summary, counted=self.exact is not None)
+        counted = self.exact is not None and (exact is not None or own is None)
+        timing, level = self._timing(summary, counted)
         at = np.searchsorted(timeline.steps, self.shown)
         share = np.clip(summary.mean("frozen"), 0, 1)
         intended = float(curves["intended"] @ timeline.spans)

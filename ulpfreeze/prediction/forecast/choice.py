@@ -29,11 +29,12 @@ class Choice:
     has_schedule: bool
     movement: bool  # whether the differences between checkpoints are the run's own
     notes: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
     evidence: str = ""
     beta2: float | None = None  # of Adam, where it is known to be the optimizer
 
     def motions(self, rates: dict[str, Rates]) -> dict[str, Motion]:
-        """For each tensor, but those whose state shows that they have never had a gradient."""
+        """For each tensor that does not end up in `left_out`."""
         run, motions, rest = self.run, {}, {}
         betas = run.betas or self.betas
         self.beta2 = betas[1] if betas and run.optimizer in ("adam", None) else None
@@ -45,6 +46,11 @@ class Choice:
                 rest[name] = evidence
             elif motion.decay or motion.directions.any() or self._has_momentum(name):
                 motions[name] = motion
+            else:
+                self.left_out[name] = "not trained"
+        if motions and run.optimizer == "sgd" and not (self.movement and len(run.checkpoints) > 1):
+            self.left_out |= dict.fromkeys(rest, "no SGD state to tell its updates by")
+            rest = {}
         part = self._size(motions) / self._size(rates)
         self.evidence = "schedule" if self.has_schedule else "weights-only"
         if motions and (not rest or part >= 0.5):
