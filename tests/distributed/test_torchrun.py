@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
@@ -98,7 +97,8 @@ def test_other_commands_run_once(capsys):
 
 def test_bad_input_on_one_rank_ends_them_all(run, tmp_path, capsys):
     def outcome(folder, *flags):
-        code, message = launch(["predict", run], ["predict", folder, *flags], ["predict", run])
+        sound = ["predict", run, "--json"]
+        code, message = launch(sound, ["predict", folder, *flags], sound)
         assert code == 2
         return message
 
@@ -112,7 +112,7 @@ def test_bad_input_on_one_rank_ends_them_all(run, tmp_path, capsys):
     assert f"{last}: 'b' holds NaN" in outcome(other)
     last.unlink()
     assert "different" in outcome(other)
-    assert "freeze" not in capsys.readouterr().out.replace("ulpfreeze", "").split("Usage")[0]
+    assert "frozen_share" not in capsys.readouterr().out
 
 
 def test_a_fault_on_one_rank_ends_them_all(run):
@@ -128,21 +128,13 @@ def test_a_bare_cuda_is_the_local_ranks_card():
         assert [*map(job.device, ["cuda", "cuda:1", "cpu"])] == ["cuda:3", "cuda:1", "cpu"]
 
 
-def test_the_wire_builds_only_what_it_is_told_of():
-    @dataclass
-    class Pair:
-        left: np.ndarray
-        right: tuple
-
-    data = pack(
-        {("a", None): [Pair(np.arange(3, dtype=np.int8)[::-1], (np.inf, np.zeros((0, 2))))]}
-    )
-    (pair,) = unpack(data, [Pair])["a", None]
-    assert (pair.left.tolist(), pair.right[0], pair.right[1].shape) == ([2, 1, 0], np.inf, (0, 2))
-    with pytest.raises(KeyError):
-        unpack(data)
-    with pytest.raises(TypeError):
-        pack(np.array([object()]))
+def test_the_wire_carries_plain_data_alone():
+    sent = {("a", None): [np.arange(3, dtype=np.int8)[::-1], (np.inf, np.zeros((0, 2)))]}
+    odd, (number, empty) = unpack(pack(sent))["a", None]
+    assert (odd.tolist(), number, empty.shape) == ([2, 1, 0], np.inf, (0, 2))
+    for other in (object(), np.array([object()])):
+        with pytest.raises(TypeError):
+            pack(other)
 
 
 def test_a_workers_own_commands_stay_local(run):

@@ -1,1 +1,1 @@
-"""Many ranks: sharded live runs, and one prediction divided by torchrun. See docs/distributed.md."""
+"""Many ranks: sharded live runs, and a prediction divided by torchrun. See docs/distributed.md."""

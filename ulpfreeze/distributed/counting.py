@@ -97,7 +97,7 @@ class _OwnGroup(Group):
         whole, n = self.sample, len(self.sample.names)
         squares, products, pieces = np.split(moments, [n, 2 * n], axis=1)
         owners = np.searchsorted(whole.first_part, self.straddling, "right") - 1
-        np.add.at(squares, (slice(None), owners), pieces**2)
+        np.add.at(squares.T, owners, pieces.T**2)
         share, seen = counts / whole.spans.length, whole.spans.length / whole.sizes
         lengths = np.add.reduceat(whole.parts.length.astype(float) ** 2, whole.first_part)
         spread = np.maximum(squares - 2 * share * products + share**2 * lengths, 0)

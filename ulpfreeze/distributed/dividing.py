@@ -1,10 +1,13 @@
-"""Replaying a run's tensors on several ranks, to the very sums that one process gets."""
+"""Reading a run's tensors on several ranks, to the very sums that one process gets."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ulpfreeze.distributed.job import Job
 from ulpfreeze.prediction.mantissas import Runs
@@ -12,50 +15,103 @@ from ulpfreeze.prediction.options import Options
 from ulpfreeze.prediction.replay import Replay
 from ulpfreeze.prediction.tally import _GroupSums
 from ulpfreeze.trajectory import dense
-from ulpfreeze.trajectory.checkpoint import Run
-from ulpfreeze.trajectory.stream import Chunk, Group, Scope, Trajectory, pack
+from ulpfreeze.trajectory.checkpoint import Checkpoint, Run, Stored
+from ulpfreeze.trajectory.last_steps import from_state
+from ulpfreeze.trajectory.stream import Chunk, Group, Scope, Shape, Trajectory, pack
 
-_SUMS = ("steps", "lr", "largest", "sweep", "trained")
+if TYPE_CHECKING:
+    from ulpfreeze.prediction.forecast.samples import Sampler
+
+_SUMS = ("columns", "steps", "lr", "largest", "sweep", "trained")
 
 
 def replay_run(job: Job, run: Run, trajectory: Trajectory, options: Options) -> Replay:
     """`Replay.of(trajectory, options)`, where `trajectory` is `dense.from_run(run, ...)`."""
     *earlier, last = run.checkpoints
-
-    def chunks(group: Group) -> Iterable[Chunk]:
-        only = replace(last, weights={name: last.weights[name] for name in group.names})
-        return dense.from_run(replace(run, checkpoints=[*earlier, only]), Scope()).chunks
-
     groups = pack(trajectory.shapes, lambda name: last.weights[name].dtype == "float64")
-    steps = [checkpoint.step for checkpoint in run.checkpoints]
-    return replay_groups(job, trajectory, groups, chunks, options, steps)
-
-
-def replay_groups(
-    job: Job,
-    trajectory: Trajectory,
-    groups: Sequence[Group],
-    chunks: Callable[[Group], Iterable[Chunk]],
-    options: Options,
-    plan: Any,
-) -> Replay:
-    """The ranks take whole groups, in one process's order: a group's place keys its random bits."""
-    replay = Replay(trajectory, options)
-    tally = replay.tally
-    tally._groups = {group: _GroupSums(group, Runs.of(group, trajectory.size)) for group in groups}
+    replay = _prepare(trajectory, groups, options)
 
     def work(i: int) -> dict[str, Any]:
-        for chunk in chunks(groups[i]):
-            job.check()
-            replay.add(replace(chunk, group=groups[i]))
-        sums = tally._groups[groups[i]]
-        kept = {"columns": sums.columns, "snapshots": sums.snapshots._kept, "notes": tally.notes}
-        return kept | {name: getattr(sums, name) for name in _SUMS}
+        only = replace(last, weights={name: last.weights[name] for name in groups[i].names})
+        chunks = dense.from_run(replace(run, checkpoints=[*earlier, only]), Scope()).chunks
+        return _count(job, replay, groups[i], chunks)
 
-    agreed = [plan, trajectory.shapes, replace(options, device="")]
-    results = job.divide([group.width for group in groups], work, agreed)
-    for sums, result in zip(tally._groups.values(), results, strict=True):
-        sums.snapshots._kept = result.pop("snapshots")
-        tally.notes = result.pop("notes") or tally.notes
-        vars(sums).update(result)
+    plan = _plan(run.checkpoints, trajectory.shapes, options)
+    results = job.divide([group.width for group in groups], work, plan)
+    for group, result in zip(groups, results, strict=True):
+        _take(replay, group, result)
     return replay
+
+
+def read_checkpoints(
+    job: Job, shown: list[Checkpoint], counted: dict[str, Shape], sampler: Sampler, options: Options
+) -> Replay | None:
+    """Replay the last steps of the `counted` tensors, and give `sampler` all that it would read.
+
+    What is left to rank 0, the forecast, does not grow with the tensors' sizes.
+    """
+    # With a reader that reads nothing, the chunks tell only how one process groups the tensors.
+    trajectory = from_state(shown, counted, _blank)
+    groups = list(dict.fromkeys(chunk.group for chunk in trajectory.chunks))
+    replay = _prepare(trajectory, groups, options) if groups else None
+    items = [group.names for group in groups]
+    items += [(name,) for name in sampler.shapes if name not in counted]
+
+    def work(i: int) -> tuple[Any, dict[str, float], list[np.ndarray]]:
+        sums, largest = None, {}
+        if replay and i < len(groups):
+            own = from_state(shown, {name: counted[name] for name in items[i]}, sampler.read)
+            sums = _count(job, replay, groups[i], own.chunks)
+        else:
+            largest = {name: sampler.largest(name) for name in items[i]}
+        return sums, largest, [sampler.sample(*which) for which in _sampled(sampler, items[i])]
+
+    costs = [sum(math.prod(sampler.shapes[name]) for name in names) for names in items]
+    plan = _plan([*shown, *sampler.checkpoints], sampler.shapes, options)
+    for i, (sums, largest, samples) in enumerate(job.divide(costs, work, plan)):
+        if replay and sums:
+            _take(replay, groups[i], sums)
+        sampler.know_largest(largest)
+        for (_, tensor, _), values in zip(_sampled(sampler, items[i]), samples, strict=True):
+            sampler._taken[id(tensor)] = values
+    return replay
+
+
+def _blank(tensor: Stored) -> np.ndarray:
+    return np.zeros(tensor.shape, np.float64 if tensor.dtype == "float64" else np.float32)
+
+
+def _sampled(sampler: Sampler, names: Iterable[str]) -> Iterable[tuple[str, Stored, Checkpoint]]:
+    for name in names:
+        for saved in sampler.checkpoints:
+            last = saved.last_step.get(name)
+            for tensor in (saved.weights[name], *((last.first, last.second) if last else ())):
+                if tensor is not None:
+                    yield name, tensor, saved
+
+
+def _plan(checkpoints: Iterable[Checkpoint], shapes: dict[str, Shape], options: Options) -> Any:
+    return [saved.step for saved in checkpoints], shapes, repr(replace(options, device=""))
+
+
+def _prepare(trajectory: Trajectory, groups: Sequence[Group], options: Options) -> Replay:
+    """Each rank knows all the groups, in order, since a group's place keys its random bits."""
+    replay, size = Replay(trajectory, options), trajectory.size
+    replay.tally._groups = {group: _GroupSums(group, Runs.of(group, size)) for group in groups}
+    return replay
+
+
+def _count(job: Job, replay: Replay, group: Group, chunks: Iterable[Chunk]) -> dict[str, Any]:
+    for chunk in chunks:
+        job.check()
+        replay.add(replace(chunk, group=group))
+    sums = replay.tally._groups[group]
+    kept = {"snapshots": sums.snapshots._kept, "notes": replay.tally.notes}
+    return kept | {name: getattr(sums, name) for name in _SUMS}
+
+
+def _take(replay: Replay, group: Group, counted: dict[str, Any]) -> None:
+    sums = replay.tally._groups[group]
+    vars(sums).update({name: counted[name] for name in _SUMS})
+    sums.snapshots._kept = counted["snapshots"]
+    replay.tally.notes = counted["notes"] or replay.tally.notes

@@ -11,7 +11,7 @@ import hashlib
 import heapq
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -78,17 +78,11 @@ class Job:
         torch.cuda.set_device(self.local_rank % cards)
         return f"cuda:{self.local_rank % cards}"
 
-    def divide(
-        self,
-        costs: Sequence[int],
-        work: Callable[[int], T],
-        plan: Any,
-        classes: Iterable[type] = (),
-    ) -> list[T]:
+    def divide(self, costs: Sequence[int], work: Callable[[int], T], plan: Any) -> list[T]:
         """`work(i)` for each cost, on rank 0. The other ranks do their share and are released.
 
-        Results and `plan` are what `wire.pack` takes, and `classes` the results' dataclasses.
-        `plan` is whatever the ranks must agree on for their results to fit together.
+        Results and `plan` are what `wire.pack` takes. `plan` is whatever the ranks must agree on
+        for their results to fit together.
         """
         from ulpfreeze.distributed.wire import pack, unpack
 
@@ -113,7 +107,7 @@ class Job:
         if self._store.check(["end"]):
             raise Released
         return [
-            unpack(self._receive(f"result/{i}"), classes) if owner else results[i]
+            unpack(self._receive(f"result/{i}")) if owner else results[i]
             for i, owner in enumerate(owners)
         ]
 

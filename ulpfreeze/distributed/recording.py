@@ -51,7 +51,7 @@ class ShardedRecording(Recording):
             raise InputError("the ranks differ: give record() the same arguments on each of them")
         self._file: Trace | None = None
         path, header = hosts.from_first(self._open_file)
-        self._path = path and Path(path)
+        self._path = Path(path) if path else None
         self._header = header = tracing.header_from(header.tobytes())
 
         sample, group = header.sample, header.sample.group
@@ -79,11 +79,11 @@ class ShardedRecording(Recording):
         self._unsent: list[Frame] = []
         self._calls = self._shipped = self._missed = self._complete = 0
 
-    def _open_file(self) -> tuple[str | None, np.ndarray]:
+    def _open_file(self) -> tuple[str, np.ndarray]:
         if self._path:
             self._file = tracing.open_trace(self._path, self._header)
         header = self._file.header if self._file else self._header
-        return self._path and str(self._path), np.frombuffer(header.to_bytes(), np.uint8)
+        return str(self._path or ""), np.frombuffer(header.to_bytes(), np.uint8)
 
     def _refuse(self, options: Options, names: Collection[str]) -> None:
         """A scale that depends on another rank's coordinates would need them at every step."""

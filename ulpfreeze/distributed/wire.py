@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ _ALIGN = 8
 
 
 def pack(value: Any) -> bytes:
-    """For JSON's types, tuples, dicts with any keys, numeric arrays, and dataclasses of them."""
+    """For JSON's types, tuples, dicts with any keys, and numeric arrays."""
     buffers: list[bytes] = []
 
     def plain(x: Any) -> Any:
@@ -23,9 +21,6 @@ def pack(value: Any) -> bytes:
                 raise TypeError(f"an array of {x.dtype} cannot be sent")
             buffers.append(x.tobytes() + bytes(-x.nbytes % _ALIGN))
             return {"array": [x.dtype.str, x.shape]}
-        if dataclasses.is_dataclass(x):
-            fields = {f.name: plain(getattr(x, f.name)) for f in dataclasses.fields(x) if f.init}
-            return {"class": [type(x).__name__, fields]}
         if isinstance(x, dict):
             return {"dict": [[plain(key), plain(item)] for key, item in x.items()]}
         if isinstance(x, tuple):
@@ -39,9 +34,7 @@ def pack(value: Any) -> bytes:
     return b"".join([len(text).to_bytes(_ALIGN, "little"), text, *buffers])
 
 
-def unpack(data: bytes, classes: Iterable[type] = ()) -> Any:
-    """The inverse of `pack`. Only the given dataclasses are built."""
-    known = {kind.__name__: kind for kind in classes}
+def unpack(data: bytes) -> Any:
     at = _ALIGN + int.from_bytes(data[:_ALIGN], "little")
 
     def build(x: Any) -> Any:
@@ -55,8 +48,6 @@ def unpack(data: bytes, classes: Iterable[type] = ()) -> Any:
             array = np.frombuffer(data, content[0], math.prod(content[1]), at).reshape(content[1])
             at += array.nbytes + -array.nbytes % _ALIGN
             return array.copy()
-        if kind == "class":
-            return known[content[0]](**{name: build(item) for name, item in content[1].items()})
         return dict(build(content)) if kind == "dict" else tuple(build(content))
 
     return build(json.loads(data[_ALIGN:at]))

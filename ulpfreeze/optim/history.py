@@ -85,7 +85,7 @@ class History:
             return None
         table = self.table(min(self._looked_at, self._length - 1)).numpy()
         size = np.array(sizes[: table.shape[1]])
-        active = (table[..., _IDLE] < size).any(axis=0)
+        active = np.any(table[..., _IDLE] < size, axis=0).reshape(-1)
         active[: len(self._ever_active)] |= self._ever_active
         self._ever_active, self._looked_at = active, self._length
         return float(table[-1, active, 0].sum() / size[active].sum()) if active.any() else 1.0

@@ -65,7 +65,7 @@ class LowPrecision(Wrapper):
         if model is not None and any(map(shards.split_axes, self._parameters())):
             shards.reshard(model)
         named = model.named_parameters() if model is not None else ()
-        self._names = {p: name for name, p in named}
+        self._names: dict[torch.Tensor, str] = {p: name for name, p in named}
         self._kept: set[torch.Tensor] = set()
         self._kahan: dict[torch.Tensor, torch.Tensor] = {}
         self._masters: dict[torch.Tensor, torch.Tensor] = {}
@@ -239,9 +239,8 @@ class LowPrecision(Wrapper):
         extras = {_NOTE: checkpointing.write_note(note, p.device)}
         if self.rounding == "kahan" and p not in self._kept:
             dtype = self._buffer_dtype(torch.promote_types(p.dtype, torch.float32))
-            held, flat = self._kahan.get(p), torch.contiguous_format
-            zeros = held is None
-            extras[_KAHAN] = torch.zeros_like(p, dtype=dtype, memory_format=flat) if zeros else held
+            held = self._kahan.get(p)
+            extras[_KAHAN] = torch.zeros_like(p, dtype=dtype).contiguous() if held is None else held
         if widening.is_short(p) and (p in self._kept or self._master_from is not None):
             held = self._masters.get(p)
             extras[_MASTER] = widening.widen(p).contiguous() if held is None else held

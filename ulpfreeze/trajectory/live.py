@@ -31,7 +31,8 @@ def trained_parameters(
         )
     held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
     parameters: dict[str, torch.Tensor] = {}
-    left_out, first = {plain_name(name): "buffer" for name, _ in model.named_buffers()}, {}
+    first: dict[int, str] = {}
+    left_out = {plain_name(name): "buffer" for name, _ in model.named_buffers()}
     for wrapped, p in model.named_parameters(remove_duplicate=False):
         name = plain_name(wrapped, model)
         if id(p) in first:
