@@ -4,6 +4,7 @@ import torch
 
 from tests.helpers import backward, network, train
 from ulpfreeze import InputError, Prediction, audit
+from ulpfreeze.optim import LowPrecision
 
 transformers = pytest.importorskip("transformers")
 
@@ -94,6 +95,18 @@ def test_each_way_of_not_training_is_told_from_rounding(tmp_path):
     assert with_cause(audit(tmp_path / "step_40.pt"), "rounded away") == {"1.weight"}
     same = torch.stack(saved[1:]) == torch.stack(saved[:-1])
     np.testing.assert_array_equal(tensors["0.weight"].frozen_share, same.double().mean((1, 2)))
+
+
+@pytest.mark.parametrize("remedy", [{"rounding": "kahan"}, {"keep_fp32": "1.weight"}])
+def test_a_remedy_in_the_saved_state_is_no_freeze(remedy, tmp_path):
+    model = network().bfloat16()
+    optimizer = LowPrecision(torch.optim.Adam(model.named_parameters(), 1e-5), **remedy)
+    for step in (2, 4):
+        train(model, optimizer, [step - 1, step])
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(state, tmp_path / f"step_{step}.pt")
+    assert (model[1].weight == 1).all()
+    assert "1.weight" not in with_cause(audit(tmp_path), "rounded away")
 
 
 def test_states_in_memory_and_broken_ones():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -56,15 +57,19 @@ def audit(
 
     run = open_run(paths, skip_broken=skip_broken)
     last = run.checkpoints[-1]
-    fmt = checkpoint_format(last) or "fp32"
+    fmt = run.format or checkpoint_format(last) or "fp32"
+    if run.mastered and run.mastered >= last.weights.keys():
+        raise InputError(f"{last.path} has fp32 masters of every tensor, so none can be frozen")
+    scope = replace(scope, exclude=[*scope.exclude, *map(glob.escape, run.mastered)])
     if len(run.checkpoints) == 1:
         result = _lone(run, fmt, scope, options)
     else:
-        trajectory = replace(dense.from_run(run, scope), stored=(fmt, "nearest"))
+        trajectory = replace(dense.from_run(run, scope), stored=(fmt, run.rounding))
         trajectory.chunks = _with_gradients(trajectory.chunks, run)
         result = (
             Measurement(trajectory, last.moments, run.checkpoints[0].step).run().result(options)
         )
+    result.left_out |= dict.fromkeys(run.mastered, "kept in fp32")
     if last.moments or not dense.has_every_step(run):
         result.evidence = "optimizer-state" if last.moments else "weights-only"
     # What is said of the recipe matters only if it tells why saved state could not be used.
@@ -72,7 +77,9 @@ def audit(
     result.notes = [note for note in run.notes if unused or note not in run.recipe_notes]
     if fmt == "fp32":
         result.notes.append(_FP32)
-    elif not any(held and held[0].dtype != "float32" for held in last.moments.values()):
+    elif not run.format and not any(
+        held and held[0].dtype != "float32" for held in last.moments.values()
+    ):
         result.notes.append(_MASTERS)
     return result
 
@@ -125,7 +132,7 @@ def _lone(run: Run, fmt: str, scope: Scope, options: Options) -> Prediction:
         cause = None
         if w[0] in (0, 1) and (w == w[0]).all():
             cause = measurement.UNDETERMINED
-            if name in saved.moments:
+            if name in saved.moments and run.rounding == "nearest":
                 wanted = _has_gradient(saved, name).mean() >= 0.5
                 cause = measurement.ROUNDED if wanted else measurement.NO_GRADIENT
         tensors[name] = shares(w.size, cause)

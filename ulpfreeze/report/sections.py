@@ -63,9 +63,7 @@ def fixes_table(advice: Advice) -> Markup:
 
 def recommendation(advice: Advice) -> Markup:
     if advice.recommended == "none":
-        return tag(
-            "p", tag("strong", "No fix is needed: every tensor gets nearly all of its progress.")
-        )
+        return tag("p", tag("strong", words.NO_FIX))
     return join(
         part
         for fix in advice.fixes

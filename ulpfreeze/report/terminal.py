@@ -66,7 +66,7 @@ def show(prediction: Prediction, out: Console) -> None:
         for stall in (result.stalls or {}).values():
             say(stall.description, "yellow" if stall.stalls else "")
         if result.advice and result.advice.recommended == "none":
-            say("No fix is needed: every tensor gets nearly all of its progress.", "bold")
+            say(words.NO_FIX, "bold")
         elif result.advice:
             _advise(result.advice, out)
         out.print()
@@ -103,7 +103,7 @@ def _tensors(result: FormatResult) -> Table:
                 _step(t.freeze_step),
                 words.span(t.moving_window),
                 percent(words.at_end(t)),
-                percent(None if t.idle_share is None else words.at_end(t, t.idle_share)),
+                percent(None if t.idle_share is None else words.usually_idle(t)),
                 percent(t.delivered_progress),
             )
             for name, t in words.worst_tensors(result)[:_WORST]

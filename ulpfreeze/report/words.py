@@ -16,6 +16,7 @@ MODELLED = (
     "This models weights stored in the format, with no fp32 master copy. Under autocast, or "
     "bf16=True on an fp32 model, small updates add up and nothing freezes."
 )
+NO_FIX = "No fix is needed: every tensor gets nearly all of its progress."
 _MOSTLY_IDLE = 0.05  # an idle share worth a mention
 
 
@@ -51,6 +52,12 @@ def at_end(shares: Shares, values: np.ndarray | None = None) -> float:
     values = shares.frozen_share if values is None else values
     active = () if shares.idle_share is None else np.flatnonzero(shares.idle_share < 1)
     return float(values[active[-1] if len(active) else -1])
+
+
+def usually_idle(shares: Shares) -> float:
+    """The median idle share. The last step's says little, since a rate near 0 idles everything."""
+    idle = np.zeros(0) if shares.idle_share is None else shares.idle_share[shares.idle_share < 1]
+    return float(np.median(idle)) if idle.size else 0.0
 
 
 def worst_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
@@ -94,12 +101,10 @@ def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
     if result.sampling_error is not None:
         share += f" (±{max(at_end(result, result.sampling_error), 0.001):.1%} from sampling)"
     sentences = [f"At the end, {share} of the weights lose their update at each step."]
-    if (
-        result.idle_share is not None
-        and (idle := at_end(result, result.idle_share)) >= _MOSTLY_IDLE
-    ):
+    if (idle := usually_idle(result)) >= _MOSTLY_IDLE:
         sentences.append(
-            f"That includes {percent(idle)} that are idle, which is not rounding's fault."
+            f"On a typical step {percent(idle)} are idle, which counts as frozen but is not "
+            "rounding's fault."
         )
     if result.unchanged_share is not None:
         sentences.append(
@@ -130,12 +135,19 @@ def mantissa_sentence(prediction: Prediction) -> str | None:
     if prediction.mantissa_freeze_steps is None:
         return None
     how = " (from a sample)" if prediction.mantissa_sampled else ""
-    if prediction.shortest_mantissa is None:
-        return f"No mantissa is long enough{how}: at the end, most weights are idle in fp32 too."
-    return (
-        f"The shortest mantissa that never freezes, rounding to nearest, has "
-        f"{count(prediction.shortest_mantissa, 'bit')}{how}; bf16 has 7 and fp16 has 10."
-    )
+    shortest, late = prediction.shortest_mantissa, 0.95 * last_step(prediction)
+    if shortest is None:
+        sentence = f"Every mantissa freezes by the last step{how}, where fp32 stands still too."
+    else:
+        sentence = (
+            "The shortest mantissa that never freezes, rounding to nearest, has "
+            f"{count(shortest, 'bit')}{how}; bf16 has 7 and fp16 has 10."
+        )
+    # A rate that decays to 0 freezes long mantissas too, but only where it no longer matters.
+    for bits, step in enumerate(prediction.mantissa_freeze_steps, 1):
+        if step is not None and step > late and bits + 2 <= (shortest or 99):
+            return f"{sentence} With {count(bits, 'bit')} it moves until step {step:,}."
+    return sentence
 
 
 def basis(prediction: Prediction) -> str:

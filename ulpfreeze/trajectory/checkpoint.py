@@ -67,6 +67,9 @@ class Run:
     schedule: Schedule | None = None  # of the first parameter group
     tensor_schedules: dict[str, Schedule] = field(default_factory=dict)  # where another holds
     optimizer: str | None = None  # "adam", "sgd", "other", or None if unknown
+    rounding: str = "nearest"  # of short weights, where the optimizer's state says
+    format: str | None = None  # LowPrecision's
+    mastered: set[str] = field(default_factory=set)  # saved as rounded copies of fp32 masters
     betas: tuple[float, float] | None = None
     weight_decay: dict[str, float] = field(default_factory=dict)  # decoupled, by tensor
     notes: list[str] = field(default_factory=list)  # for the user: what was passed over, and why

@@ -11,6 +11,7 @@ from ulpfreeze.trajectory.files.tensor import identical
 from ulpfreeze.trajectory.group_rates import FLAGS, GroupId, group_rates
 from ulpfreeze.trajectory.matching import Match, match
 from ulpfreeze.trajectory.rates import Rates
+from ulpfreeze.trajectory.remedy import rounding_in
 from ulpfreeze.trajectory.saved import Saved, number, some, whole
 from ulpfreeze.trajectory.schedule import Schedule
 from ulpfreeze.trajectory.scope import TIED
@@ -59,6 +60,9 @@ def _name_optimizer(run: Run, saves: list[Saved]) -> None:
     saved = next((saved for saved in reversed(saves) if saved.optimizers), saves[-1])
     groups = [(o, group) for o in saved.optimizers for group in o.groups if group.keys]
     kinds = {optimizers.kind_of(*pair) for pair in groups}
+    own = saved.optimizers[0].storage if saved.optimizers else {}
+    run.rounding = str(own.get("rounding") or rounding_in([group.options for _, group in groups]))
+    run.format = str(own["format"]) if "format" in own else None
     if not groups and saved.betas:
         run.optimizer, run.betas = "adam", saved.betas
     elif groups:
@@ -138,6 +142,8 @@ def _add_last_steps(
             continue
         optimizer = saved.optimizers[slot.optimizer]
         group, own = optimizer.groups[slot.group], rates.get((slot.optimizer, slot.group), Rates())
+        if slot.key in map(str, optimizer.storage.get("masters", ())):
+            run.mastered.add(name)
         moments = optimizers.moments(optimizer.state.get(slot.key, {}))
         if moments and moments[0].shape == weight.shape:
             resting = _rests(saved, earlier, slot.optimizer, slot.group, slot.key)

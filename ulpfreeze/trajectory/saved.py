@@ -59,6 +59,7 @@ class SavedOptimizer:
     periods: list[int] | None = None  # the steps between the scheduler's own, if the layout knows
     unscheduled: bool = False  # the layout would have saved a scheduler, and there is none
     decoupled: bool | None = None  # what the layout knows, for groups that do not say
+    storage: dict[str, Any] = field(default_factory=dict)  # LowPrecision's own state
 
     def count(self) -> int | None:
         """The most steps that any tensor has taken."""

@@ -140,6 +140,8 @@ def find_optimizers(tree: Any, depth: int = 3) -> list[SavedOptimizer]:
 def _optimizer(tree: dict[str, Any]) -> SavedOptimizer:
     state = {str(key): value for key, value in tree.get("state", {}).items()}
     optimizer = SavedOptimizer([], {k: v for k, v in state.items() if isinstance(v, dict)}, {})
+    if isinstance(own := tree.get("low_precision"), dict):
+        optimizer.storage = own
     for options in _items(tree["param_groups"]):
         params = _items(options.get("params"))
         keys = [str(param) for param in params]
