@@ -30,7 +30,7 @@ def train(rank, size, rounds, options):
 
 def uneven(rank):
     """Gradients that one rank has, or none; then a pivot drawn from seeds that differ."""
-    shared, own, _ = params = [torch.zeros(3, requires_grad=True) for _ in range(3)]
+    shared, own, _ = params = [torch.zeros(n, requires_grad=True) for n in (3, 1, 3)]
     gaf = GAF(torch.optim.SGD(params, lr=1), pivot="random", seed=rank)
     (shared * 4 + own * 3 if rank == 1 else shared).sum().backward()
     gaf.accumulate()
@@ -76,7 +76,7 @@ def test_every_rank_equals_one_process(ranks):
 def test_missing_gradients_and_random_pivots_agree_across_ranks(ranks):
     assert all(rank["uneven"] == ranks[0]["uneven"] for rank in ranks)
     (grads, distances, _), size = ranks[0]["uneven"], len(ranks)
-    assert grads == [[(size + 3) / size] * 3, [3 / size] * 3, None]
+    assert grads == [[(size + 3) / size] * 3, [9 / size], None]
     assert len(distances) == size - 1  # with three ranks, the first pair depends on the pivot
 
 

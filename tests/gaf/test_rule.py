@@ -163,3 +163,12 @@ def test_a_long_distance_is_accurate_under_autocast():
         gaf.step()
     expected = brute_force(vectors.astype(np.float64), 1, "cosine")[1]
     assert gaf.distances == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_micro_batch_with_no_gradient_at_all_counts_as_zeros():
+    w = torch.zeros(1, requires_grad=True)
+    gaf = GAF(torch.optim.SGD([w], lr=1), 2)
+    gaf.accumulate()
+    offer(gaf, [w], [4.0])
+    assert gaf.step()
+    assert (w.item(), gaf.history) == (-2, [1])

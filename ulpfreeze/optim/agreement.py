@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -43,11 +44,15 @@ def cut(sizes: Sequence[int], blocks: Blocks, held: Sequence[range]) -> Iterator
 
 
 class Agreement:
-    """One step's filter. `add_up` sums a table over the ranks when each holds part of a tensor."""
+    """One step's filter. `add_up` sums a table over the ranks when each holds part of a tensor.
+
+    The few numbers of each block are Python floats: on a small model, NumPy's calls would cost as
+    much as the dot products.
+    """
 
     def __init__(
         self,
-        pieces: list[Piece],
+        pieces: Sequence[Piece],
         tensors: int,
         blocks: int,
         threshold: float,
@@ -56,95 +61,117 @@ class Agreement:
     ) -> None:
         self.pieces, self.threshold, self.metric, self.add_up = pieces, threshold, metric, add_up
         self.sums: Gradient = [None] * tensors
-        self.counts = np.zeros(blocks, np.int64)
+        self.counts = [0] * blocks
         self.offered = 0
-        self.distances: list[np.ndarray] = []
-        self._given = np.zeros(len(pieces), bool)  # an accepted gradient had this piece
+        self.distances: list[list[float]] = []
+        self._parts: Gradient = [None] * len(pieces)  # of the sum, where a gradient was accepted
+        self._squares: list[float] | None = None  # sum.sum in each block, while it is known
 
     def offer(self, gradient: Gradient) -> None:
         """Add `gradient` to the blocks in which it agrees. The first finite one is the pivot."""
         self.offered += 1
-        products = self._products(gradient)
-        if not np.isfinite(products).all():
-            self.distances.append(np.full(len(self.counts), np.nan))
-            return
-        if self.counts.any():
-            self.distances.append(self._distance(products))
-            self._add(gradient, self.distances[-1] <= self.threshold)
-            return
-        self.counts += 1
-        self.sums = [None if flat is None else _own(flat) for flat in gradient]
-        self._given[:] = [gradient[piece.tensor] is not None for piece in self.pieces]
+        parts = self._cut(gradient)
+        new, both = self._products(parts, self._parts)
+        if not math.isfinite(sum(new)):
+            self.distances.append([math.nan] * len(new))
+        elif not self.counts[0]:
+            self.counts = [1] * len(new)
+            self.sums = [None if flat is None else _own(flat) for flat in gradient]
+            self._parts, self._squares = self._cut(self.sums), new
+        else:
+            old = self._squares or self._products(self._parts, [None] * len(parts))[0]
+            self.distances.append(list(map(self._distance, old, both, new, self.counts)))
+            accepted = [distance <= self.threshold for distance in self.distances[-1]]
+            self._squares = self._grown(old, both, new, accepted)
+            if any(accepted):
+                self._add(gradient, parts, accepted)
 
-    def mean(self) -> tuple[Gradient, np.ndarray]:
+    def mean(self) -> tuple[Gradient, list[bool]]:
         """The mean, zero where nothing agreed with the pivot, and which tensors it is kept for."""
-        kept = np.zeros(len(self.sums), bool)
-        counts = self.counts.tolist()
-        for piece, given in zip(self.pieces, self._given, strict=True):
-            flat = self.sums[piece.tensor]
-            if flat is not None and given and counts[piece.block] > 1:
-                piece.of(flat).div_(counts[piece.block])
-                kept[piece.tensor] = True
-            elif flat is not None:
-                piece.of(flat).zero_()
-        return self.sums, self.add_up(kept.astype(np.float64)) > 0 if self.add_up else kept
+        kept = [False] * len(self.sums)
+        by_count: dict[int, list[Tensor]] = {}
+        for piece, part in zip(self.pieces, self._parts, strict=True):
+            if part is not None:
+                by_count.setdefault(self.counts[piece.block], []).append(part)
+                kept[piece.tensor] |= self.counts[piece.block] > 1
+        for count, parts in by_count.items():
+            if count > 1:
+                torch._foreach_div_(parts, count)
+            else:
+                torch._foreach_zero_(parts)
+        self._parts = []
+        return self.sums, (self.add_up(np.array(kept)) > 0).tolist() if self.add_up else kept
 
-    def _products(self, gradient: Gradient) -> np.ndarray:
-        """sum.sum, sum.new and new.new in each block."""
-        found = self._dots(self.pieces, gradient, torch.float32)
-        squares = found[:, ::2]
-        absent = np.array(
-            [[f[p.tensor] is None for f in (self.sums, gradient)] for p in self.pieces]
-        )
-        safe = absent.reshape(-1, 2) | ((squares > TINY) & np.isfinite(squares))
-        if len(again := np.flatnonzero(~safe.all(1))):  # a square may have left float32's range
-            found[again] = self._dots([self.pieces[i] for i in again], gradient, torch.float64)
-        table = np.zeros((len(self.counts), 3))
-        with np.errstate(invalid="ignore"):
-            np.add.at(table, [piece.block for piece in self.pieces], found)
-        return self.add_up(table) if self.add_up else table
+    def _cut(self, flats: Gradient) -> Gradient:
+        return [None if (flat := flats[p.tensor]) is None else p.of(flat) for p in self.pieces]
 
-    def _dots(self, pieces: list[Piece], gradient: Gradient, least: torch.dtype) -> np.ndarray:
-        found: dict[torch.device, tuple[list[Tensor], list[int]]] = {}
-        for row, piece in enumerate(pieces):
-            old, new = (self._values(piece, f[piece.tensor], least) for f in (self.sums, gradient))
-            for column, (a, b) in enumerate(((old, old), (old, new), (new, new))):
-                if a is not None and b is not None:
-                    values, places = found.setdefault(a.device, ([], []))
-                    values.append(torch.dot(a, b))
-                    places.append(3 * row + column)
-        table = np.zeros(3 * len(pieces))
-        for values, places in found.values():  # one wait for each device
-            table[places] = torch.stack(values).tolist()
-        return table.reshape(-1, 3)
+    def _products(self, parts: Gradient, others: Gradient) -> list[list[float]]:
+        """part.part in each block, and part.other."""
+        rows = [row for row in zip(self.pieces, parts, others, strict=True) if row[1] is not None]
+        found = self._dots(rows, torch.float32)
+        safe = [TINY < square < math.inf and math.isfinite(both) for square, both in found]
+        if again := [i for i, ok in enumerate(safe) if not ok]:  # outside float32's range, perhaps
+            wide = self._dots([rows[i] for i in again], torch.float64)
+            for i, pair in zip(again, wide, strict=True):
+                found[i] = pair
+        table = [[0.0] * len(self.counts) for _ in range(2)]
+        for (piece, _, _), (square, both) in zip(rows, found, strict=True):
+            table[0][piece.block] += square
+            table[1][piece.block] += both
+        return self.add_up(np.array(table)).tolist() if self.add_up else table
 
-    def _values(self, piece: Piece, flat: Tensor | None, least: torch.dtype) -> Tensor | None:
-        if flat is None:
-            return None
-        values = piece.of(flat)
-        if values.element_size() < least.itemsize:
-            values = values.to(least)
+    def _dots(self, rows: list[Any], least: torch.dtype) -> list[tuple[float, float]]:
+        dots = []
+        for _, part, other in rows:
+            part = self._values(part, least)
+            dots.append(part.dot(part))
+            if other is not None:
+                dots.append(part.dot(self._values(other, least)))
+        numbers = iter(_read(dots))
+        return [(next(numbers), 0.0 if other is None else next(numbers)) for _, _, other in rows]
+
+    def _values(self, part: Tensor, least: torch.dtype) -> Tensor:
+        values = part.to(least) if part.itemsize < least.itemsize else part
         # Adding 0 * x keeps a NaN or an infinity in sight, which sign() would hide.
         return values.sign().add_(values * 0) if self.metric == "sign" else values
 
-    def _distance(self, products: np.ndarray) -> np.ndarray:
-        old, both, new = products.T
+    def _distance(self, old: float, both: float, new: float, count: int) -> float:
         if self.metric == "l2":  # |mean - new|^2 / (|mean|^2 + |new|^2)
-            scale = (old / self.counts + new * self.counts) / 2
+            scale = (old / count + new * count) / 2
         else:  # equal lengths apart, so that a gradient's distance from itself is exactly 0
-            scale = np.where(old == new, old, np.sqrt(old) * np.sqrt(new))
-        return np.clip(1 - np.divide(both, scale, out=np.zeros_like(both), where=scale > 0), 0, 2)
+            scale = old if old == new else math.sqrt(old) * math.sqrt(new)
+        return min(max(1 - both / scale, 0.0), 2.0) if scale else 1.0
 
-    def _add(self, gradient: Gradient, accepted: np.ndarray) -> None:
-        self.counts += accepted
-        for tensor, new in enumerate(gradient):
+    def _grown(
+        self, old: list[float], both: list[float], new: list[float], accepted: list[bool]
+    ) -> list[float] | None:
+        """The sum's squares with no pass over it; None for signs, or if the terms would cancel."""
+        terms = list(zip(old, both, new, accepted, strict=True))
+        if any(ok and (self.metric == "sign" or -4 * b > a + c) for a, b, c, ok in terms):
+            return None
+        return [a + 2 * b + c if ok else a for a, b, c, ok in terms]
+
+    def _add(self, gradient: Gradient, parts: Gradient, accepted: list[bool]) -> None:
+        self.counts = [count + ok for count, ok in zip(self.counts, accepted, strict=True)]
+        for tensor, new in enumerate(gradient):  # on every rank, even one that holds none of it
             if new is not None and self.sums[tensor] is None:
                 self.sums[tensor] = torch.zeros_like(new, dtype=_sum_dtype(new))
-        for index, piece in enumerate(self.pieces):
-            flat, new = self.sums[piece.tensor], gradient[piece.tensor]
-            if flat is not None and new is not None and accepted[piece.block]:
-                piece.of(flat).add_(piece.of(new))
-                self._given[index] = True
+        sums, added = [], []
+        for index, (piece, part) in enumerate(zip(self.pieces, parts, strict=True)):
+            flat, old = self.sums[piece.tensor], self._parts[index]
+            if accepted[piece.block] and part is not None and flat is not None:
+                sums.append(piece.of(flat) if old is None else old)
+                added.append(part)
+                self._parts[index] = sums[-1]
+        if sums:
+            torch._foreach_add_(sums, added)
+
+
+def _read(scalars: list[Tensor]) -> list[float]:
+    """Their values, with one wait for the device if they are not on the host."""
+    if all(scalar.is_cpu for scalar in scalars):
+        return [scalar.item() for scalar in scalars]
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
 
 
 def _sum_dtype(flat: Tensor) -> torch.dtype:
@@ -154,4 +181,4 @@ def _sum_dtype(flat: Tensor) -> torch.dtype:
 def _own(flat: Tensor) -> Tensor:
     """`flat` as the sum's buffer: itself, unless it is narrow or lies in a larger bucket."""
     shared = flat.untyped_storage().nbytes() > flat.nbytes
-    return flat.to(_sum_dtype(flat), copy=shared)
+    return flat.to(_sum_dtype(flat), copy=True) if shared or flat.itemsize < 4 else flat

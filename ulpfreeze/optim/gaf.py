@@ -128,7 +128,7 @@ class GAF(Wrapper):
         finite = table[np.isfinite(table)]
         self.distances = table[:, 0] if self.blocks == 1 else table
         self.history.append(float(finite.mean()) if finite.size else math.nan)
-        self._agreement, self._agreed = None, bool(kept.any())
+        self._agreement, self._agreed = None, any(kept)
         self.skipped += not self._agreed
         return self._agreed
 
@@ -228,10 +228,10 @@ def _check_gradient(grad: Tensor | None) -> None:
 
 def _take(param: Tensor) -> Tensor | None:
     grad, param.grad = param.grad, None
-    return None if grad is None else grad.detach().contiguous().view(-1)
+    return None if grad is None else (grad.detach() if grad.requires_grad else grad).ravel()
 
 
 def _give(param: Tensor, flat: Tensor) -> None:
-    grad = flat.view(param.shape).to(param.dtype)
+    grad = (flat if flat.dtype == param.dtype else flat.to(param.dtype)).view_as(param)
     # Fused optimizers walk a parameter and its gradient in the same memory order.
     param.grad = grad if param.is_contiguous() else torch.empty_like(param).copy_(grad)
