@@ -75,7 +75,7 @@ def count(number: int, noun: str) -> str:
 
 def panels(columns: int = 1, rows: int = 1, **options: Any) -> tuple[Figure, Any]:
     """A figure, and its axes as a flat array."""
-    figure = Figure(figsize=(max(7, 4.2 * columns), 3.6 * rows), layout="constrained")
+    figure = Figure(figsize=(max(8.4, 4.2 * columns), 3.6 * rows), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **options).ravel()
     for each in axes:
         each.spines[["top", "right"]].set_visible(False)

@@ -165,7 +165,7 @@ def described(stored: Stored, name: str) -> str:
     )
 
 
-def draw_shares(axes: Axes, pairs: Iterable[Pair], legend: Any = "lower right") -> None:
+def draw_shares(axes: Axes, pairs: Iterable[Pair]) -> None:
     """The first seed of each format: its real curve, and the prediction over it."""
     handles: list[Any] = []
     for i, (fmt, (pair, *_)) in enumerate(by_format(pairs).items()):
@@ -175,7 +175,9 @@ def draw_shares(axes: Axes, pairs: Iterable[Pair], legend: Any = "lower right") 
     handles.append(Line2D([], [], color="k", lw=0.7, label="predicted from fp32"))
     axes.axhline(0.5, color="0.5", lw=0.8, ls=":")
     axes.set(xlabel="step", ylabel="frozen share", ylim=(0, 1.02))
-    axes.legend(handles=handles, fontsize=8, frameon=False, loc=legend)
+    alone = len(axes.figure.axes) == 1
+    place: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)} if alone else {"loc": "best"}
+    axes.legend(handles=handles, fontsize=8, frameon=False, **place)
 
 
 def draw_against_bits(axes: Axes, series: dict[str, list[Pair]], field: str, label: str) -> None:

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +21,7 @@ from validation.corpus import corpus
 from validation.data import Text
 from validation.loop import train
 from validation.recipes import Recipe
-from validation.studies._freeze import thinned
+from validation.studies._freeze import mean_share, stored_tensors, thinned
 from validation.watched import FP8, Watched
 
 # nanoGPT's optimizer for this model. The paper's batch is not known.
@@ -44,7 +43,7 @@ FULL = Recipe(
     eval_size=256,
 )
 CPU = replace(
-    FULL, steps=60, batch=2, micro_batches=1, context=64, warmup=6, eval_every=20, eval_size=8
+    FULL, steps=30, batch=2, micro_batches=1, context=64, warmup=3, eval_every=10, eval_size=8
 )
 TINY = {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 64}
 SMOKE = replace(CPU, model_options=TINY, steps=4, warmup=1, eval_every=2, eval_size=2)
@@ -111,9 +110,13 @@ def _predict(context: Context, recipe: Recipe, data: Text, formats: list[str]) -
         run = train(recipe, data, device=context.device, model=_model(recipe, data), record=record)
         projected = ulpfreeze.predict(trace, formats)
         carried = {r: ulpfreeze.predict(trace, formats, "carried", rounding=r) for r in ROUNDINGS}
-    predicted = {"projected": {fmt: _shares(projected[fmt]) for fmt in formats}}
+    predicted = {"projected": {fmt: _shares(projected[fmt].tensors) for fmt in formats}}
     for rounding, prediction in carried.items():
-        predicted[f"carried-{rounding}"] = {fmt: _shares(prediction[fmt]) for fmt in formats}
+        predicted[f"carried-{rounding}"] = {
+            fmt: _shares(result.tensors)
+            | {"never_moved_share": thinned(result.never_moved_share, POINTS)}
+            for fmt, result in prediction.items()
+        }
     return run.summary() | {"predicted": predicted}
 
 
@@ -135,7 +138,7 @@ def _measure(
             resume=resume,
         )
         unchanged, never_moved = (thinned(curve, POINTS) for curve in model.shares())
-        counted = _shares(run.low_precision.measured()) if run.low_precision else {}
+        counted = _shares(stored_tensors(recipe, run)) if run.low_precision else {}
         measured = {"unchanged_share": unchanged} | counted | {"never_moved_share": never_moved}
         return run.summary() | {"measured": measured}
 
@@ -143,21 +146,9 @@ def _measure(
     resume.unlink(missing_ok=True)
 
 
-def _shares(result: Any) -> Result:
-    """`unchanged_share` is the frozen share, under nearest rounding. Dense: all but embeddings."""
-
-    def unchanged(part: Any) -> Any:
-        return part.frozen_share if part.unchanged_share is None else part.unchanged_share
-
-    dense = [part for name, part in result.tensors.items() if not name.endswith(EMBEDDINGS)]
-    sizes = [part.size for part in dense]
-    curves = {
-        "unchanged_share": unchanged(result),
-        "dense_unchanged_share": np.average(list(map(unchanged, dense)), 0, sizes),
-        "never_moved_share": result.never_moved_share,
-    }
+def _shares(tensors: dict[str, Any]) -> Result:
+    dense = [part for name, part in tensors.items() if not name.endswith(EMBEDDINGS)]
     return {
-        "freeze_step": result.freeze_step,
-        "delivered_progress": result.delivered_progress,
-        **{name: thinned(curve, POINTS) for name, curve in curves.items() if curve is not None},
+        "unchanged_share": thinned(mean_share(tensors.values()), POINTS),
+        "dense_unchanged_share": thinned(mean_share(dense), POINTS),
     }

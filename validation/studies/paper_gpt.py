@@ -10,6 +10,6 @@ from validation.studies.small_gpt import PAPER_GPT
 
 
 def run(context: Context) -> None:
-    affordable = replace(PAPER_GPT, batch=8, eval_size=256)
+    affordable = replace(PAPER_GPT, batch=4, eval_size=256)
     base = context.pick(smoke=affordable.shortened(2), cpu=affordable, full=PAPER_GPT)
     compare(context, "seed=0", seeded(base, 0), context.text(), ["bf16"])

@@ -24,18 +24,21 @@ def run(context: Context) -> None:
     # Counts of seeds: in bf16; with an unseen data order; and with every other variant.
     base, seeds, unseen, variants = context.pick(
         smoke=(SMALL_GPT.shortened(8), 1, 1, 1),
-        cpu=(SMALL_GPT, 5, 5, 1),
+        cpu=(SMALL_GPT, 5, 3, 1),
         full=(PAPER_GPT, 10, 10, 5),
     )
     data = context.text()
     for seed in range(seeds):
-        name, recipe = f"seed={seed}", seeded(base, seed)
-        compare(context, name, recipe, data, ["bf16", *(MANTISSAS if seed < variants else ())])
-        bf16 = replace(recipe, storage="bf16")
-        if seed < unseen:
-            reordered = replace(bf16, data_seed=seed + OTHER_ORDER)
-            measure(context, f"{name}-bf16-unseen", reordered, data)
-        if seed < variants:
-            measure(context, f"{name}-bf16-native", replace(bf16, dtype="bfloat16"), data)
-            for remedy in ("stochastic", "kahan"):
-                measure(context, f"{name}-bf16-{remedy}", replace(bf16, rounding=remedy), data)
+        formats = ["bf16", *(MANTISSAS if seed < variants else ())]
+        compare(context, f"seed={seed}", seeded(base, seed), data, formats)
+    bf16 = replace(base, storage="bf16")
+    for seed in range(unseen):
+        reordered = replace(bf16, seed=seed, data_seed=seed + OTHER_ORDER)
+        measure(context, f"seed={seed}-bf16-unseen", reordered, data)
+    for name, recipe in {
+        "native": replace(bf16, dtype="bfloat16"),
+        "stochastic": replace(bf16, rounding="stochastic"),
+        "kahan": replace(bf16, rounding="kahan"),
+    }.items():
+        for seed in range(variants):
+            measure(context, f"seed={seed}-bf16-{name}", seeded(recipe, seed), data)

@@ -1,0 +1,26 @@
+"""The small GPT at the paper's size."""
+
+from __future__ import annotations
+
+from papers.section import Picture, Section, panels
+from papers.stored import Stored
+from papers.studies import _pairs
+from papers.studies.small_gpt import draw_crossing, headline_findings
+
+ORDER = 4.5
+TITLE = "The small GPT at the paper's size"
+
+
+def section(stored: Stored) -> Section:
+    size, pairs = _pairs.described(stored, "predicted-seed=0"), _pairs.trained(stored)
+    figure, axes = panels(2)
+    _pairs.draw_shares(axes[0], pairs)
+    draw_crossing(axes[1], pairs[0])
+    groups = {"projected": pairs, "carried": _pairs.trained(stored, method="carried")}
+    blocks: list[str | Picture] = [
+        f"The paper's four layers, parameter count and length **[2nd]**, in bf16: {size}. Its "
+        "batch and learning rates are not known; the rates here are the small GPT's.",
+        Picture("paper_gpt", "The frozen share, and the steps around the freeze", figure),
+        _pairs.steps_table(groups, "Replay"),
+    ]
+    return Section(blocks, headline_findings(pairs, size))
