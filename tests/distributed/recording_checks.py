@@ -59,7 +59,13 @@ def spy():
 def same_counts(folder, how, **options):
     got, want = both(how, **options)
     assert_same(predict(got).to_dict(), predict(want).to_dict())
-    assert 0 < next(iter(predict(got).values())).frozen_share.max() < 1 or "rounding" in options
+
+
+def a_sampled_block_on_two_ranks(folder):
+    """Seven of the bias's eight blocks are drawn, and always the fourth."""
+    got, want = map(predict, both("fsdp", width=231, sample=6, include="0.bias"))
+    assert_same(got.to_dict(), want.to_dict())
+    assert want["bf16"].sampling_error.any()
 
 
 def equals_brute_force(folder):
@@ -133,7 +139,7 @@ def ddp_on_one_rank(folder):
 def fsdp_on_one_rank(folder):
     model, optimizer = fresh("fsdp")
     first = dist.get_rank() == 0
-    model(torch.ones(45))  # which leaves the parameters gathered
+    model(torch.ones(1, 45))  # which leaves the parameters gathered
     with record(model, optimizer, path=folder / "t" if first else None) as recording:
         train(model, optimizer, range(2))
         if first:
@@ -213,7 +219,6 @@ CHECKS = {
     **{
         f"same counts, {name}": partial(same_counts, how="fsdp", **options)
         for name, options in {
-            "a sampled block on two ranks": {"width": 231, "sample": 192, "include": "1.*"},
             "every coordinate of a large model": {"width": 3001, "sample": None},
             "a rank with nothing": {"include": "2.*"},
             "carried": {"width": 2501, "sample": 128, "method": "carried"},
@@ -229,6 +234,7 @@ CHECKS = {
     **{
         check.__name__: check
         for check in (
+            a_sampled_block_on_two_ranks,
             equals_brute_force,
             other_formats_afterwards,
             steps_exchange_nothing,

@@ -122,6 +122,12 @@ def test_a_fault_on_one_rank_ends_them_all(run):
     assert message.startswith("rank 1 failed") and "MemoryError" in message
 
 
+def test_a_rank_that_died_unseen_is_given_up(run, monkeypatch):
+    monkeypatch.setattr(jobs, "_SILENCE", 0.05)
+    code, message = run_as_rank(jobs.Job(dist.HashStore(), 0, 2, 0), ["predict", str(run)])
+    assert code == 1 and "rank 1 has gone silent" in message
+
+
 def test_a_bare_cuda_is_the_local_ranks_card():
     job = jobs.Job(None, rank=11, size=16, local_rank=3)
     with mock.patch("torch.cuda.device_count", lambda: 8), mock.patch("torch.cuda.set_device"):

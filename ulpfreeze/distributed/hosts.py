@@ -25,8 +25,8 @@ class Hosts:
         some = len(ranks) < dist.get_world_size()
         group = dist.new_group(list(ranks), backend="gloo", use_local_synchronization=some)
         self._group, self._world = weakref.ref(group), weakref.ref(dist.group.WORLD)
-        self._ranks, self._first = ranks, ranks[0]
-        self.leads, self.size, self.recordings = dist.get_rank() == ranks[0], len(ranks), 0
+        self._first = ranks[0]
+        self.leads, self.size = dist.get_rank() == ranks[0], len(ranks)
 
     @classmethod
     def of(cls, ranks: tuple[int, ...]) -> Hosts:

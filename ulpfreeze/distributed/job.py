@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import heapq
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -23,6 +24,7 @@ T = TypeVar("T")
 _PIECE = 1 << 22  # bytes; the store refuses a value of 8 MB
 _POLL = 0.02  # seconds
 _FAREWELL = 30.0  # seconds that a finished rank waits for the others
+_BEAT, _SILENCE = 5.0, 300.0  # seconds between a rank's signs of life, and until it is given up
 _DIFFERENT = (
     "the ranks found different files or arguments: give them all the same folder, and let no run "
     "add to it meanwhile"
@@ -53,7 +55,8 @@ def started_by_torchrun() -> bool:
 class Job:
     def __init__(self, store: Any, rank: int, size: int, local_rank: int) -> None:
         self._store, self.rank, self.size, self.local_rank = store, rank, size, local_rank
-        self._looked = 0.0
+        self._looked, self._leaving = 0.0, threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
 
     @classmethod
     def join(cls) -> Job:
@@ -64,7 +67,9 @@ class Job:
         store, rank, size = next(dist.rendezvous("env://"))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"ulpfreeze/{attempt}", store)
-        return cls(store, rank, size, int(os.environ.get("LOCAL_RANK", 0)))
+        job = cls(store, rank, size, int(os.environ.get("LOCAL_RANK", 0)))
+        job._heart.start()
+        return job
 
     def device(self, name: str) -> str:
         """For a bare `cuda`, this rank's card."""
@@ -101,11 +106,7 @@ class Job:
                 advance(costs[i])
         if self.rank:
             raise Released
-        while self._store.add("released", 0) < self.size - 1:
-            self.check()
-            time.sleep(_POLL)
-        if self._store.check(["end"]):
-            raise Released
+        self._await_others()
         return [
             unpack(self._receive(f"result/{i}")) if owner else results[i]
             for i, owner in enumerate(owners)
@@ -131,11 +132,32 @@ class Job:
 
     def leave(self) -> None:
         """Wait until all have had their say, since torchrun kills the rest when one fails."""
+        self._leaving.set()
+        self._heart.join()
         deadline = time.monotonic() + _FAREWELL
         with contextlib.suppress(RuntimeError):  # the store goes with its host
             self._store.add("left", 1)
             while self._store.add("left", 0) < self.size and time.monotonic() < deadline:
                 time.sleep(_POLL)
+
+    def _beat(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            while not self._leaving.wait(_BEAT):
+                self._store.add(f"beats/{self.rank}", 1)
+
+    def _await_others(self) -> None:
+        """torchrun may not notice a rank that was killed on another machine, so this listens."""
+        heard, due = dict.fromkeys(range(1, self.size), 0), time.monotonic() + _SILENCE
+        while self._store.add("released", 0) < self.size - 1:
+            self.check()
+            time.sleep(_POLL)
+            if time.monotonic() > due:
+                now = {rank: self._store.add(f"beats/{rank}", 0) for rank in heard}
+                if silent := [rank for rank in heard if now[rank] == heard[rank]]:
+                    raise TimeoutError(f"rank {silent[0]} has gone silent: see its machine's log")
+                heard, due = now, time.monotonic() + _SILENCE
+        if self._store.check(["end"]):
+            raise Released
 
     def _send(self, key: str, data: bytes) -> None:
         starts = range(0, len(data), _PIECE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 import sys
 from collections.abc import Collection
 from dataclasses import astuple, replace
@@ -44,8 +45,8 @@ class ShardedRecording(Recording):
         }
         self._refuse(self._options, self._header.sample.shapes)
         self._hosts = hosts = Hosts.of(holders.ranks)
-        hosts.recordings += 1
-        self._name, self._handling = hosts.recordings, sys.exc_info()[1]
+        self._name = hosts.from_first(secrets.token_hex)  # the store outlives a restarted job
+        self._handling = sys.exc_info()[1]
         own = checksum(np.frombuffer(self._header.to_bytes() + repr(self._options).encode(), "B"))
         if len(set(hosts.gather(own))) > 1:
             raise InputError("the ranks differ: give record() the same arguments on each of them")
