@@ -86,10 +86,10 @@ def other_formats_afterwards(folder):
     assert_same(predict(got, **asked).to_dict(), predict(want, **asked).to_dict())
 
 
-def one_trace(folder, how, **options):
+def one_trace(folder, how, sample=128, **options):
     paths = folder / "shared", folder / f"alone{dist.get_rank()}"
     with mock.patch("ulpfreeze.distributed.recording._BATCH", 2):
-        got, want = both(how, width=2501, steps=5, paths=paths, sample=128, **options)
+        got, want = both(how, width=3001, steps=5, paths=paths, sample=sample, **options)
     dist.barrier()
     assert paths[0].read_bytes() == paths[1].read_bytes()
     assert_same(predict(got, "e4m3:scaled").to_dict(), predict(want, "e4m3:scaled").to_dict())
@@ -229,6 +229,7 @@ CHECKS = {
         }.items()
     },
     **{f"one trace, {how}": partial(one_trace, how=how) for how in ("ddp", "fsdp", "hsdp")},
+    "one trace, every coordinate": partial(one_trace, how="fsdp", sample=None),
     "one trace, a bf16 run": partial(one_trace, how="fsdp", dtype=torch.bfloat16),
     **{f"resumes, {how}": partial(resumes, how=how) for how in ("ddp", "fsdp")},
     **{

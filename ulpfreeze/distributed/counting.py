@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from ulpfreeze.prediction.predict import counter_for
 from ulpfreeze.prediction.replay import Replay
 from ulpfreeze.prediction.tally import _GroupSums
 from ulpfreeze.trajectory.stream import Chunk, Group, Trajectory
+
+_INDEXED = 1 << 16  # coordinates; past this, copying stretch by stretch is as quick, with no index
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Portion:
         return np.concatenate([*parts, np.zeros_like(row[..., :1])], axis=-1)
 
     def paste(self, own: np.ndarray, row: np.ndarray) -> None:
+        if self.width <= _INDEXED:  # rank 0 does this for every rank and step
+            row[..., self._index] = own[..., :-1]
+            return
         for a, b, at in zip(self.start, self.end, self._packed(), strict=True):
             row[..., a:b] = own[..., at : at + b - a]
 
@@ -53,6 +59,10 @@ class Portion:
         own = start - self.start[tensor] + self._packed()[tensor]
         held = np.flatnonzero(length > 0)
         return held, start[held], Segments(own, length, np.minimum(segments.row, length)).take(held)
+
+    @cached_property
+    def _index(self) -> np.ndarray:
+        return np.repeat(self.start - self._packed(), self.end - self.start) + np.arange(self.width)
 
     def _packed(self) -> np.ndarray:
         return Segments.packed(self.end - self.start).start
