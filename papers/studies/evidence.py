@@ -1,0 +1,87 @@
+"""The error and the interval of each level of evidence."""
+
+from __future__ import annotations
+
+from matplotlib.figure import Figure
+
+from papers.section import Finding, Picture, Section, panels, table
+from papers.stored import Record, Stored
+
+ORDER = 7
+TITLE = "Levels of evidence"
+LEVELS = ("every-step", "optimizer-state", "schedule", "weights-only")
+
+
+def section(stored: Stored) -> Section:
+    summary = stored["summary"]
+    models = list(summary[LEVELS[0]]["runs"])
+    rows = [
+        [
+            name,
+            f"{level['median_error']:.1%}",
+            f"{max(level['worst_error'].values()):.1%}",
+            *(["", ""] if name.startswith("baseline") else _interval(level)),
+        ]
+        for name, level in summary.items()
+    ]
+    header = ["Prediction from", "Median error", "Worst", "Interval holds", "Median width"]
+    blocks: list[str | Picture] = [
+        "Each level reads the same fp32 run, and meets the same real bf16 run, of these models: "
+        f"{', '.join(models)}. Sparse levels and baselines see ten checkpoints unless they say "
+        "otherwise. Errors and widths are shares of the run's length.",
+        Picture("evidence", "Each run's error, by level of evidence", _figure(summary, models)),
+        table(header, rows),
+        *_caveat(stored, summary),
+    ]
+    measured = "ulpfreeze's intervals hold it in: " + "; ".join(
+        "{} {} (width {})".format(name, *_interval(summary[name])) for name in LEVELS
+    )
+    test = "none: these are other intervals"
+    return Section(blocks, [Finding("coverage", measured, ", ".join(models), test, None)])
+
+
+def _caveat(stored: Stored, summary: Record) -> list[str]:
+    """Where a section above gives another freeze step for the same real run."""
+    differing = []
+    for model, study in (("gpt", "small_gpt"), ("decoder", "decoder")):
+        other = stored.beside(study)
+        for seed, run in enumerate(summary[LEVELS[0]]["runs"].get(model, [])):
+            same = other.records.get(f"measured-seed={seed}-bf16")
+            if same and same["config"] == stored.record(f"{model}-seed={seed}-bf16")["config"]:
+                step = same["result"]["measured"]["freeze_step"]
+                if step != run["measured"]:
+                    differing.append(f"{model} seed {seed} has {run['measured']} for {step}")
+    text = (
+        "The real shares of this study count the fp32 gains and biases too, which the sections "
+        f"above leave out. That moves the real freeze step: {'; '.join(differing)}."
+    )
+    return [text] if differing else []
+
+
+def _interval(level: Record) -> list[str]:
+    return [f"{level['held']} of {level['of']}", f"{level['median_width']:.1%}"]
+
+
+def _figure(summary: Record, models: list[str]) -> Figure:
+    figure, (axes,) = panels()
+    figure.set_figheight(4.4)
+    for i, model in enumerate(models):
+        offset = (i - (len(models) - 1) / 2) / (len(models) + 2)
+        points = [
+            (100 * run["error"], row + offset)
+            for row, level in enumerate(summary.values())
+            for run in level["runs"].get(model, [])
+        ]
+        axes.plot(*zip(*points, strict=True), "o", ms=4, alpha=0.7, label=model)
+    for row in range(1, len(summary), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
+    axes.axvline(0, color="0.5", lw=0.8)
+    axes.set_xscale("symlog", linthresh=1)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_yticks(range(len(summary)), list(summary), fontsize=9)
+    axes.set(
+        xlabel="predicted less real step, in % of the run (log scale past 1)",
+        ylim=(len(summary) - 0.5, -0.5),
+    )
+    axes.legend(fontsize=8, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
