@@ -51,7 +51,6 @@ def test_either_nesting_rounds_the_filtered_step(gaf_outside, dtype):
     assert model[0].tolist() == [1.5 - 26 / 128, 1.5 - 13 / 128]
 
 
-@pytest.mark.skipif(not hasattr(LowPrecision, "skip_step"), reason="it is not told of skips")
 def test_measured_steps_are_numbered_as_recorded_ones():
     model, optimizer = start()
     gaf = GAF(LowPrecision(optimizer, "bf16"))

@@ -40,6 +40,11 @@ def test_a_fixs_code_runs_and_has_the_predicted_effect(recording, kind):
     if kind in ("stochastic", "kahan"):  # these apply an update later, or on average
         assert measured.freeze_step is None
         assert fix.suffices
+    elif kind != "master":  # the kept tensors are no longer measured, and the rest lose little
+        assert measured.tensors.keys().isdisjoint(fix.tensors)
+        assert "1.weight" in fix.tensors
+        worst = min(tensor.delivered_progress for tensor in measured.tensors.values())
+        assert worst == pytest.approx(fix.worst_tensor_progress, abs=0.05)
     else:
         assert measured.delivered_progress == pytest.approx(fix.delivered_progress, abs=0.02)
         assert (

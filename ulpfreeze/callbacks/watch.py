@@ -17,7 +17,7 @@ import torch.distributed as dist
 import ulpfreeze
 from ulpfreeze.callbacks.alarm import Alarm
 from ulpfreeze.callbacks.plan import Timing, read_plan
-from ulpfreeze.callbacks.storage import Storage, chain
+from ulpfreeze.callbacks.storage import Storage
 from ulpfreeze.errors import InputError
 from ulpfreeze.prediction.options import Options
 from ulpfreeze.prediction.result import Prediction
@@ -76,13 +76,7 @@ class Watch:
             raise InputError("the callback has seen no run: pass it to a trainer, and train first")
         if self._result is not None:
             return self._result
-        result = ulpfreeze.predict(self.recording, threshold=self._options.threshold)
-        if self._storage.foreign_remedy:
-            result.notes.append(
-                f"The optimizer has {self._storage.foreign_remedy}=True, under which an unchanged "
-                "weight is no freeze: its updates add up. Read these shares as unchanged, not lost."
-            )
-        return result
+        return ulpfreeze.predict(self.recording, threshold=self._options.threshold)
 
     def _begin(
         self,
@@ -163,9 +157,8 @@ class Watch:
 
     def _to_log(self, step: int) -> dict[str, float]:
         """The figures of a step that the trainer logs, on every rank."""
-        kind = "unchanged_share" if self._storage.foreign_remedy else "frozen_share"
         return {
-            f"ulpfreeze/{key.replace('frozen_share', kind)}": value
+            f"ulpfreeze/{key}": value
             for key, value in self._latest(step).items()
             if key != "step" and math.isfinite(value)
         }
@@ -197,7 +190,7 @@ class Watch:
         if not (self._preflight and self._warns and self._speaks and step < plan.steps):
             return
         groups, stored = self._optimizer.param_groups, self._storage.format
-        adam = isinstance([*chain(self._optimizer)][-1], torch.optim.Adam | torch.optim.AdamW)
+        adam = isinstance([*live.chain(self._optimizer)][-1], torch.optim.Adam | torch.optim.AdamW)
         one_rate = len({float(group["lr"]) for group in groups if group["params"]}) == 1
         # One rank cannot read a sharded model.
         whole = all(type(p) is torch.nn.Parameter for p in self._named.values())

@@ -147,8 +147,8 @@ class GAF(Wrapper):
                 torch.nn.utils.clip_grad_norm_(params, self.max_norm)
             if agreed:
                 self.optimizer.step()
-            elif hasattr(self.optimizer, "skip_step"):  # so that its measurements keep our numbers
-                self.optimizer.skip_step()
+            elif hasattr(self.optimizer, "_skip_step"):  # so that its measurements keep our numbers
+                self.optimizer._skip_step()
         finally:
             for param in params:  # or the mean would leak into the next micro-gradient
                 param.grad = None

@@ -9,6 +9,7 @@ import torch
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
+from ulpfreeze.kernels.tensors import sums_device
 from ulpfreeze.kernels.types import STORE_SUMS
 from ulpfreeze.prediction.options import Options
 from ulpfreeze.prediction.result import FormatResult
@@ -47,7 +48,7 @@ class History:
 
     @staticmethod
     def idle(p: torch.Tensor) -> torch.Tensor:
-        sums = torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=p.device)
+        sums = torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=sums_device(p.device))
         sums[:_COUNTS].fill_(p.numel())
         return sums
 
@@ -79,8 +80,8 @@ class History:
         pad = torch.nn.functional.pad
         return torch.cat([pad(p, (0, 0, 0, width - p.shape[1]), value=np.nan) for p in pages[::-1]])
 
-    def last_share(self, sizes: Sequence[int]) -> float | None:
-        """The last step's frozen share, among the tensors that have been trained."""
+    def last_share(self, sizes: Sequence[int], counted: Sequence[bool]) -> float | None:
+        """The last step's frozen share, among the `counted` tensors that have been trained."""
         if not self._length:
             return None
         table = self.table(min(self._looked_at, self._length - 1)).numpy()
@@ -88,10 +89,16 @@ class History:
         active = np.any(table[..., _IDLE] < size, axis=0).reshape(-1)
         active[: len(self._ever_active)] |= self._ever_active
         self._ever_active, self._looked_at = active, self._length
+        active = active & np.array(counted[: len(active)])
         return float(table[-1, active, 0].sum() / size[active].sum()) if active.any() else 1.0
 
     def result(
-        self, sizes: dict[str, int], fmt: Format, rounding: str, threshold: float
+        self,
+        sizes: dict[str, int],
+        counted: Sequence[bool],
+        fmt: Format,
+        rounding: str,
+        threshold: float,
     ) -> FormatResult:
         options = Options.of(fmt, rounding=rounding, threshold=threshold)
         if not self._length:
@@ -106,8 +113,9 @@ class History:
         totals = Totals(
             steps, names, size, sums.pop("idle"), sums.pop("intended"), {fmt.name: sums}
         )
+        kept = {name: "kept in fp32" for name, own in zip(sizes, counted, strict=True) if not own}
         return summarize(
-            totals.without(totals.untrained()),
+            totals.without(totals.untrained() | kept),
             options.threshold,
             evidence="every-step",
             method="measured",

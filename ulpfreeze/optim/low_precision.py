@@ -78,12 +78,24 @@ class LowPrecision(Wrapper):
     @property
     def frozen_share(self) -> float | None:
         """The share of coordinates that lost their update at the last step; None before one."""
-        return self._history.last_share([p.numel() for p in self._parameters()])
+        return self._history.last_share([p.numel() for p in self._parameters()], self._counted())
 
     def measured(self, threshold: float = 0.5) -> FormatResult:
-        """Every step's real shares, in the shape of `predict(...)[format]`."""
+        """Every step's real shares, in the shape of `predict(...)[format]`.
+
+        Like `frozen_share`, it leaves out the tensors of `keep_fp32`, as `exclude` would.
+        """
         sizes = {self._names[p]: p.numel() for p in self._parameters()}
-        return self._history.result(sizes, self.format, self.rounding, threshold)
+        return self._history.result(sizes, self._counted(), self.format, self.rounding, threshold)
+
+    def _counted(self) -> list[bool]:
+        stored = [p not in self._kept for p in self._parameters()]
+        return stored if any(stored) else [True] * len(stored)
+
+    def _skip_step(self) -> None:
+        """Count a step that a wrapper did not take, so that the steps keep the loop's numbers."""
+        parameters = self._parameters()
+        self._history.add(add_up(parameters, [History.idle(shards.local(p)) for p in parameters]))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         parameters = self._parameters()

@@ -13,7 +13,9 @@ from ulpfreeze.arrays import dtype_name
 from ulpfreeze.distributed.shards import local
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
+from ulpfreeze.kernels.device.tables import upload
 from ulpfreeze.optim.low_precision import LowPrecision
+from ulpfreeze.trajectory.remedy import rounding_in
 from ulpfreeze.trajectory.sample import BLOCK, Frame
 from ulpfreeze.trajectory.scope import TIED
 from ulpfreeze.trajectory.trace import Header
@@ -48,6 +50,11 @@ def trained_parameters(
         raise InputError(
             "the optimizer holds none of the model's parameters: pass the model that it trains"
         )
+    if own := low_precision_in(optimizer):
+        kept = [name for name, p in parameters.items() if p in own._kept]
+        for name in kept if len(kept) < len(parameters) else ():  # a rounded copy would look frozen
+            left_out[name] = "kept in fp32"
+            del parameters[name]
     others = {f"optimizer.{i}": p for i, (key, p) in enumerate(held.items()) if key not in first}
     return parameters | others, left_out
 
@@ -60,14 +67,25 @@ def plain_name(name: str, model: torch.nn.Module | None = None) -> str:
     return name.removeprefix("module.") if wrapped else name
 
 
+def chain(optimizer: Any) -> Iterator[Any]:
+    """The optimizer, and each one that it wraps."""
+    while optimizer is not None:
+        yield optimizer
+        optimizer = getattr(optimizer, "optimizer", None)
+
+
+def low_precision_in(optimizer: Any) -> LowPrecision | None:
+    return next((link for link in chain(optimizer) if isinstance(link, LowPrecision)), None)
+
+
 def storage_of(optimizer: Any, parameters: Sequence[torch.Tensor]) -> tuple[str, str] | None:
     """The format and rounding of a run that stores its weights short; None for a reference."""
-    while optimizer is not None:
-        if isinstance(optimizer, LowPrecision):
-            return optimizer.format.name, optimizer.rounding
-        optimizer = getattr(optimizer, "optimizer", None)
+    if own := low_precision_in(optimizer):
+        late = own._master_from is not None and own.rounding == "nearest"
+        return own.format.name, "master" if late else own.rounding
     short = [p for p in parameters if p.requires_grad and p.element_size() < 4]
-    return (get_format(short[0].dtype).name, "nearest") if short else None
+    options = [*map(vars, chain(optimizer)), *optimizer.param_groups]
+    return (get_format(short[0].dtype).name, rounding_in(options)) if short else None
 
 
 class Gatherer:
@@ -155,7 +173,7 @@ def _plan(p: torch.Tensor, positions: np.ndarray | None) -> tuple[Any, Any]:
     """The flat index, and the index of whole blocks where those are quicker to copy."""
     if positions is None:
         return None, None
-    index = torch.from_numpy(positions).to(p.device)
+    index = upload(positions, p.device)
     # A shard of a vector can begin within a block, and then its blocks are not the sample's.
     blocks = positions[::BLOCK, None] // BLOCK * BLOCK + np.arange(BLOCK)
     whole = p.shape[-1] % BLOCK == 0 and np.array_equal(positions, blocks.ravel())

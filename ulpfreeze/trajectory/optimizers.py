@@ -24,6 +24,7 @@ def kind_of(optimizer: SavedOptimizer, group: Group) -> Kind:
 def _kind_of(optimizer: SavedOptimizer, group: Group) -> Kind:
     options = group.options
     kept = {name for key in group.keys for name in optimizer.state.get(key, ())}
+    kept = {name for name in kept if not str(name).startswith("low_precision")}
     if any(_VARIANT.search(str(name)) and value for name, value in options.items()):
         return "other"
     # RAdam and LAMB save just what Adam does; only Adam has the option amsgrad.
