@@ -18,7 +18,7 @@ from ulpfreeze.prediction.result import Advice, Fix, Prediction
 from ulpfreeze.prediction.snapshots import Snapshots
 from ulpfreeze.trajectory.stream import matches
 
-MODEL_PROGRESS = 0.97  # a fix suffices if the model gets this much of its progress,
+MODEL_PROGRESS = 0.99  # a fix suffices if the model gets this much of its progress,
 TENSOR_PROGRESS = 0.9  # and every tensor this much
 NOISE_LIMIT = 0.6  # stochastic rounding's summed noise, against the weights' own size
 _MASTER = 4  # bytes

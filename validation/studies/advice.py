@@ -8,7 +8,7 @@ from validation.context import Context
 from validation.recipes import SMALL_GPT
 from validation.studies._advised import try_advice
 
-# The first seed also tries fixes that were not recommended, and a second format.
+# The first seed tries more of the fixes that were not recommended, and a second format.
 FIRST = {"bf16": ("kahan", "fp32-tensors", "master", "mantissa"), "e5m2": ()}
 
 
@@ -17,6 +17,6 @@ def run(context: Context) -> None:
     text, summary = context.text(), {}
     for seed in seeds:
         recipe = replace(base, seed=seed, data_seed=seed)
-        formats = FIRST if seed == seeds[0] else {"bf16": ()}
+        formats = FIRST if seed == seeds[0] else {"bf16": ("fp32-tensors",)}
         summary |= try_advice(context, f"seed={seed}", recipe, text, formats)
     context.summarize(summary)
