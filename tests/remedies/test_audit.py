@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from tests.helpers import backward, network, train
 from ulpfreeze import InputError, Prediction, audit
@@ -98,15 +100,23 @@ def test_each_way_of_not_training_is_told_from_rounding(tmp_path):
 
 
 @pytest.mark.parametrize("remedy", [{"rounding": "kahan"}, {"keep_fp32": "1.weight"}])
-def test_a_remedy_in_the_saved_state_is_no_freeze(remedy, tmp_path):
+@pytest.mark.parametrize("distributed", [False, True])
+@pytest.mark.filterwarnings("ignore:torch.distributed")
+def test_a_remedy_in_the_saved_state_is_no_freeze(remedy, distributed, tmp_path):
     model = network().bfloat16()
     optimizer = LowPrecision(torch.optim.Adam(model.named_parameters(), 1e-5), **remedy)
     for step in (2, 4):
         train(model, optimizer, [step - 1, step])
+        if distributed:
+            state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+            dcp.save(state, checkpoint_id=tmp_path / f"step_{step}")
+            continue
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         torch.save(state, tmp_path / f"step_{step}.pt")
     assert (model[1].weight == 1).all()
-    assert "1.weight" not in with_cause(audit(tmp_path), "rounded away")
+    result = audit(tmp_path)
+    assert result.evidence == "optimizer-state"
+    assert "1.weight" not in with_cause(result, "rounded away")
 
 
 def test_states_in_memory_and_broken_ones():

@@ -135,9 +135,10 @@ def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> C
             idle[t, k] = np.count_nonzero(d == 0)
             intended[t, k] = np.sum(d.astype(float) ** 2)
             largest[t, k] = np.abs(after[t, span]).max()
+            top = 0.0 if known is None else float(known[t, k])
             for f, fmt in enumerate([*formats, *swept]):
-                q = round_to(w, fmt, tensor_max=0.0 if known is None else known[t, k])
-                r = round_to(q + d, fmt, tensor_max=0.0 if known is None else known[t, k])
+                q = round_to(w, fmt, tensor_max=top)
+                r = round_to(q + d, fmt, tensor_max=top)
                 frozen[t, k, f] = np.count_nonzero(r == q)
                 products = (r.astype(float) - q) * d
                 applied[t, k, f] = products[np.isfinite(products)].sum()

@@ -264,7 +264,7 @@ def _patterns(chosen: list[str], everything: list[str]) -> list[str]:
     families: dict[str, list[str]] = {}
     for name in chosen:
         families.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", glob.escape(name)), []).append(name)
-    patterns = []
+    patterns: list[str] = []
     for pattern, names in families.items():
         exact = len(names) > 1 and not any(matches(other, [pattern]) for other in others)
         patterns += [pattern] if exact else map(glob.escape, names)

@@ -83,7 +83,7 @@ class Measurement:
             columns[name].append(group.by_tensor(counts))
             if name == "unchanged" and group.sampled:
                 columns["variance"].append(group.sampling_variance(counts))
-        active = (columns["idle"][-1] < group.sizes).any(axis=0)
+        active = np.asarray((columns["idle"][-1] < group.sizes).any(axis=0))
         self._trained[group] = active | self._trained.get(group, False)
         columns["steps"].append(chunk.steps)
         columns["lr"].append(np.full(len(after), np.nan) if chunk.lr is None else chunk.lr)

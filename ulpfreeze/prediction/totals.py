@@ -31,7 +31,7 @@ class Totals:
     left_out: dict[str, str] = field(default_factory=dict)
 
     def untrained(self) -> dict[str, str]:
-        never = (self.idle >= self.sizes).all(axis=0)
+        never = np.asarray((self.idle >= self.sizes).all(axis=0))
         return {name: "not trained" for name, idle in zip(self.names, never, strict=True) if idle}
 
     def without(self, reasons: dict[str, str]) -> Totals:

@@ -34,7 +34,7 @@ def plot(prediction: Prediction, path: str | os.PathLike[str] | None = None) -> 
     axes[0].set_title(
         f"Weights stored short, with no master copy (evidence: {prediction.evidence})"
     )
-    if has_lr:
+    if has_lr and steps is not None and lr is not None:
         axes[1].plot(steps, lr, color="0.3")
     return finish(figure, path)
 

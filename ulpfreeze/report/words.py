@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ulpfreeze.prediction.result import FormatResult, Prediction, Shares
@@ -50,7 +52,7 @@ def at_end(shares: Shares, values: np.ndarray | None = None) -> float:
     if values is None and shares.forecast_share is not None:
         return float(shares.forecast_share[-1])
     values = shares.frozen_share if values is None else values
-    active = () if shares.idle_share is None else np.flatnonzero(shares.idle_share < 1)
+    active: Any = [] if shares.idle_share is None else np.flatnonzero(shares.idle_share < 1)
     return float(values[active[-1] if len(active) else -1])
 
 

@@ -51,7 +51,7 @@ def _from_array(source: Any, scope: Scope, reference: bool) -> Trajectory:
         view = isinstance(source, np.ndarray) and source.flags.c_contiguous
         rows = max(1, min((256 if view else 4) * CHUNK // group.width, 1 << 15))
         for start in range(0, steps, rows):
-            w = np.require(as_floats(source[start : start + rows + 1]), requirements="CA")
+            w = np.require(as_floats(source[start : start + rows + 1]), requirements=["C", "A"])
             yield _chunk(group, start + np.arange(1, len(w)), w.reshape(len(w), -1))
 
     return Trajectory(shapes, chunks(), steps, stored=stored, where="row {} of the array".format)
@@ -135,7 +135,7 @@ def _group_by_group(
     for group in groups:
         if len(group.names) == 1 and group.width > CHUNK // 16:
             rows = (
-                np.require(read(i, group.names[0]), requirements="CA").reshape(1, -1)
+                np.require(read(i, group.names[0]), requirements=["C", "A"]).reshape(1, -1)
                 for i in range(steps + 1)
             )
             for i, pair in enumerate(itertools.pairwise(rows), 1):

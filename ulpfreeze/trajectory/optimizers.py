@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any
 
@@ -73,6 +74,22 @@ def decay_of(optimizer: SavedOptimizer, group: Group) -> float | None:
 def shaped_state(state: dict[str, Any]) -> Stored | None:
     """A state tensor that has its parameter's shape."""
     return next((state[name] for name in _SHAPED if isinstance(state.get(name), Stored)), None)
+
+
+def storage(optimizer: SavedOptimizer) -> dict[str, Any]:
+    """LowPrecision's settings, if it saved this state."""
+    return optimizer.storage or next(filter(None, map(_note, optimizer.state.values())), {})
+
+
+def is_mastered(optimizer: SavedOptimizer, key: str) -> bool:
+    own = _note(optimizer.state.get(key, {}))
+    return bool(own.get("mastered")) or key in map(str, optimizer.storage.get("masters", ()))
+
+
+def _note(state: dict[str, Any]) -> dict[str, Any]:
+    """Under torch.distributed.checkpoint, LowPrecision leaves JSON with each parameter."""
+    note = state.get("low_precision")
+    return dict(json.loads(note.read().tobytes())) if isinstance(note, Stored) else {}
 
 
 def moments(state: dict[str, Any]) -> tuple[Stored, Stored | None] | None:

@@ -60,7 +60,7 @@ def _name_optimizer(run: Run, saves: list[Saved]) -> None:
     saved = next((saved for saved in reversed(saves) if saved.optimizers), saves[-1])
     groups = [(o, group) for o in saved.optimizers for group in o.groups if group.keys]
     kinds = {optimizers.kind_of(*pair) for pair in groups}
-    own = saved.optimizers[0].storage if saved.optimizers else {}
+    own = optimizers.storage(saved.optimizers[0]) if saved.optimizers else {}
     run.rounding = str(own.get("rounding") or rounding_in([group.options for _, group in groups]))
     run.format = str(own["format"]) if "format" in own else None
     if not groups and saved.betas:
@@ -142,7 +142,7 @@ def _add_last_steps(
             continue
         optimizer = saved.optimizers[slot.optimizer]
         group, own = optimizer.groups[slot.group], rates.get((slot.optimizer, slot.group), Rates())
-        if slot.key in map(str, optimizer.storage.get("masters", ())):
+        if optimizers.is_mastered(optimizer, slot.key):
             run.mastered.add(name)
         moments = optimizers.moments(optimizer.state.get(slot.key, {}))
         if moments and moments[0].shape == weight.shape:

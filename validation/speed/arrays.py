@@ -68,10 +68,10 @@ def other_shapes(size: int, repeats: int) -> dict[str, Any]:
         ("few coordinates", size // 512, 64),
     ):
         w = walk(steps, width)
-        work = {"read": partial(read, w), "bf16": partial(ulpfreeze.predict, w)}
-        found[name] = {"shape": w.shape, **medians(work, 3 * repeats)}  # type: ignore[arg-type]
+        work: dict[str, Any] = {"read": partial(read, w), "bf16": partial(ulpfreeze.predict, w)}
+        found[name] = {"shape": w.shape, **medians(work, 3 * repeats)}
     w = walk(10, size // 16)
     states = [{str(i): part for i, part in enumerate(row.reshape(-1, 1024))} for row in w]
     work = {"read": partial(read, w), "bf16": partial(ulpfreeze.predict, states)}
     shape = (len(w), len(states[0]), 1024)
-    return found | {"small tensors": {"shape": shape, **medians(work, repeats)}}  # type: ignore[arg-type]
+    return found | {"small tensors": {"shape": shape, **medians(work, repeats)}}

@@ -48,13 +48,13 @@ def checkpoints(count: int, repeats: int, device: str, **options: int) -> dict[s
         predict = partial(ulpfreeze.predict, schedule=schedule, device=device)
         if (evidence := predict(paths[:1]).evidence) != "optimizer-state":
             raise AssertionError(f"the checkpoints gave the evidence {evidence}")
-        work = {
+        work: dict[str, Any] = {
             "read": partial(_read_files, paths),
             "predict": partial(predict, paths),
             "predict one": partial(predict, paths[:1]),
         }
         size = sum(path.stat().st_size for path in paths)
-        return {"checkpoints": count, "bytes": size, **medians(work, repeats)}  # type: ignore[arg-type]
+        return {"checkpoints": count, "bytes": size, **medians(work, repeats)}
 
 
 def start_up(repeats: int) -> dict[str, float]:

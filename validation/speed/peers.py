@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,11 +34,11 @@ def by_rows(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
 
 
 def compiled() -> dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]:
-    exact = {"emulate_precision_casts": True}
+    exact: dict[str, Any] = {"emulate_precision_casts": True}
     return {
-        "torch.compile (casts)": torch.compile(by_casts, options=exact),  # type: ignore[call-overload]
+        "torch.compile (casts)": torch.compile(by_casts, options=exact),
         "torch.compile (bits)": torch.compile(by_bits),
-        "torch.compile (rows)": torch.compile(by_rows, options=exact),  # type: ignore[call-overload]
+        "torch.compile (rows)": torch.compile(by_rows, options=exact),
     }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +14,7 @@ THREADS = numba.config.NUMBA_NUM_THREADS
 _POOL = ThreadPoolExecutor(THREADS)
 
 
-def medians(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+def medians(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     """Seconds for each, taken in turns so that all meet the same machine. One round warms up."""
     seconds: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(repeats + 1):

@@ -1,0 +1,58 @@
+"""What version 1 of each stored format looks like. Add samples for a new version; never edit these."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from ulpfreeze import Prediction, predict
+from ulpfreeze.optim import CDRGE, GAF, LowPrecision
+
+HERE = Path(__file__).parent
+
+
+def assert_within(old, new):
+    """Later releases may add keys, and nothing else."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_within(value, new[key])
+    elif isinstance(old, list):
+        for pair in zip(old, new, strict=True):
+            assert_within(*pair)
+    else:
+        assert old == new
+
+
+def test_a_result_opens_whole():
+    path = HERE / "result-1.json"
+    assert_within(json.loads(path.read_text()), Prediction.load(path).to_dict())
+
+
+def test_a_trace_replays_to_the_same_shares(tmp_path):
+    (tmp_path / "trace").write_bytes(bytes.fromhex((HERE / "trace-1.hex").read_text()))
+    now, then = predict(tmp_path / "trace")["bf16"], Prediction.load(HERE / "result-1.json")["bf16"]
+    for name, tensor in then.tensors.items():
+        assert now.tensors[name].frozen_share.tolist() == tensor.frozen_share.tolist()
+
+
+def test_optimizer_states_load():
+    w = torch.nn.Parameter(torch.ones(2))
+    sgd = torch.optim.SGD([w], 2.0**-9)
+    optimizer = GAF(LowPrecision(sgd, "bf16", "kahan"))
+    own = {"version": 1, "format": "bf16", "rounding": "kahan", "seed": "0", "shapes": [[2]]}
+    own |= {"history": torch.tensor([[[0.0, 2, 0, 0, 1]]], dtype=torch.float64), "missed": 0}
+    own |= {"kahan": {0: torch.tensor([2.0**-8, 0], dtype=torch.bfloat16)}, "masters": {}}
+    gaf = {"version": 1, "seed": 0, "skipped": 1, "history": [1.5]}
+    optimizer.load_state_dict(sgd.state_dict() | {"low_precision": own, "gaf": gaf})
+    for _ in range(2):
+        w.grad = -torch.ones(2)
+        optimizer.accumulate()
+    optimizer.step()
+    assert (w.tolist(), optimizer.skip_rate) == ([1 + 2.0**-7, 1], 0.5)
+    assert optimizer.optimizer.measured().steps.tolist() == [1, 2]
+
+    zero_order = CDRGE([w], 0.1)
+    zero_order.load_state_dict(
+        zero_order.state_dict() | {"cdrge": {"version": 1, "seed": 7, "steps": 3}}
+    )
+    assert (zero_order.seed, zero_order.steps) == (7, 3)
