@@ -13,7 +13,7 @@ import matplotlib.style
 from papers import studies
 from papers.claims import PAPERS, Claim
 from papers.section import Finding, Picture, table
-from papers.stored import Stored
+from papers.stored import Stored, Unfinished
 from ulpfreeze.errors import InputError
 
 SCALES = ("cpu", "full")
@@ -45,11 +45,14 @@ def files(results: Path) -> dict[str, str | bytes]:
             if not found:
                 body += [f"## {module.TITLE}", "Not run."]
             for stored in found:
-                title = module.TITLE
+                title = module.TITLE + ", at full scale" * (stored.scale == "full")
+                try:
+                    section = module.section(stored)
+                except Unfinished as missing:
+                    body += [f"## {title}", f"Not finished: {missing}"]
+                    continue
                 if stored.scale == "full":
                     at_full.append(name)
-                    title += ", at full scale"
-                section = module.section(stored)
                 for finding in section.findings:
                     findings[finding.claim].append((finding, f"[{stored.scale}]({_anchor(title)})"))
                 body.append(f"## {title}")

@@ -15,6 +15,10 @@ SCHEMA = 1  # validation.results.SCHEMA; importing it would load torch
 Record = dict[str, Any]
 
 
+class Unfinished(InputError):
+    """A study lacks a run that its section needs."""
+
+
 @dataclass(frozen=True)
 class Stored:
     """One study's runs by name. A record holds `config`, `data`, `hardware` and `result`."""
@@ -32,9 +36,9 @@ class Stored:
 
     def record(self, name: str) -> Record:
         if name not in self.records:
-            raise InputError(
-                f"{self.folder} has no run {name!r}: finish the study with "
-                f"`python -m validation {self.folder.name} --scale {self.scale}`"
+            raise Unfinished(
+                f"it has no run `{name}`. "
+                f"`python -m validation {self.folder.name} --scale {self.scale}` goes on with it."
             )
         return self.records[name]
 

@@ -26,7 +26,7 @@ def section(stored: Stored) -> Section:
         findings.append(_pairs.carries_over("cnn", pairs, f"{name}, {size}"))
     blocks: list[str | Picture] = [
         f"Two convolutions and two dense layers under cosine decay: {size}. It trains on "
-        f"{data['train']:,} images ({data['split']}).",
+        f"{data['train']:,} images ({data.get('split', data['name'])}).",
         Picture("cnn", "The first seed's frozen shares", figure),
         _pairs.steps_table(groups, "Run"),
     ]
