@@ -10,14 +10,17 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from safetensors.numpy import load_file, save_file
 
+from tests.forecast.helpers import noise_run
 from tests.helpers import decaying_walk
-from ulpfreeze import predict
+from ulpfreeze import Schedule, predict
 from ulpfreeze.cli import run_as_rank
 from ulpfreeze.distributed import job as jobs
 from ulpfreeze.distributed.wire import pack, unpack
+from ulpfreeze.prediction.forecast.samples import Sampler
 from ulpfreeze.trajectory import dense
 
 STEPS = 3
@@ -69,6 +72,36 @@ def test_one_result_equal_to_one_process(run, size, options, capsys, monkeypatch
     assert launch(*[["predict", run, "--json", *flags]] * size) == (0, "")
     keywords = {"formats" if name == "format" else name: v for name, v in options.items()}
     assert capsys.readouterr().out == json.dumps(predict(run, **keywords).to_dict()) + "\n"
+
+
+@pytest.fixture(scope="module")
+def sparse(tmp_path_factory):
+    shapes = {"attn.weight": (512, 256), "norm.weight": (64,), "emb.weight": (520, 256)}
+    generator = torch.Generator().manual_seed(0)
+    weights = {name: torch.randn(shape, generator=generator) / 50 for name, shape in shapes.items()}
+    schedule = Schedule(1e-3, 30, "cosine", min_lr=1e-5)
+    return noise_run(tmp_path_factory.mktemp("sparse"), schedule, weights=weights, every=10).folder
+
+
+@pytest.mark.parametrize(
+    ("part", "rounding"), [("state", "nearest"), ("state", "kahan"), ("weights", "nearest")]
+)
+def test_sparse_checkpoints_too(sparse, part, rounding, capsys):
+    flags = ["--json", "--lr=1e-3", "--steps=30", "--min-lr=1e-5", f"--rounding={rounding}"]
+    arguments = ["predict", sparse / part, *flags]
+    real, readers = Sampler.read, set()
+
+    def watched(sampler, tensor):
+        readers.add((tensor.shape, jobs.current.get().rank))
+        return real(sampler, tensor)
+
+    with mock.patch.object(Sampler, "read", watched):
+        assert launch(*[arguments] * 4) == (0, "")
+    assert len(readers) == len(dict(readers)) == len({rank for _, rank in readers}) == 3
+    schedule = Schedule(1e-3, 30, "cosine", min_lr=1e-5)
+    alone = predict(sparse / part, schedule=schedule, rounding=rounding)
+    assert alone.evidence == {"state": "optimizer-state", "weights": "schedule"}[part]
+    assert capsys.readouterr().out == json.dumps(alone.to_dict()) + "\n"
 
 
 def test_each_tensor_is_read_by_one_rank(run):

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ulpfreeze.distributed.dividing import read_checkpoints
+from ulpfreeze.distributed.job import current
 from ulpfreeze.errors import InputError
 from ulpfreeze.prediction.forecast import recipe
 from ulpfreeze.prediction.forecast.assemble import Forecast
@@ -73,7 +75,11 @@ def from_checkpoints(
 
     counts = bool(rebuilt) and options.rounding == "nearest"
     sampler = Sampler(_sampled(run, shown), shapes, _COUNTED if counts else _MODELLED)
-    exact = _count(shown, rebuilt, sampler, options) if counts else None
+    if job := current.get():
+        replay = read_checkpoints(job, shown, rebuilt if counts else {}, sampler, options)
+    else:
+        replay = Replay.of(from_state(shown, rebuilt, sampler.read), options) if counts else None
+    exact = _count(replay, rebuilt, sampler, options) if replay else None
     steps = [saved.step for saved in shown or run.checkpoints if saved.step] or [first]
     timeline = Timeline.of(
         {main, *(schedules[name] for name in shapes)},
@@ -193,10 +199,9 @@ def _sampled(run: Run, shown: list[Checkpoint]) -> list[Checkpoint]:
 
 
 def _count(
-    shown: list[Checkpoint], rebuilt: dict[str, Shape], sampler: Sampler, options: Options
+    replay: Replay, rebuilt: dict[str, Shape], sampler: Sampler, options: Options
 ) -> Prediction | None:
     """The exact counts. A tensor whose shown steps are all idle has none."""
-    replay = Replay.of(from_state(shown, rebuilt, sampler.read), options)
     sampler.know_largest({name: float(own.max()) for name, own in replay.tally.largest().items()})
     if len(replay.tally.totals(list(rebuilt)).untrained()) == len(rebuilt):
         return None

@@ -78,8 +78,6 @@ def predict(
         if not dense.has_every_step(run) or checkpoint_format(run.checkpoints[-1]):
             from ulpfreeze.prediction.checkpoints import from_checkpoints
 
-            if job and job.rank:
-                raise Released
             return from_checkpoints(run, options, scope, betas=betas, weight_decay=weight_decay)
         trajectory, schedule = dense.from_run(run, scope), run.schedule
         if job:
