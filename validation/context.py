@@ -15,8 +15,8 @@ import numpy as np
 
 import ulpfreeze
 from ulpfreeze.errors import InputError
+from validation import cifar, results
 from validation import data as datasets
-from validation import results
 from validation.data import Data, Examples, Text
 from validation.loop import Run, curve, train
 from validation.recipes import Recipe
@@ -54,6 +54,9 @@ class Context:
         if self.scale == "smoke":
             return datasets.synthetic_images()
         return datasets.mnist(self._data_folder("MNIST's IDX files"), train)
+
+    def cifar100(self) -> Examples:
+        return cifar.cifar100(self._data_folder("CIFAR-100"))
 
     def run(
         self, name: str, compute: Callable[[], Result], *, config: Any, data: Data | None = None

@@ -24,6 +24,7 @@ from validation.models import MODELS
 from validation.recipes import Recipe
 
 SAVE_SECONDS = 60.0
+PATIENCE = 100  # evaluations
 
 
 @dataclass
@@ -93,8 +94,9 @@ def train(
         if after_step and not done:
             after_step(0, run)
         for step in range(done + 1, recipe.steps + 1):
+            cuts = plateaus(run.evaluations) if recipe.schedule == "plateau" else 0
             for group in run.optimizer.param_groups:
-                group["lr"] = recipe.lr_at(step)
+                group["lr"] = recipe.lr_at(step) / 10**cuts
             micro = [_to(next(batches), model) for _ in range(recipe.micro_batches)]
             run.losses.append(take_step(recipe, run, micro))
             if step == recipe.steps or (recipe.eval_every and step % recipe.eval_every == 0):
@@ -105,6 +107,18 @@ def train(
                 _save(run, resume, key)
                 saved_at = time.monotonic()
     return run
+
+
+def plateaus(evaluations: list[dict[str, float]]) -> int:
+    """How often torch's ReduceLROnPlateau would have cut the rate. A resumed run needs no state."""
+    best, waited, cuts = float("inf"), 0, 0
+    for scores in evaluations:
+        waited += 1
+        if scores["val_loss"] < best * (1 - 1e-4):
+            best, waited = scores["val_loss"], 0
+        elif waited > PATIENCE:
+            cuts, waited = cuts + 1, 0
+    return cuts
 
 
 def take_step(recipe: Recipe, run: Run, micro: list[Batch]) -> float:

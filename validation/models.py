@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from validation.resnet import resnet18
+
 
 def gpt(classes: int, **options: Any) -> nn.Module:
     from ulpfreeze.demo.model import CharGPT
@@ -124,4 +126,5 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
     "decoder": Decoder,
     "lstm": LSTM,
+    "resnet18": resnet18,
 }

@@ -27,7 +27,7 @@ class Recipe:
     gaf: dict[str, Any] | None = None  # GAF's options; None averages the micro-batches
 
     lr: float
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    schedule: Literal["constant", "cosine", "linear", "plateau"] = "constant"
     warmup: int = 0
     min_lr: float = 0.0
 
@@ -43,7 +43,7 @@ class Recipe:
         """The learning rate of `step`, counted from 1. It reaches `min_lr` at the last."""
         if step <= self.warmup:
             return self.lr * step / self.warmup
-        if self.schedule == "constant":
+        if self.schedule in ("constant", "plateau"):  # the loop makes a plateau's cuts
             return self.lr
         done = (step - self.warmup) / (self.steps - self.warmup)
         left = (1 + math.cos(math.pi * done)) / 2 if self.schedule == "cosine" else 1 - done

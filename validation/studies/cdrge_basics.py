@@ -24,21 +24,30 @@ OVERFIT = Recipe(
     model="lstm", model_options={"width": 32}, steps=400, batch=1, optimizer="cdrge", lr=1.0
 )
 SYMBOLS, PIECE = 32, 50
+# About 100,000 weights: the smallest LSTM in the README of github.com/Fchaubard/zero_order_rnn,
+# which trains it on batches of 1,024.
+AUTHORS_SMALLEST = {"width": 112}
 
 
 def run(context: Context) -> None:
     on_cpu = replace(context, device="cpu")
-    config = {"size": 50, "probes": context.pick(smoke=960, cpu=96_000), "seed": 0}
+    config = {"size": 50, "probes": context.pick(smoke=960, cpu=96_000, full=960_000), "seed": 0}
     summary: Result = {
         "estimate": on_cpu.run("estimate", partial(_estimate, **config), config=config)
     }
 
-    base, seeds = context.pick(smoke=(OVERFIT.shortened(3), [0]), cpu=(OVERFIT, [0, 1, 2]))
+    base, symbols, seeds = context.pick(
+        smoke=(OVERFIT.shortened(3), 8, [0]),
+        cpu=(OVERFIT, 32, [0, 1, 2]),
+        full=(replace(OVERFIT, model_options=AUTHORS_SMALLEST, steps=2000), 100, [0, 1, 2]),
+    )
     for name, lr, epsilon in (("lr=1-epsilon=0.01", 1.0, 0.01), ("lr=epsilon=0.1", 0.1, None)):
         options = {"epsilon": epsilon, "probes": 96, "batch": 96}
         recipe = replace(base, lr=lr, optimizer_options=options)
         runs = [
-            context.train(f"{name}-seed={s}", replace(recipe, seed=s), _sequence(s), _first_fit)
+            context.train(
+                f"{name}-seed={s}", replace(recipe, seed=s), sequence(s, symbols), _first_fit
+            )
             for s in seeds
         ]
         summary[name] = {
@@ -46,7 +55,7 @@ def run(context: Context) -> None:
             "final_loss": [r["final"]["train_loss"] for r in runs],
         }
 
-    lengths = context.pick(smoke=[100], cpu=[100, 1000, 10_000])
+    lengths = context.pick(smoke=[100], cpu=[100, 1000, 10_000], full=[1000, 10_000, 100_000])
     for method in ("cdrge", "bptt"):
         for length in lengths:
             name = f"memory-{method}-length={length}"
@@ -78,7 +87,7 @@ def _estimate(size: int, probes: int, seed: int) -> Result:
     }
 
 
-def _sequence(seed: int, length: int = 32) -> Examples:
+def sequence(seed: int, length: int) -> Examples:
     tokens = torch.randint(SYMBOLS, (1, length + 1), generator=torch.Generator().manual_seed(seed))
     pair = tokens[:, :-1], tokens[:, 1:]
     source = {"name": "one random sequence, nothing held out", "length": length, "seed": seed}

@@ -10,6 +10,7 @@ from ulpfreeze.optim import probe_freeze, smallest_epsilon
 from validation.context import Context, rmse
 from validation.loop import Run
 from validation.recipes import Recipe
+from validation.studies.cdrge_basics import AUTHORS_SMALLEST
 
 RECIPE = Recipe(
     model="lstm",
@@ -24,11 +25,14 @@ RECIPE = Recipe(
     storage="bf16",
     eval_size=512,
 )
+FULL = replace(RECIPE, model_options=AUTHORS_SMALLEST, steps=3000, batch=1024)
 
 
 def run(context: Context) -> None:
     base, probes, epsilons, seeds = context.pick(
-        smoke=(RECIPE.shortened(10), 8, [1e-3], [0]), cpu=(RECIPE, 96, [1e-2, 1e-3, 1e-4], [0, 1])
+        smoke=(RECIPE.shortened(10), 8, [1e-3], [0]),
+        cpu=(RECIPE, 96, [1e-2, 1e-3, 1e-4], [0, 1]),
+        full=(FULL, 512, [1e-2, 1e-3, 1e-4], [0, 1, 2]),
     )
     text, summary = context.text(), {}
     for epsilon in epsilons:

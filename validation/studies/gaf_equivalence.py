@@ -15,11 +15,13 @@ from torch.utils.data import TensorDataset
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim import GAF
-from validation import loop, models
+from validation import loop
 from validation.context import Context
 from validation.data import Batch
+from validation.models import MODELS
 from validation.processes import as_ranks
 from validation.recipes import Recipe
+from validation.studies._gaf import images
 
 AUTHORS = "gradient_agreement_filtering"
 RECIPE = Recipe(
@@ -36,13 +38,15 @@ RECIPE = Recipe(
 
 
 def run(context: Context) -> None:
-    recipe = context.pick(smoke=RECIPE.shortened(10), cpu=RECIPE)
+    # No augmentation: two ranks would not draw the crops that one process draws.
+    resnet = replace(RECIPE, model="resnet18", model_options={"augment": False}, batch=100)
+    recipe = context.pick(smoke=RECIPE.shortened(10), cpu=RECIPE, full=resnet)
     installed = importlib.util.find_spec(AUTHORS) is not None
     if not installed and context.scale != "smoke":
         raise InputError(
             "the authors' package is missing: pip install --no-deps gradient-agreement-filtering"
         )
-    data = context.mnist(train=4000).with_label_noise(0.4, seed=0)
+    data = images(context, mnist=4000).with_label_noise(0.4, seed=0)
     stream = data.batches(recipe.batch, 0, recipe.data_seed)
     steps = [list(islice(stream, 2)) for _ in range(recipe.steps)]
 
@@ -51,9 +55,10 @@ def run(context: Context) -> None:
         at_two = loop.train(replace(recipe, gaf={"threshold": 2}), data)
         averaged = loop.train(replace(recipe, gaf=None), data)
         weights = _weights(ours.model)
-        others = {f"rank_{r}": w for r, w in enumerate(as_ranks(2, _as_rank, recipe, steps))}
+        ranks = as_ranks(2, _as_rank, recipe, data.classes, steps)
+        others = {f"rank_{r}": w for r, w in enumerate(ranks)}
         if installed:
-            others["authors"] = _authors(recipe, steps)
+            others["authors"] = _authors(recipe, data.classes, steps)
         others["averaging"] = _weights(averaged.model)  # the size of a real difference
         return {
             "skip_rate": ours.gaf.skip_rate,
@@ -70,14 +75,14 @@ def _weights(model: nn.Module) -> Tensor:
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
-def _start(recipe: Recipe) -> tuple[nn.Module, torch.optim.Optimizer]:
+def _start(recipe: Recipe, classes: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(recipe.seed)
-    model = models.mlp(10, **recipe.model_options)
+    model = MODELS[recipe.model](classes, **recipe.model_options)
     return model, torch.optim.SGD(model.parameters(), recipe.lr, **recipe.optimizer_options)
 
 
-def _authors(recipe: Recipe, steps: list[list[Batch]]) -> Tensor:
-    model, optimizer = _start(recipe)
+def _authors(recipe: Recipe, classes: int, steps: list[list[Batch]]) -> Tensor:
+    model, optimizer = _start(recipe, classes)
     step, tau = importlib.import_module(AUTHORS).step_GAF, (recipe.gaf or {})["threshold"]
     for micro in steps:
         sets = [TensorDataset(*batch) for batch in micro]
@@ -85,8 +90,8 @@ def _authors(recipe: Recipe, steps: list[list[Batch]]) -> Tensor:
     return _weights(model)
 
 
-def _as_rank(rank: int, recipe: Recipe, steps: list[list[Batch]]) -> Tensor:
-    model, optimizer = _start(recipe)
+def _as_rank(rank: int, recipe: Recipe, classes: int, steps: list[list[Batch]]) -> Tensor:
+    model, optimizer = _start(recipe, classes)
     wrapped = DistributedDataParallel(model)
     gaf = GAF(optimizer, model=wrapped, **recipe.gaf or {})
     for micro in steps:

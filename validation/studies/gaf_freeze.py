@@ -1,39 +1,42 @@
-"""The frozen share of a bf16 GAF run of the small GPT, predicted from its fp32 twin."""
+"""The freeze of the small GPT in bf16, under GAF, predicted from its fp32 twin.
+
+A step's two micro-batches are the halves of small_gpt's batch, so that study is plain averaging.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from validation.context import Context, rmse
+from ulpfreeze.prediction.freeze import freeze_step
+from validation.context import Context, Result
 from validation.loop import Run
-from validation.recipes import SMALL_GPT
+from validation.recipes import SMALL_GPT, Recipe
+from validation.studies._freeze import mean_share, seeded, stored_tensors
+from validation.studies.small_gpt import PAPER_GPT
 
 RECIPE = replace(SMALL_GPT, batch=8, micro_batches=2, storage="bf16")
+FULL = replace(PAPER_GPT, batch=PAPER_GPT.batch // 2, micro_batches=2, storage="bf16")
 
 
 def run(context: Context) -> None:
     base, taus, seeds = context.pick(
-        smoke=(RECIPE.shortened(20), [0.97], [0]), cpu=(RECIPE, [0.97, 0.92], [0, 1])
+        smoke=(RECIPE.shortened(10), [0.97], 1),
+        cpu=(RECIPE, [0.97, 0.92], 2),
+        full=(FULL, [0.97, 0.92], 5),
     )
-    text, summary = context.text(), {}
-    for tau in taus:
-        for seed in seeds:
+    text = context.text()
+    for seed in range(seeds):
+        for tau in taus:
             name = f"tau={tau}-seed={seed}"
-            recipe = replace(base, gaf={"threshold": tau}, seed=seed, data_seed=seed)
-            twin = context.predict(f"{name}-fp32", recipe, text, ["bf16"], _decisions)
-            real = context.train(f"{name}-bf16", recipe, text, _decisions)
-            summary[name] = {
-                **_compare(twin, real),
-                "skip_rate": [twin["skip_rate"], real["skip_rate"]],
-                "val_loss": [twin["final"]["val_loss"], real["final"]["val_loss"]],
-            }
-    context.summarize(summary)
+            recipe = replace(seeded(base, seed), gaf={"threshold": tau})
+            context.predict(f"{name}-fp32", recipe, text, ["bf16"], _decisions)
+            context.train(f"{name}-bf16", recipe, text, partial(_measured, recipe))
 
 
-def _decisions(run: Run) -> dict[str, Any]:
+def _decisions(run: Run) -> Result:
     distances = np.array(run.gaf.history)
     return {
         "took": (distances <= run.gaf.threshold).astype(int),
@@ -41,27 +44,12 @@ def _decisions(run: Run) -> dict[str, Any]:
     }
 
 
-def _compare(twin: dict[str, Any], real: dict[str, Any]) -> dict[str, Any]:
-    """Each pair is the twin's figure, then the bf16 run's.
-
-    The two runs do not skip the very same steps, and a skipped step is idle. So `rmse` is over the
-    steps that the bf16 run took, with the twin's curve drawn through its own skips.
-    `rmse_all_steps` counts every skipped step as a share of 1.
-    """
-    curves = _taken(twin, twin["predicted"]["bf16"]), _taken(real, real["measured"])
-    (twin_steps, guess, twin_freeze), (real_steps, truth, real_freeze) = curves
-    every_step = np.ones((2, len(real["took"])))
-    every_step[0, twin_steps - 1], every_step[1, real_steps - 1] = guess, truth
-    return {
-        "rmse": rmse(np.interp(real_steps, twin_steps, guess), truth),
-        "rmse_all_steps": rmse(*every_step),
-        "decisions_that_differ": np.mean(np.not_equal(twin["took"], real["took"])),
-        "freeze_step": [twin_freeze, real_freeze],
-    }
-
-
-def _taken(run: dict[str, Any], curve: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, int | None]:
-    """The steps that were taken, their frozen shares, and the freeze step among them."""
-    steps, active = np.flatnonzero(run["took"]) + 1, np.array(curve["idle_share"]) < 1
-    numbers = dict(zip(np.array(curve["steps"])[active].tolist(), steps.tolist(), strict=True))
-    return steps, np.array(curve["frozen_share"])[active], numbers.get(curve["freeze_step"])
+def _measured(recipe: Recipe, run: Run) -> Result:
+    """The share of the matrices that each step which was taken left unchanged."""
+    decisions = _decisions(run)
+    steps = np.flatnonzero(decisions["took"]) + 1
+    share = mean_share(stored_tensors(recipe, run).values()) if len(steps) else np.zeros(0)
+    if len(share) > len(steps):  # the skipped steps have rows too
+        share = share[steps - 1]
+    measured = {"freeze_step": freeze_step(steps, share, 0.5), "frozen_share": share.round(4)}
+    return decisions | {"measured": measured}

@@ -1,4 +1,4 @@
-"""The time that GAF adds to plain gradient accumulation on the small GPT."""
+"""The time that GAF adds to plain gradient accumulation on the small GPT, or a ResNet-18."""
 
 from __future__ import annotations
 
@@ -13,32 +13,38 @@ import torch
 
 from validation import loop
 from validation.context import Context
-from validation.data import Text
+from validation.data import Data
 from validation.models import MODELS
 from validation.recipes import SMALL_GPT, Recipe
+from validation.studies._gaf import RESNET
 
 BENCHMARK = True
 UNTIMED_STEPS = 3
 
 
 def run(context: Context) -> None:
-    steps, counts = context.pick(smoke=(5, [2]), cpu=(200, [2, 4, 8]))
-    text, summary = context.text(), {}
+    base, counts = context.pick(
+        smoke=(replace(SMALL_GPT, steps=5), [2]),
+        cpu=(replace(SMALL_GPT, steps=200), [2, 4, 8]),
+        full=(replace(RESNET, steps=1000, matched=False), [2, 4, 10]),
+    )
+    data = context.cifar100() if context.scale == "full" else context.text()
+    summary = {}
     for count in counts:
         # At tau 2 every gradient is added and every step taken: GAF's slowest case.
-        recipe = replace(SMALL_GPT, steps=steps, micro_batches=count, gaf={"threshold": 2})
-        name, compute = f"micro_batches={count}", partial(_time, recipe, text, context.device)
-        summary[name] = context.run(name, compute, config=recipe, data=text)
+        recipe = replace(base, micro_batches=count, gaf={"threshold": 2})
+        name, compute = f"micro_batches={count}", partial(_time, recipe, data, context.device)
+        summary[name] = context.run(name, compute, config=recipe, data=data)
     context.summarize(summary)
 
 
-def _time(recipe: Recipe, text: Text, device: str) -> dict[str, Any]:
+def _time(recipe: Recipe, data: Data, device: str) -> dict[str, Any]:
     runs = []
     for variant in (replace(recipe, gaf=None), recipe):
         torch.manual_seed(recipe.seed)
-        model = MODELS[recipe.model](text.classes, **recipe.model_options).to(device)
+        model = MODELS[recipe.model](data.classes, **recipe.model_options).to(device)
         runs.append((variant, loop.prepare(variant, model)))
-    batches = text.batches(recipe.batch, recipe.context, recipe.data_seed)
+    batches = data.batches(recipe.batch, recipe.context, recipe.data_seed)
     seconds = np.zeros((recipe.steps, 2))
     for step in range(recipe.steps):
         micro = [(x.to(device), y.to(device)) for x, y in islice(batches, recipe.micro_batches)]
