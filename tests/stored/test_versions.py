@@ -1,4 +1,4 @@
-"""What version 1 of each stored format looks like. Add samples for a new version; never edit these."""
+"""What version 1 of each stored format looks like. Add to these; never edit them."""
 
 import json
 from pathlib import Path

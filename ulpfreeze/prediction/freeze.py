@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 # How far a real low-precision run's share lies from the replay of its fp32 twin.
-REPLAY_MARGIN = 0.01
+REPLAY_MARGIN = 0.015
 Z90 = 1.645
 
 
