@@ -23,7 +23,11 @@ from validation.data import Data
 from validation.recipes import CNN, CNN_SGD, DECODER, SMALL_GPT, Recipe
 from validation.studies._checkpointed import SCRATCH, checkpointed_twin, saved_steps, schedule_of
 
-RECIPES = {"gpt": SMALL_GPT, "decoder": DECODER, "cnn": CNN, "cnn-sgd": CNN_SGD}
+# An architecture that the forecast was never tuned on, under any seed.
+LSTM = replace(
+    SMALL_GPT, model="lstm", model_options={"width": 64}, steps=1000, lr=3e-3, min_lr=3e-5
+)
+RECIPES = {"gpt": SMALL_GPT, "decoder": DECODER, "cnn": CNN, "cnn-sgd": CNN_SGD, "lstm": LSTM}
 _POINTS = 100  # of each curve that is saved
 
 
