@@ -110,7 +110,7 @@ def errors_in_words(pairs: Sequence[Pair]) -> str:
     sizes = misses(pairs)
     neither = sum(pair.error is None and pair.close for pair in pairs)
     wrong = len(pairs) - len(sizes) - neither
-    parts = [f"error {spread(sizes)} steps in {count(len(sizes), 'run')}"] * bool(sizes)
+    parts = [f"steps of error: {spread(sizes)} in {count(len(sizes), 'run')}"] * bool(sizes)
     parts += [f"rightly no freeze in {count(neither, 'run')}"] * bool(neither)
     parts += [f"wrong about whether it freezes in {count(wrong, 'run')}"] * bool(wrong)
     return "; ".join(parts)

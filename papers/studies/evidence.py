@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from matplotlib.figure import Figure
 
-from papers.section import Finding, Picture, Section, panels, table
+from papers.section import Finding, Picture, Section, panels
 from papers.stored import Record, Stored
 
 ORDER = 7
@@ -15,22 +15,11 @@ LEVELS = ("every-step", "optimizer-state", "schedule", "weights-only")
 def section(stored: Stored) -> Section:
     summary = stored["summary"]
     models = list(summary[LEVELS[0]]["runs"])
-    rows = [
-        [
-            name,
-            f"{level['median_error']:.1%}",
-            f"{max(level['worst_error'].values()):.1%}",
-            *(["", ""] if name.startswith("baseline") else _interval(level)),
-        ]
-        for name, level in summary.items()
-    ]
-    header = ["Prediction from", "Median error", "Worst", "Interval holds", "Median width"]
     blocks: list[str | Picture] = [
         "Each level reads the same fp32 run, and meets the same real bf16 run, of these models: "
         f"{', '.join(models)}. Sparse levels and baselines see ten checkpoints unless they say "
-        "otherwise. Errors and widths are shares of the run's length.",
+        "otherwise. [docs/evidence.md](../docs/evidence.md#measured) has the figures in a table.",
         Picture("evidence", "Each run's error, by level of evidence", _figure(summary, models)),
-        table(header, rows),
         *_caveat(stored, summary),
     ]
     measured = "ulpfreeze's intervals hold it in: " + "; ".join(

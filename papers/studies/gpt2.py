@@ -67,18 +67,21 @@ def section(stored: Stored) -> Section:
             described(stored, f"predicted-steps={steps}"),
         )
         prefix = f"measured-steps={steps}-"
-        names = [f"{prefix}{fmt}-{how}" for how in ("nearest", "stochastic") for fmt in NAMES]
+        # A format counts once it has run under both roundings.
+        done = [f for f in NAMES if f"{prefix}{f}-stochastic" in stored.records] or list(NAMES)
+        names = [f"{prefix}{fmt}-{how}" for how in ("nearest", "stochastic") for fmt in done]
         cases = [
             Case(name.split("-")[2], name.split("-")[3], stored[name], reference)
             for name in names + stored.names(f"{prefix}*-native")
         ]
-        nearest, stochastic = cases[: len(NAMES)], cases[len(NAMES) : 2 * len(NAMES)]
+        nearest, stochastic = cases[: len(done)], cases[len(done) : 2 * len(done)]
         recipe = stored.record(f"predicted-steps={steps}")["config"]["recipe"]
         blocks += [
             f"{size}. The validation loss is over {recipe['eval_size'] * recipe['context']:,} "
             f"tokens, the same for every run; fp32 ends at {_loss(reference):.3f}.",
             Picture(f"gpt2-{steps}", "Shares and validation loss", _figure(nearest + stochastic)),
             _table(cases),
+            *(f"Not run: {name}." for fmt, name in NAMES.items() if fmt not in done),
         ]
         findings += _findings(nearest, stochastic, size)
         findings += _figures_of_version_4(nearest, stochastic, size, steps)

@@ -22,5 +22,7 @@ def section(stored: Stored) -> Section:
         "batch and learning rates are not known; the rates here are the small GPT's.",
         Picture("paper_gpt", "The frozen share, and the steps around the freeze", figure),
         _pairs.steps_table(groups, "Replay"),
+        "This is one seed, and a single dip can decide its error: see "
+        "[the smaller model's spread](#where-the-error-comes-from).",
     ]
     return Section(blocks, headline_findings(pairs, size))

@@ -40,6 +40,7 @@ def section(stored: Stored) -> Section:
         "unless a row says otherwise.",
         Picture("small_gpt", "Real frozen shares, and their prediction from one fp32 run", figure),
         _pairs.steps_table(rows | groups, "Run"),
+        *(f"Not run: {name}." for name, runs in rows.items() if not runs),
         *_diagnosis(bf16, unseen, native),
     ]
     findings = [

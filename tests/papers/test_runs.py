@@ -8,7 +8,7 @@ import torch
 from validation import data, loop, watched
 from validation.models import MODELS
 from validation.recipes import SMALL_GPT
-from validation.studies import _freeze, _grids, regression
+from validation.studies import _grids, regression
 
 TEXT = data.help_topics()
 RECIPE = replace(
@@ -41,7 +41,7 @@ def test_native_fp8_storage_equals_the_emulated_grid(fmt, monkeypatch):
     assert all(map(torch.equal, native.model.parameters(), emulated.model.parameters()))
     assert native.evaluations == emulated.evaluations
     unchanged, never_moved = native.model.shares()
-    counted = _freeze.mean_share(_freeze.stored_tensors(RECIPE, emulated).values())
+    counted = emulated.low_precision.measured().frozen_share
     assert unchanged.tolist() == pytest.approx(counted.tolist())
     assert 0 < never_moved[-1] < never_moved[0] == unchanged[0] < 1
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 
 import ulpfreeze
-from ulpfreeze.prediction.freeze import freeze_step
-from ulpfreeze.trajectory.stream import matches
 from validation.context import Context, Result
 from validation.data import Data
 from validation.loop import Run, out_of_scope, train
@@ -40,19 +38,6 @@ def shares(result: Any, most: int = MOST_POINTS) -> Result:
         "delivered_progress": result.delivered_progress,
         "frozen_share": thinned(result.frozen_share, most),
     }
-
-
-def stored_tensors(recipe: Recipe, run: Run) -> dict[str, Any]:
-    """The real shares of the tensors on the grid: the prediction counts no others."""
-    kept = out_of_scope(recipe, run.model)
-    tensors = run.low_precision.measured().tensors
-    return {name: part for name, part in tensors.items() if not matches(name, kept)}
-
-
-def mean_share(tensors: Collection[Any]) -> np.ndarray:
-    """The share that each step leaves unchanged: the frozen share, under nearest rounding."""
-    curves = [t.frozen_share if t.unchanged_share is None else t.unchanged_share for t in tensors]
-    return np.average(curves, axis=0, weights=[t.size for t in tensors])
 
 
 def predict(
@@ -91,9 +76,9 @@ def measure(context: Context, name: str, recipe: Recipe, data: Data) -> Result:
     """Train with the weights stored in `recipe.storage`, and save `measured`."""
 
     def measured(run: Run) -> Result:
-        share = mean_share(stored_tensors(recipe, run).values())
-        step = freeze_step(np.arange(1, len(share) + 1), share, 0.5)
-        return {"measured": {"freeze_step": step, "frozen_share": thinned(share)}}
+        real = run.low_precision.measured()
+        share = thinned(real.frozen_share)
+        return {"measured": {"freeze_step": real.freeze_step, "frozen_share": share}}
 
     return context.train(f"measured-{name}", recipe, data, measured)
 

@@ -6,11 +6,13 @@ The `cpu` scale cuts the batch and the steps, not the model. The `smoke` model i
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +23,7 @@ from validation.corpus import corpus
 from validation.data import Text
 from validation.loop import train
 from validation.recipes import Recipe
-from validation.studies._freeze import mean_share, stored_tensors, thinned
+from validation.studies._freeze import thinned
 from validation.watched import FP8, Watched
 
 # nanoGPT's optimizer for this model. The paper's batch is not known.
@@ -138,7 +140,7 @@ def _measure(
             resume=resume,
         )
         unchanged, never_moved = (thinned(curve, POINTS) for curve in model.shares())
-        counted = _shares(stored_tensors(recipe, run)) if run.low_precision else {}
+        counted = _shares(run.low_precision.measured().tensors) if run.low_precision else {}
         measured = {"unchanged_share": unchanged} | counted | {"never_moved_share": never_moved}
         return run.summary() | {"measured": measured}
 
@@ -149,6 +151,12 @@ def _measure(
 def _shares(tensors: dict[str, Any]) -> Result:
     dense = [part for name, part in tensors.items() if not name.endswith(EMBEDDINGS)]
     return {
-        "unchanged_share": thinned(mean_share(tensors.values()), POINTS),
-        "dense_unchanged_share": thinned(mean_share(dense), POINTS),
+        "unchanged_share": thinned(_mean_share(tensors.values()), POINTS),
+        "dense_unchanged_share": thinned(_mean_share(dense), POINTS),
     }
+
+
+def _mean_share(tensors: Collection[Any]) -> np.ndarray:
+    """The share that each step leaves unchanged: the frozen share, under nearest rounding."""
+    curves = [t.frozen_share if t.unchanged_share is None else t.unchanged_share for t in tensors]
+    return np.average(curves, axis=0, weights=[t.size for t in tensors])
