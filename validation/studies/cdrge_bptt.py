@@ -26,6 +26,8 @@ from validation.recipes import Recipe
 from validation.studies._freeze import seeded
 from validation.studies.cdrge_basics import AUTHORS_SMALLEST, sequence
 
+Tasks = dict[str, tuple[Recipe, tuple[str, ...]]]  # with the methods to run
+
 SEARCH_SEED = 100
 SYMBOLS, UNSCORED = 8, -100  # of the reverse task; the target that cross_entropy passes over
 
@@ -35,17 +37,17 @@ LSTM = Recipe(model="lstm", model_options={"width": 32}, steps=150, batch=1, lr=
 NARROW = replace(LSTM, model_options={"width": 16}, steps=200)
 LARGE = replace(LSTM, model_options=AUTHORS_SMALLEST, steps=5000, batch=1024, eval_size=1024)
 # `context` is the length of the sequence, of the string to reverse, or of a window.
-CPU = {
+CPU: Tasks = {
     "overfit": (replace(LSTM, context=32), MAIN),
     "reverse": (replace(NARROW, batch=16, context=4), MAIN),
     "characters": (replace(NARROW, batch=8, context=16), MAIN),
 }
-FULL = {
+FULL: Tasks = {
     "overfit": (replace(LARGE, steps=1000, batch=1, context=100), ALL),
     "reverse": (replace(LARGE, context=10), ALL),
     "characters": (replace(LARGE, context=10), ALL),
 }
-SMOKE = {
+SMOKE: Tasks = {
     task: (replace(recipe, model_options={"width": 4}, steps=2, context=1), methods)
     for task, (recipe, methods) in CPU.items()
 }

@@ -6,15 +6,14 @@ A step's two micro-batches are the halves of small_gpt's batch, so that study is
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from ulpfreeze.prediction.freeze import freeze_step
 from validation.context import Context, Result
 from validation.loop import Run
-from validation.recipes import SMALL_GPT, Recipe
-from validation.studies._freeze import mean_share, seeded, stored_tensors
+from validation.recipes import SMALL_GPT
+from validation.studies._freeze import seeded
 from validation.studies.small_gpt import PAPER_GPT
 
 RECIPE = replace(SMALL_GPT, batch=8, micro_batches=2, storage="bf16")
@@ -33,7 +32,7 @@ def run(context: Context) -> None:
             name = f"tau={tau}-seed={seed}"
             recipe = replace(seeded(base, seed), gaf={"threshold": tau})
             context.predict(f"{name}-fp32", recipe, text, ["bf16"], _decisions)
-            context.train(f"{name}-bf16", recipe, text, partial(_measured, recipe))
+            context.train(f"{name}-bf16", recipe, text, _measured)
 
 
 def _decisions(run: Run) -> Result:
@@ -44,11 +43,11 @@ def _decisions(run: Run) -> Result:
     }
 
 
-def _measured(recipe: Recipe, run: Run) -> Result:
+def _measured(run: Run) -> Result:
     """The share of the matrices that each step which was taken left unchanged."""
     decisions = _decisions(run)
     steps = np.flatnonzero(decisions["took"]) + 1
-    share = mean_share(stored_tensors(recipe, run).values()) if len(steps) else np.zeros(0)
+    share = run.low_precision.measured().frozen_share
     if len(share) > len(steps):  # the skipped steps have rows too
         share = share[steps - 1]
     measured = {"freeze_step": freeze_step(steps, share, 0.5), "frozen_share": share.round(4)}
