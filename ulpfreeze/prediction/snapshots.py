@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from ulpfreeze.kernels import reference
-from ulpfreeze.kernels.types import Rebuild, Segments, Updates
+from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.trajectory.stream import Chunk, Group
 
 _PER_TENSOR = 256
@@ -45,19 +44,6 @@ def choose_blocks(length: int, row: int, wanted: int) -> tuple[np.ndarray, int]:
     return (starts[:, None] + np.arange(block)).ravel(), block
 
 
-def gather(updates: Updates, steps: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """The weights before and after, (2, steps, positions)."""
-    at, source = np.ix_(steps, positions), updates.before
-    before: np.ndarray | Rebuild
-    if isinstance(source, Rebuild):
-        second = None if source.second is None else source.second[at]
-        before = replace(source, first=source.first[at], second=second)
-    else:
-        before = source[at]
-    few = Updates(before, updates.after[at], Segments.packed([len(positions)]))
-    return np.stack([reference.weights_before(few), few.after])
-
-
 class SnapshotTaker:
     """Keeps every `stride`th step of a group, doubling the stride as the run goes on."""
 
@@ -83,7 +69,8 @@ class SnapshotTaker:
             self._kept = {i: kept for i, kept in self._kept.items() if i % self._stride == 0}
         rows = np.arange(-start % self._stride, len(chunk.steps), self._stride)
         if len(rows):
-            taken = gather(chunk.updates, rows, self._positions)
+            at = np.ix_(rows, self._positions)
+            taken = np.stack([weights_before(chunk.updates)[at], chunk.updates.after[at]])
             for k, row in enumerate(rows.tolist()):
                 self._kept[start + row] = int(chunk.steps[row]), taken[:, k]
 

@@ -11,7 +11,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import backend, cpu
 from ulpfreeze.kernels.reference import weights_before
-from ulpfreeze.kernels.types import Carry, Counts, Updates
+from ulpfreeze.kernels.types import Carry, Counts, Rebuild, Updates
 from ulpfreeze.prediction.mantissas import EXACT_UP_TO, Runs, swept_length
 from ulpfreeze.prediction.options import Options
 from ulpfreeze.prediction.snapshots import Snapshots, SnapshotTaker
@@ -64,7 +64,8 @@ class Tally:
         sums.steps.append(chunk.steps)
         if chunk.lr is not None:
             sums.lr.append(chunk.lr)
-        sums.snapshots.add(chunk)
+        if not isinstance(updates.before, Rebuild):  # a forecast takes its own samples
+            sums.snapshots.add(chunk)
         if chunk.last:
             sums.carries.clear()
 
