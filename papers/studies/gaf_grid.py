@@ -34,8 +34,7 @@ def section(stored: Stored) -> Section:
     ]
     blocks: list[str | Picture] = [
         f"The base is [the study above](#gaf-under-label-noise) with 40% of the labels redrawn, "
-        f"here at this size: {size}. The columns are the same. A row with fewer seeds has not had "
-        "the rest run; the command below adds them.",
+        f"here at this size: {size}. The columns are the same.",
         "The tests of the claims go by the sign of a difference. Where that is under a point and "
         "the seeds disagree, read a verdict as no effect found.",
         "### Label noise against tau",
