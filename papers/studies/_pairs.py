@@ -125,7 +125,7 @@ def carries_over(claim: str, pairs: Sequence[Pair], setting: str) -> Finding:
 def coverage(pairs: Sequence[Pair], setting: str) -> Finding:
     """Not a verdict on the paper's intervals: these are ulpfreeze's."""
     held = sum(pair.covered for pair in pairs)
-    measured = f"ulpfreeze's every-step interval holds it in {held} of {count(len(pairs), 'run')}"
+    measured = f"the every-step interval, as stored: {held} of {count(len(pairs), 'run')}"
     return Finding("coverage", measured, setting, "none: these are other intervals", None)
 
 
