@@ -41,14 +41,6 @@ class Pair:
         return abs(self.error) <= self.steps / 100
 
     @property
-    def covered(self) -> bool:
-        """An interval that ends at the last step allows for no freeze too."""
-        interval, step = self.predicted["freeze_interval"], self.measured["freeze_step"]
-        if step is None:
-            return interval is None or interval[1] == self.steps
-        return interval is not None and interval[0] <= step <= interval[1]
-
-    @property
     def rmse(self) -> float:
         return rmse(self.predicted["frozen_share"], self.measured["frozen_share"])
 
@@ -120,13 +112,6 @@ def carries_over(claim: str, pairs: Sequence[Pair], setting: str) -> Finding:
     measured = f"{errors_in_words(pairs)}; curve RMSE {spread((p.rmse for p in pairs), '.3f')}"
     test = "each run's error is within 1% of its length"
     return Finding(claim, measured, setting, test, [pair.close for pair in pairs])
-
-
-def coverage(pairs: Sequence[Pair], setting: str) -> Finding:
-    """Not a verdict on the paper's intervals: these are ulpfreeze's."""
-    held = sum(pair.covered for pair in pairs)
-    measured = f"the every-step interval, as stored: {held} of {count(len(pairs), 'run')}"
-    return Finding("coverage", measured, setting, "none: these are other intervals", None)
 
 
 def steps_table(groups: dict[str, list[Pair]], first: str = "Format") -> str:

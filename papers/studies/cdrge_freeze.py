@@ -27,8 +27,8 @@ def section(stored: Stored) -> Section:
         label = f"real, epsilon {epsilon:g}: {real['lost_probe_share']:.0%} of probes lost"
         axes.plot(real["measured"]["steps"], real["measured"]["frozen_share"], lw=1.5, label=label)
     for index, (twin, _) in enumerate(shown.values()):
-        curve, legend = twin["predicted"]["bf16"], None if index else "predicted, each epsilon"
-        axes.plot(curve["steps"], curve["frozen_share"], "k", lw=0.5, label=legend)
+        curve, caption = twin["predicted"]["bf16"], "" if index else "predicted, each epsilon"
+        axes.plot(curve["steps"], curve["frozen_share"], "k", lw=0.5, label=caption)
     axes.axhline(0.5, color="0.5", lw=0.8, ls=":")
     axes.set(xlabel="step", ylabel="frozen share")
     axes.legend(fontsize=8, frameon=False)

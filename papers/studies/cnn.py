@@ -30,4 +30,4 @@ def section(stored: Stored) -> Section:
         Picture("cnn", "The first seed's frozen shares", figure),
         _pairs.steps_table(groups, "Run"),
     ]
-    return Section(blocks, [*findings, _pairs.coverage(_pairs.trained(stored), "the CNN")])
+    return Section(blocks, findings)

@@ -33,4 +33,4 @@ def section(stored: Stored) -> Section:
         Picture("decoder", "The first seed's frozen shares", figure),
         _pairs.steps_table(groups),
     ]
-    return Section(blocks, [fails, _pairs.coverage(pairs, "the decoder")])
+    return Section(blocks, [fails])

@@ -20,31 +20,12 @@ def section(stored: Stored) -> Section:
         f"{', '.join(models)}. Sparse levels and baselines see ten checkpoints unless they say "
         "otherwise. [docs/evidence.md](../docs/evidence.md#measured) has the figures in a table.",
         Picture("evidence", "Each run's error, by level of evidence", _figure(summary, models)),
-        *_caveat(stored, summary),
     ]
     measured = "ulpfreeze's intervals hold it in: " + "; ".join(
         "{} {} (width {})".format(name, *_interval(summary[name])) for name in LEVELS
     )
     test = "none: these are other intervals"
     return Section(blocks, [Finding("coverage", measured, ", ".join(models), test, None)])
-
-
-def _caveat(stored: Stored, summary: Record) -> list[str]:
-    """Where a section above gives another freeze step for the same real run."""
-    differing = []
-    for model, study in (("gpt", "small_gpt"), ("decoder", "decoder")):
-        other = stored.beside(study)
-        for seed, run in enumerate(summary[LEVELS[0]]["runs"].get(model, [])):
-            same = other.records.get(f"measured-seed={seed}-bf16")
-            if same and same["config"] == stored.record(f"{model}-seed={seed}-bf16")["config"]:
-                step = same["result"]["measured"]["freeze_step"]
-                if step != run["measured"]:
-                    differing.append(f"{model} seed {seed} has {run['measured']} for {step}")
-    text = (
-        "The real shares of this study count the fp32 gains and biases too, which the sections "
-        f"above leave out. That moves the real freeze step: {'; '.join(differing)}."
-    )
-    return [text] if differing else []
 
 
 def _interval(level: Record) -> list[str]:

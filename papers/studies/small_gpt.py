@@ -46,7 +46,6 @@ def section(stored: Stored) -> Section:
     findings = [
         _pairs.carries_over("mantissa-alone", others, f"{', '.join(groups)}; {size}"),
         *headline_findings(bf16, size),
-        _pairs.coverage(pairs, "the small GPT"),
         *_remedies(stored, bf16, size),
     ]
     return Section(blocks, findings)

@@ -34,7 +34,6 @@ def shares(result: Any, most: int = MOST_POINTS) -> Result:
     """What is kept of one format's prediction."""
     return {
         "freeze_step": result.freeze_step,
-        "freeze_interval": result.freeze_interval,
         "delivered_progress": result.delivered_progress,
         "frozen_share": thinned(result.frozen_share, most),
     }
