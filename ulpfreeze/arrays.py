@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -15,7 +16,12 @@ def is_tensor(x: object) -> bool:
 
 def dtype_name(x: Any) -> str:
     """`float32`, `bfloat16` and so on, for a tensor or an array."""
-    return str(x.dtype).removeprefix("torch.") if is_tensor(x) else x.dtype.name
+    return _name_of(x.dtype)
+
+
+@functools.cache  # NumPy works a name out anew each time, which thousands of tensors would feel
+def _name_of(dtype: Any) -> str:
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def is_float(x: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,7 @@ class Snapshots:
     largest: float  # magnitude in the whole tensor, for a tensor scale
 
 
+@functools.lru_cache(256)  # layers repeat their shapes
 def choose_blocks(length: int, row: int, wanted: int) -> tuple[np.ndarray, int]:
     """About `wanted` positions, in evenly spread blocks of one length, and that length."""
     if length <= wanted:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -109,31 +110,33 @@ class Gatherer:
         self._targets = self._row.split(lengths)
         self._plans = [_plan(p, at) for p, at in held]
         self._pending: deque[tuple[list[torch.Tensor], Any, int]] = deque()
+        self._places: list[int] = []
+        self._from_weights: list[Callable[[], object]] = []
         self._before, self._largest, self._taken = self._row, self._row, 0
 
-    def _gather(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        own = map(local, tensors)
-        for tensor, target, (index, rows) in zip(own, self._targets, self._plans, strict=True):
-            if tensor is None or not len(target):
-                target.zero_()
-            elif index is None:
-                target.view(tensor.shape).copy_(tensor, non_blocking=target.is_cuda)
-            elif (tensor.dtype, tensor.device) != (target.dtype, target.device):
-                target.copy_(tensor.take(index), non_blocking=target.is_cuda)
-            elif rows is not None and tensor.is_contiguous():
-                torch.index_select(tensor.view(-1, BLOCK), 0, rows, out=target.view(-1, BLOCK))
-            else:
-                torch.take(tensor, index, out=target)
+    def _copies(self, tensors: Sequence[torch.Tensor | None]) -> list[Callable[[], object]]:
+        return list(map(_copy, map(local, tensors), self._targets, self._plans))
+
+    def _gather(self, copies: list[Callable[[], object]]) -> torch.Tensor:
+        for copy in copies:
+            copy()
         return self._row.clone()
+
+    def _weights(self) -> torch.Tensor:
+        # Making the views costs more than copying through them, so they last while the memory does.
+        places = [local(p).data_ptr() for p in self._parameters]
+        if places != self._places:
+            self._places, self._from_weights = places, self._copies(self._parameters)
+        return self._gather(self._from_weights)
 
     @torch.no_grad()
     def before(self) -> torch.Tensor:
-        self._before = self._gather(self._parameters)
+        self._before = self._weights()
         return self._before
 
     @torch.no_grad()
     def after(self, optimizer: torch.optim.Optimizer, step: int) -> None:
-        after = self._gather(self._parameters)
+        after = self._weights()
         if self._taken % _MEASURE_EVERY == 0:
             own = (p if p.numel() else p.new_zeros(1) for p in map(local, self._parameters))
             ranges = [torch.stack(p.aminmax()).to(after) for p in own]
@@ -145,7 +148,7 @@ class Gatherer:
         if self._gradients:
             gradients = [local(p.grad) for p in self._parameters]
             dense = [g if g is None else g.to_dense() for g in gradients]
-            parts.append(self._gather(dense) != 0)
+            parts.append(self._gather(self._copies(dense)) != 0)
         event = None
         if after.is_cuda:
             parts = [part.to("cpu", non_blocking=True) for part in parts]
@@ -161,6 +164,21 @@ class Gatherer:
             before, after, largest, lr, skipped, *rest = (p.numpy(force=True) for p in parts)
             if not skipped > 0:
                 yield Frame(step, float(lr), before, after, largest, *rest)
+
+
+def _copy(tensor: Any, target: torch.Tensor, plan: tuple[Any, Any]) -> Callable[[], object]:
+    """What puts the followed coordinates of `tensor` in `target`."""
+    index, rows = plan
+    if tensor is None or not len(target):
+        return target.zero_
+    if index is None:
+        return partial(target.view(tensor.shape).copy_, tensor, target.is_cuda)
+    if (tensor.dtype, tensor.device) != (target.dtype, target.device):
+        return lambda: target.copy_(tensor.take(index), non_blocking=target.is_cuda)
+    if rows is not None and tensor.is_contiguous():
+        blocks = tensor.detach().view(-1, BLOCK)
+        return partial(torch.index_select, blocks, 0, rows, out=target.view(-1, BLOCK))
+    return partial(torch.take, tensor, index, out=target)
 
 
 def _scalar(value: Any) -> torch.Tensor:

@@ -26,6 +26,7 @@ _GRIDS = {
     "bf16": (7, -133, np.inf),
     "fp16": (10, -24, 65504.0),
 }
+_MOST = 256  # tensors that are asked: the largest
 _ENOUGH = 8  # distinct magnitudes; fewer may be constants that someone typed
 
 
@@ -41,7 +42,8 @@ def checkpoint_format(checkpoint: Checkpoint) -> str | None:
     """The short format of most of a checkpoint's coordinates, among the tensors that can tell."""
     votes: Counter[str | None] = Counter()
     plain = []
-    for stored in checkpoint.weights.values():
+    tensors = sorted(checkpoint.weights.values(), key=lambda stored: -stored.size)
+    for stored in tensors[:_MOST]:
         if stored.dtype in _DECLARED:
             votes[_DECLARED[stored.dtype]] += stored.size
         elif (values := _magnitudes(stored)).size >= _ENOUGH:
