@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ulpfreeze.distributed import checkpointing
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim.agreement import Agreement, Blocks, Gradient, Metric, cut
 from ulpfreeze.optim.checks import choice, number, whole
@@ -21,6 +23,10 @@ __all__ = ["GAF"]
 
 T = TypeVar("T")
 STATE_VERSION = 1
+_LEFT_OUT = (
+    "ulpfreeze: torch.distributed.checkpoint leaves out GAF's seed, skip count and history: "
+    "save GAF's own state_dict() to keep them."
+)
 
 
 class GAF(Wrapper):
@@ -137,6 +143,9 @@ class GAF(Wrapper):
 
         `closure` is called first; it may run the last micro-batches and `accumulate` them.
         """
+        if checkpointing.is_caller():
+            self.optimizer.step()
+            return True
         if closure is not None:
             with torch.enable_grad():
                 closure()
@@ -156,6 +165,8 @@ class GAF(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with the counts. Save between steps: a pending sum is left out."""
+        if checkpointing.is_caller():
+            warnings.warn(_LEFT_OUT, RuntimeWarning, stacklevel=2)
         own = {"seed": self.seed, "skipped": self.skipped, "history": list(self.history)}
         return {**super().state_dict(), "gaf": {"version": STATE_VERSION, **own}}
 
