@@ -3,6 +3,7 @@ import numba
 import numpy as np
 import pytest
 
+from tests.gpu.cases import assert_same_counts
 from tests.kernels.oracles import assert_same_bits, awkward_steps
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import cpu, reference
@@ -11,15 +12,6 @@ from ulpfreeze.kernels.types import Carry, Key, Rebuild, Segments, Updates, kaha
 NAMES = ["bf16", "mxfp4", "fp16", "e4m3", "e4m3:scaled", "e2m1", "m22", "fp32", "e10m5", "nvfp4"]
 SEGMENTS = Segments.packed([1, 4500, 99, 1400], [1, 45, 33, 1400])
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def assert_same_counts(got, want):
-    for exact in ("idle", "largest", "frozen", "sweep"):
-        np.testing.assert_array_equal(getattr(got, exact), getattr(want, exact), err_msg=exact)
-    np.testing.assert_allclose(got.intended, want.intended, rtol=1e-5)
-    # `applied` is only ever used as a share of `intended`.
-    intended = np.where(want.intended > 0, want.intended, 1)[..., None]
-    np.testing.assert_allclose(got.applied / intended, want.applied / intended, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
