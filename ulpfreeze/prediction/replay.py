@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulpfreeze.prediction.advice import attach_advice
+from ulpfreeze.prediction.likely import likely_freeze_step
 from ulpfreeze.prediction.mantissas import EXACT_UP_TO, add_mantissas
 from ulpfreeze.prediction.options import Options
 from ulpfreeze.prediction.result import Prediction
@@ -66,6 +67,12 @@ class Replay:
         prediction.mantissa_sampled = self._sampled or trajectory.size > EXACT_UP_TO
         if options.rounding == "nearest" and evidence == "every-step":
             attach_advice(prediction, self.tally.snapshots(), options)
+            active = totals.idle.sum(axis=1) < prediction.parameters
+            for result in prediction.values():
+                shown = result.steps[active], result.frozen_share[active]
+                result.likely_freeze_step = likely_freeze_step(
+                    *shown, options.threshold, result.freeze_interval
+                )
         return prediction
 
     def _overflows(self, totals: Totals, options: Options) -> list[str]:

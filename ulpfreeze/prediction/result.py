@@ -91,6 +91,7 @@ class FormatResult(Shares):
 
     steps: np.ndarray
     tensors: dict[str, Shares]
+    likely_freeze_step: int | None = None
     stalls: dict[str, Stall] | None = None
     _advise: Callable[[], Advice] | None = None
 

@@ -103,6 +103,12 @@ def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
     if result.sampling_error is not None:
         share += f" (±{max(at_end(result, result.sampling_error), 0.001):.1%} from sampling)"
     sentences = [f"At the end, {share} of the weights lose their update at each step."]
+    if result.likely_freeze_step not in (None, result.freeze_step):
+        sentences.insert(
+            0,
+            "The share wavers about the threshold there, so the best guess for a real run is step "
+            f"{result.likely_freeze_step:,}.",
+        )
     if (idle := usually_idle(result)) >= _MOSTLY_IDLE:
         sentences.append(
             f"On a typical step {percent(idle)} are idle, which counts as frozen but is not "
