@@ -196,18 +196,23 @@ def prepare(recipe: Recipe, model: nn.Module) -> Run:
     else:
         kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[recipe.optimizer]
         run = Run(model, kind(groups, **options))
+    store_short(recipe, run)
+    if recipe.gaf is not None:
+        run.optimizer = run.gaf = optim.GAF(run.optimizer, max_norm=recipe.clip, **recipe.gaf)
+    return run
+
+
+def store_short(recipe: Recipe, run: Run) -> None:
+    """From now on, keep the weights in the recipe's storage, if it has one."""
     if recipe.storage is not None:
         run.optimizer = run.low_precision = optim.LowPrecision(
             run.optimizer,
             recipe.storage,
             rounding=recipe.rounding,
             seed=recipe.seed,
-            keep_fp32=out_of_scope(recipe, model),
-            model=model,
+            keep_fp32=out_of_scope(recipe, run.model),
+            model=run.model,
         )
-    if recipe.gaf is not None:
-        run.optimizer = run.gaf = optim.GAF(run.optimizer, max_norm=recipe.clip, **recipe.gaf)
-    return run
 
 
 def _micro_batches(recipe: Recipe, data: Data) -> Iterator[Batch]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -39,6 +39,19 @@ class Pair:
         if self.error is None:
             return self.predicted["freeze_step"] == self.measured["freeze_step"]
         return abs(self.error) <= self.steps / 100
+
+    @property
+    def likely(self) -> Pair:
+        """With the likely step as its prediction."""
+        return replace(self, predicted={"freeze_step": self.predicted["likely_freeze_step"]})
+
+    @property
+    def covered(self) -> bool:
+        """Whether the interval holds the real step. One that ends with the run includes "never"."""
+        interval, real = self.predicted["freeze_interval"], self.measured["freeze_step"]
+        if interval is None:
+            return real is None
+        return interval[0] <= (real or self.steps) <= interval[1]
 
     @property
     def rmse(self) -> float:
@@ -98,6 +111,10 @@ def misses(pairs: Iterable[Pair]) -> list[int]:
     return [abs(pair.error) for pair in pairs if pair.error is not None]
 
 
+def coverage(pairs: Sequence[Pair]) -> str:
+    return f"{sum(pair.covered for pair in pairs)} of {len(pairs)}"
+
+
 def errors_in_words(pairs: Sequence[Pair]) -> str:
     sizes = misses(pairs)
     neither = sum(pair.error is None and pair.close for pair in pairs)
@@ -116,7 +133,8 @@ def carries_over(claim: str, pairs: Sequence[Pair], setting: str) -> Finding:
 
 def steps_table(groups: dict[str, list[Pair]], first: str = "Format") -> str:
     """A row for each group of trained runs."""
-    header = [first, "Runs", "Predicted step", "Real step", "Error", "Curve RMSE"]
+    header = [first, "Runs", "Predicted step", "Real step", "Error", "The likely step's error"]
+    header += ["Interval held", "Curve RMSE", "Validation loss above fp32's"]
     rows = [
         [
             label,
@@ -124,13 +142,15 @@ def steps_table(groups: dict[str, list[Pair]], first: str = "Format") -> str:
             spread(pair.predicted["freeze_step"] for pair in pairs),
             spread(pair.measured["freeze_step"] for pair in pairs),
             spread(misses(pairs)),
+            spread(misses(pair.likely for pair in pairs)),
+            coverage(pairs),
             spread((pair.rmse for pair in pairs), ".3f"),
             spread((loss_cost(pair) for pair in pairs), "+.3f"),
         ]
         for label, pairs in groups.items()
         if pairs
     ]
-    return table([*header, "Validation loss above fp32's"], rows)
+    return table(header, rows)
 
 
 def loss_cost(pair: Pair) -> float | None:

@@ -57,8 +57,10 @@ class Task:
 
     @cached_property
     def targets(self) -> np.ndarray:
-        """For each seed, the lowest loss that every method reaches."""
-        lowest = np.max([list(map(np.nanmin, self.losses(method))) for method in self.runs], 0)
+        """For each seed, the lowest loss that both BPTTs and some kind of CD-RGE reach."""
+        reached = {method: list(map(np.nanmin, self.losses(method))) for method in self.runs}
+        rivals = [reached.pop(method) for method in BPTT]
+        lowest = np.max([*rivals, np.min(list(reached.values()), 0)], 0)
         return np.full_like(lowest, FITTED) if self.name == "overfit" else lowest
 
     def steps(self, method: str) -> np.ndarray:
@@ -80,14 +82,14 @@ def section(stored: Stored) -> Section:
         f"Every method got the same search: {count(tried, 'constant learning rate')}, half a "
         "decade apart, on a seed of its own, scored by the mean log loss over the run. The winner "
         f"then ran on {count(len(tasks[0].targets), 'other seed')}. CD-RGE has 96 probes of size "
-        "0.01, 96 at a time. The authors tie that size to the learning rate, which the `full` "
-        "scale searches too.",
+        "0.01, 96 at a time. In the tied kind their size is the learning rate, as the authors "
+        "have it.",
         "\n".join(f"- **{task.name}**: {task.described}." for task in tasks),
         Picture("cdrge_bptt", "Loss against steps, for each seed", _figure(tasks)),
         f"The target is a loss of {FITTED} in overfitting, and elsewhere the lowest held-out loss "
-        "that every method reaches on that seed. Seconds are the steps times a step's median time, "
-        "which on a CPU is process time. All methods run one LSTM in plain operations, with no "
-        "fused kernel.",
+        "that both kinds of BPTT and the best kind of CD-RGE reach on that seed. Seconds are the "
+        "steps times a step's median time, which on a CPU is process time. All methods run one "
+        "LSTM in plain operations, with no fused kernel.",
         table(
             ["Task", "Method", "lr", "Last loss", "Steps to the target", f"{clock} to it"],
             (_row(task, method) for task in tasks for method in task.runs),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -61,64 +62,63 @@ Twins = tuple[Shares, Shares]  # the fp32 run's prediction, and the bf16 run
 
 
 def section(stored: Stored) -> Section:
-    runs: dict[tuple[str, str], Twins] = {}
-    for name in stored.names("*-bf16"):
-        stem = name.removesuffix("-bf16")
-        kind, _, seed = stem.replace("tau=", "tau ").partition("-seed=")
-        runs[kind, seed] = Shares.of(stored[f"{stem}-fp32"]), Shares.of(stored[name])
-    first = stored.record("tau=0.97-seed=0-bf16")
-    config, seeds = first["config"], {seed for _, seed in runs}
-    gpt = stored.beside("small_gpt")
-    plain = {s: _averaging(gpt, s) for s in sorted(seeds) if gpt.names(f"measured-seed={s}-bf16")}
-    shown = {("averaging", seed): twins for seed, twins in plain.items()} | runs
+    runs: dict[str, list[Twins]] = {}  # by filter, in order of seed
+    for name in sorted(stored.names("*-bf16"), key=lambda n: stored.record(n)["config"]["seed"]):
+        twins = Shares.of(stored[name.replace("bf16", "fp32")]), Shares.of(stored[name])
+        runs.setdefault(f"tau {stored.record(name)['config']['gaf']['threshold']}", []).append(
+            twins
+        )
+    first, seeds = stored.record("tau=0.97-seed=0-bf16"), max(map(len, runs.values()))
+    config, gpt = first["config"], stored.beside("small_gpt")
+    ran = takewhile(lambda seed: gpt.names(f"measured-seed={seed}-bf16"), range(seeds))
+    plain = [_averaging(gpt, seed) for seed in ran]
+    shown = {"averaging": plain} | runs if plain else runs
     blocks: list[str | Picture] = [
         f"The character GPT with its matrices in bf16: {first['result']['parameters']:,} weights, "
         f"{config['steps']:,} steps of two micro-batches of {config['batch']}, "
-        f"{count(len(seeds), 'seed')}. Shares and freeze steps pass over skipped steps, through "
-        "which the schedule runs on. Each pair of figures is the fp32 twin's, then the bf16 run's.",
+        f"{count(seeds, 'seed')}. Shares and freeze steps pass over skipped steps, through which "
+        "the schedule runs on.",
         Picture("gaf_freeze", "Frozen shares under GAF and averaging", _figure(shown)),
         table(
             [
-                *("Filter", "Seed", "Freeze step", "RMSE on steps taken", "RMSE on all steps"),
-                *("Steps skipped", "Decisions that differ", "Validation loss"),
+                *("Filter", "Real freeze step", "The twin's error", "RMSE on steps taken"),
+                *("RMSE on all steps", "Steps skipped", "Decisions that differ", "Validation loss"),
             ],
-            ([*key, *_errors(*twins)] for key, twins in shown.items()),
+            ([kind, *_errors(twins)] for kind, twins in shown.items()),
         ),
         "The twin does not predict which steps are taken: the two runs drift apart, and a distance "
         "near tau falls on either side. The RMSE on steps taken draws the twin's curve through its "
         "own skips. The RMSE on all steps counts a skipped step as a share of 1.",
     ]
     if plain:
-        moved = [
-            [
-                _gap(ours.crossing, theirs.crossing)
-                for ours, theirs in zip(twins, plain[seed], strict=True)
-            ]
-            for (_, seed), twins in runs.items()
-            if seed in plain
-        ]
         blocks += [
             "Each GAF run less plain averaging, which is [the small GPT](#the-small-gpt) on the "
-            "same seed and batches:",
+            "same seed and batches. A freeze step can jump by "
+            "[one dip of the curve](#where-the-error-comes-from), so the crossing of the moving "
+            "mean is the steadier measure of a shift.",
             table(
                 [
                     "Filter",
-                    "Seed",
+                    "Run",
                     "Freeze step",
                     f"Crossing of the {WINDOW}-step mean",
                     "Mean share",
                 ],
-                ([*key, *_shifts(runs[key], plain[key[1]])] for key in runs if key[1] in plain),
+                (
+                    [
+                        kind,
+                        name,
+                        *_shifts([(a[i], b[i]) for a, b in zip(twins, plain, strict=False)]),
+                    ]
+                    for kind, twins in runs.items()
+                    for i, name in enumerate(("the fp32 twin's prediction", "bf16"))
+                ),
             ),
-            "A freeze step can jump by [one dip of the curve](#where-the-error-comes-from). The "
-            "crossing of the moving mean is the steadier measure of a shift. Filtering moves it by "
-            f"{spread((real for _, real in moved), '+g')} steps, and the twins say "
-            f"{spread((twin for twin, _ in moved), '+g')}.",
         ]
     return Section(blocks)
 
 
-def _averaging(stored: Stored, seed: str) -> Twins:
+def _averaging(stored: Stored, seed: int) -> Twins:
     twin, real = stored[f"predicted-seed={seed}"], stored[f"measured-seed={seed}-bf16"]
 
     def shares(run: Record, curve: Record) -> Shares:
@@ -128,39 +128,43 @@ def _averaging(stored: Stored, seed: str) -> Twins:
     return shares(twin, twin["predicted"]["projected"]["bf16"]), shares(real, real["measured"])
 
 
-def _errors(twin: Shares, real: Shares) -> list[str]:
-    every_step = np.ones((2, len(real.took)))
-    every_step[0, twin.took], every_step[1, real.took] = twin.share, real.share
+def _rmse(one: np.ndarray, other: np.ndarray) -> float:
+    return float(np.sqrt(np.mean((one - other) ** 2)))
+
+
+def _errors(seeds: list[Twins]) -> list[str]:
+    def rmse_on_all(twin: Shares, real: Shares) -> float:
+        shares = np.ones((2, len(real.took)))
+        shares[0, twin.took], shares[1, real.took] = twin.share, real.share
+        return _rmse(*shares)
+
+    errors = (_gap(twin.freeze, real.freeze) for twin, real in seeds)
     return [
-        f"{twin.freeze or 'none'}, {real.freeze or 'none'}",
-        f"{np.sqrt(np.mean((twin.filled[real.took] - real.share) ** 2)):.3f}",
-        f"{np.sqrt(np.mean(np.subtract(*every_step) ** 2)):.3f}",
-        f"{1 - twin.took.mean():.0%}, {1 - real.took.mean():.0%}",
-        f"{np.mean(twin.took != real.took):.0%}",
-        f"{twin.loss:.3f}, {real.loss:.3f}",
+        spread(real.freeze for _, real in seeds),
+        spread(error and abs(error) for error in errors),
+        spread((_rmse(twin.filled[real.took], real.share) for twin, real in seeds), ".3f"),
+        spread((rmse_on_all(*twins) for twins in seeds), ".3f"),
+        spread((1 - real.took.mean() for _, real in seeds), ".0%"),
+        spread((np.mean(twin.took != real.took) for twin, real in seeds), ".0%"),
+        spread((real.loss for _, real in seeds), ".3f"),
     ]
 
 
-def _shifts(twins: Twins, plain: Twins) -> list[str]:
-    pairs = list(zip(twins, plain, strict=True))
+def _shifts(pairs: list[tuple[Shares, Shares]]) -> list[str]:
     return [
-        ", ".join(_less(ours.freeze, theirs.freeze) for ours, theirs in pairs),
-        ", ".join(_less(ours.crossing, theirs.crossing) for ours, theirs in pairs),
-        ", ".join(f"{np.mean(ours.filled - theirs.filled):+.3f}" for ours, theirs in pairs),
+        spread((_gap(ours.freeze, plain.freeze) for ours, plain in pairs), "+g"),
+        spread((_gap(ours.crossing, plain.crossing) for ours, plain in pairs), "+g"),
+        spread((np.mean(ours.filled - plain.filled) for ours, plain in pairs), "+.3f"),
     ]
-
-
-def _less(step: int | None, other: int | None) -> str:
-    return "no freeze" if (gap := _gap(step, other)) is None else f"{gap:+}"
 
 
 def _gap(step: int | None, other: int | None) -> int | None:
     return step - other if step and other else None
 
 
-def _figure(runs: dict[tuple[str, str], Twins]) -> Figure:
+def _figure(runs: dict[str, list[Twins]]) -> Figure:
     figure, (whole, shift) = panels(2)
-    first = {kind: twins for (kind, seed), twins in runs.items() if seed == "0"}
+    first = {kind: seeds[0] for kind, seeds in runs.items()}
     base = next(iter(first))
     for index, (kind, twins) in enumerate(first.items()):
         for run, plain, style in zip(twins, first[base], ("--", "-"), strict=True):

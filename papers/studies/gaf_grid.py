@@ -59,7 +59,12 @@ def section(stored: Stored) -> Section:
     ]
     findings = [
         *_tau_findings(stored, by_noise),
-        *(_gaf.pure_noise(cell, name) for name, cells in random.items() for cell in cells[1:]),
+        *(
+            _gaf.pure_noise(cell, name)
+            for name, cells in random.items()
+            for cell in cells[1:]
+            if cell.tau < 1  # the claim is for a filter that passes no opposed gradients
+        ),
         Finding(
             "gaf-adam",
             "; ".join(f"{percent(c.gain, '+')} points at {c.label}" for c in adamw[1:]),

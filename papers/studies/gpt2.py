@@ -46,6 +46,12 @@ class Case:
         return rmse(self.predicted("unchanged_share"), self.real["measured"]["unchanged_share"])
 
     @property
+    def carried_rmse(self) -> float:
+        rounding = "stochastic" if self.rounding == "stochastic" else "nearest"
+        replay = self.reference["predicted"][f"carried-{rounding}"][self.format]
+        return rmse(replay["unchanged_share"], self.real["measured"]["unchanged_share"])
+
+    @property
     def never_moved(self) -> tuple[float, float]:
         predicted, real = self.both("never_moved_share")
         return predicted[-1], real[-1]
@@ -131,9 +137,10 @@ def _findings(nearest: list[Case], stochastic: list[Case], size: str) -> list[Fi
         ),
         Finding(
             "gpt2-rmse",
-            "nearest: " + "; ".join(f"{c.name} {c.rmse:.4f}" for c in nearest),
+            "projected / carried: "
+            + "; ".join(f"{c.name} {c.rmse:.4f} / {c.carried_rmse:.4f}" for c in nearest),
             size,
-            "at most 0.006 in each format",
+            "the projected replay, which is the paper's: at most 0.006 in each format",
             [c.rmse <= 0.006 for c in nearest],
         ),
     ]
@@ -177,13 +184,15 @@ def _figures_of_version_4(
 
 
 def _table(cases: list[Case]) -> str:
-    header = ["Format", "Rounding", "Mean unchanged share, predicted / real", "Curve RMSE"]
+    header = ["Format", "Rounding", "Mean unchanged share, predicted / real"]
+    header += ["Curve RMSE, projected", "Curve RMSE, carried"]
     rows = [
         [
             case.name,
             case.rounding,
             " / ".join(f"{shares.mean():.3f}" for shares in case.both("unchanged_share")),
-            f"{case.rmse:.4f}",
+            "" if case.rounding == "stochastic" else f"{case.rmse:.4f}",
+            f"{case.carried_rmse:.4f}",
             " / ".join(f"{share:.3f}" for share in case.never_moved),
             f"{_loss(case.real):.3f}",
         ]

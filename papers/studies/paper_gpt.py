@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from papers.section import Picture, Section, panels
 from papers.stored import Stored
-from papers.studies import _pairs
-from papers.studies.small_gpt import draw_crossing, headline_findings
+from papers.studies import _crossing, _pairs
+from papers.studies.small_gpt import headline_findings
 
 ORDER = 4.5
 TITLE = "The small GPT at the paper's size"
@@ -15,14 +15,14 @@ def section(stored: Stored) -> Section:
     size, pairs = _pairs.described(stored, "predicted-seed=0"), _pairs.trained(stored)
     figure, axes = panels(2)
     _pairs.draw_shares(axes[0], pairs)
-    draw_crossing(axes[1], pairs[0])
+    _crossing.draw(axes[1], pairs[0])
     groups = {"projected": pairs, "carried": _pairs.trained(stored, method="carried")}
     blocks: list[str | Picture] = [
         f"The paper's four layers, parameter count and length **[2nd]**, in bf16: {size}. Its "
         "batch and learning rates are not known; the rates here are the small GPT's.",
-        Picture("paper_gpt", "The frozen share, and the steps around the freeze", figure),
+        Picture("paper_gpt", "The first seed's share, and the steps around its freeze", figure),
         _pairs.steps_table(groups, "Replay"),
-        "This is one seed, and a single dip can decide its error: see "
+        "A single dip can decide a seed's error: see "
         "[the smaller model's spread](#where-the-error-comes-from).",
     ]
     return Section(blocks, headline_findings(pairs, size))

@@ -30,7 +30,13 @@ def section(stored: Stored) -> Section:
         axes[column].set(title=f"{kind} features", xlabel="")
         axes[2 + column].set_yscale("log")
     rows = [
-        [kind, name, spread((p.error for p in pairs), "+g"), _pairs.floor_ratios(pairs)]
+        [
+            kind,
+            name,
+            spread((p.error for p in pairs), "+g"),
+            _pairs.coverage(pairs) if name == "replay" else "",
+            _pairs.floor_ratios(pairs),
+        ]
         for kind, series in kinds.items()
         for name, pairs in series.items()
     ]
@@ -40,8 +46,19 @@ def section(stored: Stored) -> Section:
         "minimum. Whitened features make each weight a quadratic of its own, which is the case of "
         "[the closed form](../docs/formulas.md#gradient-descent-on-a-quadratic).",
         Picture("regression", "Freeze step and loss floor against mantissa length", figure),
-        table(["Features", "Prediction", "Predicted less real step", "Floor over real"], rows),
+        table(
+            [
+                "Features",
+                "Prediction",
+                "Predicted less real step",
+                "Interval held",
+                "Floor over real",
+            ],
+            rows,
+        ),
         "The replay's floor holds each weight where the replay last moves it. That leaves out "
-        "feedback: among correlated features, weights that still move make up for frozen ones.",
+        "feedback: among correlated features, weights that still move make up for frozen ones. "
+        "The interval allows for a gap in the share, not for a shift in time, and a curve this "
+        "steep makes it narrower than the error.",
     ]
     return Section(blocks, [_pairs.carries_over("regression", white + correlated, setting)])

@@ -29,6 +29,7 @@ def section(stored: Stored) -> Section:
             fmt,
             spread(pair.measured["freeze_step"] for pair in group),
             spread(_pairs.misses(group)),
+            _pairs.coverage(group),
             spread((pair.rmse for pair in group), ".3f"),
             _pairs.floor_ratios(group),
         ]
@@ -41,7 +42,15 @@ def section(stored: Stored) -> Section:
         f"arithmetic is float64, and only the weights are rounded: {setting}.",
         Picture("tanh_networks", "Freeze steps, and the first seed's frozen shares", figure),
         table(
-            ["Format", "Real step", "Error", "Curve RMSE", "Predicted final loss over real"], rows
+            [
+                "Format",
+                "Real step",
+                "Error",
+                "Interval held",
+                "Curve RMSE",
+                "Predicted final loss over real",
+            ],
+            rows,
         ),
         f"As a share of the real freeze step, the error is {spread(relative, '.1%')}. With no "
         "schedule to drive it, the share creeps up, so a small gap between two curves is many "

@@ -99,6 +99,22 @@ def test_close_means_within_a_hundredth_of_the_run(predicted, real, close):
     assert Pair("bf16", {"freeze_step": predicted}, {"freeze_step": real}, 1000).close == close
 
 
+@pytest.mark.parametrize(
+    ("interval", "real", "covered"),
+    [
+        ([490, 500], 500, True),
+        ([490, 499], 500, False),
+        ([900, 1000], None, True),
+        ([900, 999], None, False),
+        (None, None, True),
+        (None, 500, False),
+    ],
+)
+def test_an_interval_that_ends_with_the_run_includes_never(interval, real, covered):
+    pair = Pair("bf16", {"freeze_interval": interval}, {"freeze_step": real}, 1000)
+    assert pair.covered == covered
+
+
 def test_mixed_and_missing_results_are_not_hidden():
     assert spread([1000, None, 3000, 1500]) == "1,500 (1,000 to 3,000); none in 1"
     assert Finding("cnn", "", "", "", [True, False, True]).verdict == "**partly** (2 of 3)"

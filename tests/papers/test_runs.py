@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from validation import data, loop, watched
+from validation.context import Context
 from validation.models import MODELS
 from validation.recipes import SMALL_GPT
-from validation.studies import _grids, regression
+from validation.studies import _freeze, _grids, regression
 
 TEXT = data.help_topics()
 RECIPE = replace(
@@ -53,6 +54,26 @@ def test_never_moved_shares_survive_a_resume(tmp_path, monkeypatch):
         watched_run(recipe, stop=4, resume=tmp_path / "run")
     resumed = watched_run(recipe, resume=tmp_path / "run").model.shares()
     assert all(map(torch.equal, resumed, watched_run(recipe).model.shares()))
+
+
+def test_a_late_run_is_fp32_and_then_rounded(tmp_path):
+    recipe, shares, held = replace(RECIPE, lr=3e-4, min_lr=1e-6), [], {}
+
+    def round_by_hand(step, run):
+        matrices = [p.data for p in run.model.parameters() if p.ndim > 1]
+        if step >= 2:
+            now = torch.cat([p.copy_(p.bfloat16()).flatten() for p in matrices])
+            shares.append((now == held.get(step - 1, now)).double().mean().item())
+            held[step] = now
+
+    plain = loop.train(recipe, TEXT, after_step=round_by_hand)
+    context = Context("late", "smoke", "cpu", None, tmp_path)
+    late = _freeze.measure_late(context, "run", replace(recipe, storage="bf16"), TEXT, 2)
+    values = late["measured"]["frozen_share"]["values"]
+    assert values[:2] == [None, None]
+    assert values[2:] == pytest.approx(shares[1:], abs=1e-4)
+    assert late["measured"]["freeze_step"] == 4 + np.flatnonzero(np.less(shares[1:], 0.5))[-1]
+    assert late["loss"]["mean"] == pytest.approx(plain.losses)
 
 
 def test_a_batched_grid_equals_plain_runs():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 import ulpfreeze
 from validation.context import Context, Result
 from validation.data import Data
-from validation.loop import Run, out_of_scope, train
+from validation.loop import Run, out_of_scope, store_short, train
 from validation.recipes import Recipe
 
 MOST_POINTS = 3000
@@ -34,6 +34,8 @@ def shares(result: Any, most: int = MOST_POINTS) -> Result:
     """What is kept of one format's prediction."""
     return {
         "freeze_step": result.freeze_step,
+        "likely_freeze_step": result.likely_freeze_step,
+        "freeze_interval": result.freeze_interval,
         "delivered_progress": result.delivered_progress,
         "frozen_share": thinned(result.frozen_share, most),
     }
@@ -80,6 +82,24 @@ def measure(context: Context, name: str, recipe: Recipe, data: Data) -> Result:
         return {"measured": {"freeze_step": real.freeze_step, "frozen_share": share}}
 
     return context.train(f"measured-{name}", recipe, data, measured)
+
+
+def measure_late(context: Context, name: str, recipe: Recipe, data: Data, start: int) -> Result:
+    """Like `measure`, but in fp32 through step `start`. The shares up to there are NaN."""
+
+    def switch(step: int, run: Run) -> None:
+        if step == start:
+            store_short(recipe, run)
+
+    def compute() -> Result:
+        run = train(replace(recipe, storage=None), data, device=context.device, after_step=switch)
+        real = run.low_precision.measured()
+        share = thinned(np.pad(real.frozen_share, (start, 0), constant_values=np.nan))
+        step = real.freeze_step and start + real.freeze_step
+        return run.summary() | {"measured": {"freeze_step": step, "frozen_share": share}}
+
+    config = asdict(recipe) | {"fp32_through": start}
+    return context.run(f"measured-{name}", compute, config=config, data=data)
 
 
 def compare(

@@ -31,8 +31,8 @@ Tasks = dict[str, tuple[Recipe, tuple[str, ...]]]  # with the methods to run
 SEARCH_SEED = 100
 SYMBOLS, UNSCORED = 8, -100  # of the reverse task; the target that cross_entropy passes over
 
-MAIN = ("adam", "sgd", "cdrge")
-ALL = (*MAIN, "tied", "cdrge512", "tied512")
+MAIN = ("adam", "sgd", "cdrge", "tied")
+ALL = (*MAIN, "cdrge512", "tied512")
 LSTM = Recipe(model="lstm", model_options={"width": 32}, steps=150, batch=1, lr=0.0, eval_size=128)
 NARROW = replace(LSTM, model_options={"width": 16}, steps=200)
 LARGE = replace(LSTM, model_options=AUTHORS_SMALLEST, steps=5000, batch=1024, eval_size=1024)
@@ -55,7 +55,7 @@ SMOKE: Tasks = {
 
 def run(context: Context) -> None:
     tasks, probes, reach, seeds = context.pick(
-        smoke=(SMOKE, (2, 4), 0, 1), cpu=(CPU, (96, 512), 2, 3), full=(FULL, (96, 512), 5, 3)
+        smoke=(SMOKE, (2, 4), 0, 1), cpu=(CPU, (96, 512), 3, 3), full=(FULL, (96, 512), 5, 3)
     )
     for task, (base, methods) in tasks.items():
         for method in methods:

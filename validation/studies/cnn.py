@@ -13,7 +13,7 @@ def run(context: Context) -> None:
     # Seeds, then how many of them also run in native bfloat16.
     seeds, native, formats = context.pick(
         smoke=(1, 1, ["bf16"]),
-        cpu=(2, 0, ["bf16", "m10"]),
+        cpu=(5, 0, ["bf16", "m10"]),
         full=(10, 10, ["m4", "bf16", "m10", "m13"]),
     )
     data = context.mnist(train=60_000 if context.scale == "full" else None)

@@ -20,7 +20,7 @@ LARGER = replace(
 def run(context: Context) -> None:
     # Seeds, then how many of them also run in m5, and in native bfloat16.
     base, seeds, shorter, native = context.pick(
-        smoke=(DECODER.shortened(8), 1, 1, 1), cpu=(DECODER, 3, 0, 0), full=(LARGER, 10, 10, 10)
+        smoke=(DECODER.shortened(8), 1, 1, 1), cpu=(DECODER, 5, 0, 0), full=(LARGER, 10, 10, 10)
     )
     data = context.text()
     for seed in range(seeds):

@@ -23,7 +23,7 @@ FULL = replace(PAPER_GPT, batch=PAPER_GPT.batch // 2, micro_batches=2, storage="
 def run(context: Context) -> None:
     base, taus, seeds = context.pick(
         smoke=(RECIPE.shortened(10), [0.97], 1),
-        cpu=(RECIPE, [0.97, 0.92], 2),
+        cpu=(RECIPE, [0.97, 0.92], 5),
         full=(FULL, [0.97, 0.92], 5),
     )
     text = context.text()

@@ -18,15 +18,12 @@ from validation.studies._gaf import MLP, RESNET, images
 # Half the images, width and steps of gaf_label_noise, and so the same 150 epochs.
 RECIPE = replace(MLP, model_options={"hidden": [128]}, steps=1500, eval_size=2000)
 NOISE, TAU, CALIBRATION_SEED = 0.4, 0.92, 100
+TAUS = (0.8, 0.92, 0.97, 0.999, 1.05, 2)
 ADAMW: Result = {"optimizer": "adamw", "optimizer_options": {}, "lr": 1e-3, "weight_decay": 0.01}
 # (name, changes to the recipe, share of labels redrawn, taus). Each also has plain averaging.
 GRID: list[tuple[str, Result, float, tuple[float, ...]]] = [
-    ("base", {}, NOISE, (0.8, 0.92, 0.97, 0.999, 1.05, 2)),
-    ("base", {}, 0.05, (0.8, 0.92, 0.97, 0.999, 1.05)),
-    ("base", {}, 0.0, (0.8, 0.92, 0.97)),
-    ("base", {}, 1.0, (0.8, 0.92)),
-    ("adamw", ADAMW, NOISE, (0.92, 0.97)),
-    ("adamw", ADAMW, 1.0, (0.92,)),
+    *(("base", {}, noise, TAUS) for noise in (NOISE, 0.05, 0.0, 1.0)),
+    *(("adamw", ADAMW, noise, (0.92, 0.97)) for noise in (NOISE, 1.0)),
 ]
 VARIANTS: dict[str, Result] = {
     "sign": {"metric": "sign"},

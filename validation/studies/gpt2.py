@@ -45,7 +45,7 @@ FULL = Recipe(
     eval_size=256,
 )
 CPU = replace(
-    FULL, steps=30, batch=2, micro_batches=1, context=64, warmup=3, eval_every=10, eval_size=8
+    FULL, steps=200, batch=2, micro_batches=1, context=64, warmup=20, eval_every=25, eval_size=16
 )
 TINY = {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 64}
 SMOKE = replace(CPU, model_options=TINY, steps=4, warmup=1, eval_every=2, eval_size=2)

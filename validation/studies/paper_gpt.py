@@ -11,5 +11,8 @@ from validation.studies.small_gpt import PAPER_GPT
 
 def run(context: Context) -> None:
     affordable = replace(PAPER_GPT, batch=4, eval_size=256)
-    base = context.pick(smoke=affordable.shortened(2), cpu=affordable, full=PAPER_GPT)
-    compare(context, "seed=0", seeded(base, 0), context.text(), ["bf16"])
+    base, seeds = context.pick(
+        smoke=(affordable.shortened(2), 1), cpu=(affordable, 3), full=(PAPER_GPT, 1)
+    )
+    for seed in range(seeds):
+        compare(context, f"seed={seed}", seeded(base, seed), context.text(), ["bf16"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from validation.context import Context
 from validation.recipes import SMALL_GPT
-from validation.studies._freeze import compare, measure, seeded
+from validation.studies._freeze import compare, measure, measure_late, seeded
 
 # The paper's depth, parameter count and steps. Its batch and context are not known.
 PAPER_GPT = replace(
@@ -24,8 +24,8 @@ def run(context: Context) -> None:
     # Counts of seeds: in bf16; with an unseen data order; and with every other variant.
     base, seeds, unseen, variants = context.pick(
         smoke=(SMALL_GPT.shortened(8), 1, 1, 1),
-        cpu=(SMALL_GPT, 5, 3, 1),
-        full=(PAPER_GPT, 10, 10, 5),
+        cpu=(SMALL_GPT, 20, 5, 1),
+        full=(PAPER_GPT, 20, 10, 5),
     )
     data = context.text()
     for seed in range(seeds):
@@ -35,6 +35,9 @@ def run(context: Context) -> None:
     for seed in range(unseen):
         reordered = replace(bf16, seed=seed, data_seed=seed + OTHER_ORDER)
         measure(context, f"seed={seed}-bf16-unseen", reordered, data)
+    # What the replay's errors are measured against: a real run that lacks only the early rounding.
+    for seed in range(seeds):
+        measure_late(context, f"seed={seed}-bf16-late", seeded(bf16, seed), data, base.steps // 2)
     for name, recipe in {
         "native": replace(bf16, dtype="bfloat16"),
         "stochastic": replace(bf16, rounding="stochastic"),

@@ -1,0 +1,150 @@
+"""Why a freeze step is harder to predict than its curve."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from papers.section import Picture, count, panels, spread, table
+from papers.stored import Record
+from papers.studies import _pairs
+from papers.studies._pairs import Pair
+from ulpfreeze.prediction.freeze import REPLAY_MARGIN, freeze_interval, freeze_step
+from ulpfreeze.prediction.likely import likely_freeze_step
+
+WINDOW = 51  # steps, of the moving mean and on each side of a crossing
+THRESHOLDS = np.linspace(0.45, 0.65, 21)
+GROUP = 5  # seeds
+REPLAY, LIKELY, LATE = "The replay's step", "The likely step", "A real run, in bf16 from half way"
+ERRORS = ["Steps apart", "Their mean", "Within 4 steps", "Within 1% of the run"]
+
+
+def diagnosis(
+    bf16: list[Pair], late: list[Pair], unseen: list[Pair], native: list[Pair]
+) -> list[str | Picture]:
+    """The other lists hold variants of the first few seeds of `bf16`."""
+
+    def against(variants: list[Pair]) -> list[Pair]:
+        return [replace(p, predicted=v.measured) for p, v in zip(bf16, variants, strict=False)]
+
+    guesses = {REPLAY: bf16, LIKELY: [p.likely for p in bf16], LATE: against(late)}
+    others = {
+        "A real run in another data order": against(unseen),
+        "A real run in native bfloat16": against(native),
+    }
+    rows = [
+        [name, len(pairs), "" if name == LIKELY else _gaps(pairs), *_errors(pairs)]
+        for name, pairs in (guesses | others).items()
+        if pairs
+    ]
+    swept = {name: _swept(guesses[LATE] if name == LATE else bf16, name) for name in guesses}
+    closer = sum(
+        sum(_pairs.misses(_swept([p], LIKELY))) < sum(_pairs.misses(_swept([p], REPLAY)))
+        for p in bf16
+    )
+    slope = [np.diff(_trend(p.measured)[_near(p)]).mean() for p in bf16]
+    jitter = [(_share(p.measured) - _trend(p.measured))[_near(p)].std() for p in bf16]
+    groups = [_pairs.misses(bf16[i : i + GROUP]) for i in range(0, len(bf16), GROUP)]
+    return [
+        "### Where the error comes from",
+        "The freeze step is the last time that a noisy curve crosses 0.5. Near it the real share "
+        f"climbs by {spread(slope, '.4f')} a step, and each batch moves it by about "
+        f"{spread(jitter, '.3f')}. So the share dips below 0.5 many times. The replay follows the "
+        "dips, but not exactly, since rounded weights have other gradients. If one dip ends on the "
+        "other side of 0.5, the freeze step jumps to another dip. So an error is either nearly "
+        f"nothing or a dip's distance, and a few seeds say little: taken {GROUP} at a time, in "
+        f"order, these have errors of {'; '.join(map(spread, groups))}.",
+        Picture("small_gpt-crossing", "Each seed's error, and the worst seed", _figure(guesses)),
+        table(["Against the real bf16 run", "Runs", "RMS gap near the freeze", *ERRORS], rows),
+        "The run from half way is a yardstick, not a prediction. It is the fp32 run until then, "
+        "and has the true gradients of rounded weights afterwards, which no replay has. What it "
+        "still misses comes from the drift of the first half alone.",
+        f"One crossing a seed is a small sample, so here are {count(len(THRESHOLDS), 'threshold')} "
+        f"from {THRESHOLDS[0]} to {THRESHOLDS[-1]}, worked out from the same stored curves. "
+        "Neighbouring thresholds often share a dip. Over them, the likely step is closer than the "
+        f"replay's in {closer} of {count(len(bf16), 'seed')}. Its constants were set on others.",
+        table(
+            ["Against the real bf16 run", "Crossings", *ERRORS],
+            ([name, len(pairs), *_errors(pairs)] for name, pairs in swept.items() if pairs),
+        ),
+    ]
+
+
+def draw(axes: Axes, pair: Pair) -> None:
+    """The steps around the freeze."""
+    near = _near(pair)
+    for name, run, color, width in (
+        ("real", pair.measured, "C2", 2.5),
+        ("predicted", pair.predicted, "k", 0.8),
+    ):
+        steps, share = _pairs.curve(run["frozen_share"])
+        label = f"{name}: {run['freeze_step'] or 'no freeze'}"
+        axes.plot(steps[near], share[near], color, lw=width, alpha=0.7, label=label)
+        if run["freeze_step"]:
+            axes.axvline(run["freeze_step"], color=color, lw=width, alpha=0.7, ls="--")
+    axes.axhline(0.5, color="0.5", lw=0.8, ls=":")
+    axes.set(xlabel="step", ylabel="frozen share")
+    axes.legend(fontsize=8, frameon=False, loc="lower right")
+
+
+def _errors(pairs: list[Pair]) -> list[str]:
+    sizes = _pairs.misses(pairs)
+    return [
+        spread(sizes),
+        f"{np.mean(sizes):.1f}" if sizes else "none",
+        f"{sum(size <= 4 for size in sizes) / len(pairs):.0%}",
+        f"{np.mean([pair.close for pair in pairs]):.0%}",
+    ]
+
+
+def _swept(pairs: Iterable[Pair], guess: str) -> list[Pair]:
+    def at(run: Record, threshold: float, likely: bool = False) -> Record:
+        steps, share = _pairs.curve(run["frozen_share"])
+        if not likely:
+            return {"freeze_step": freeze_step(steps, share, threshold)}
+        interval = freeze_interval(steps, share - REPLAY_MARGIN, share + REPLAY_MARGIN, threshold)
+        return {"freeze_step": likely_freeze_step(steps, share, threshold, interval)}
+
+    return [
+        replace(p, predicted=at(p.predicted, t, guess == LIKELY), measured=at(p.measured, t))
+        for p in pairs
+        for t in THRESHOLDS
+    ]
+
+
+def _near(pair: Pair) -> np.ndarray:
+    steps, _ = _pairs.curve(pair.measured["frozen_share"])
+    return np.abs(steps - (pair.measured["freeze_step"] or pair.steps)) <= WINDOW
+
+
+def _share(run: Record) -> np.ndarray:
+    return _pairs.curve(run["frozen_share"])[1]
+
+
+def _trend(run: Record) -> np.ndarray:
+    padded = np.pad(_share(run), WINDOW // 2, "edge")
+    return np.convolve(padded, np.ones(WINDOW) / WINDOW, "valid")
+
+
+def _gaps(pairs: list[Pair]) -> str:
+    gaps = ((_share(p.predicted) - _share(p.measured))[_near(p)] for p in pairs)
+    return spread((np.sqrt(np.nanmean(gap**2)) for gap in gaps), ".4f")
+
+
+def _figure(guesses: dict[str, list[Pair]]) -> Figure:
+    figure, (seeds, worst) = panels(2)
+    bf16 = guesses[REPLAY]
+    seeds.axhspan(-bf16[0].steps / 100, bf16[0].steps / 100, color="0.93", label="1% of the run")
+    for (name, pairs), style in zip(guesses.items(), ("ko", "C0x", "C1_"), strict=True):
+        errors = np.array([pair.error for pair in pairs], float)
+        seeds.plot(errors, style, mfc="none", ms=7, label=name)
+    seeds.set(xlabel="seed", ylabel="steps after the real freeze")
+    seeds.locator_params(axis="x", integer=True)
+    figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+    draw(worst, max(bf16, key=lambda pair: np.inf if pair.error is None else abs(pair.error)))
+    worst.set_title("the replay's worst seed")
+    return figure
