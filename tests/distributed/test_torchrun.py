@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.numpy import load_file, save_file
+from typer.core import TyperCommand, TyperGroup
 
 from tests.forecast.helpers import noise_run
 from tests.helpers import decaying_walk
@@ -40,6 +42,19 @@ def write_run(folder):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     return write_run(tmp_path_factory.mktemp("divided") / "run")
+
+
+@pytest.fixture(autouse=True)
+def parse_in_turn(monkeypatch):
+    """Typer edits os.environ while it parses, which threads share and real ranks do not."""
+    turn = threading.RLock()
+    for kind in (TyperGroup, TyperCommand):
+
+        def parse(*arguments, real=kind.make_context, **keywords):
+            with turn:
+                return real(*arguments, **keywords)
+
+        monkeypatch.setattr(kind, "make_context", parse)
 
 
 def launch(*each_ranks_arguments):
@@ -132,7 +147,7 @@ def test_bad_input_on_one_rank_ends_them_all(run, tmp_path, capsys):
     def outcome(folder, *flags):
         sound = ["predict", run, "--json"]
         code, message = launch(sound, ["predict", folder, *flags], sound)
-        assert code == 2
+        assert code == 2, message
         return message
 
     assert "absent" in outcome(tmp_path / "absent")
