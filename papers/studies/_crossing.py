@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +12,10 @@ from matplotlib.figure import Figure
 from papers.section import Picture, count, panels, spread, table
 from papers.stored import Record
 from papers.studies import _pairs
-from papers.studies._pairs import Pair
+from papers.studies._pairs import WINDOW, Pair
 from ulpfreeze.prediction.freeze import REPLAY_MARGIN, freeze_interval, freeze_step
 from ulpfreeze.prediction.likely import likely_freeze_step
 
-WINDOW = 51  # steps, of the moving mean and on each side of a crossing
 THRESHOLDS = np.linspace(0.45, 0.65, 21)
 GROUP = 5  # seeds
 REPLAY, LIKELY, LATE = "The replay's step", "The likely step", "A real run, in bf16 from half way"
@@ -41,10 +40,15 @@ def diagnosis(
         for name, pairs in (guesses | others).items()
         if pairs
     ]
-    swept = {name: _swept(guesses[LATE] if name == LATE else bf16, name) for name in guesses}
+    by_seed = {
+        REPLAY: [_swept(p, freeze_step) for p in bf16],
+        LIKELY: [_swept(p, _likely_step) for p in bf16],
+        LATE: [_swept(p, freeze_step) for p in guesses[LATE]],
+    }
+    swept = {name: [p for seed in seeds for p in seed] for name, seeds in by_seed.items()}
     closer = sum(
-        sum(_pairs.misses(_swept([p], LIKELY))) < sum(_pairs.misses(_swept([p], REPLAY)))
-        for p in bf16
+        sum(_pairs.misses(likely)) < sum(_pairs.misses(replay))
+        for likely, replay in zip(by_seed[LIKELY], by_seed[REPLAY], strict=True)
     )
     slope = [np.diff(_trend(p.measured)[_near(p)]).mean() for p in bf16]
     jitter = [(_share(p.measured) - _trend(p.measured))[_near(p)].std() for p in bf16]
@@ -101,19 +105,21 @@ def _errors(pairs: list[Pair]) -> list[str]:
     ]
 
 
-def _swept(pairs: Iterable[Pair], guess: str) -> list[Pair]:
-    def at(run: Record, threshold: float, likely: bool = False) -> Record:
-        steps, share = _pairs.curve(run["frozen_share"])
-        if not likely:
-            return {"freeze_step": freeze_step(steps, share, threshold)}
-        interval = freeze_interval(steps, share - REPLAY_MARGIN, share + REPLAY_MARGIN, threshold)
-        return {"freeze_step": likely_freeze_step(steps, share, threshold, interval)}
-
+def _swept(pair: Pair, guess: Callable[[np.ndarray, np.ndarray, float], int | None]) -> list[Pair]:
+    predicted, real = (_pairs.curve(run["frozen_share"]) for run in (pair.predicted, pair.measured))
     return [
-        replace(p, predicted=at(p.predicted, t, guess == LIKELY), measured=at(p.measured, t))
-        for p in pairs
-        for t in THRESHOLDS
+        replace(
+            pair,
+            predicted={"freeze_step": guess(*predicted, threshold)},
+            measured={"freeze_step": freeze_step(*real, threshold)},
+        )
+        for threshold in THRESHOLDS
     ]
+
+
+def _likely_step(steps: np.ndarray, share: np.ndarray, threshold: float) -> int | None:
+    interval = freeze_interval(steps, share - REPLAY_MARGIN, share + REPLAY_MARGIN, threshold)
+    return likely_freeze_step(steps, share, threshold, interval)
 
 
 def _near(pair: Pair) -> np.ndarray:
@@ -126,8 +132,7 @@ def _share(run: Record) -> np.ndarray:
 
 
 def _trend(run: Record) -> np.ndarray:
-    padded = np.pad(_share(run), WINDOW // 2, "edge")
-    return np.convolve(padded, np.ones(WINDOW) / WINDOW, "valid")
+    return _pairs.moving_mean(_share(run))
 
 
 def _gaps(pairs: list[Pair]) -> str:

@@ -18,6 +18,8 @@ from ulpfreeze.formats import get_format
 
 _MEASURED = re.compile(r"measured-((?:.*-)?seed=\d+)-([^-]+)(?:-(.+))?")
 
+WINDOW = 51  # steps, of the moving mean and on each side of a crossing
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -64,8 +66,17 @@ def curve(saved: Record) -> tuple[np.ndarray, np.ndarray]:
     return saved["every"] * np.arange(1, len(values) + 1), values
 
 
+def moving_mean(share: np.ndarray) -> np.ndarray:
+    padded = np.pad(share, WINDOW // 2, "edge")
+    return np.convolve(padded, np.ones(WINDOW) / WINDOW, "valid")
+
+
+def rms(gaps: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(gaps**2)))
+
+
 def rmse(one: Record, other: Record) -> float:
-    return float(np.sqrt(np.mean((curve(one)[1] - curve(other)[1]) ** 2)))
+    return rms(curve(one)[1] - curve(other)[1])
 
 
 def trained(

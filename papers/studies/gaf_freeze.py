@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 
 from papers.section import Picture, Section, count, panels, spread, table
 from papers.stored import Record, Stored
+from papers.studies._pairs import WINDOW, moving_mean, rms
 from ulpfreeze.prediction.freeze import freeze_step
 
 ORDER = 9
 TITLE = "GAF in low precision"
-WINDOW = 51  # steps, of the moving mean
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,7 @@ class Shares:
 
     @property
     def trend(self) -> np.ndarray:
-        padded = np.pad(self.filled, WINDOW // 2, "edge")
-        return np.convolve(padded, np.ones(WINDOW) / WINDOW, "valid")
+        return moving_mean(self.filled)
 
     @property
     def crossing(self) -> int | None:
@@ -128,21 +127,17 @@ def _averaging(stored: Stored, seed: int) -> Twins:
     return shares(twin, twin["predicted"]["projected"]["bf16"]), shares(real, real["measured"])
 
 
-def _rmse(one: np.ndarray, other: np.ndarray) -> float:
-    return float(np.sqrt(np.mean((one - other) ** 2)))
-
-
 def _errors(seeds: list[Twins]) -> list[str]:
     def rmse_on_all(twin: Shares, real: Shares) -> float:
         shares = np.ones((2, len(real.took)))
         shares[0, twin.took], shares[1, real.took] = twin.share, real.share
-        return _rmse(*shares)
+        return rms(shares[0] - shares[1])
 
     errors = (_gap(twin.freeze, real.freeze) for twin, real in seeds)
     return [
         spread(real.freeze for _, real in seeds),
         spread(error and abs(error) for error in errors),
-        spread((_rmse(twin.filled[real.took], real.share) for twin, real in seeds), ".3f"),
+        spread((rms(twin.filled[real.took] - real.share) for twin, real in seeds), ".3f"),
         spread((rmse_on_all(*twins) for twins in seeds), ".3f"),
         spread((1 - real.took.mean() for _, real in seeds), ".0%"),
         spread((np.mean(twin.took != real.took) for twin, real in seeds), ".0%"),

@@ -30,13 +30,16 @@ class Case:
     def name(self) -> str:
         return NAMES.get(self.format, self.format)
 
+    @property
+    def carried(self) -> Record:
+        rounding = "stochastic" if self.rounding == "stochastic" else "nearest"
+        return self.reference["predicted"][f"carried-{rounding}"][self.format]
+
     def predicted(self, field: str) -> Record:
         """Projected replay, where that can say; otherwise carried."""
-        replays = self.reference["predicted"]
-        if self.rounding == "stochastic":
-            return replays["carried-stochastic"][self.format][field]
-        method = "carried-nearest" if field == "never_moved_share" else "projected"
-        return replays[method][self.format][field]
+        if self.rounding == "stochastic" or field == "never_moved_share":
+            return self.carried[field]
+        return self.reference["predicted"]["projected"][self.format][field]
 
     def both(self, field: str) -> tuple[np.ndarray, np.ndarray]:
         return curve(self.predicted(field))[1], curve(self.real["measured"][field])[1]
@@ -47,9 +50,7 @@ class Case:
 
     @property
     def carried_rmse(self) -> float:
-        rounding = "stochastic" if self.rounding == "stochastic" else "nearest"
-        replay = self.reference["predicted"][f"carried-{rounding}"][self.format]
-        return rmse(replay["unchanged_share"], self.real["measured"]["unchanged_share"])
+        return rmse(self.carried["unchanged_share"], self.real["measured"]["unchanged_share"])
 
     @property
     def never_moved(self) -> tuple[float, float]:

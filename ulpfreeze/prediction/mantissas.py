@@ -61,7 +61,7 @@ class Runs:
 
 def add_mantissas(prediction: Prediction, totals: Totals, shares: np.ndarray) -> None:
     """`shares` is the model's frozen share, (steps, mantissas)."""
-    active = totals.idle.sum(axis=1) < totals.sizes.sum()
+    active = totals.active()
     steps, shares = totals.steps[active], shares[active]
     threshold = prediction.threshold
     prediction.mantissa_freeze_steps = [freeze.freeze_step(steps, s, threshold) for s in shares.T]

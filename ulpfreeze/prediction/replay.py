@@ -67,7 +67,7 @@ class Replay:
         prediction.mantissa_sampled = self._sampled or trajectory.size > EXACT_UP_TO
         if options.rounding == "nearest" and evidence == "every-step":
             attach_advice(prediction, self.tally.snapshots(), options)
-            active = totals.idle.sum(axis=1) < prediction.parameters
+            active = totals.active()
             for result in prediction.values():
                 shown = result.steps[active], result.frozen_share[active]
                 result.likely_freeze_step = likely_freeze_step(

@@ -30,6 +30,10 @@ class Totals:
     lr: np.ndarray | None = None
     left_out: dict[str, str] = field(default_factory=dict)
 
+    def active(self) -> np.ndarray:
+        """Which steps are not wholly idle."""
+        return self.idle.sum(axis=1) < self.sizes.sum()
+
     def untrained(self) -> dict[str, str]:
         never = np.asarray((self.idle >= self.sizes).all(axis=0))
         return {name: "not trained" for name, idle in zip(self.names, never, strict=True) if idle}
