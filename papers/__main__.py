@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from papers import page
-from ulpfreeze.atomic import write_atomically
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.atomic import write_atomically
 
 HERE = Path(__file__).resolve().parent
 

@@ -20,7 +20,7 @@ class Unfinished(InputError):
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """One study's runs by name. A record holds `config`, `data`, `hardware` and `result`."""
 
     folder: Path
@@ -49,9 +49,9 @@ class Stored:
     def names(self, pattern: str) -> list[str]:
         return [name for name in self.records if fnmatchcase(name, pattern)]
 
-    def beside(self, study: str) -> Stored:
+    def beside(self, study: str) -> LazyTensor:
         """Another study at the same scale."""
-        return Stored(self.folder.with_name(study))
+        return LazyTensor(self.folder.with_name(study))
 
 
 def _load(path: Path) -> Record:

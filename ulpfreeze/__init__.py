@@ -9,15 +9,15 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ulpfreeze import analytic, optim
+    from ulpfreeze.api.audit import audit
+    from ulpfreeze.api.predict import predict
+    from ulpfreeze.api.preflight import preflight
     from ulpfreeze.errors import InputError
     from ulpfreeze.formats import Format, get_format
-    from ulpfreeze.prediction.audit import audit
-    from ulpfreeze.prediction.predict import predict
-    from ulpfreeze.prediction.preflight import preflight
-    from ulpfreeze.prediction.result import Prediction
-    from ulpfreeze.recording import Recording, record
-    from ulpfreeze.rounding import quantize
-    from ulpfreeze.trajectory.schedule import Schedule
+    from ulpfreeze.kernels.quantize import quantize
+    from ulpfreeze.live.recording import Recording, record
+    from ulpfreeze.results.prediction import Prediction
+    from ulpfreeze.schedules.schedule import Schedule
 
 __all__ = [
     "Format",
@@ -39,15 +39,15 @@ __all__ = [
 _HOMES = {
     "Format": "formats",
     "InputError": "errors",
-    "Schedule": "trajectory.schedule",
+    "Schedule": "schedules.schedule",
     "get_format": "formats",
-    "quantize": "rounding",
-    "predict": "prediction.predict",
-    "audit": "prediction.audit",
-    "preflight": "prediction.preflight",
-    "Prediction": "prediction.result",
-    "record": "recording",
-    "Recording": "recording",
+    "quantize": "kernels.quantize",
+    "predict": "api.predict",
+    "audit": "api.audit",
+    "preflight": "api.preflight",
+    "Prediction": "results.prediction",
+    "record": "live.recording",
+    "Recording": "live.recording",
 }
 _MODULES = ("analytic", "callbacks", "formats", "optim")
 

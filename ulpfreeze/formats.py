@@ -144,6 +144,8 @@ ALIASES = {
     "mxfp4_e2m1": "mxfp4",
 }
 
+# The 8-bit dtypes that checkpoints hold, by torch's names.
+FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _OPTIONS: dict[str, dict[str, Any]] = {
     "scaled": {"scaled": True},
     "saturate": {"overflow": "saturate"},

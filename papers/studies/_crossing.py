@@ -13,8 +13,7 @@ from papers.section import Picture, count, panels, spread, table
 from papers.stored import Record
 from papers.studies import _pairs
 from papers.studies._pairs import WINDOW, Pair
-from ulpfreeze.prediction.freeze import REPLAY_MARGIN, freeze_interval, freeze_step
-from ulpfreeze.prediction.likely import likely_freeze_step
+from ulpfreeze.results.freeze import REPLAY_MARGIN, freeze_interval, freeze_step, likely_freeze_step
 
 THRESHOLDS = np.linspace(0.45, 0.65, 21)
 GROUP = 5  # seeds

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from papers.section import Picture, Section, count, panels, spread, table
-from papers.stored import Stored
+from papers.stored import LazyTensor
 from papers.studies import _pairs
 
 ORDER = 1
 TITLE = "Frozen-feature regression"
 
 
-def section(stored: Stored) -> Section:
+def section(stored: LazyTensor) -> Section:
     config = stored.record("measured-whitened")["config"]
     white = _pairs.gridded(stored, "predicted-whitened", "measured-whitened")
     closed = _pairs.gridded(stored, "closed-form-whitened", "measured-whitened")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from papers.section import Picture, Section, count, panels, spread, table
-from papers.stored import Stored
+from papers.stored import LazyTensor
 from papers.studies import _pairs
 
 ORDER = 2
 TITLE = "Small tanh networks"
 
 
-def section(stored: Stored) -> Section:
+def section(stored: LazyTensor) -> Section:
     config, pairs = (
         stored.record("measured")["config"],
         _pairs.gridded(stored, "predicted", "measured"),

@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import save_file
 
 from tests.checkpoints.makers import TinyLM, dict_run
+from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.trajectory.precision import checkpoint_format, stored_format
-from ulpfreeze.trajectory.run import open_run
+from ulpfreeze.stream.precision import model_format, stored_format
 
 SAVERS = {
     "a.safetensors": lambda state, path: save_file(
@@ -203,7 +203,7 @@ def test_an_index_cannot_point_outside(tmp_path, target):
 def test_reading_does_not_import_torch(tmp_path):
     dict_run(tmp_path, steps=10)
     code = (
-        "import sys; from ulpfreeze.trajectory.run import open_run;"
+        "import sys; from ulpfreeze.checkpoints.run import open_run;"
         "(c,) = open_run(sys.argv[1:]).checkpoints; c.last_step['wte.weight'].first.read();"
         "assert 'torch' not in sys.modules"
     )
@@ -226,6 +226,8 @@ def test_low_precision_is_detected(tmp_path, dtype, name, cast_back):
     state = {"w": weights.float() if cast_back else weights, "norm": torch.ones(50_000)}
     torch.save(state | {"positions": torch.arange(200.0)}, tmp_path / "a.pt")
     checkpoint = only(tmp_path / "a.pt")
-    assert stored_format(checkpoint.weights["w"]) == checkpoint_format(checkpoint) == name
+    assert (
+        stored_format(checkpoint.weights["w"]) == model_format(checkpoint.weights.values()) == name
+    )
     assert stored_format(checkpoint.weights["norm"]) is None
     assert stored_format(checkpoint.weights["positions"]) is None

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.checkpoints.makers import dict_run
+from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.trajectory.run import open_run
 
 
 def save(path, size=3, **extras):

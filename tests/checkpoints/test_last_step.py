@@ -11,8 +11,8 @@ from torch.optim import lr_scheduler as lrs
 
 from tests.checkpoints.makers import TinyLM, dict_run, matrices_first
 from tests.checkpoints.oracle import assert_rebuilt
-from ulpfreeze.trajectory.run import open_run
-from ulpfreeze.trajectory.schedule import Schedule
+from ulpfreeze.checkpoints.run import open_run
+from ulpfreeze.schedules.schedule import Schedule
 
 
 def cosine(optimizer):

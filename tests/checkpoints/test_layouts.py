@@ -17,8 +17,8 @@ from tests.checkpoints.makers import (
     nanogpt_run,
 )
 from tests.checkpoints.oracle import assert_predicted, assert_rebuilt
+from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.trajectory.run import open_run
 
 
 @pytest.mark.parametrize("old_warmup", [False, True])

@@ -8,11 +8,11 @@ import torch
 
 from tests.checkpoints.makers import hf_model, trainer_run
 from tests.checkpoints.oracle import assert_predicted, assert_rebuilt
+from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.trajectory.layouts.trainer_schedules import trainer_plan
-from ulpfreeze.trajectory.precision import checkpoint_format
-from ulpfreeze.trajectory.run import open_run
-from ulpfreeze.trajectory.schedule import Schedule
+from ulpfreeze.schedules.hf_schedulers import trainer_plan
+from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.stream.precision import model_format
 
 transformers = pytest.importorskip("transformers")
 
@@ -177,7 +177,7 @@ def test_a_save_cut_short_is_named_and_can_be_skipped(gpt2):
 def test_a_plain_bf16_model_folder(tmp_path):
     hf_model("llama").to(torch.bfloat16).save_pretrained(tmp_path / "llama-2")
     (checkpoint,) = open_run([tmp_path / "llama-2"]).checkpoints
-    assert (checkpoint.step, checkpoint_format(checkpoint)) == (None, "bf16")
+    assert (checkpoint.step, model_format(checkpoint.weights.values())) == (None, "bf16")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import torch
 
 from ulpfreeze.kernels import device as devices
 from ulpfreeze.kernels import tensors
-from ulpfreeze.kernels.device import plain
+from ulpfreeze.kernels.device import eager
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 CUDA = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda-triton", "cuda-torch")]
@@ -26,7 +26,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["interpreter"] if INTERPRETING else ["torch", *CUDA])
 def backend(request, monkeypatch):
     """A `Backend`, whose kernels also serve every tensor for the length of the test."""
-    kernels = plain
+    kernels = eager
     if not request.param.endswith("torch"):
         pytest.importorskip("triton")
         from ulpfreeze.kernels import gpu as kernels

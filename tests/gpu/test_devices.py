@@ -12,11 +12,11 @@ from tests.gpu.cases import assert_same_bits, corners, trajectory
 from ulpfreeze import InputError, predict
 from ulpfreeze.formats import Format, get_format, get_formats
 from ulpfreeze.kernels import device, reference, tensors
-from ulpfreeze.kernels.device import Backend, ops, plain, streaming
+from ulpfreeze.kernels.device import Backend, eager, ops, streaming
 from ulpfreeze.kernels.types import Key, Segments, Updates
 from ulpfreeze.optim import LowPrecision
 
-CPU = Backend(torch.device("cpu"), plain)
+CPU = Backend(torch.device("cpu"), eager)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:x", "cuda:99", "meta", "xla", ""])
@@ -34,7 +34,7 @@ def test_a_block_that_the_kernels_cannot_take_is_refused():
 def test_the_torch_path_does_not_import_triton():
     code = (
         "import sys, torch, ulpfreeze; ulpfreeze.quantize(torch.empty(3, device='meta'));"
-        "assert 'ulpfreeze.kernels.device.plain' in sys.modules;"
+        "assert 'ulpfreeze.kernels.device.eager' in sys.modules;"
         "assert 'ulpfreeze.kernels.gpu' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -54,11 +54,11 @@ def test_cuda_takes_triton_where_it_can_start(monkeypatch):
         raise RuntimeError("no C compiler")
 
     assert choose() is gpu
-    assert choose(capability=(7, 5)) is choose(version=None) is plain
+    assert choose(capability=(7, 5)) is choose(version=None) is eager
     with pytest.warns(RuntimeWarning, match="no C compiler"):
-        assert choose(start=no_compiler) is plain
+        assert choose(start=no_compiler) is eager
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert choose() is plain
+    assert choose() is eager
 
 
 class Watch(TorchDispatchMode):
@@ -89,13 +89,13 @@ def test_a_step_neither_reads_the_device_nor_copies_to_it(name, rounding):
 
 def test_float32_needs_no_float64_until_the_sums(monkeypatch):
     """As on MPS, whose terms are float32 and whose totals are kept on the host."""
-    monkeypatch.setattr(plain, "sums_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(eager, "sums_device", lambda _: torch.device("cpu"))
     monkeypatch.setattr(ops, "sums_device", lambda _: None)
     w, fmt = trajectory(np.float32), get_format("nvfp4:scaled")
     old, new = torch.tensor(w[0]), torch.tensor(w[1])
     updates = Updates(w[:-1], w[1:], Segments.packed([6000]))
     with Watch() as watch:
-        sums = plain.store(new, new, old, None, fmt, Key(1))
+        sums = eager.store(new, new, old, None, fmt, Key(1))
         counts = CPU.count(updates, [fmt], True)
     assert max(x.numel() for x in watch.seen if x.dtype == torch.float64) < 1000
     assert_same_bits(new, reference.round_to(w[1], fmt, reference.random_fractions(Key(1), 6000)))
@@ -116,7 +116,7 @@ def test_rounding_is_exact_where_subnormals_are_flushed(name):
     if not torch.set_flush_denormal(True):
         pytest.skip("this processor cannot flush subnormals")
     try:
-        plain.store(torch.from_numpy(x), out, None, None, fmt, None)
+        eager.store(torch.from_numpy(x), out, None, None, fmt, None)
     finally:
         torch.set_flush_denormal(False)
     assert_same_bits(out, want)

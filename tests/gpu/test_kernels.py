@@ -9,7 +9,7 @@ from tests.gpu.cases import EVERY_KIND, assert_same_bits, assert_same_counts, co
 from ulpfreeze import predict, quantize
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import reference, tensors
-from ulpfreeze.kernels.device import count_tensors, plain, streaming
+from ulpfreeze.kernels.device import count_tensors, eager, streaming
 from ulpfreeze.kernels.types import Counts, Key, Rebuild, Segments, Updates, kahan_format
 
 DTYPES = [np.float32, np.float64]
@@ -79,7 +79,7 @@ def test_any_tensor_comes_back_as_its_own_kind(backend):
     ],
 )
 def test_store(backend, name, dtype, rounding, monkeypatch):
-    monkeypatch.setattr(plain, "BATCH", 1 << 14)
+    monkeypatch.setattr(eager, "BATCH", 1 << 14)
     fmt, w = get_format(name), trajectory(dtype, size=36_000).reshape(3, -1, 75)
     old = reference.round_to(w[0], fmt)
     new, key = old + (w[1] - w[0]), KEY if rounding == "stochastic" else None
@@ -161,7 +161,7 @@ def test_many_steps_of_few_coordinates(backend, monkeypatch):
 
 def test_tensors_are_counted_where_they_are(backend, monkeypatch):
     """In strips, and with more tasks in a segment than `fold` takes at once."""
-    if backend.kernels is not plain:
+    if backend.kernels is not eager:
         monkeypatch.setattr(backend.kernels, "STRIP_TILE", 4096)
         monkeypatch.setattr(backend.kernels, "STRIPS", 4)
     w, formats = trajectory(np.float32, steps=1, size=70_001), get_formats(["bf16", "mxfp4"])

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import ulpfreeze
-from ulpfreeze.prediction import freeze
-from ulpfreeze.prediction.result import Advice, Fix, FormatResult, Prediction, Shares, Stall
+from ulpfreeze.results import freeze
+from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction, Shares, Stall
 
 HOSTILE = [
     "</script><script>window.broken=1</script>",

@@ -36,7 +36,7 @@ from ulpfreeze.analytic.stalls import (
     ema_stalls,
     second_moment_stall_chance,
 )
-from ulpfreeze.trajectory.schedule import Schedule
+from ulpfreeze.schedules.schedule import Schedule
 
 __all__ = [
     "DecayLimits",

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ulpfreeze.analytic import _arguments as check
 from ulpfreeze.errors import InputError
-from ulpfreeze.trajectory.schedule import Schedule
+from ulpfreeze.schedules.schedule import Schedule
 
 # Round numbers often meet exactly (half the lr, at half the run). Such a step counts as frozen,
 # whichever way the arithmetic's last bit falls.

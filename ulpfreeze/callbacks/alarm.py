@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ulpfreeze.prediction.result import Prediction
 from ulpfreeze.report import words
-from ulpfreeze.trajectory.schedule import Schedule
+from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.schedules.schedule import Schedule
 
 _PATIENCE = 3  # looks in a row that find the share at the threshold
 _EARLY = 0.1  # of the run: a freeze this far ahead of its forecast is news

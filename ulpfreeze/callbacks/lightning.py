@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ulpfreeze.callbacks.plan import Timing
 from ulpfreeze.callbacks.watch import Watch
+from ulpfreeze.schedules.live_scheduler import Cadence
 
 
 def _bases() -> list[type]:
@@ -73,7 +73,7 @@ class LightningCallback(Watch, *_bases()):  # type: ignore[misc]
         self._saved = state_dict
 
 
-def _timing(trainer: Any, module: Any, optimizer: Any) -> tuple[Any, Timing]:
+def _timing(trainer: Any, module: Any, optimizer: Any) -> tuple[Any, Cadence]:
     taken = trainer.global_step
     own = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is optimizer]
     batches = trainer.num_training_batches
@@ -84,8 +84,8 @@ def _timing(trainer: Any, module: Any, optimizer: Any) -> tuple[Any, Timing]:
     if trainer.max_epochs is not None and trainer.max_epochs > 0:
         limits.append(trainer.max_epochs * per_epoch)
     if not module.automatic_optimization or len(own) > 1:  # the module steps them as it likes
-        return None, Timing(taken, min(limits), every=math.inf)
+        return None, Cadence(taken, min(limits), every=math.inf)
     if not own:
-        return None, Timing(taken, min(limits))
+        return None, Cadence(taken, min(limits))
     every = own[0].frequency * (1 if own[0].interval == "step" else per_epoch)
-    return own[0].scheduler, Timing(taken, min(limits), every)
+    return own[0].scheduler, Cadence(taken, min(limits), every)

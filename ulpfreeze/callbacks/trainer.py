@@ -14,8 +14,8 @@ except ImportError as error:
         'TrainerCallback needs transformers: install ulpfreeze with its "trainer" extra'
     ) from error
 
-from ulpfreeze.callbacks.plan import Timing
 from ulpfreeze.callbacks.watch import Watch
+from ulpfreeze.schedules.live_scheduler import Cadence
 
 _KEY = "ulpfreeze"
 
@@ -32,7 +32,7 @@ class TrainerCallback(Watch, trainer_callback.TrainerCallback):
             parts["model"],
             parts["optimizer"],
             scheduler,
-            Timing(state.global_step, state.max_steps),
+            Cadence(state.global_step, state.max_steps),
             step=lambda: state.global_step + 1,
             folder=folder,
             root=folder,

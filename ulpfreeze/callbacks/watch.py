@@ -16,17 +16,17 @@ import torch.distributed as dist
 
 import ulpfreeze
 from ulpfreeze.callbacks.alarm import Alarm
-from ulpfreeze.callbacks.plan import Timing, read_plan
-from ulpfreeze.callbacks.storage import Storage
 from ulpfreeze.errors import InputError
-from ulpfreeze.prediction.options import Options
-from ulpfreeze.prediction.result import Prediction
-from ulpfreeze.recording import Recording, record
-from ulpfreeze.trajectory import live
-from ulpfreeze.trajectory.hooks import stepping_optimizer
-from ulpfreeze.trajectory.schedule import Schedule
-from ulpfreeze.trajectory.stream import as_patterns
-from ulpfreeze.trajectory.trace import is_trace
+from ulpfreeze.live.gather import chain, plain_name, trained_parameters
+from ulpfreeze.live.hooks import stepping_optimizer
+from ulpfreeze.live.recording import Recording, record
+from ulpfreeze.live.storage import Storage
+from ulpfreeze.replay.options import Options
+from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.schedules.live_scheduler import Cadence, read_plan
+from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.stream.chunks import as_patterns
+from ulpfreeze.stream.trace import is_trace
 
 _STATE_VERSION = 1
 _STEM = "_ulpfreeze"  # Trainer's push_to_hub leaves out what starts with an underscore
@@ -83,7 +83,7 @@ class Watch:
         model: torch.nn.Module,
         optimizer: Any,
         scheduler: Any,
-        timing: Timing,
+        timing: Cadence,
         step: Callable[[], int],
         folder: Path,
         root: Path,
@@ -108,7 +108,7 @@ class Watch:
             step=step,
         )
         self._model, self._optimizer = model, stepping_optimizer(optimizer)
-        self._named = live.trained_parameters(model, self._optimizer)[0]
+        self._named = trained_parameters(model, self._optimizer)[0]
         self._storage = Storage.of(self._optimizer, self._named)
         self._plan = read_plan(scheduler, self._optimizer.param_groups[0], timing)
         self._taken, self._agreed = timing.taken, 0
@@ -190,7 +190,7 @@ class Watch:
         if not (self._preflight and self._warns and self._speaks and step < plan.steps):
             return
         groups, stored = self._optimizer.param_groups, self._storage.format
-        adam = isinstance([*live.chain(self._optimizer)][-1], torch.optim.Adam | torch.optim.AdamW)
+        adam = isinstance([*chain(self._optimizer)][-1], torch.optim.Adam | torch.optim.AdamW)
         one_rate = len({float(group["lr"]) for group in groups if group["params"]}) == 1
         # One rank cannot read a sharded model.
         whole = all(type(p) is torch.nn.Parameter for p in self._named.values())
@@ -198,7 +198,7 @@ class Watch:
             return
         trained = {id(p) for p in self._named.values()}
         others = [
-            live.plain_name(name, self._model)
+            plain_name(name, self._model)
             for name, p in self._model.named_parameters()
             if id(p) not in trained
         ]

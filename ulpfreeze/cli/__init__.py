@@ -8,8 +8,8 @@ import signal
 import sys
 import traceback
 
-from ulpfreeze.distributed.job import Job, Released, current, started_by_torchrun
 from ulpfreeze.errors import InputError
+from ulpfreeze.ranks.job import Job, Released, current, started_by_torchrun
 
 
 def main() -> None:
@@ -59,7 +59,7 @@ def _run(arguments: list[str]) -> tuple[int, str]:
     try:
         app(arguments, prog_name="ulpfreeze")
     except InputError as error:
-        from ulpfreeze.report.words import printable
+        from ulpfreeze.support.text import printable
 
         return 2, printable(str(error))
     except BrokenPipeError:  # as under `| head`

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from ulpfreeze.errors import InputError
 
 if TYPE_CHECKING:
-    from ulpfreeze.trajectory.schedule import Schedule
+    from ulpfreeze.schedules.schedule import Schedule
 
 Paths = Annotated[
     list[Path],
@@ -71,7 +71,7 @@ def schedule_from(
     lr_file: Path | None,
     lr_column: str | None,
 ) -> Schedule | None:
-    from ulpfreeze.trajectory.schedule import Schedule
+    from ulpfreeze.schedules.schedule import Schedule
 
     described = any(flag is not None for flag in (lr, steps, kind, warmup, min_lr, decay_steps))
     if lr_file is not None:

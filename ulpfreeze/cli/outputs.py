@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ulpfreeze.atomic import write_atomically
-from ulpfreeze.distributed.job import current
 from ulpfreeze.errors import InputError
+from ulpfreeze.ranks.job import current
+from ulpfreeze.support.atomic import write_atomically
 
 if TYPE_CHECKING:
-    from ulpfreeze.prediction.result import Prediction
+    from ulpfreeze.results.prediction import Prediction
 
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".npz", ".distcp", ".ulptrace")
 

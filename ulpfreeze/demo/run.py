@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from ulpfreeze.api.predict import predict
 from ulpfreeze.demo.model import CharGPT
+from ulpfreeze.live.recording import record
 from ulpfreeze.optim.low_precision import LowPrecision
-from ulpfreeze.prediction.predict import predict
-from ulpfreeze.prediction.result import SCHEMA, FormatResult, Prediction
-from ulpfreeze.progress import progress_bar
-from ulpfreeze.recording import record
+from ulpfreeze.results.prediction import SCHEMA, FormatResult, Prediction
+from ulpfreeze.support.progress import progress_bar
 
 BATCH, CONTEXT = 16, 32
 PEAK_LR, FINAL_LR = 1e-3, 1e-4

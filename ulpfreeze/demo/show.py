@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from ulpfreeze.demo.run import Comparison
-from ulpfreeze.prediction.result import Prediction
 from ulpfreeze.report import plot as plotting
 from ulpfreeze.report import terminal
-from ulpfreeze.report.words import printable
+from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.support.text import printable
 
 
 def introduction(steps: int) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from ulpfreeze.arrays import as_floats
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import cpu
 from ulpfreeze.kernels.device import kernels_for
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.types import STORE_SUMS, Key
+from ulpfreeze.support.arrays import as_floats
 
 __all__ = ["round_tensor", "store", "sums_device"]
 

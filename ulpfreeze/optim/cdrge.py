@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim.batched import losses_at
-from ulpfreeze.optim.checks import number, whole
 from ulpfreeze.optim.probes import signs
-from ulpfreeze.optim.ranks import Ranks, find_ranks
+from ulpfreeze.ranks.collectives import Ranks, find_ranks
+from ulpfreeze.support.checks import check_count, check_number
 
 __all__ = ["CDRGE"]
 
@@ -55,8 +55,12 @@ class CDRGE(torch.optim.Optimizer):
         model: nn.Module | None = None,
         distributed: Any = True,
     ) -> None:
-        self.probes, self.seed = whole("probes", probes, 1), whole("seed", seed, 0)
-        self.batch, self.model, self.distributed = whole("batch", batch, 1), model, distributed
+        self.probes, self.seed = check_count("probes", probes, 1), check_count("seed", seed, 0)
+        self.batch, self.model, self.distributed = (
+            check_count("batch", batch, 1),
+            model,
+            distributed,
+        )
         self.steps = 0
         self._round: Callable[[Tensor, Tensor], Tensor] | None = None
         self._ranks_checked = False
@@ -122,9 +126,12 @@ class CDRGE(torch.optim.Optimizer):
     def _probed(self) -> list[_Probed]:
         probed = []
         for group in self.param_groups:
-            lr, decay = number("lr", group["lr"]), number("weight_decay", group["weight_decay"])
+            lr, decay = (
+                check_number("lr", group["lr"]),
+                check_number("weight_decay", group["weight_decay"]),
+            )
             tied = group["epsilon"] is None
-            epsilon = lr if tied else number("epsilon", group["epsilon"], zero=False)
+            epsilon = lr if tied else check_number("epsilon", group["epsilon"], zero=False)
             probed += [_Probed(p, lr, epsilon, decay) for p in group["params"] if p.requires_grad]
         return probed
 

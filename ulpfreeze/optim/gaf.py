@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ulpfreeze.distributed import checkpointing
 from ulpfreeze.errors import InputError
+from ulpfreeze.optim import dcp_state
 from ulpfreeze.optim.agreement import Agreement, Blocks, Gradient, Metric, cut
-from ulpfreeze.optim.checks import choice, number, whole
-from ulpfreeze.optim.ranks import Ranks, find_ranks
 from ulpfreeze.optim.wrapper import Wrapper
+from ulpfreeze.ranks.collectives import Ranks, find_ranks
+from ulpfreeze.support.checks import check_choice, check_count, check_number
 
 __all__ = ["GAF"]
 
@@ -60,12 +60,12 @@ class GAF(Wrapper):
         model: torch.nn.Module | None = None,
         distributed: Any = True,
     ) -> None:
-        self.threshold = number("threshold (tau)", threshold, most=2)
-        self.pivot = choice("pivot", pivot, ("first", "random"))
-        self.metric = choice("metric", metric, ("cosine", "sign", "l2"))
-        self.blocks: Blocks = blocks if blocks == "tensor" else whole("blocks", blocks, 1)
-        self.max_norm = None if max_norm is None else number("max_norm", max_norm, zero=False)
-        self.seed, self.distributed = whole("seed", seed, 0), distributed
+        self.threshold = check_number("threshold (tau)", threshold, most=2)
+        self.pivot = check_choice("pivot", pivot, ("first", "random"))
+        self.metric = check_choice("metric", metric, ("cosine", "sign", "l2"))
+        self.blocks: Blocks = blocks if blocks == "tensor" else check_count("blocks", blocks, 1)
+        self.max_norm = None if max_norm is None else check_number("max_norm", max_norm, zero=False)
+        self.seed, self.distributed = check_count("seed", seed, 0), distributed
         super().__init__(optimizer)
         self.distances = np.empty(0)
         self.history: list[float] = []
@@ -143,7 +143,7 @@ class GAF(Wrapper):
 
         `closure` is called first; it may run the last micro-batches and `accumulate` them.
         """
-        if checkpointing.is_caller():
+        if dcp_state.is_caller():
             self.optimizer.step()
             return True
         if closure is not None:
@@ -165,7 +165,7 @@ class GAF(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with the counts. Save between steps: a pending sum is left out."""
-        if checkpointing.is_caller():
+        if dcp_state.is_caller():
             warnings.warn(_LEFT_OUT, RuntimeWarning, stacklevel=2)
         own = {"seed": self.seed, "skipped": self.skipped, "history": list(self.history)}
         return {**super().state_dict(), "gaf": {"version": STATE_VERSION, **own}}

@@ -9,11 +9,11 @@ import torch
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.tensors import sums_device
+from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.types import STORE_SUMS
-from ulpfreeze.prediction.options import Options
-from ulpfreeze.prediction.result import FormatResult
-from ulpfreeze.prediction.totals import Totals, summarize
+from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.summary import Totals, summarize
+from ulpfreeze.results.prediction import FormatResult
 
 _PAGE = 256  # steps that stay on the device
 _COUNTS = STORE_SUMS.index("applied")  # the sums before this one count coordinates

@@ -13,7 +13,7 @@ from torch import Tensor
 import ulpfreeze
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
-from ulpfreeze.optim.checks import number
+from ulpfreeze.support.checks import check_number
 
 __all__ = ["ProbeFreeze", "probe_freeze", "smallest_epsilon"]
 
@@ -39,7 +39,7 @@ def probe_freeze(weights: Any, fmt: Any, epsilon: float) -> ProbeFreeze:
 
     weights: a module (its trained parameters), a mapping of names to tensors, or one tensor.
     """
-    fmt, epsilon = get_format(fmt), number("epsilon", epsilon, zero=False)
+    fmt, epsilon = get_format(fmt), check_number("epsilon", epsilon, zero=False)
     tensors, totals = {}, np.zeros(4)
     for name, stored in _stored(weights, fmt).items():
         up, down = _ends(stored, fmt, epsilon)
@@ -56,7 +56,7 @@ def smallest_epsilon(weights: Any, fmt: Any, *, lost_share: float = 0.0) -> floa
 
     Weights grow in training, so ask it of the largest that the run will hold.
     """
-    fmt, lost_share = get_format(fmt), number("lost_share", lost_share, most=1)
+    fmt, lost_share = get_format(fmt), check_number("lost_share", lost_share, most=1)
     tensors = list(_stored(weights, fmt).values())
     allowed = lost_share * sum(stored.numel() for stored in tensors)
     largest = max(fmt.smallest, *(float(stored.abs().max()) for stored in tensors))

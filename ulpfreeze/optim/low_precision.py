@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from ulpfreeze.arrays import dtype_name
-from ulpfreeze.distributed import checkpointing, shards
-from ulpfreeze.distributed.rounding import add_up, round_like, store
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
+from ulpfreeze.kernels.quantize import check_holds
 from ulpfreeze.kernels.types import Key, check_rounding, check_seed, kahan_format
-from ulpfreeze.optim import widening
+from ulpfreeze.optim import dcp_state, widening
 from ulpfreeze.optim.history import History
 from ulpfreeze.optim.wrapper import Wrapper
-from ulpfreeze.prediction.result import FormatResult
-from ulpfreeze.rounding import check_holds
-from ulpfreeze.trajectory.stream import as_patterns, matches
+from ulpfreeze.ranks import shards
+from ulpfreeze.ranks.rounding import add_up, round_like, store
+from ulpfreeze.results.prediction import FormatResult
+from ulpfreeze.stream.chunks import as_patterns, matches
+from ulpfreeze.support.arrays import dtype_name
 
 STATE_KEY = "low_precision"
 STATE_VERSION = 1
@@ -100,7 +100,7 @@ class LowPrecision(Wrapper):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         parameters = self._parameters()
         self._detach()
-        if checkpointing.is_caller():
+        if dcp_state.is_caller():
             return self._make_state(parameters)
         if not self._on_grid:
             self._snap(parameters)
@@ -229,10 +229,10 @@ class LowPrecision(Wrapper):
             "rounding": self.rounding,
             "seed": str(self._seed),  # not every store takes 64-bit integers
         }
-        if checkpointing.is_caller():
+        if dcp_state.is_caller():
             self._attached = True
             extras = {p: self._extras(p, settings) for p in parameters if p.requires_grad}
-            return checkpointing.attach(self, super().state_dict(), extras)
+            return dcp_state.attach(self, super().state_dict(), extras)
         own = {
             **settings,
             "shapes": [list(p.shape) for p in parameters],
@@ -248,7 +248,7 @@ class LowPrecision(Wrapper):
     def _extras(self, p: torch.Tensor, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
         """What `p` has or may come to have, for torch.distributed.checkpoint."""
         note = {**settings, "missed": self._history.steps, "mastered": p in self._masters}
-        extras = {_NOTE: checkpointing.write_note(note, p.device)}
+        extras = {_NOTE: dcp_state.write_note(note, p.device)}
         if self.rounding == "kahan" and p not in self._kept:
             dtype = self._buffer_dtype(torch.promote_types(p.dtype, torch.float32))
             held = self._kahan.get(p)
@@ -263,7 +263,7 @@ class LowPrecision(Wrapper):
         for i, p in enumerate(self._parameters()):
             extra = extras.get(p, {})
             own["shapes"].append(list(extra.get(_KAHAN, extra.get(_MASTER, p)).shape))
-            own |= checkpointing.read_note(extra[_NOTE]) if extra else {"mastered": False}
+            own |= dcp_state.read_note(extra[_NOTE]) if extra else {"mastered": False}
             if _KAHAN in extra:
                 own["kahan"][i] = extra[_KAHAN]
             if own["mastered"] and _MASTER in extra:
@@ -272,7 +272,7 @@ class LowPrecision(Wrapper):
 
     def _detach(self) -> None:
         if self._attached:
-            checkpointing.forget(self, _PER_PARAMETER)
+            dcp_state.forget(self, _PER_PARAMETER)
             self._attached = False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -280,10 +280,10 @@ class LowPrecision(Wrapper):
         parameters, own = self._parameters(), state_dict.get(STATE_KEY)
         inner = {key: value for key, value in state_dict.items() if key != STATE_KEY}
         widening.check_fits(self.optimizer, inner)
-        inner, extras = checkpointing.detach(self, inner, _PER_PARAMETER)
+        inner, extras = dcp_state.detach(self, inner, _PER_PARAMETER)
         own = self._from_extras(extras) if extras else own
         if own is None:
-            if checkpointing.is_caller():
+            if dcp_state.is_caller():
                 warnings.warn(_ALONE, RuntimeWarning, stacklevel=2)
             widening.load_state(self.optimizer, inner)
             self._on_grid = False

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.optim.checks import whole
+from ulpfreeze.support.checks import check_count
 
 __all__ = ["MatchedBatchSampler"]
 
@@ -35,10 +35,13 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        self.batch_size = whole("batch_size", batch_size, 1)
-        self.micro_batches = whole("micro_batches", micro_batches, 2)
-        self.seed, self.epoch = whole("seed", seed, 0), 0
-        self.rank, self.world_size = whole("rank", rank, 0), whole("world_size", world_size, 1)
+        self.batch_size = check_count("batch_size", batch_size, 1)
+        self.micro_batches = check_count("micro_batches", micro_batches, 2)
+        self.seed, self.epoch = check_count("seed", seed, 0), 0
+        self.rank, self.world_size = (
+            check_count("rank", rank, 0),
+            check_count("world_size", world_size, 1),
+        )
         if rank >= world_size or micro_batches % world_size:
             raise InputError(
                 f"rank {rank} of world_size {world_size} cannot share {micro_batches} "
@@ -64,7 +67,7 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
             )
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = whole("epoch", epoch, 0)
+        self.epoch = check_count("epoch", epoch, 0)
 
     def __len__(self) -> int:
         return self._steps * self.micro_batches // self.world_size

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulpfreeze.prediction.measurement import NO_GRADIENT, ROUNDED, UNDETERMINED
-from ulpfreeze.prediction.result import FormatResult, Shares
+from ulpfreeze.replay.audit import NO_GRADIENT, ROUNDED, UNDETERMINED
 from ulpfreeze.report.words import at_end, count, percent
+from ulpfreeze.results.prediction import FormatResult, Shares
 
 _NAMED = 3
 _CAUSES = {

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ulpfreeze.prediction.result import FormatResult, Prediction, Shares
 from ulpfreeze.report import words
 from ulpfreeze.report.audit_words import stillest_tensors, unchanged_at_end
 from ulpfreeze.report.rows import at_end
+from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from ulpfreeze.report.words import printable
+from ulpfreeze.support.text import printable
 
 
 class Markup(str):

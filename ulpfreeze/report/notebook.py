@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ulpfreeze.prediction.result import FormatResult, Prediction
 from ulpfreeze.report import sections, words
 from ulpfreeze.report.columns import columns, worst_first
 from ulpfreeze.report.markup import Markup, join, table, tag
 from ulpfreeze.report.page_data import active, curve, forecast_of, measure
+from ulpfreeze.results.prediction import FormatResult, Prediction
 
 _WORST = 8
 _STYLE = Markup(

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ulpfreeze.prediction.result import FormatResult, Prediction, Shares
 from ulpfreeze.report import thin, words
 from ulpfreeze.report.columns import columns, worst_first
+from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 
 POINTS = 1200  # of a curve
 _CELLS = 2_000_000  # of all heat maps together, at a byte each before compression

@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from ulpfreeze.atomic import write_atomically
 from ulpfreeze.errors import InputError
-from ulpfreeze.prediction.result import FormatResult, Prediction
+from ulpfreeze.results.prediction import FormatResult, Prediction
+from ulpfreeze.support.atomic import write_atomically
 
 
 class _Figure(Figure):

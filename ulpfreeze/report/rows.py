@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ulpfreeze.prediction.result import SCHEMA, Prediction, Shares
 from ulpfreeze.report import words
+from ulpfreeze.results.prediction import SCHEMA, Prediction, Shares
 
 # Every result has every column, so that the rows of several can be joined.
 _COLUMNS = {

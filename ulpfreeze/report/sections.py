@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ulpfreeze.prediction.result import Advice, FormatResult, Prediction
 from ulpfreeze.report import words
 from ulpfreeze.report.markup import Markup, code, join, table, tag
 from ulpfreeze.report.words import percent
+from ulpfreeze.results.prediction import Advice, FormatResult, Prediction
 
 DETAILED = 3  # formats; more get one row each
 

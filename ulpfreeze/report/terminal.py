@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ulpfreeze.prediction.result import Advice, FormatResult, Prediction
 from ulpfreeze.report import words
-from ulpfreeze.report.words import percent, printable
+from ulpfreeze.report.words import percent
+from ulpfreeze.results.prediction import Advice, FormatResult, Prediction
+from ulpfreeze.support.text import printable
 
 _WORST = 8
 _DETAILED = 3  # formats; more get one line each

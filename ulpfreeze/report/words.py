@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpfreeze.prediction.result import FormatResult, Prediction, Shares
+from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 
 EVIDENCE = {
     "every-step": "every step of the reference run",
@@ -20,11 +20,6 @@ MODELLED = (
 )
 NO_FIX = "No fix is needed: every tensor gets nearly all of its progress."
 _MOSTLY_IDLE = 0.05  # an idle share worth a mention
-
-
-def printable(text: str) -> str:
-    """Users' text with control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def percent(share: float | None) -> str:

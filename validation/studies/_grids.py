@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import ulpfreeze
-from ulpfreeze.prediction.freeze import freeze_step
+from ulpfreeze.results.freeze import freeze_step
 from validation.context import Result
 from validation.studies._freeze import shares, thinned
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 import ulpfreeze
+from ulpfreeze.checkpoints.run import open_run
+from ulpfreeze.checkpoints.trajectories import from_state
 from ulpfreeze.kernels.reference import weights_before
-from ulpfreeze.prediction.freeze import freeze_step
-from ulpfreeze.trajectory.last_steps import from_state
-from ulpfreeze.trajectory.run import open_run
+from ulpfreeze.results.freeze import freeze_step
 from validation.context import Context, rmse
 from validation.data import Data
 from validation.recipes import CNN, CNN_SGD, DECODER, SMALL_GPT, Recipe

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpfreeze.prediction.freeze import freeze_step
+from ulpfreeze.results.freeze import freeze_step
 from validation.context import Context, Result
 from validation.loop import Run
 from validation.recipes import SMALL_GPT

@@ -14,7 +14,7 @@ import torch
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.device import passes, plain, streaming
+from ulpfreeze.kernels.device import eager, passes, streaming
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.types import Counts, Rebuild, Segments, Updates
 
@@ -29,9 +29,9 @@ def kernels_for(device: torch.device) -> Any:
     # The Triton kernels' instructions have been checked for NVIDIA's sm_80 and later only.
     nvidia = device.type == "cuda" and torch.version.cuda
     if not nvidia or torch.cuda.get_device_capability(device) < (8, 0):
-        return plain
+        return eager
     if importlib.util.find_spec("triton") is None:
-        return plain
+        return eager
     try:
         from ulpfreeze.kernels import gpu
 
@@ -39,7 +39,7 @@ def kernels_for(device: torch.device) -> Any:
     except Exception as error:  # most often, no C compiler for Triton's launcher
         message = f"ulpfreeze: Triton cannot start ({error}), so {device} takes a slower path."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return plain
+        return eager
     return gpu
 
 
@@ -64,7 +64,7 @@ class Backend:
         except Exception as error:  # each kind of device fails in its own way
             cause = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
             raise InputError(f"device {name!r} is not available ({cause}): use cpu") from None
-        return cls(probe.device, kernels_for(probe.device) or plain)
+        return cls(probe.device, kernels_for(probe.device) or eager)
 
     def count(self, updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
         """Projected replay, equal to `reference.count`."""
@@ -97,6 +97,6 @@ def count_tensors(
             raise TypeError("expected (steps, coordinates), with contiguous rows")
     passes.check_within(segments, after.shape[1])
     slab = passes.Slab(arrays, factors, segments, slice(None), slice(None))
-    kernels, shape = kernels_for(after.device) or plain, (len(after), len(segments))
+    kernels, shape = kernels_for(after.device) or eager, (len(after), len(segments))
     sums = passes.run(kernels, [slab], after.device, shape, formats, sweep, None)
     return passes.as_counts(sums, len(formats))

@@ -1,4 +1,4 @@
-"""What `rules` needs of torch. `gpu.ops` has the same for Triton."""
+"""What `arithmetic` needs of torch. `gpu.ops` has the same for Triton."""
 
 from __future__ import annotations
 

@@ -110,7 +110,7 @@ class Tiling(NamedTuple):
     table: torch.Tensor  # (5, segments)
     owner: torch.Tensor  # each task's segment
     width: int
-    ragged: bool  # whether rows are padded, as `rules.place` has it
+    ragged: bool  # whether rows are padded, as `arithmetic.place` has it
     aligned: bool  # whether every start and length is a multiple of 4
     most: int  # tasks in one segment
 

@@ -1,4 +1,4 @@
-"""The Triton back end: launching its kernels. It has the interface of `device.plain`."""
+"""The Triton back end: launching its kernels. It has the interface of `device.eager`."""
 
 from __future__ import annotations
 

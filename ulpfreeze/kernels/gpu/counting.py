@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ulpfreeze.kernels import types
 from ulpfreeze.kernels.device import passes, tables
-from ulpfreeze.kernels.gpu import rules
+from ulpfreeze.kernels.gpu import arithmetic
 from ulpfreeze.kernels.gpu.ops import bits, from_bits, layout, magnitude, wide
 from ulpfreeze.kernels.gpu.rounding import COLUMNS, load_grid
 
@@ -82,7 +82,7 @@ def measure(
     out = results + item
     bound = layout(w0)[2]
     if PHASE == WEIGHT_PEAK:
-        tl.store(out, _max(rules.finite_magnitude(w0)), live)
+        tl.store(out, _max(arithmetic.finite_magnitude(w0)), live)
     if PHASE == COUNT:
         bound = _quick(w0, w1, size, grids, formats, out, items, live)
         if SWEEP:
@@ -109,9 +109,9 @@ def measure(
                 if PHASE == COUNT:
                     rounded = _round(q + d, row, grid, new_shift, KINDS)
                     moved += (rounded != q).to(tl.int32)
-                    applied += rules.progress(q, rounded, d)
+                    applied += arithmetic.progress(q, rounded, d)
                 else:
-                    peak = tl.maximum(peak, rules.finite_magnitude(q + d))
+                    peak = tl.maximum(peak, arithmetic.finite_magnitude(q + d))
             if PHASE == COUNT:
                 tl.store(out + items * (2 * f + FORMATS_AT), size - _sum(moved), live)
                 tl.store(out + items * (2 * f + FORMATS_AT + 1), _sum(applied), live)
@@ -130,7 +130,7 @@ def _read(
 ) -> tuple:
     """The weights before and after, and which lanes hold any."""
     afters, firsts, seconds, length, row = source
-    position, inside = rules.place(lanes, length, row, RAGGED)
+    position, inside = arithmetic.place(lanes, length, row, RAGGED)
     w1 = tl.load(afters + position, inside, 0.0)
     w0 = tl.load(firsts + position, inside, 0.0)
     if factors is not None:
@@ -142,7 +142,7 @@ def _read(
             tl.load(factors + 3),
             tl.load(factors + 4),
         )
-        w0 = tl.where(inside, rules.rebuild(w1, w0, second, given), 0.0)
+        w0 = tl.where(inside, arithmetic.rebuild(w1, w0, second, given), 0.0)
     return w0, w1, inside
 
 
@@ -159,7 +159,7 @@ def _max(size: tl.tensor) -> tl.tensor:
 @triton.jit
 def _shift(peaks: tl.tensor, at: tl.tensor, grid: tl.tensor) -> tl.tensor:
     peak = grid.reach if peaks is None else bits(tl.load(peaks + at))
-    return rules.tensor_shift(peak, grid)
+    return arithmetic.tensor_shift(peak, grid)
 
 
 @triton.jit
@@ -168,7 +168,7 @@ def _round(
 ) -> tl.tensor:
     for k in tl.static_range(len(KINDS)):
         if (tl.load(row + BLOCK) == KINDS[k][0]) & (tl.load(row + E4M3) == KINDS[k][1]):
-            x = rules.round_blocks(x, grid, shift, None, KINDS[k][0], KINDS[k][1])
+            x = arithmetic.round_blocks(x, grid, shift, None, KINDS[k][0], KINDS[k][1])
     return x
 
 
@@ -231,7 +231,7 @@ def _sweep(
     items: tl.tensor,
     live: tl.tensor,
 ) -> None:
-    mask = rules.frozen_lengths(w0, d, d.dtype.primitive_bitwidth == 32)
+    mask = arithmetic.frozen_lengths(w0, d, d.dtype.primitive_bitwidth == 32)
     mask = tl.where(inside, mask, 0).to(tl.int32)
     halves = (mask & 0xFFF) | (mask >> 12 << 16)  # so that each sum counts two lengths
     for m in tl.static_range(12):

@@ -1,4 +1,4 @@
-"""What `device.rules` needs of Triton. `device.ops` has the same for torch, and says what each is.
+"""What `device.arithmetic` needs of Triton. `device.ops` says what each function is.
 
 None goes through libdevice, whose float32 functions may flush subnormals to zero.
 """

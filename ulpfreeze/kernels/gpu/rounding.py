@@ -8,7 +8,7 @@ import triton.language as tl
 from ulpfreeze.kernels import types
 from ulpfreeze.kernels.device import tables
 from ulpfreeze.kernels.device.tables import Grid
-from ulpfreeze.kernels.gpu import rules
+from ulpfreeze.kernels.gpu import arithmetic
 
 COLUMNS = tl.constexpr(tables.COLUMNS)
 UNUSED_BITS = tl.constexpr(32 - types.RANDOM_BITS)
@@ -62,29 +62,29 @@ def store(
     TILE: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
-    position, inside = rules.place(program * TILE + tl.arange(0, TILE), length, row, RAGGED)
+    position, inside = arithmetic.place(program * TILE + tl.arange(0, TILE), length, row, RAGGED)
     new = tl.load(x + position, inside, 0.0)
     old = None if olds is None else tl.load(olds + position, inside, 0.0)
     buffer = None if buffers is None else tl.load(buffers + position, inside, 0.0)
     pending = new
     total = new
     if buffers is not None:
-        pending, total = rules.kahan_add(old, new, buffer, load_grid(grids + COLUMNS))
+        pending, total = arithmetic.kahan_add(old, new, buffer, load_grid(grids + COLUMNS))
     if PEAK:
-        tl.store(results + program, tl.max(rules.finite_magnitude(total)))
+        tl.store(results + program, tl.max(arithmetic.finite_magnitude(total)))
     else:
         grid = load_grid(grids)
-        shift = grid.mantissa * 0 if peak is None else rules.tensor_shift(tl.load(peak), grid)
+        shift = grid.mantissa * 0 if peak is None else arithmetic.tensor_shift(tl.load(peak), grid)
         random = _draw(position + offset, seed, step, tensor) if STOCHASTIC else None
-        rounded = rules.round_blocks(total, grid, shift, random, BLOCK, E4M3)
+        rounded = arithmetic.round_blocks(total, grid, shift, random, BLOCK, E4M3)
         # `out` may be `x`, and the compiler may have given one lane's load to several threads.
         tl.debug_barrier()
         tl.store(out + position, rounded, inside)
         if buffers is not None:
-            left = rules.kahan_settle(old, rounded, pending, load_grid(grids + COLUMNS))
+            left = arithmetic.kahan_settle(old, rounded, pending, load_grid(grids + COLUMNS))
             tl.store(buffers + position, left, inside)
         if olds is not None:
-            terms = rules.store_terms(old, new, rounded, pending, buffer, random)
+            terms = arithmetic.store_terms(old, new, rounded, pending, buffer, random)
             for i in tl.static_range(5):
                 found = tl.sum((terms[i] & inside).to(tl.int32) if i < 3 else terms[i])
                 tl.store(results + program + tl.num_programs(0).to(tl.int64) * i, found)

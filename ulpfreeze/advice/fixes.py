@@ -1,0 +1,271 @@
+"""The fixes for a freeze, and the cheapest that suffices. docs/remedies.md gives the rules."""
+
+from __future__ import annotations
+
+import functools
+import glob
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ulpfreeze.advice.effects import Effects
+from ulpfreeze.formats import FORMATS, Format, get_format
+from ulpfreeze.kernels.types import MANTISSAS, kahan_format
+from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.snapshots import Snapshots
+from ulpfreeze.results.prediction import Advice, Fix, Prediction
+from ulpfreeze.stream.chunks import matches
+
+MODEL_PROGRESS = 0.99  # a fix suffices if the model gets this much of its progress,
+TENSOR_PROGRESS = 0.9  # and every tensor this much
+NOISE_LIMIT = 0.6  # stochastic rounding's summed noise, against the weights' own size
+_MASTER = 4  # bytes
+
+
+def attach_advice(
+    prediction: Prediction, snapshots: dict[str, Snapshots], options: Options
+) -> None:
+    """Let each format's `advice` be worked out from snapshots of the whole run."""
+    for fmt in options.formats:
+        result = prediction[fmt.name]
+        forecast = prediction.forecast_steps
+        steps = result.steps if forecast is None else forecast
+        rates = prediction.lr if forecast is None else prediction.forecast_lr
+        tensors = {
+            name: (shares.size, shares.delivered_progress, snapshots[name])
+            for name, shares in result.tensors.items()
+        }
+        result._advise = functools.partial(
+            _advise, fmt, tensors, result.delivered_progress, steps, rates, options
+        )
+
+
+def _advise(*arguments: Any) -> Advice:
+    # Sorting is stable, so among equals the earlier in `fixes` wins.
+    fixes = sorted(_Adviser(*arguments).fixes(), key=lambda fix: fix.bytes_per_parameter)
+    return Advice(recommended=next((fix.kind for fix in fixes if fix.suffices), None), fixes=fixes)
+
+
+def _ratio(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
+    return np.divide(applied, intended, np.ones_like(applied, float), where=intended > 0)
+
+
+class _Adviser:
+    def __init__(
+        self,
+        fmt: Format,
+        tensors: dict[str, tuple[int, float | None, Snapshots]],
+        delivered: float | None,
+        steps: np.ndarray,
+        rates: np.ndarray | None,
+        options: Options,
+    ) -> None:
+        self.fmt, self.names, self.options = fmt, list(tensors), options
+        self.steps, self.rates, self.delivered = steps, rates, delivered
+        sizes, progress, snapshots = zip(*tensors.values(), strict=True)
+        self.sizes = np.array(sizes)
+        self.progress = np.array([1.0 if p is None else p for p in progress])
+        self.effects = Effects(list(snapshots), self.sizes)
+        self.intended = self.effects.intended.sum(axis=0)
+        self.weight = _ratio(self.intended * len(sizes), self.intended.sum()) / len(sizes)
+        self.bytes = fmt.bits / 8
+        self.overflows = (self.effects.largest > fmt.largest) & (not (fmt.scaled or fmt.block))
+
+    def fixes(self) -> Iterator[Fix]:
+        nothing = self._fix("none", "change nothing", self.bytes, self.progress, "", self.delivered)
+        yield nothing
+        if nothing.suffices:
+            return
+        yield from self._roundings()
+        yield self._longer_mantissa()
+        yield self._keep("fp32-tensors", self._enough_tensors())
+        if self.options.budget is not None:
+            yield self._keep("fp32-budget", self._within(self.options.budget))
+        yield from self._lr_floor()
+        yield self._masters()
+
+    def _fix(
+        self,
+        kind: str,
+        description: str,
+        cost: float,
+        progress: np.ndarray,
+        code: str,
+        overall: float | None = None,
+        sound: bool | None = None,
+        **details: Any,
+    ) -> Fix:
+        overall = float(self.weight @ progress) if overall is None else overall
+        sound = not self.overflows.any() if sound is None else sound
+        return Fix(
+            kind=kind,
+            description=description,
+            bytes_per_parameter=float(cost),
+            delivered_progress=overall,
+            worst_tensor_progress=float(progress.min()),
+            suffices=bool(
+                sound and overall >= MODEL_PROGRESS and progress.min() >= TENSOR_PROGRESS
+            ),
+            code=code,
+            **details,
+        )
+
+    def _code(self, *arguments: str, fmt: Format | None = None) -> str:
+        listed = ", ".join(["optimizer", f'"{(fmt or self.fmt).name}"', *arguments])
+        return f"optimizer = ulpfreeze.optim.LowPrecision({listed})"
+
+    def _by_tensor(self, applied: np.ndarray) -> np.ndarray:
+        return _ratio(applied.sum(axis=0), self.intended)
+
+    def _roundings(self) -> Iterator[Fix]:
+        variance, kahan = self.effects.remedies(self.fmt)
+        length = self.steps[-1] - self.steps[0] + 1
+        noise = float(
+            np.sqrt(_ratio(variance.sum(axis=1).mean() * length, self.effects.norm[-1].sum()))
+        )
+        yield self._fix(
+            "stochastic",
+            f"stochastic rounding (its noise sums to {noise * 100:.2g}% of the weights)"
+            if noise < 0.1
+            else f"stochastic rounding (its noise sums to {noise:.0%} of the weights)",
+            self.bytes,
+            np.ones_like(self.progress),
+            self._code('rounding="stochastic"'),
+            sound=noise <= NOISE_LIMIT and not self.overflows.any(),
+            noise_to_signal=float(np.sqrt(_ratio(variance.sum(), self.intended.sum()))),
+        )
+        cost = self.bytes + kahan_format(self.fmt).bits / 8
+        code = self._code('rounding="kahan"')
+        yield self._fix("kahan", "Kahan summation", cost, self._by_tensor(kahan), code)
+
+    def _longer_mantissa(self) -> Fix:
+        lengths = range(min(self.fmt.mantissa_bits + 1, MANTISSAS), MANTISSAS + 1)
+        halves = [f for f in (FORMATS["bf16"], FORMATS["fp16"]) if f.mantissa_bits in lengths]
+        formats = [*halves, *(get_format(f"m{m}") for m in lengths)]
+        applied = self.effects.nearest(formats).applied
+        for i, fmt in enumerate(formats):
+            # Hardware has nothing between 16 bits and 32.
+            stored = fmt if fmt in halves else FORMATS["fp32"]
+            fix = self._fix(
+                "mantissa",
+                f"a longer mantissa: {fmt.mantissa_bits} bits, stored as {stored.name}",
+                stored.bits / 8,
+                self._by_tensor(applied[..., i]),
+                self._code(fmt=fmt) if fmt in halves else "model.float()",
+                sound=self.effects.largest.max() <= fmt.largest,
+                format=fmt.name,
+            )
+            if fix.suffices:
+                break
+        return fix
+
+    @property
+    def _shortfall(self) -> np.ndarray:
+        return self.weight * np.maximum(1 - self.progress, 0)
+
+    def _enough_tensors(self) -> np.ndarray:
+        """Those that fall short, then those that win back the most for each byte."""
+        kept = (self.progress < TENSOR_PROGRESS) | self.overflows
+        for i in np.argsort(-self._shortfall / self.sizes):
+            if self.weight @ np.where(kept, 1, self.progress) >= MODEL_PROGRESS:
+                break
+            kept[i] = True
+        return kept
+
+    def _within(self, budget: float) -> np.ndarray:
+        """The tensors that win back the most progress within `budget` bytes: a knapsack."""
+        from scipy.optimize import Bounds, LinearConstraint, milp
+
+        gain, room = self._shortfall, budget // _MASTER
+        useful = (gain > 0) & (self.sizes <= room)
+        if self.sizes[useful].sum() <= room:
+            return useful
+        solution = milp(
+            -gain[useful] / gain[useful].max() * 1e3,
+            integrality=1,
+            bounds=Bounds(0, 1),
+            constraints=LinearConstraint(self.sizes[useful][None], 0, room),
+            options={"time_limit": 10, "mip_rel_gap": 1e-6},
+        )
+        kept = np.zeros_like(useful)
+        kept[useful] = solution.x > 0.5
+        while self.sizes[kept].sum() > room:  # the solver's tolerance is not the user's
+            kept[np.flatnonzero(kept)[gain[kept].argmin()]] = False
+        return kept
+
+    def _keep(self, kind: str, kept: np.ndarray) -> Fix:
+        names = [name for name, keep in zip(self.names, kept, strict=True) if keep]
+        extra = _MASTER * self.sizes[kept].sum()
+        which = "within the budget, " if kind == "fp32-budget" else ""
+        return self._fix(
+            kind,
+            f"{which}{len(names):,} of {len(kept):,} tensors in fp32",
+            self.bytes + extra / self.sizes.sum(),
+            np.where(kept, 1, self.progress),
+            self._code(f"keep_fp32={_patterns(names, self.names)!r}", "model=model"),
+            sound=not (self.overflows & ~kept).any(),
+            tensors=names,
+        )
+
+    def _lr_floor(self) -> Iterator[Fix]:
+        """The lowest floor under which the model does not freeze, if it now does."""
+        if self.rates is None or not np.isfinite(self.rates).all():
+            return
+        peak, shown = self.rates.max(), self.effects.steps
+        rates = np.interp(shown, self.steps, self.rates)
+        decaying = (shown > self.steps[self.rates.argmax()]) & (rates > 0)
+        if not decaying.any() or self.rates[-1] >= peak:
+            return
+        last = np.flatnonzero(decaying)[-1]
+        for floor in np.geomspace(max(self.rates[-1], peak / 100), peak, 13)[1:]:
+            stretch = np.where(
+                decaying, np.maximum(_ratio(np.full_like(rates, floor), rates), 1), 1
+            )
+            counts = self.effects.nearest([self.fmt], stretch)
+            if counts.frozen[last].sum() < self.options.threshold * self.sizes.sum():
+                break
+        applied, intended = counts.applied[..., 0].sum(axis=0), counts.intended.sum(axis=0)
+        yield self._fix(
+            "lr-floor",
+            f"an lr floor of {floor:.2g}, which changes the recipe",
+            self.bytes,
+            _ratio(applied, intended),
+            f"for group in optimizer.param_groups:  # after warm-up, before each step\n"
+            f'    group["lr"] = max(group["lr"], {floor:.2g})',
+            float(_ratio(applied.sum(), intended.sum())),
+            min_lr=float(f"{floor:.2g}"),
+        )
+
+    def _masters(self) -> Fix:
+        """Master weights from the latest step that suffices."""
+        applied, intended = self.effects.nearest([self.fmt]).applied[..., 0], self.effects.intended
+        for k in reversed(range(len(applied))):
+            step = int(self.effects.steps[k]) if k else 1
+            fix = self._fix(
+                "master",
+                f"master weights from step {step:,}",
+                self.bytes + _MASTER,
+                self._by_tensor(np.concatenate([applied[:k], intended[k:]])),
+                self._code(f"master_from={step}"),
+                step=step,
+            )
+            if fix.suffices:
+                break
+        return fix
+
+
+def _patterns(chosen: list[str], everything: list[str]) -> list[str]:
+    """Glob patterns for exactly the chosen names, with * for a layer's number where that holds."""
+    others = set(everything) - set(chosen)
+    if not others:
+        return ["*"]
+    families: dict[str, list[str]] = {}
+    for name in chosen:
+        families.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", glob.escape(name)), []).append(name)
+    patterns: list[str] = []
+    for pattern, names in families.items():
+        exact = len(names) > 1 and not any(matches(other, [pattern]) for other in others)
+        patterns += [pattern] if exact else map(glob.escape, names)
+    return patterns

@@ -1,0 +1,1 @@
+"""The entry points: `predict`, `preflight` and `audit`."""

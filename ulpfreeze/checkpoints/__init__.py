@@ -1,0 +1,1 @@
+"""Checkpoints on disk: containers, trainers' layouts, optimizer state and the rates used."""

@@ -1,0 +1,134 @@
+"""torch.distributed.checkpoint folders, from any number of ranks."""
+
+from __future__ import annotations
+
+import io
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+
+from ulpfreeze.checkpoints.files.torch_file import open_torch
+from ulpfreeze.checkpoints.files.unpickle import unpickle
+from ulpfreeze.errors import InputError
+from ulpfreeze.support.lazy import LazyTensor
+from ulpfreeze.support.reading import MAX_DEPTH, check_header, inside, reading, too_deep
+
+
+class _Window(io.RawIOBase):
+    """A part of a file, as a file of its own."""
+
+    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
+        self.file, self.start, self.size, self.at = file, start, size, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self.at = max(0, offset + (0, self.at, self.size)[whence])
+        return self.at
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self.size - self.at)
+        self.file.seek(self.start + self.at)
+        data = self.file.read(left if size < 0 else min(size, left))
+        self.at += len(data)
+        return data
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """One `torch.save` within a rank's file."""
+
+    path: Path
+    start: int
+    size: int
+
+    def open(self) -> Any:
+        with reading(self.path) as file:
+            window = cast(BinaryIO, _Window(file, self.start, self.size))
+            return open_torch(self.path, window, self.start)
+
+
+@dataclass(frozen=True, eq=False)
+class _Chunks:
+    shape: tuple[int, ...]
+    chunks: list[tuple[tuple[int, ...], tuple[int, ...], _Slice]]  # corner, shape, bytes
+
+    def __call__(self) -> np.ndarray:
+        whole = None
+        for corner, shape, where in self.chunks:
+            tensor = where.open()
+            if not isinstance(tensor, LazyTensor) or tensor.shape != shape:
+                raise InputError(f"{where.path} does not fit its .metadata. Copy the folder again.")
+            part = tensor.read()
+            if shape == self.shape:
+                return part
+            if whole is None:
+                whole = np.zeros(self.shape, part.dtype)
+            whole[tuple(slice(a, a + n) for a, n in zip(corner, shape, strict=True))] = part
+        if whole is None:
+            whole = np.zeros(self.shape, np.float32)
+        whole.flags.writeable = False
+        return whole
+
+
+def open_dcp(folder: Path) -> dict[Any, Any]:
+    """The nested state dict that was saved. Lists come back as dicts keyed by position."""
+    index = folder / ".metadata"
+    with reading(index) as file:
+        check_header(index, index.stat().st_size)
+        metadata = unpickle(index, io.BytesIO(file.read()))
+        slices = _slices(index, metadata["storage_data"])
+        entries, routes = metadata["state_dict_metadata"], metadata.get("planner_data") or {}
+        tree: dict[Any, Any] = {}
+        for name in {**routes, **entries}:  # the routes keep the state dict's own order
+            if name not in entries:
+                continue
+            *parents, leaf = routes.get(name, (name,))
+            if len(parents) > MAX_DEPTH:
+                raise too_deep(index)
+            branch = tree
+            for parent in parents:
+                branch = branch.setdefault(parent, {})
+            entry = entries[name]
+            branch[leaf] = (
+                _tensor(name, entry, slices) if "chunks" in entry else slices[name, None].open()
+            )
+        return tree
+
+
+def _slices(index: Path, storage: dict[Any, Any]) -> dict[tuple[str, Any], _Slice]:
+    files: dict[str, tuple[Path, int]] = {}
+    slices = {}
+    for key, info in storage.items():
+        if info.get("transform_descriptors"):
+            raise InputError(f"{index.parent} is compressed. Save it without stream extensions.")
+        if (name := info["relative_path"]) not in files:
+            with reading(path := inside(index, name)) as file:
+                files[name] = path, file.seek(0, 2)
+        path, size = files[name]
+        if info["offset"] + info["length"] > size:
+            raise InputError(f"{path} is truncated. Copy or save it again.")
+        slices[key["fqn"], key.get("offset")] = _Slice(path, info["offset"], info["length"])
+    return slices
+
+
+def _tensor(name: str, entry: Any, slices: dict[tuple[str, Any], _Slice]) -> LazyTensor:
+    shape, properties = entry["size"], entry["properties"]
+    dtype = (properties.get("dtype") or properties.state[0]).name.removeprefix("torch.")
+    chunks = [
+        (chunk["offsets"], chunk["sizes"], slices[name, chunk["offsets"]])
+        for chunk in entry["chunks"]
+        if math.prod(chunk["sizes"])
+    ]
+    fits = all(
+        0 <= a <= a + n <= whole and math.prod(sizes) <= where.size
+        for corner, sizes, where in chunks
+        for a, n, whole in zip(corner, sizes, shape, strict=True)
+    )
+    if not fits or sum(math.prod(sizes) for _, sizes, _ in chunks) != math.prod(shape):
+        raise ValueError(f"the chunks of {name!r} do not cover it")
+    return LazyTensor(shape, dtype, _Chunks(shape, chunks))

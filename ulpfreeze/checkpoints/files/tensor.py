@@ -1,0 +1,140 @@
+"""Where a tensor's bytes lie, and how they become float32."""
+
+from __future__ import annotations
+
+import functools
+import math
+import mmap
+import struct
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ulpfreeze.formats import FP8_DTYPES, get_format
+from ulpfreeze.support.lazy import LazyTensor
+from ulpfreeze.support.reading import as_input_error
+
+_CARRIERS = {"bfloat16": "uint16"} | dict.fromkeys(FP8_DTYPES, "uint8")
+_SMALL = 1 << 16  # under this many bytes a plain read is cheaper than a map
+
+
+@functools.cache
+def carrier(dtype: str) -> np.dtype:
+    """The NumPy type that holds the bits of one of torch's."""
+    return np.dtype(_CARRIERS.get(dtype, dtype))
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """A run of bytes in a file, or in a compressed member of a zip file."""
+
+    path: Path
+    start: int = 0
+    size: int = 0
+    member: str | None = None
+    big_endian: bool = False
+
+    def view(self, start: int, size: int) -> memoryview:
+        start += self.start
+        with as_input_error(self.path), open(self.path, "rb", buffering=0) as file:
+            if self.member is not None:
+                with zipfile.ZipFile(file) as archive, archive.open(self.member) as member:
+                    member.seek(start)
+                    data = memoryview(member.read(size))
+            elif size < _SMALL:
+                file.seek(start)
+                data = memoryview(file.read(size))
+            else:
+                slack = start % mmap.ALLOCATIONGRANULARITY
+                mapped = mmap.mmap(
+                    file.fileno(), size + slack, access=mmap.ACCESS_READ, offset=start - slack
+                )
+                data = memoryview(mapped)[slack:]
+            if len(data) < size:
+                raise EOFError
+            return data
+
+
+def zip_block(path: Path, file: BinaryIO, info: zipfile.ZipInfo, base: int = 0) -> Block:
+    if info.compress_type != zipfile.ZIP_STORED:
+        return Block(path, 0, info.file_size, info.filename)
+    file.seek(info.header_offset)
+    magic, name, extra = struct.unpack("<4s22xHH", file.read(30))
+    start = info.header_offset + 30 + name + extra
+    if magic != b"PK\x03\x04" or start + info.file_size > file.seek(0, 2):
+        raise ValueError(f"{info.filename} is not where the archive says")
+    return Block(path, base + start, info.file_size)
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """A tensor within a block; calling it reads. Two that are equal share their storage."""
+
+    block: Block
+    start: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None  # in elements; None for C order
+
+    def span(self) -> int:
+        count = math.prod(self.shape)
+        if self.strides is not None and count:
+            count = 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        return count * carrier(self.dtype).itemsize
+
+    def check(self) -> None:
+        numbers = (self.start, *self.shape, *(self.strides or ()))
+        if len(self.shape) > 32 or not all(type(n) is int and n >= 0 for n in numbers):
+            raise ValueError("a tensor has an impossible shape")
+        count = math.prod(self.shape)
+        if count and self.start + self.span() > self.block.size:
+            raise ValueError("a tensor runs past the end of the data")
+        if count > max(self.block.size, 1 << 26):
+            raise ValueError("a tensor is far larger than its data")
+
+    def bits(self) -> np.ndarray:
+        kind = carrier(self.dtype).newbyteorder(">" if self.block.big_endian else "<")
+        if 0 in self.shape:
+            return np.empty(self.shape, kind)
+        strides = self.strides and tuple(s * kind.itemsize for s in self.strides)
+        data = self.block.view(self.start, self.span())
+        return np.ndarray(self.shape, kind, data, strides=strides or None)
+
+    def __call__(self) -> np.ndarray:
+        return _widen(self.bits(), self.dtype)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        return _widen(self.bits()[np.unravel_index(positions, self.shape)], self.dtype)
+
+    def as_lazy(self) -> LazyTensor:
+        return LazyTensor(self.shape, self.dtype, self, self, self.take)
+
+
+def _widen(bits: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "bfloat16":
+        wide = bits.astype(np.uint32, order="C")
+        wide <<= 16
+        values = wide.view(np.float32)
+    elif dtype in FP8_DTYPES:
+        values = np.require(_fp8_values(dtype)[bits], requirements=["C", "E"])
+    else:
+        values = np.require(bits, "float32" if dtype == "float16" else dtype, ["C", "A", "E"])
+    values.flags.writeable = False
+    return values
+
+
+@functools.cache
+def _fp8_values(dtype: str) -> np.ndarray:
+    """The value of each of the 256 codes."""
+    fmt, codes = get_format(dtype), np.arange(256)
+    exponent, mantissa = np.divmod(codes & 0x7F, 1 << fmt.mantissa_bits)
+    significand = mantissa / (1 << fmt.mantissa_bits) + (exponent > 0)
+    size = np.ldexp(significand, exponent.clip(1) - fmt.bias)
+    special = np.where((fmt.specials == "ieee") & (mantissa == 0), np.inf, np.nan)
+    size = np.where(size > fmt.largest, special, size)
+    if fmt.specials == "fnuz":
+        size[0x80] = np.nan
+    return np.where(codes & 0x80, -size, size).astype(np.float32)

@@ -1,0 +1,139 @@
+"""What `torch.save` writes, in its zip and its legacy format, read without torch."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ulpfreeze.checkpoints.files.tensor import Block, Extent, carrier, zip_block
+from ulpfreeze.checkpoints.files.unpickle import Name, StandIn, unpickle
+from ulpfreeze.errors import InputError
+from ulpfreeze.support.reading import MAX_HEADER, NotACheckpoint, check_header
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+_STORAGES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "QInt32": "int32",
+}
+
+
+def is_torch_zip(file: BinaryIO) -> bool:
+    file.seek(26)
+    length = int.from_bytes(file.read(4)[:2], "little")
+    first = file.read(length)
+    file.seek(0)
+    return not first.endswith(b".npy")
+
+
+def open_torch(path: Path, file: BinaryIO, base: int = 0) -> Any:
+    """The saved object. `file` may be a part of `path` that begins at `base`."""
+    tensors = _Tensors(path)
+    start = file.read(32)
+    if start.startswith(b"PK"):
+        value = _open_zip(path, file, base, tensors)
+    elif _LEGACY_MAGIC in start:
+        value = _open_legacy(path, file, tensors)
+    else:
+        raise NotACheckpoint(
+            f"{path} is a plain pickle, not a PyTorch checkpoint. Save it with torch.save."
+        )
+    for extent in tensors.extents:
+        extent.check()
+    return value
+
+
+class _Tensors:
+    """Stands for torch's functions that rebuild tensors, and notes where each one lies."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.blocks: dict[str, tuple[Block, str]] = {}
+        self.extents: list[Extent] = []
+
+    def builders(self) -> dict[str, Callable[..., Any]]:
+        unwrap = lambda tensor, *_: tensor  # noqa: E731
+        return {
+            "persistent": self.storage,
+            "torch._utils._rebuild_tensor": self.tensor,
+            "torch._utils._rebuild_tensor_v2": self.tensor,
+            "torch._utils._rebuild_tensor_v3": self.typed_tensor,
+            "torch._utils._rebuild_parameter": unwrap,
+            "torch._utils._rebuild_parameter_with_state": unwrap,
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor": unwrap,
+        }
+
+    def storage(self, tag: str, kind: Name, key: str, *_: Any) -> Any:
+        if tag != "storage":  # the legacy format also saves the source of a module's class
+            return kind
+        dtype = _STORAGES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), "uint8")
+        return self.blocks.setdefault(key, (Block(self.path), dtype))
+
+    def tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *_: Any) -> Any:
+        block, dtype = storage
+        if not isinstance(block, Block) or type(offset) is not int:
+            raise ValueError("a tensor has no storage")
+        start = offset * carrier(dtype).itemsize
+        self.extents.append(Extent(block, start, dtype, tuple(shape), tuple(strides)))
+        return self.extents[-1].as_lazy()
+
+    def typed_tensor(self, storage: Any, *args: Any) -> Any:
+        dtype = args[5].name.removeprefix("torch.")
+        try:
+            carrier(dtype)
+        except TypeError:
+            return StandIn(f"torch._utils._rebuild {dtype}", ())
+        return self.tensor((storage[0], dtype), *args)
+
+
+def _open_zip(path: Path, file: BinaryIO, base: int, tensors: _Tensors) -> Any:
+    with zipfile.ZipFile(file) as archive:
+        members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "data.pkl" not in members:
+            raise NotACheckpoint(f"{path} is a zip file, not a checkpoint. Unpack it first.")
+        check_header(path, members["data.pkl"].file_size)
+        value = unpickle(path, io.BytesIO(archive.read(members["data.pkl"])), tensors.builders())
+        big_endian = "byteorder" in members and members["byteorder"].file_size == len("big")
+    for key, (block, _) in tensors.blocks.items():
+        found = zip_block(path, file, members[f"data/{key}"], base)
+        block.start, block.size, block.member = found.start, found.size, found.member
+        block.big_endian = big_endian
+    return value
+
+
+def _open_legacy(path: Path, file: BinaryIO, tensors: _Tensors) -> Any:
+    size = os.fstat(file.fileno()).st_size
+    with mmap.mmap(file.fileno(), min(size, MAX_HEADER), access=mmap.ACCESS_READ) as header:
+        try:
+            # A magic number, a version, facts of the system, the object, its storages' order.
+            *_, value, keys = [unpickle(path, header, tensors.builders()) for _ in range(5)]
+        except InputError:
+            raise
+        except Exception:
+            if header.tell() == MAX_HEADER:
+                check_header(path, size)
+            raise
+        position = header.tell()
+    for key in keys:
+        block, dtype = tensors.blocks[key]
+        file.seek(position)
+        block.start = position + 8
+        block.size = int.from_bytes(file.read(8), "little") * carrier(dtype).itemsize
+        position = block.start + block.size
+        if position > size:
+            raise ValueError("a tensor runs past the end of the file")
+    return value

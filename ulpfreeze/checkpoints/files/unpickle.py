@@ -1,0 +1,168 @@
+"""Read a pickle as data. Nothing that it names is imported or called."""
+
+from __future__ import annotations
+
+import pickle
+import re
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ulpfreeze.support.reading import MAX_DEPTH, check_depth, too_deep
+
+_MAX_TUPLE = 1_000_000  # items in a tuple and all those inside it, which hashing would visit
+
+
+@dataclass(frozen=True)
+class Name:
+    """A class or function that the pickle mentions."""
+
+    name: str
+
+
+class StandIn(dict[Any, Any]):
+    """In place of an object: its class's name, its arguments, and its attributes as items."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, name: str, args: tuple[Any, ...]) -> None:
+        self.name, self.args = name, args
+        self.state: Any = None
+        self.elements: list[Any] = []
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+    def extend(self, elements: list[Any]) -> None:
+        self.elements.extend(elements)
+
+    def append(self, element: Any) -> None:
+        self.elements.append(element)
+
+    add = append
+
+
+def _numpy_scalar(dtype: StandIn, data: Any) -> Any:
+    if not (isinstance(data, bytes) and re.fullmatch("[fiub][1248]", dtype.args[0])):
+        return None
+    return np.frombuffer(data, (">" if dtype.state[1] == ">" else "<") + dtype.args[0]).item()
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": lambda pairs=(): dict(pairs),
+    "collections.Counter": lambda counts=(): dict(counts),
+    "collections.defaultdict": lambda *_: {},
+    "_codecs.encode": lambda text, *_: text.encode("latin-1"),
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+    "torch.Size": lambda sizes: tuple(n for n in sizes if type(n) is int),
+}
+
+
+# The C unpickler cannot be kept from calling what it builds, or be given limits.
+class _Reader(pickle._Unpickler):
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+    metastack: list[Any]
+    read: Callable[[int], bytes]
+
+    def __init__(self, path: Path, file: Any, builders: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__(file, encoding="latin-1")
+        self.path, self.builders = path, {**_BUILDERS, **builders}
+        self.tuples: dict[int, tuple[int, int, Any]] = {}
+
+    def find_class(self, module: str, name: str) -> Name:
+        return Name(f"{module}.{name}")
+
+    def get_extension(self, code: int) -> None:
+        self.stack.append(Name(f"extension {code}"))
+
+    def persistent_load(self, key: Any) -> Any:
+        return self.builders["persistent"](*key)
+
+    def make(self, maker: Any, args: Any) -> Any:
+        name = maker.name if isinstance(maker, Name | StandIn) else ""
+        if name == "torch._tensor._rebuild_from_type_v2" and args[0] != maker:
+            return self.make(args[0], args[2])
+        if name in self.builders:
+            return self.builders[name](*args)
+        return StandIn(name, args if isinstance(args, tuple) else ())
+
+    def _instantiate(self, maker: Any, args: Any) -> None:
+        self.stack.append(self.make(maker, tuple(args)))
+
+    def call(self) -> None:
+        args = self.stack.pop()
+        self.stack[-1] = self.make(self.stack[-1], args)
+
+    def call_with_keywords(self) -> None:
+        self.stack.pop()
+        self.call()
+
+    def build(self) -> None:
+        state, target = self.stack.pop(), self.stack[-1]
+        if isinstance(target, StandIn):
+            target.state = state
+            for part in state if isinstance(state, tuple) and len(state) == 2 else (state,):
+                if isinstance(part, dict):
+                    target.update(part)
+
+    def mark(self) -> None:
+        if len(self.metastack) > 4 * MAX_DEPTH:  # an object opens a few marks for each level
+            raise too_deep(self.path)
+        self.metastack.append(self.stack)
+        self.stack = []
+        self.append = self.stack.append
+
+    def byte_array(self) -> None:
+        self.stack.append(self.read(struct.unpack("<Q", self.read(8))[0]))
+
+    def measure(self) -> None:
+        """Hashing a tuple recurses without a check, so its limits cannot wait until the end."""
+        made = self.stack[-1]
+        inner = [self.tuples.get(id(x), (1, len(x))) for x in made if type(x) is tuple]
+        if inner:
+            depth, size = 1 + max(x[0] for x in inner), len(made) + sum(x[1] for x in inner)
+            if depth > MAX_DEPTH or size > _MAX_TUPLE:
+                raise too_deep(self.path)
+            self.tuples[id(made)] = depth, size, made
+
+
+def _measured(load: Callable[[Any], None]) -> Callable[[_Reader], None]:
+    def load_and_measure(reader: _Reader) -> None:
+        load(reader)
+        reader.measure()
+
+    return load_and_measure
+
+
+_Reader.dispatch.update(
+    {
+        pickle.REDUCE[0]: _Reader.call,
+        pickle.NEWOBJ[0]: _Reader.call,
+        pickle.NEWOBJ_EX[0]: _Reader.call_with_keywords,
+        pickle.BUILD[0]: _Reader.build,
+        pickle.MARK[0]: _Reader.mark,
+        pickle.BYTEARRAY8[0]: _Reader.byte_array,
+        **{
+            code[0]: _measured(_Reader.dispatch[code[0]])
+            for code in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
+        },
+    }
+)
+
+
+def unpickle(
+    path: Path, file: Any, builders: Mapping[str, Callable[..., Any]] | None = None
+) -> Any:
+    """The next pickle in `file`. `builders` stand for the functions that it may name."""
+    value = _Reader(path, file, builders or {}).load()
+    check_depth(path, value)
+    return value

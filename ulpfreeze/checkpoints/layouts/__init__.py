@@ -1,0 +1,42 @@
+"""Checkpoint layouts. A reader takes a folder, and gives what it saved or None if not its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ulpfreeze.checkpoints.files import open_file
+from ulpfreeze.checkpoints.layouts import (
+    dcp,
+    deepspeed,
+    dicts,
+    folder,
+    lightning,
+    megatron,
+    trainer,
+)
+from ulpfreeze.checkpoints.raw import RawCheckpoint
+from ulpfreeze.support.reading import as_input_error
+
+# The first to answer wins: a Trainer folder may hold DeepSpeed's masters beside its bf16 weights.
+_FOLDERS: tuple[Callable[[Path], RawCheckpoint | None], ...] = (
+    megatron.read,
+    deepspeed.read,
+    trainer.read,
+    dcp.read,
+    folder.read,
+)
+
+
+def read_file(path: Path) -> RawCheckpoint:
+    with as_input_error(path):
+        if path.name.endswith(".index.json"):
+            return dicts.read(path, folder.open_shards(path))
+        contents = open_file(path)
+        return lightning.read(path, contents) or dicts.read(path, contents)
+
+
+def read_folder(path: Path) -> RawCheckpoint | None:
+    """The checkpoint that the folder is, or None if it is not one."""
+    with as_input_error(path):
+        return next(filter(None, (read(path) for read in _FOLDERS)), None)

@@ -1,0 +1,135 @@
+"""DeepSpeed ZeRO: the fp32 masters and moments, which each rank saves as flat, padded slices."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulpfreeze.checkpoints.files import open_file
+from ulpfreeze.checkpoints.layouts import dicts, trainer
+from ulpfreeze.checkpoints.raw import Group, RawCheckpoint, SavedOptimizer, unwrapped
+from ulpfreeze.errors import InputError
+from ulpfreeze.schedules.hf_schedulers import option
+from ulpfreeze.support.lazy import LazyTensor, as_count
+
+_RANK = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt$")
+_CONVERT = "Convert it with the zero_to_fp32.py that DeepSpeed saves beside it"
+Piece = tuple[int, int, int]  # rank, start, end
+
+
+@dataclass(frozen=True, eq=False)
+class _Joined:
+    shape: tuple[int, ...]
+    parts: list[tuple[LazyTensor, int, int]]
+
+    def __call__(self) -> np.ndarray:
+        parts = [flat.read()[start:end] for flat, start, end in self.parts]
+        values = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, "f4"), *parts])
+        values.flags.writeable = False
+        return values.reshape(self.shape)
+
+
+def read(path: Path) -> RawCheckpoint | None:
+    folder = path
+    if (path / "latest").is_file():  # Trainer and Lightning keep one tagged save in each folder
+        tags = {file.parent for file in path.glob("*/*_optim_states.pt")}
+        folder = tags.pop() if len(tags) == 1 else path
+    models = sorted(folder.glob("*_model_states.pt"))
+    if not models:
+        return None
+    found = [(_RANK.search(file.name), file) for file in folder.iterdir()]
+    files = sorted((int(rank[1]), int(rank[2]), file) for rank, file in found if rank)
+    model = open_file(models[0])
+    if not files or any(part for _, part, _ in files) or not model.get("param_shapes"):
+        raise InputError(
+            f"{folder} is a DeepSpeed checkpoint without ZeRO's *_optim_states.pt, or of a model "
+            f"split across ranks, so its fp32 masters cannot be read. {_CONVERT}."
+        )
+    ranks = [open_file(file)["optimizer_state_dict"] for *_, file in files]
+    expected = ranks[0]["partition_count"]
+    if {len(ranks)} != set(expected if isinstance(expected, list) else [expected]):
+        raise InputError(f"{folder} lacks some ranks' *_optim_states.pt. Copy all of them.")
+    saved = _assemble(path, model, ranks)
+    trainer.add_trainer_state(path, saved)
+    saved.layout = "DeepSpeed ZeRO"
+    return saved
+
+
+def _assemble(path: Path, model: dict[str, Any], ranks: list[dict[str, Any]]) -> RawCheckpoint:
+    interleaved = option(ranks[0].get("zero_stage")) == 3
+    masters = [
+        r["fp32_flat_groups" if interleaved else "single_partition_of_fp32_groups"] for r in ranks
+    ]
+    inner = [dicts.find_optimizers(rank, 2) for rank in ranks]
+    groups = model["param_shapes"]
+    has_state = all(len(found) == 1 and len(found[0].groups) == len(groups) for found in inner)
+    saved = RawCheckpoint(path, "", {}, as_count(model.get("global_steps")), every_optimizer=True)
+    optimizer = SavedOptimizer([], {}, {}, dicts.find_scheduler({"": model.get("lr_scheduler")}))
+    names = [name for shapes in groups for name in shapes]
+    short = dict(zip(names, unwrapped(names), strict=True))
+    keys = [[key for g in found[0].groups for key in g.keys] if found else [] for found in inner]
+    states = [
+        [found[0].state.get(key, {}) for key in own] for found, own in zip(inner, keys, strict=True)
+    ]
+    has_state &= all(len(own) == len(masters[0]) for own in states)
+    offset = 0
+    for index, shapes in enumerate(groups):
+        paddings = (ranks[0].get("param_alignment_paddings") or [[]] * len(groups))[index]
+        offset = offset if interleaved else 0
+        for place, (name, shape) in enumerate(shapes.items()):
+            size, name = math.prod(shape), short[name]
+            if interleaved:  # every rank holds an equal share of each tensor
+                flat, pieces = _share(masters[0], offset, size, len(ranks))
+                offset += -(-size // len(ranks))
+            else:  # each rank holds one stretch of the whole group
+                flat, pieces = index, _stretch([m[index].size for m in masters], offset, size)
+                offset += size + (paddings[place] if paddings else 0)
+            join = functools.partial(_join, tuple(shape), pieces)
+            saved.tensors[name] = join([m[flat] for m in masters])
+            if has_state:
+                optimizer.names[name] = name
+                optimizer.state[name] = {
+                    what: join([own[flat][what] for own in states])
+                    if isinstance(value, LazyTensor) and value.shape
+                    else value
+                    for what, value in states[0][flat].items()
+                }
+        if has_state:
+            options = inner[0][0].groups[index].options
+            optimizer.groups.append(Group(options, [short[name] for name in shapes]))
+    saved.optimizers = [optimizer] if has_state else []
+    saved.left_out |= dict.fromkeys(model.get("buffer_names") or (), "buffer")
+    saved.left_out |= dict.fromkeys(model.get("frozen_param_shapes") or (), "not trained")
+    for name, first in (model.get("shared_params") or {}).items():
+        if name not in saved.tensors:
+            saved.left_out[name] = f"tied to {first}"
+    return saved
+
+
+def _share(flats: list[LazyTensor], offset: int, size: int, ranks: int) -> tuple[int, list[Piece]]:
+    share, flat = -(-size // ranks), 0
+    while offset + share > flats[flat].size:
+        offset, flat = offset - flats[flat].size, flat + 1
+    return flat, [(r, offset, offset + min(share, size - r * share)) for r in range(ranks)]
+
+
+def _stretch(lengths: list[int], offset: int, size: int) -> list[Piece]:
+    pieces = []
+    for rank, length in enumerate(lengths):
+        pieces.append((rank, max(offset, 0), min(offset + size, length)))
+        offset -= length
+    return pieces
+
+
+def _join(shape: tuple[int, ...], pieces: list[Piece], flats: list[LazyTensor]) -> LazyTensor:
+    parts = [(flats[rank], start, end) for rank, start, end in pieces if end > start]
+    inside = all(0 <= start < end <= flat.size for flat, start, end in parts)
+    if not inside or sum(end - start for _, start, end in parts) != math.prod(shape):
+        raise ValueError("the ranks' slices do not cover the parameters")
+    return LazyTensor(shape, flats[0].dtype, _Joined(shape, parts))

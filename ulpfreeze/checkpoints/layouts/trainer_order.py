@@ -1,0 +1,165 @@
+"""Recover the order of a Trainer's parameters, from its architecture built with no weights.
+
+Only the classes that transformers itself ships are built: nothing is downloaded, and no code that
+a checkpoint names or carries is run.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ulpfreeze.checkpoints.raw import Order
+from ulpfreeze.errors import InputError
+from ulpfreeze.support.lazy import LazyTensor
+from ulpfreeze.support.reading import read_json
+
+# Trainer.get_decay_parameter_names, transformers 5.27.
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
+_LORA = ("base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+_HEADS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
+_MOST_LAYERS = 2000
+
+
+def recover(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
+    if importlib.util.find_spec("transformers") is None:
+        return Order({}, missing="Installing transformers would recover their order")
+    try:
+        with _quiet_and_offline():
+            if (folder / "adapter_config.json").exists():
+                return _adapter_order(folder, tensors)
+            return _model_order(_build(read_json(folder / "config.json")), tensors)
+    except InputError as error:
+        return Order({}, missing=str(error).rstrip("."))
+    except Exception as error:  # a model's constructor can raise anything
+        return Order(
+            {},
+            missing=f"transformers could not build the model of {folder} "
+            f"({type(error).__name__}); install the version that trained it",
+        )
+
+
+def _build(settings: dict[str, Any], head: str | None = None) -> Any:
+    import torch
+    import transformers
+
+    # A kernel or a backbone named in a config would be fetched from the Hub.
+    settings = _plain(settings)
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    if head is not None:
+        build = getattr(transformers, head)._model_mapping[type(config)]
+    else:
+        build = getattr(transformers, settings["architectures"][0])
+    if not issubclass(build, transformers.PreTrainedModel):
+        raise TypeError(build)
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return build(config)
+
+
+@contextmanager
+def _quiet_and_offline() -> Iterator[None]:
+    from huggingface_hub import constants
+
+    level, offline = logging.root.manager.disable, constants.HF_HUB_OFFLINE
+    logging.disable(logging.WARNING)
+    constants.HF_HUB_OFFLINE = True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+        constants.HF_HUB_OFFLINE = offline
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    plain = {}
+    for key, value in settings.items():
+        if value and key in ("backbone", "use_pretrained_backbone"):
+            raise ValueError(key)
+        if "layer" in key and isinstance(value, int) and value > _MOST_LAYERS:
+            raise ValueError(key)
+        if not re.search("implementation|auto_map|quantization_config|kernel_config", key):
+            plain[key] = _plain(value) if isinstance(value, dict) else value
+    return plain
+
+
+def _model_order(model: Any, tensors: dict[str, LazyTensor]) -> Order:
+    import torch
+
+    saved_as = _saved_names(model, tensors)
+    aliases: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(id(parameter), []).append(saved_as.get(name, ""))
+    norms = [m for m in model.modules() if isinstance(m, torch.nn.LayerNorm)]
+    in_norms = {id(parameter) for norm in norms for parameter in norm.parameters()}
+    groups: list[set[str]] = [set(), set()]
+    shapes = {}
+    for name, parameter in model.named_parameters():
+        # A parameter that is split or rearranged on saving keeps its place, under no tensor's name.
+        found = next((n for n in aliases[id(parameter)] if n in tensors), f"{name} (not saved)")
+        shapes[found] = tuple(parameter.shape)
+        if found in tensors and tensors[found].shape != shapes[found]:
+            raise InputError(f"config.json does not describe {found!r}; restore the run's own")
+        groups[id(parameter) in in_norms or bool(_NO_DECAY.search(name.lower()))].add(found)
+    buffers = {saved_as.get(name, name) for name, _ in model.named_buffers()}
+    return Order(shapes, groups, buffers & set(tensors))
+
+
+def _saved_names(model: Any, tensors: dict[str, LazyTensor]) -> dict[str, str]:
+    """The name under which each tensor is saved, where it is saved unchanged."""
+    state = model.state_dict()
+    same = {name: name for name in state}
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:  # before version 5, nothing was renamed on saving
+        return same
+    converted = revert_weight_conversion(model, dict(state))
+    if len(tensors.keys() & state.keys()) > len(tensors.keys() & converted.keys()):
+        return same
+    names = {id(tensor): name for name, tensor in converted.items()}
+    return {name: names[id(tensor)] for name, tensor in state.items() if id(tensor) in names}
+
+
+def _adapter_order(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
+    """LoRA puts its matrices where the layer that they adapt was, so the base model orders them."""
+    adapter = read_json(folder / "adapter_config.json")
+    if adapter.get("peft_type") != "LORA":
+        raise InputError("Only a LoRA adapter's order can be recovered")
+    settings = read_json(_base_config(folder, str(adapter.get("base_model_name_or_path") or "")))
+    model = _build(settings, _HEADS.get(adapter.get("task_type") or ""))
+    places = {name: i for i, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
+
+    def place(name: str) -> tuple[int, int, bool]:
+        parts = name.removeprefix("base_model.model.").split(".")
+        ours = (i for i, part in enumerate(parts) if part.startswith(("lora_", "base_layer")))
+        cut = next(ours, len(parts) - 1)
+        rank = _LORA.index(parts[cut]) if parts[cut] in _LORA else len(_LORA)
+        return places[".".join(parts[:cut])], rank, parts[-1] == "bias"
+
+    return Order({name: tensors[name].shape for name in sorted(tensors, key=place)})
+
+
+def _base_config(folder: Path, base: str) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    for home in (folder, folder.parent, *([Path(base)] if base else [])):
+        if (home / "config.json").is_file():
+            return home / "config.json"
+    if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base):
+        cached = try_to_load_from_cache(base, "config.json")
+        if isinstance(cached, str):
+            return Path(cached)
+    raise InputError(f"Copying the base model's config.json into {folder.parent} would order them")

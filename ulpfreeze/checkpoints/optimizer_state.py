@@ -1,0 +1,212 @@
+"""Join a run's optimizer state, matched to its tensors, with the rates that its steps used."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ulpfreeze.checkpoints import optimizers
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.group_rates import FLAGS, GroupId, group_rates
+from ulpfreeze.checkpoints.matching import Match, match
+from ulpfreeze.checkpoints.rates import Rates
+from ulpfreeze.checkpoints.raw import RawCheckpoint
+from ulpfreeze.rules.rounding import rounding_in
+from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.stream.tensor_names import TIED
+from ulpfreeze.support.lazy import as_count, as_number, identical
+from ulpfreeze.support.reading import as_input_error
+from ulpfreeze.support.text import abbreviate_names
+
+
+def add_recipe(run: Run, saves: list[RawCheckpoint], given: Schedule | None) -> None:
+    with as_input_error(saves[-1].path):
+        rates = group_rates(saves, given, run.notes)
+        run.schedule = next(iter(rates.values())).schedule
+        _name_optimizer(run, saves)
+        matches = _matches(run, saves)
+        _leave_out_untrained(run, saves, list(matches.values()))
+    gaps = _Gaps()
+    earlier = None
+    for saved, checkpoint in zip(saves, run.checkpoints, strict=True):
+        if id(saved) in matches:
+            with as_input_error(saved.path):
+                _add_last_steps(run, checkpoint, saved, earlier, matches[id(saved)], rates, gaps)
+            earlier = saved
+    run.notes += gaps.notes(run)
+
+
+class _Gaps:
+    """Where the last update is not rebuilt, gathered by cause so that each is told once."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, dict[str, None]] = defaultdict(dict)
+        self.steps: dict[str, dict[int | None, None]] = defaultdict(dict)
+
+    def add(self, cause: str, checkpoint: Checkpoint, name: str) -> None:
+        self.tensors[cause][name] = self.steps[cause][checkpoint.step] = None
+
+    def notes(self, run: Run) -> list[str]:
+        notes = []
+        for cause, names in self.tensors.items():
+            where = ""
+            if len(names) < len(run.checkpoints[-1].weights):
+                where += f" for {abbreviate_names(names)}"
+            if len(self.steps[cause]) < len(run.checkpoints):
+                where += f" at step {abbreviate_names(self.steps[cause])}"
+            notes.append(f"The last update is not rebuilt{where}: {cause}.")
+        return notes
+
+
+def _name_optimizer(run: Run, saves: list[RawCheckpoint]) -> None:
+    saved = next((saved for saved in reversed(saves) if saved.optimizers), saves[-1])
+    groups = [(o, group) for o in saved.optimizers for group in o.groups if group.keys]
+    kinds = {optimizers.kind_of(*pair) for pair in groups}
+    own = optimizers.storage(saved.optimizers[0]) if saved.optimizers else {}
+    run.rounding = str(own.get("rounding") or rounding_in([group.options for _, group in groups]))
+    run.format = str(own["format"]) if "format" in own else None
+    if not groups and saved.betas:
+        run.optimizer, run.betas = "adam", saved.betas
+    elif groups:
+        run.optimizer = kinds.pop() if len(kinds) == 1 else "other"
+        run.betas = optimizers.betas_of(groups[0][1])
+
+
+def _matches(run: Run, saves: list[RawCheckpoint]) -> dict[int, Match]:
+    """By the id of each save that has taken a step. Saves with the same groups share a match."""
+    alike = defaultdict(list)
+    for saved in saves:
+        if saved.optimizers and saved.step != 0:
+            form = tuple(
+                (*(tuple(group.keys) for group in optimizer.groups), *optimizer.names.values())
+                for optimizer in saved.optimizers
+            )
+            alike[form, tuple(saved.tensors)].append(saved)
+    left_out = run.checkpoints[-1].left_out
+    ties = {name: why[len(TIED) :] for name, why in left_out.items() if why.startswith(TIED)}
+    matches: dict[int, Match] = {}
+    for members in alike.values():
+        weights = [name for name in run.checkpoints[-1].weights if name in members[-1].tensors]
+        matches |= dict.fromkeys(map(id, members), match(members, saves, weights, ties))
+    return matches
+
+
+def _leave_out_untrained(run: Run, saves: list[RawCheckpoint], matches: list[Match]) -> None:
+    if not matches:
+        return
+    reasons = dict.fromkeys(matches[-1].buffers, "buffer")
+    for name in set.intersection(*(found.untrained for found in matches)):
+        first, last = run.checkpoints[0].weights.get(name), run.checkpoints[-1].weights[name]
+        # A script may have saved only one of its optimizers.
+        if saves[-1].every_optimizer or first is None or len(saves) == 1 or identical(first, last):
+            reasons[name] = "not trained"
+    if reasons.keys() >= run.checkpoints[-1].weights.keys():
+        return
+    reasons |= {n: "not trained, going by its layer" for n in matches[-1].assumed if n in reasons}
+    sizes = {name: weight.size for name, weight in run.checkpoints[-1].weights.items()}
+    share = sum(sizes.get(name, 0) for name in reasons) / max(1, sum(sizes.values()))
+    if share > 0.1:
+        run.notes.append(
+            f"No saved optimizer holds state for {abbreviate_names(sorted(reasons))} "
+            f"({share:.0%} of the values), so they are left out as buffers or frozen on purpose."
+        )
+    for checkpoint in run.checkpoints:
+        for name in [name for name in checkpoint.weights if name in reasons]:
+            del checkpoint.weights[name]
+            checkpoint.left_out[name] = reasons[name]
+
+
+def _add_last_steps(
+    run: Run,
+    checkpoint: Checkpoint,
+    saved: RawCheckpoint,
+    earlier: RawCheckpoint | None,
+    found: Match,
+    rates: dict[GroupId, Rates],
+    gaps: _Gaps,
+) -> None:
+    slots = {name: slot for slot, name in found.names.items() if slot.live}
+    counts = [optimizer.count() for optimizer in saved.optimizers]
+    obstacles = {
+        (index, place): optimizers.obstacle(optimizer, group)
+        for index, optimizer in enumerate(saved.optimizers)
+        for place, group in enumerate(optimizer.groups)
+        if group.keys
+    }
+    unmatched = next(iter(obstacles.values()), None) if all(obstacles.values()) else None
+    unmatched = unmatched or "no optimizer state could be matched to them with certainty. " + (
+        found.remedy or "Giving the optimizer model.named_parameters() saves their names"
+    )
+    step = saved.step or 0
+    for name, weight in checkpoint.weights.items():
+        if (slot := slots.get(name)) is None:
+            gaps.add(unmatched, checkpoint, name)
+            continue
+        optimizer = saved.optimizers[slot.optimizer]
+        group, own = optimizer.groups[slot.group], rates.get((slot.optimizer, slot.group), Rates())
+        if optimizers.is_mastered(optimizer, slot.key):
+            run.mastered.add(name)
+        moments = optimizers.moments(optimizer.state.get(slot.key, {}))
+        if moments and moments[0].shape == weight.shape:
+            resting = _rests(saved, earlier, slot.optimizer, slot.group, slot.key)
+            checkpoint.moments[name] = None if resting else moments
+        if own.schedule is not None and own.schedule != run.schedule:
+            run.tensor_schedules[name] = own.schedule
+        if decay := optimizers.decay_of(optimizer, group):
+            run.weight_decay[name] = decay
+        if cause := obstacles[slot.optimizer, slot.group]:
+            pass
+        elif not step:
+            cause = "the checkpoint does not say its step. Name it by that, such as step_1000"
+        elif step not in own.used:
+            cause = f"the rate that the step used is not known. Give {FLAGS}"
+        elif "max_momentum" in group.options and step not in own.momentum:
+            cause = "a scheduler cycles the momentum, and its state was not saved"
+        elif not _stepped(saved, earlier, slot.optimizer, slot.key, counts[slot.optimizer]):
+            cause = "they miss some steps, and may have missed the last"
+        else:
+            lr, momentum = own.used[step], own.momentum.get(step)
+            last = optimizers.last_step(optimizer, group, slot.key, lr, momentum, step)
+            if last is None or last.first.shape != weight.shape:
+                cause = "their optimizer state is incomplete"
+            elif last.first.dtype not in ("float32", "float64", "bfloat16"):
+                cause = f"their optimizer state is saved in {last.first.dtype}, which underflows"
+            else:
+                checkpoint.last_step[name] = last
+                if last.first.dtype == "bfloat16":
+                    run.notes.append("The optimizer's state is bf16: updates are good to about 1%.")
+        if cause:
+            gaps.add(cause, checkpoint, name)
+
+
+def _rests(
+    saved: RawCheckpoint, earlier: RawCheckpoint | None, index: int, place: int, key: str
+) -> bool:
+    """Whether the tensor is held still on purpose: its rate alone is 0, or it takes no steps."""
+    optimizer = saved.optimizers[index]
+    rates = [as_number(group.options.get("lr")) for group in optimizer.groups]
+    if rates[place] == 0 and any(rates):
+        return True
+    if earlier is None or index >= len(earlier.optimizers):
+        return False
+    now, then = (
+        as_count(o.state.get(key, {}).get("step")) for o in (optimizer, earlier.optimizers[index])
+    )
+    return now is not None and now == then
+
+
+def _stepped(
+    saved: RawCheckpoint, earlier: RawCheckpoint | None, index: int, key: str, most: int | None
+) -> bool:
+    """Whether the tensor surely took the last step. One without a gradient is passed over."""
+    state = saved.optimizers[index].state.get(key)
+    if not state:
+        return False
+    count = as_count(state.get("step"))
+    if count is None or count == most:
+        return True
+    if earlier is None or index >= len(earlier.optimizers):
+        return False
+    before = earlier.optimizers[index]
+    return (most or 0) - count == (before.count() or 0) - (
+        as_count(before.state.get(key, {}).get("step")) or 0
+    )

@@ -1,0 +1,174 @@
+"""From each tensor's motion to the result: summaries one by one, then their sum."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulpfreeze.advice.fixes import attach_advice
+from ulpfreeze.forecast.motion import Motion
+from ulpfreeze.forecast.samples import Sampler
+from ulpfreeze.forecast.stalls import Stalls
+from ulpfreeze.forecast.summary import Curve, Probed, Summary
+from ulpfreeze.forecast.timeline import Rates, Timeline
+from ulpfreeze.forecast.timing import LIMIT, Timing, margins
+from ulpfreeze.formats import FORMATS, Format
+from ulpfreeze.kernels.types import MANTISSAS
+from ulpfreeze.replay.mantissas import swept_length
+from ulpfreeze.replay.options import Options
+from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
+from ulpfreeze.support.progress import progress_bar
+
+_RULER = FORMATS["bf16"]  # each further mantissa bit halves its critical rate
+_SOME_IDLE = 0.05
+_SETTLED = 50  # steps, after which Adam's updates have their usual size
+
+
+@dataclass
+class Forecast:
+    """What is asked of a forecast, beside the tensors' motions."""
+
+    timeline: Timeline
+    sampler: Sampler
+    options: Options
+    shown: np.ndarray  # the result's `steps`
+    rates: Rates | None  # the main schedule; None if the rates are unknown
+    exact: Prediction | None = None  # counts at the shown steps, of some tensors or all
+    beta2: float | None = None
+    ema_decay: float | None = None
+
+    def result(self, motions: dict[str, Motion], evidence: str) -> Prediction:
+        options, timeline = self.options, self.timeline
+        nearest = options.rounding == "nearest"
+        merged = {fmt: Summary(timeline) for fmt in options.formats}
+        has_ruler = nearest and _RULER in merged
+        ruler = merged[_RULER] if has_ruler else Summary(timeline)
+        stalls = {fmt: Stalls(fmt, self.beta2, self.ema_decay) for fmt in merged}
+        tensors: dict[Format, dict[str, Shares]] = {fmt: {} for fmt in merged}
+        snapshots = {}
+        with progress_bar("Forecasting", len(motions)) as advance:
+            for name, motion in motions.items():
+                size, largest = math.prod(self.sampler.shapes[name]), self.sampler.largest(name)
+                probed = Probed(motion, timeline, size, largest)
+                for fmt, total in merged.items():
+                    exact = self.exact[fmt.name].tensors.get(name) if self.exact else None
+                    known = (self.shown, exact.frozen_share) if exact else None
+                    summary = probed.summary(fmt, options.rounding, known)
+                    tensors[fmt][name] = self._shares(summary, exact, motion.rates)
+                    total.add(summary)
+                    stalls[fmt].add(motion, size, largest)
+                if not has_ruler:
+                    ruler.add(probed.summary(_RULER, "nearest"))
+                snapshots[name] = probed.snapshots()
+                advance(1)
+
+        formats = {}
+        for fmt, total in merged.items():
+            whole = self.exact is not None and self.exact.parameters == total.size
+            model = self._shares(total, self.exact[fmt.name] if self.exact and whole else None)
+            formats[fmt.name] = FormatResult(
+                **vars(model),
+                steps=self.shown,
+                tensors=tensors[fmt],
+                stalls=(stalls[fmt].result() or None) if nearest and self.rates else None,
+            )
+        lengths = self._mantissas(ruler, formats)
+        frozen = [bits for bits, step in enumerate(lengths, 1) if step is not None]
+        shortest = max(frozen, default=0) + 1
+        prediction = Prediction(
+            evidence=evidence,
+            method="projected" if self.exact else "forecast",
+            rounding=options.rounding,
+            threshold=options.threshold,
+            parameters=ruler.size,
+            formats=formats,
+            shortest_mantissa=shortest if shortest <= MANTISSAS else None,
+            mantissa_freeze_steps=lengths,
+            sampled=self.exact is None and self.sampler.partial,
+            mantissa_sampled=True,
+            lr=self.rates.schedule.rates(self.shown) if self.rates else None,
+            forecast_steps=timeline.steps,
+            forecast_lr=self.rates.schedule.rates(timeline.steps) if self.rates else None,
+        )
+        if nearest:
+            attach_advice(prediction, snapshots, options)
+        return prediction
+
+    def _shares(self, summary: Summary, exact: Shares | None, own: Rates | None = None) -> Shares:
+        timeline, curves = self.timeline, summary.curves
+        counted = self.exact is not None and (exact is not None or own is None)
+        timing, level = self._timing(summary, counted)
+        at = np.searchsorted(timeline.steps, self.shown)
+        share = np.clip(summary.mean("frozen"), 0, 1)
+        intended = float(curves["intended"] @ timeline.spans)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            progress = (curves["applied"] / curves["intended"])[at]
+        shares = Shares(
+            size=summary.size,
+            freeze_step=timing.freeze_step(),
+            freeze_interval=self._interval(summary, timing),
+            moving_window=timing.window(),
+            delivered_progress=float(curves["applied"] @ timeline.spans) / intended
+            if intended
+            else None,
+            frozen_share=exact.frozen_share if exact else share[at],
+            idle_share=exact.idle_share if exact else summary.mean("idle")[at],
+            progress=exact.progress if exact else progress,
+            forecast_share=share,
+        )
+        if "unchanged" in curves:
+            shares.unchanged_share = summary.mean("unchanged")[at]
+            noise = float(curves["noise"] @ timeline.spans)
+            shares.noise_to_signal = math.sqrt(noise / intended) if intended else None
+        if self.rates is not None:
+            peak = (own or self.rates).peak
+            if shares.delivered_progress is not None:
+                shares.equivalent_lr = shares.delivered_progress * peak
+            step = max(shares.freeze_step or timeline.steps[-1], _SETTLED)
+            place = min(int(np.searchsorted(timing.steps, step)), len(level) - 1)
+            if self.options.rounding == "nearest" and abs(timing.margin[place]) < LIMIT * 0.99:
+                shares.critical_lr = peak * math.exp(level[place])
+        return shares
+
+    def _timing(
+        self, summary: Summary, counted: bool, threshold: np.ndarray | None = None
+    ) -> tuple[Timing, np.ndarray]:
+        """The timing, and at each of its steps the log of the critical rate over the peak."""
+        timeline = self.timeline
+        curve = Curve(summary, timeline.steps, summary.mean("frozen"))
+        active = curve.rate > 0
+        margin = margins(curve, self.options.threshold if threshold is None else threshold)
+        margin, rate = margin[active], curve.rate[active]
+        shown = self.shown if counted else self.shown[:0]
+        timing = Timing.of(
+            timeline.steps[active], timeline.spans[active], margin, rate, shown, summary.size
+        )
+        return timing, timing.trend + np.log(rate)
+
+    def _interval(self, summary: Summary, timing: Timing) -> tuple[int, int] | None:
+        steps = self.timeline.steps
+        active = np.searchsorted(steps, timing.steps)
+        early, late = summary.mean("early")[active], summary.mean("late")[active]
+        interval = timing.interval(early, late)
+        idle = summary.mean("idle") * (steps < self.shown[0])
+        if interval and idle[active].max() > _SOME_IDLE and interval[1] < self.shown[0]:
+            # What is idle at the first checkpoint may have moved before it, as ReLUs do until dead.
+            raised = idle + self.options.threshold * (1 - idle)
+            alive = self._timing(summary, False, raised)[0].interval(early, late)
+            latest = min(alive[1] if alive else steps[-1], self.shown[0])
+            interval = interval[0], max(interval[1], int(latest))
+        # Nothing is known of the steps before the forecast's first.
+        return (1, interval[1]) if interval and interval[0] == steps[0] else interval
+
+    def _mantissas(self, ruler: Summary, formats: dict[str, FormatResult]) -> list[int | None]:
+        timing = self._timing(ruler, counted=self.exact is not None)[0]
+        steps = [
+            timing.freeze_step((_RULER.mantissa_bits - bits) * math.log(2))
+            for bits in range(1, MANTISSAS + 1)
+        ]
+        for fmt in self.options.formats if self.options.rounding == "nearest" else ():
+            if bits := swept_length(fmt):
+                steps[bits - 1] = formats[fmt.name].freeze_step
+        return steps

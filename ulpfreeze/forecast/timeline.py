@@ -1,0 +1,116 @@
+"""The steps that a forecast is worked out at, and what each schedule does between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ulpfreeze.schedules.schedule import Schedule
+
+Steps = np.ndarray | float
+_CURVE = 256  # about this many steps stand for a longer run
+_DENSE = 1 << 17  # sums over a schedule take at most this many of its steps
+_EVEN = 32
+_FAR = 8  # knots, for a run with no checkpoint in it
+_NEGLIGIBLE = 1e-3  # of the peak rate: changes below it earn no extra steps
+
+
+class Rates:
+    """One schedule, with its running sums."""
+
+    def __init__(self, schedule: Schedule, end: int) -> None:
+        self.schedule = schedule
+        self.at = np.linspace(0, end, min(end, _DENSE) + 1).round()
+        self.lr = schedule.rates(np.maximum(self.at, 1))
+        self.peak = float(self.lr.max())
+        self._widths = np.diff(self.at, prepend=0)
+        self._sum = np.cumsum(self.lr * self._widths)
+        self._walks: dict[float, np.ndarray] = {}
+
+    def kept(self, start: Steps, stop: Steps, decay: float) -> np.ndarray:
+        """What weight decay leaves of a weight, from after step `start` to after `stop`."""
+        return np.exp(-decay * (self.total(stop) - self.total(start)))
+
+    def total(self, steps: Steps) -> np.ndarray:
+        """The sum of the rates up to each step."""
+        return np.interp(steps, self.at, self._sum)
+
+    def walk(self, start: Steps, stop: Steps, decay: float = 0.0) -> np.ndarray:
+        """The variance that independent steps of RMS lr add between the two, net of decay."""
+        if decay not in self._walks:
+            fade = 2 * decay * self._sum
+            with np.errstate(divide="ignore"):
+                terms = np.log(self.lr**2 * self._widths) + fade
+            self._walks[decay] = np.exp(np.logaddexp.accumulate(terms) - fade)
+        before, after = (np.interp(at, self.at, self._walks[decay]) for at in (start, stop))
+        return np.maximum(after - before * self.kept(start, stop, decay) ** 2, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """Each array of steps ascends, and `steps` holds all the others."""
+
+    steps: np.ndarray  # of the curve
+    knots: np.ndarray  # where the share is worked out for every rate
+    even: np.ndarray  # spread evenly over the run
+    rates: dict[Schedule, Rates]
+
+    @classmethod
+    def of(
+        cls,
+        schedules: Iterable[Schedule],
+        first: int,
+        end: int,
+        sampled: Sequence[int],
+        shown: Sequence[int],
+    ) -> Timeline:
+        """From step `first` to `end`, with checkpoints at the steps `sampled` and `shown`."""
+        rates = {schedule: Rates(schedule, end) for schedule in schedules}
+        length = end - first + 1
+        # Updates shrink and weights leave zero fastest at the start.
+        doubling = 2 ** np.arange(max(6, (end // _FAR).bit_length()))
+        far = np.linspace(first, end, _FAR + 1).round()
+        far = far[(far < min(sampled)) | (far > max(sampled))]
+        knots = _within(first, end, doubling, far, sampled, [first, end])
+        even = _within(first, end, first + (np.arange(_EVEN) + 0.5) * length // _EVEN)
+        curve = np.arange(first, end + 1) if length <= 2 * _CURVE else _curve(rates, first, end)
+        return cls(_within(first, end, curve, knots, even, shown), knots, even, rates)
+
+    @cached_property
+    def probes(self) -> np.ndarray:
+        """Where a step is played out on the sample."""
+        return np.union1d(self.knots, self.even)
+
+    @cached_property
+    def spans(self) -> np.ndarray:
+        """How many of the run's steps each of `steps` stands for."""
+        middles = (self.steps[1:] + self.steps[:-1]) / 2
+        return np.diff(middles, prepend=self.steps[0] - 0.5, append=self.steps[-1] + 0.5)
+
+    @cached_property
+    def between_knots(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each step, the knots before and after it, and how far it is toward the second."""
+        place = np.interp(self.steps, self.knots, np.arange(len(self.knots)))
+        low = place.astype(int)
+        return low, np.minimum(low + 1, len(self.knots) - 1), place - low
+
+
+def _within(first: int, end: int, *steps: Iterable[float]) -> np.ndarray:
+    joined = np.unique(np.concatenate([np.asarray(part, np.int64) for part in steps]))
+    return joined[(joined >= first) & (joined <= end)]
+
+
+def _curve(rates: dict[Schedule, Rates], first: int, end: int) -> np.ndarray:
+    """Half of the steps spread over time, and half over the changes of the log of the rate."""
+    moving = [own for own in rates.values() if own.peak]
+    change = sum(np.abs(np.diff(np.log(own.lr / own.peak + _NEGLIGIBLE))) for own in moving)
+    even = np.linspace(first, end, _CURVE // 2).round()
+    if not np.any(change):
+        return even
+    travelled = np.cumsum(change)
+    marks = (np.arange(_CURVE // 4) + 0.5) / (_CURVE // 4) * travelled[-1]
+    places = np.searchsorted(travelled, marks)
+    return np.concatenate([even, moving[0].at[places], moving[0].at[places + 1]])  # a jump's sides

@@ -1,0 +1,152 @@
+"""From a curve of shares to its freeze step, with the doubt in it.
+
+Everything here works on the margin: the log of the factor by which a step's rate could grow with
+the share still at the threshold. Doubt about the size of the updates simply shifts it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from ulpfreeze.forecast.summary import Curve
+
+LIMIT = 40.0  # of a margin: no rate crosses the threshold
+_HALVINGS = 20
+_ENOUGH = 5  # shown steps, to measure the noise from
+_USUAL_NOISE = 0.05  # of the margin, from step to step
+_MEMORY = 3.0  # steps that a dip lasts
+_TAIL = 0.05  # left out at each end of an interval
+_DRAWS = np.array([NormalDist().inv_cdf((i + 0.5) / 40) for i in range(40)])[:, None]
+_NOISE_DRAWS = np.exp(0.3 * _DRAWS[np.arange(40) * 17 % 40])  # the noise is itself an estimate
+# A batch now and then has a far larger gradient: 3% of the steps have twice the noise.
+_Z = np.linspace(-16, 16, 641)
+_LOG_CDF = np.log(
+    [0.97 * math.erfc(-z / 2**0.5) / 2 + 0.03 * math.erfc(-z / 8**0.5) / 2 for z in _Z]
+)
+
+
+def margins(curve: Curve, threshold: np.ndarray | float) -> np.ndarray:
+    margin, reach = np.zeros(len(curve.rate)), LIMIT
+    for _ in range(_HALVINGS):
+        reach /= 2
+        margin += np.where(curve.shares(np.exp(margin)) >= threshold - 1e-9, reach, -reach)
+    return margin
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The margins of the steps that are not wholly idle."""
+
+    steps: np.ndarray
+    spans: np.ndarray
+    margin: np.ndarray  # through the shown steps' own
+    trend: np.ndarray  # without their noise
+    shown: np.ndarray  # the places of the steps that were counted
+    noise: float
+    measured: bool  # whether `noise` was
+
+    @classmethod
+    def of(
+        cls,
+        steps: np.ndarray,
+        spans: np.ndarray,
+        margin: np.ndarray,
+        rate: np.ndarray,
+        counted: np.ndarray,
+        size: int,
+    ) -> Timing:
+        shown = np.flatnonzero(np.isin(steps, counted))
+        told = shown[np.abs(margin[shown]) < LIMIT / 2]
+        if len(told) < _ENOUGH:
+            noise = math.hypot(_USUAL_NOISE, 1 / math.sqrt(size))
+            return cls(steps, spans, margin, margin, shown, noise, False)
+        # The critical rate changes slowly, so what is left of it about a smooth line is noise.
+        at, level = steps[told].astype(float), margin[told] + np.log(rate[told])
+        noise = _roughness(at, level)
+        usual = min(
+            _USUAL_NOISE, 3 * noise
+        )  # a few points can be smooth by luck, but not that much
+        noise = math.sqrt(((len(at) - 3) * noise**2 + 3 * usual**2) / len(at))
+        width = (at[-1] - at[0]) / 10 * (noise / _USUAL_NOISE * math.sqrt(10 / len(at))) ** 0.4
+        trend = margin + np.interp(steps, at, _smoothed(at, level, width) - level)
+        return cls(steps, spans, margin, trend, shown, noise, True)
+
+    def freeze_step(self, shift: float = 0.0) -> int | None:
+        """With `shift` added to every margin. It never contradicts a step that was counted."""
+        margin = self.margin + shift
+        if not self.measured:
+            return self._first(margin, 0.0)
+        step = self._first(self._chance_frozen(self.trend + shift), 0.5)
+        if self.shown[-1] == len(margin) - 1 and (step is None or margin[-1] < 0):
+            return self._first(margin, 0.0) if margin[-1] < 0 else int(self.steps[-1])
+        moving = self.shown[margin[self.shown] < 0]
+        if step is not None and len(moving):
+            step = max(step, int(self.steps[moving[-1]]) + 1)
+        return step
+
+    def interval(self, early: np.ndarray, late: np.ndarray) -> tuple[int, int] | None:
+        """The middle 90% of the freeze steps, under doubts in the margin toward either side."""
+        own = 0.0
+        if len(self.shown):  # one step's updates are a noisy sample of their usual size
+            own = self.noise * (min(1, math.sqrt(4 / len(self.shown))) if self.measured else 1)
+        shifts = _DRAWS * np.hypot(np.where(_DRAWS > 0, early, late), own)
+        chance = self._chance_frozen((self.trend + shifts) / _NOISE_DRAWS).mean(axis=0)
+        first, step = self._first(chance, _TAIL), self.freeze_step()
+        if first is None and step is None:
+            return None
+        last = self._first(chance, 1 - _TAIL) or int(self.steps[-1])
+        return min(first or last, step or last), max(last, step or last)
+
+    def window(self) -> tuple[int, int] | None:
+        step, steps = self.freeze_step(), self.steps
+        if step == steps[0]:
+            return None
+        last = int(steps[-1]) if step is None else step - 1
+        moving = np.flatnonzero(self.margin < 0)
+        place = moving[0] if len(moving) else int(np.argmin(self.trend))
+        start = (
+            self._between(place - 1, self.margin, 0.0) if place and len(moving) else steps[place]
+        )
+        return min(int(start), last), last
+
+    def _chance_frozen(self, margin: np.ndarray) -> np.ndarray:
+        """The chance that no step from each on dips under the threshold."""
+        stays = np.interp(margin / max(self.noise, 1e-6), _Z, _LOG_CDF)
+        later = stays * self.spans / _MEMORY
+        after = np.cumsum(later[..., ::-1], axis=-1)[..., ::-1] - later / 2
+        return np.exp(after + stays * (1 - 0.5 / _MEMORY))
+
+    def _first(self, values: np.ndarray, level: float) -> int | None:
+        """The first step from which `values` stay at `level` or above."""
+        under = np.flatnonzero(values < level)
+        if not len(under):
+            return int(self.steps[0])
+        return None if under[-1] == len(values) - 1 else self._between(under[-1], values, level)
+
+    def _between(self, place: int, values: np.ndarray, level: float) -> int:
+        """The first step past `level`, between those at `place` and the next."""
+        start, stop = self.steps[place : place + 2]
+        part = (level - values[place]) / (values[place + 1] - values[place])
+        return int(np.clip(math.ceil(start + part * (stop - start)), start + 1, stop))
+
+
+def _roughness(at: np.ndarray, level: np.ndarray) -> float:
+    """The noise's standard deviation, from how far each point is off its neighbours' line."""
+    part = (at[1:-1] - at[:-2]) / (at[2:] - at[:-2])
+    off = level[1:-1] - (1 - part) * level[:-2] - part * level[2:]
+    squares = np.sort(off**2 / (1 + part**2 + (1 - part) ** 2))
+    # The largest is as a rule the bend after the warm-up. The factor makes up for its loss.
+    return float(np.sqrt(squares[:-1].mean() * (1 + 3.5 / len(squares))))
+
+
+def _smoothed(at: np.ndarray, level: np.ndarray, width: float) -> np.ndarray:
+    """Local straight lines, under a Gaussian window."""
+    offset = (at - at[:, None]) / max(width, 1e-3)
+    weight = np.exp(-(offset**2) / 2)
+    first, second = ((weight * offset**k).sum(axis=1, keepdims=True) for k in (1, 2))
+    weight *= second + 1e-9 - offset * first
+    return weight @ level / weight.sum(axis=1)

@@ -1,0 +1,145 @@
+"""The plain torch back end: `arithmetic`, one operation at a time, on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ulpfreeze.formats import Format
+from ulpfreeze.kernels.device import arithmetic, tables
+from ulpfreeze.kernels.device.ops import bits, from_bits, magnitude, sums_device, wide
+from ulpfreeze.kernels.device.passes import COUNT, WEIGHT_PEAK, Pass, Slab
+from ulpfreeze.kernels.device.tables import Grid, scale_kind
+from ulpfreeze.kernels.reference import PHILOX_INCREMENTS, PHILOX_MULTIPLIERS
+from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS, STORE_SUMS, Key, Segments, kahan_format
+
+BATCH = 1 << 22  # lanes at a time, which bounds the temporaries
+_LOW = 0xFFFFFFFF
+
+
+def store(
+    x: Tensor, out: Tensor, old: Tensor | None, buffer: Tensor | None, fmt: Format, key: Key | None
+) -> Tensor | None:
+    """Round `x` into `out`. For a step from `old`, give STORE_SUMS and update Kahan's `buffer`."""
+    grid, buffer_grid = _grids([fmt, kahan_format(fmt)], x)
+    row = x.shape[-1] if x.ndim and fmt.block else x.numel()
+    limit = max(BATCH // tables.PAD * min(row, tables.PAD) // tables.PAD, 1) * tables.PAD
+    pieces, _ = tables.cut(Segments.packed([x.numel()], [row]), limit, bool(fmt.block))
+    spans = np.array([pieces.start, pieces.length, pieces.row]).T.tolist()
+
+    def view(whole: Any, start: int, length: int, row: int) -> Any:
+        return None if whole is None else whole.view(-1)[start : start + length].view(-1, row)
+
+    def to_round(span: list[int]) -> tuple[Any, Tensor]:
+        if buffer is None:
+            return None, view(x, *span)
+        return arithmetic.kahan_add(
+            view(old, *span), view(x, *span), view(buffer, *span), buffer_grid
+        )
+
+    shift = grid.mantissa * 0
+    if fmt.scaled:
+        peaks = [arithmetic.finite_magnitude(to_round(span)[1]).amax() for span in spans]
+        shift = arithmetic.tensor_shift(torch.stack(peaks).amax(), grid)
+    home = sums_device(x.device)
+    sums = torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=home)
+    for span in spans:
+        start, length, row = span
+        pending, total = to_round(span)
+        random = None if key is None else _draw(key, start, length, x.device).view(-1, row)
+        padded = (_pad(values, fmt.block) for values in (total, random))
+        rounded = arithmetic.round_blocks(next(padded), grid, shift, next(padded), *scale_kind(fmt))
+        rounded = rounded[:, :row]
+        if old is not None:
+            was, held = view(old, *span), view(buffer, *span)
+            terms = arithmetic.store_terms(was, view(x, *span), rounded, pending, held, random)
+            sums += torch.stack([term.sum().to(home).double() for term in terms])
+            if held is not None:
+                held.copy_(arithmetic.kahan_settle(was, rounded, pending, buffer_grid))
+        view(out, *span).copy_(rounded)
+    return None if old is None else sums
+
+
+def _grids(formats: Any, like: Tensor) -> list[Grid]:
+    return [Grid(*row[: len(Grid._fields)]) for row in tables.grids(formats, like)][: len(formats)]
+
+
+def _pad(x: Tensor | None, block: int) -> Tensor | None:
+    return x if x is None or not block else torch.nn.functional.pad(x, (0, -x.shape[1] % block))
+
+
+def _draw(key: Key, start: int, size: int, device: torch.device) -> Tensor:
+    """`reference.random_fractions` times 2**24. Products wrap in int64, and keep their bits."""
+    position = key.offset + start
+    counter = torch.arange(position // 4, (position + size + 3) // 4, device=device)
+    a, b = counter & _LOW, counter >> 32
+    c, d = torch.full_like(a, key.step & _LOW), torch.full_like(a, key.tensor & _LOW)
+    for i in range(10):
+        key0 = (key.seed + i * PHILOX_INCREMENTS[0]) & _LOW
+        key1 = ((key.seed >> 32) + i * PHILOX_INCREMENTS[1]) & _LOW
+        p, r = a * PHILOX_MULTIPLIERS[0], c * PHILOX_MULTIPLIERS[1]
+        a, b, c, d = (r >> 32) & _LOW ^ b ^ key0, r & _LOW, (p >> 32) & _LOW ^ d ^ key1, p & _LOW
+    words = torch.stack([a, b, c, d], dim=1).view(-1)[position % 4 :][:size]
+    return (words >> (32 - RANDOM_BITS)).int()
+
+
+def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
+    """One pass over a slab, as `Pass` describes it."""
+    after, device = slab.arrays[0], slab.arrays[0].device
+    tiling, home = tables.tiling(slab.segments, job.blocks, device), sums_device(device)
+    steps, segments, tasks = len(after), len(slab.segments), len(tiling.owner)
+    if peaks is not None:
+        peaks = bits(peaks.to(after.dtype).to(device).flatten(1))
+    factors = None
+    if slab.factors is not None:
+        factors = tables.upload(np.array(slab.factors, tables.real_type(after)), device).unbind()
+    lanes, height = torch.arange(tiling.width, device=device), max(BATCH // tiling.width, 1)
+    out = torch.zeros(job.columns, steps * segments, dtype=torch.float64, device=home)
+    for first in range(0, steps * tasks, height):
+        item = torch.arange(first, min(first + height, steps * tasks), device=device)
+        step, task = item // tasks, item % tasks
+        segment = tiling.owner[task]
+        start, length, row, first_task, _ = tiling.table[:, segment, None]
+        index = (task[:, None] - first_task) * tiling.width + lanes
+        position, inside = arithmetic.place(index, length, row, tiling.ragged)
+        at = (step[:, None], torch.where(inside, start + position, 0))
+        w1, w0, *second = (torch.where(inside, array[at], 0.0) for array in slab.arrays)
+        if factors is not None:
+            w0 = arithmetic.rebuild(w1, w0, second[0] if second else None, factors)
+            w0 = torch.where(inside, w0, 0.0)
+        slot = step * segments + segment
+        known = None if peaks is None else peaks[:, slot, None]
+        found = [column.to(home).double() for column in _columns(w0, w1, inside, job, known)]
+        part, slot, n = torch.stack(found), slot.to(home), job.maxima
+        bits(out[:n]).scatter_reduce_(1, slot.expand(n, -1), magnitude(part[:n]), "amax")
+        out[n:].index_add_(1, slot, part[n:])
+    return out.view(-1, steps, segments)
+
+
+def _columns(w0: Tensor, w1: Tensor, inside: Tensor, job: Pass, peaks: Any) -> Iterator[Tensor]:
+    """Each task's results, in the order of the pass's columns."""
+    if job.phase == WEIGHT_PEAK:
+        yield from_bits(arithmetic.finite_magnitude(w0).amax(1))
+        return
+    d = w1 - w0
+    if job.phase == COUNT:
+        yield from_bits(magnitude(w1).amax(1))
+        yield ((d == 0) & inside).sum(1)
+        yield (wide(d) * wide(d)).sum(1)
+    for f, (fmt, grid) in enumerate(zip(job.formats, _grids(job.formats, w1), strict=True)):
+        shift = arithmetic.tensor_shift(peaks[0], grid) if fmt.scaled else grid.mantissa * 0
+        q = arithmetic.round_blocks(w0, grid, shift, None, *scale_kind(fmt))
+        if job.phase != COUNT:
+            yield from_bits(arithmetic.finite_magnitude(q + d).amax(1))
+            continue
+        shift = arithmetic.tensor_shift(peaks[1 + f], grid) if fmt.scaled else shift
+        rounded = arithmetic.round_blocks(q + d, grid, shift, None, *scale_kind(fmt))
+        yield ((rounded == q) & inside).sum(1)
+        yield arithmetic.progress(q, rounded, d).sum(1)
+    if job.sweep:
+        mask = torch.where(inside, arithmetic.frozen_lengths(w0, d, d.dtype == torch.float32), 0)
+        yield from (((mask >> m) & 1).sum(1) for m in range(MANTISSAS))

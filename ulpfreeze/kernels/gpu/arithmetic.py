@@ -1,0 +1,38 @@
+"""`device.arithmetic` for Triton: the same functions, with Triton's operations for torch's."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ulpfreeze.kernels.device import arithmetic
+from ulpfreeze.kernels.gpu import ops
+
+
+def _translate(name: str, value: Any) -> Any:
+    if isinstance(value, int):
+        return tl.constexpr(value)
+    if not isinstance(value, types.FunctionType):
+        return value
+    if value.__module__ != arithmetic.__name__:
+        return getattr(ops, name)
+    return triton.jit(types.FunctionType(value.__code__, _scope, name))
+
+
+# Triton looks up every name in a function, those in its annotations too.
+_scope: dict[str, Any] = {"__name__": __name__, "xp": tl, "Any": tl.tensor}
+_scope |= {
+    name: _translate(name, value)
+    for name, value in vars(arithmetic).items()
+    if name not in _scope and not name.startswith("__")
+}
+
+
+def __getattr__(name: str) -> Any:
+    try:
+        return _scope[name]
+    except KeyError:
+        raise AttributeError(name) from None

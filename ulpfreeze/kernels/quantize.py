@@ -1,0 +1,62 @@
+"""`quantize`: arrays and tensors onto a format's grid."""
+
+from __future__ import annotations
+
+import secrets
+from typing import Any
+
+import numpy as np
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.formats import Format, get_format
+from ulpfreeze.kernels import cpu
+from ulpfreeze.kernels.types import Key, check_rounding, check_seed
+from ulpfreeze.support.arrays import as_floats, dtype_name, is_float, is_tensor
+
+
+def quantize(
+    x: Any, format: str | Format = "bf16", rounding: str = "nearest", seed: int | None = None
+) -> Any:
+    """Round `x` to `format`, once. An array or tensor comes back as the same kind and dtype.
+
+    rounding: `nearest` (ties to even) or `stochastic`.
+    seed: fixes the stochastic draw; None takes a fresh one. No global generator is touched.
+    """
+    fmt = get_format(format)
+    if rounding == "kahan":
+        raise InputError(
+            "Kahan summation needs state from step to step: use optim.LowPrecision, "
+            "or choose nearest or stochastic"
+        )
+    check_rounding(rounding, ("nearest", "stochastic"))
+    key = None
+    if rounding == "stochastic":
+        key = Key(secrets.randbits(64) if seed is None else check_seed(seed))
+    values = x if is_tensor(x) or hasattr(x, "dtype") else _python_numbers(x)
+    if not is_float(values) or dtype_name(values) == "float128":
+        raise InputError(f"cannot round {dtype_name(values)} values: pass float32 or float64")
+    check_holds(dtype_name(values), fmt)
+    if is_tensor(x):
+        from ulpfreeze.kernels.tensors import round_tensor
+
+        return round_tensor(x, fmt, key)
+    rounded = cpu.round_array(as_floats(values), fmt, key).astype(values.dtype, copy=False)
+    return rounded if rounded.ndim or isinstance(x, np.ndarray) else rounded[()]
+
+
+def check_holds(dtype: str, fmt: Format) -> None:
+    """Refuse a short dtype that would round the format's values a second time."""
+    if dtype in ("float32", "float64"):
+        return
+    holder = get_format(dtype)
+    if fmt.scaled or fmt.block:
+        fits = holder.exponent_bits >= 8
+    else:
+        fits = fmt.largest <= holder.largest and fmt.smallest >= holder.smallest
+    if not fits or fmt.mantissa_bits > holder.mantissa_bits:
+        raise InputError(f"{dtype} cannot hold every {fmt.name} value: convert to float32 first")
+
+
+def _python_numbers(x: Any) -> np.ndarray:
+    values = np.asarray(x)
+    return values.astype(np.float64) if values.dtype.kind in "iu" else values

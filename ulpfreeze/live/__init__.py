@@ -1,0 +1,1 @@
+"""Following a run as it trains: optimizer hooks and recordings."""

@@ -1,0 +1,276 @@
+"""`record`: following a live run."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulpfreeze.api.predict import counter_for, replay_trace
+from ulpfreeze.errors import InputError
+from ulpfreeze.live.gather import Gatherer, storage_of, trained_parameters
+from ulpfreeze.live.hooks import StepHooks, stepping_optimizer, steps_taken
+from ulpfreeze.ranks import shards
+from ulpfreeze.replay.options import Options
+from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.stream import tracing
+from ulpfreeze.stream.chunks import Chunk, Scope, Trajectory
+from ulpfreeze.stream.sampler import Batcher, Frame, Sample
+from ulpfreeze.stream.trace import Header, Trace, checksum
+
+_SPOOL_LIMIT = 1 << 30  # bytes of temporary trace, where the user named no path
+
+
+def record(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    formats: Any = ("bf16",),
+    path: str | os.PathLike[str] | None = None,
+    *,
+    sample: int | None = 1024,
+    seed: int = 0,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    method: str = "projected",
+    rounding: str = "nearest",
+    step: Callable[[], int] | None = None,
+    distributed: bool = True,
+) -> Recording:
+    """Follow the optimizer's steps until the `with` block ends, or `close()` is called.
+
+    formats, method, rounding: what is counted as the run goes.
+    path: a trace to write, or to continue, which `predict` can replay for any format.
+    sample: coordinates followed in each tensor, and more in the largest; None follows all.
+    step: gives the number of the step being taken, where a trainer keeps its own count.
+    distributed: False if this rank's run is its own. By default ranks share one, and rank 0
+        writes. Under FSDP2 all of them must call `record`, `latest`, `close` and `predict`.
+    """
+    options = Options.of(formats, method, rounding, seed=seed)
+    if sample is not None and (not isinstance(sample, int) or sample < 1):
+        raise InputError(f"sample must be a positive whole number, or None for all, not {sample!r}")
+    optimizer, scope = stepping_optimizer(optimizer), Scope.of(include, exclude)
+    if any(shards.split_axes(p) for group in optimizer.param_groups for p in group["params"]):
+        shards.reshard(model)
+    named, left_out = trained_parameters(model, optimizer)
+    shapes = scope.select({name: tuple(p.shape) for name, p in named.items()}, left_out)
+    for name, p in named.items():  # FSDP1 shows empty tensors for those that other ranks hold
+        if left_out.get(name) != "excluded":
+            shards.check_layout(p, name)
+    parameters = [named[name] for name in shapes]
+    header = Header(
+        Sample.draw(shapes, sample, options.seed),
+        "float64" if any(p.dtype == torch.float64 for p in parameters) else "float32",
+        left_out,
+        storage_of(optimizer, parameters),
+    )
+    kind = Recording
+    if any(map(shards.split_axes, parameters)):
+        if not distributed:
+            raise InputError("the model is sharded, so its run is shared: drop distributed=False")
+        from ulpfreeze.live.sharded import ShardedRecording as kind
+    writes = not distributed or shards.is_first_replica(model, parameters)
+    return kind(optimizer, parameters, header, options, path, step, writes)
+
+
+class Recording:
+    """A run being followed. `record` makes one, and `predict` takes it, during the run or after."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        parameters: list[torch.Tensor],
+        header: Header,
+        options: Options,
+        path: str | os.PathLike[str] | None,
+        number: Callable[[], int] | None,
+        writes: bool,
+    ) -> None:
+        self._optimizer, self._parameters, self._header = optimizer, parameters, header
+        self._options, self._number, self._writes = options, number, writes
+        self._path = None if path is None else Path(path).absolute()
+        self._notes: list[str] = []
+        self._trace: Trace | None = None
+        self._earlier: Trace | None = None  # the trace to resume from
+        self._gatherer: Gatherer | None = None
+        self._step: int | None = None
+        self._groups = len(optimizer.param_groups)
+        self._failure: InputError | None = None
+        self._cut_short = False
+        self._start()
+        self._hooks = StepHooks(optimizer, self._before, self._after, self._saving)
+
+    def _start(self) -> None:
+        if self._path and self._writes:
+            self._trace = self._earlier = tracing.open_trace(self._path, self._header)
+        elif self._path:  # replicas have the same weights, so each can count alone
+            self._earlier, self._path = tracing.peek_trace(self._path, self._header), None
+        if self._earlier:
+            self._header = self._earlier.header  # a resumed run follows the same coordinates
+        header, shapes = self._header, self._header.sample.shapes
+        self._trace = self._trace or self._spool(header)
+        self._batcher = Batcher(header.sample, shapes)
+        trajectory = Trajectory(shapes, (), None, header.left_out, self._notes, header.stored)
+        self._replay = counter_for(trajectory, self._options)
+
+    def __enter__(self) -> Recording:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Remove the hooks and finish the trace."""
+        self._hooks.remove()
+        self._collect(wait=True)
+        if self._earlier:
+            self._earlier.file.close()
+        self._gatherer, self._parameters = None, []
+
+    def latest(self) -> dict[str, float] | None:
+        """The last step's model-wide figures, named for a logger; None if there are none."""
+        self._catch_up()
+        return self._replay.latest() if self._replay.started and not self._failure else None
+
+    def __del__(self) -> None:
+        for trace in filter(None, [self._trace, self._earlier]):
+            trace.file.close()
+
+    def _spool(self, header: Header) -> Trace | None:
+        """A temporary trace, so that a run of modest length can be replayed for other formats."""
+        if header.sample.group.width * 4 * 256 > _SPOOL_LIMIT:
+            return None
+        try:
+            file: Any = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            return Trace(file, "the recording", header)
+        except OSError:
+            return None
+
+    def _make_gatherer(self) -> Gatherer:
+        sample = self._header.sample
+        positions = [sample.positions(name) for name in sample.shapes]
+        return Gatherer(self._parameters, positions, self._header)
+
+    def _before(self) -> None:
+        if self._gatherer is None:  # only now have the weights reached their device
+            self._gatherer = self._make_gatherer()
+        first = self._gatherer.before()
+        if self._step is None:
+            self._step = self._resume(first.numpy(force=True))
+
+    def _after(self) -> None:
+        if self._gatherer is not None:
+            self._gatherer.after(self._optimizer, self._number() if self._number else 0)
+            self._collect(wait=False)
+
+    def _saving(self) -> None:
+        self._collect(wait=True)  # so that the trace is never behind a checkpoint
+
+    def _steps_counted(self) -> int | None:
+        return self._number() - 1 if self._number else steps_taken(self._optimizer)
+
+    def _find_step(self, trace: Trace | None, weights: np.ndarray) -> int:
+        counted = self._steps_counted()
+        if trace is None or not trace.entries:
+            return counted or 0
+        found = tracing.find_step(trace, checksum(weights), counted)
+        return self._number() - 1 if self._number else found
+
+    def _resume(self, weights: np.ndarray) -> int:
+        """The steps already taken. Those in the trace are counted again."""
+        step = self._find_step(self._earlier, weights)
+        for frame in self._earlier.frames(below=step + 1) if self._earlier else ():
+            if not self._writes:
+                self._write(frame)
+            self._count(self._batcher.add(frame))
+        return step
+
+    def _catch_up(self, advice: bool = False) -> None:
+        """Count every step taken so far."""
+        self._collect(wait=True)
+        self._count(self._batcher.flush())
+
+    def _collect(self, wait: bool) -> None:
+        for taken in self._gatherer.arrived(wait) if self._gatherer else ():
+            self._step = max(taken.step, (self._step or 0) + 1)
+            frame = replace(taken, step=self._step)
+            self._write(frame)
+            self._count(self._batcher.add(frame))
+
+    def _write(self, frame: Frame) -> None:
+        if (trace := self._trace) is not None and not self._append(trace, frame):
+            trace.file.close()
+            self._trace = None
+
+    def _append(self, trace: Trace, frame: Frame) -> bool:
+        """Whether the trace goes on."""
+        try:
+            trace.append(frame)
+        except OSError as error:
+            if self._path:
+                self._cut_short = True
+                self._warn(
+                    f"{self._path}: {error.strerror}. The trace stops before step {frame.step}; "
+                    "training goes on."
+                )
+            return False
+        return bool(self._path) or trace.end <= _SPOOL_LIMIT
+
+    def _add(self, chunk: Chunk) -> None:
+        self._replay.add(chunk)
+
+    def _count(self, chunk: Chunk | None) -> None:
+        if chunk is not None and self._failure is None:
+            try:
+                self._add(chunk)
+            except InputError as error:  # a diverged run is the user's to stop
+                self._fail(error)
+
+    def _fail(self, error: InputError) -> None:
+        self._failure = error
+        self._warn(f"{error}. Counting stops; training goes on.")
+
+    def _warn(self, message: str) -> None:
+        self._notes.append(message)
+        warnings.warn(f"ulpfreeze: {message}", RuntimeWarning, stacklevel=2)
+
+    def _result(self, options: Options, scope: Scope) -> Prediction:
+        self._catch_up(advice=True)
+        if not self._step or not (self._replay.started or self._failure):
+            raise InputError("the recording holds no steps: call optimizer.step() while it is open")
+        if scope == Scope() and self._replay.covers(options):
+            if self._failure:
+                raise self._failure
+            result = self._replay.result(options)
+        else:
+            result = self._replay_again(options, scope)
+        if len(self._optimizer.param_groups) > self._groups:
+            result.notes.append("Parameter groups added after the recording began are not in it.")
+        return result
+
+    def _replay_again(self, options: Options, scope: Scope) -> Prediction:
+        if self._path is None and self._trace is not None:
+            return replay_trace(self._trace, scope, options)
+        if self._path is None or self._cut_short:
+            raise self._only_counts()
+        try:
+            file = open(self._path, "rb", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise InputError(
+                f"cannot read {self._path}: {error.strerror}; predict where the trace was written"
+            ) from None
+        with file:
+            return replay_trace(Trace(file, str(self._path)), scope, options)
+
+    def _only_counts(self) -> InputError:
+        return InputError(
+            "this recording kept only its counts, for "
+            f"{', '.join(f.name for f in self._options.formats)} ({self._options.method}): "
+            "give record() the formats and method that you need, or path= to keep a trace"
+        )

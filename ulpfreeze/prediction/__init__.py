@@ -1,1 +1,0 @@
-"""From the stream to shares, freeze steps and advice."""

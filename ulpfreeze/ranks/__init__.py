@@ -1,0 +1,1 @@
+"""Several processes: shards, collectives, and work divided by torchrun."""

@@ -1,0 +1,1 @@
+"""The result types, their JSON, and the rule for the freeze step."""

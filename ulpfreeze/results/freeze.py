@@ -1,0 +1,101 @@
+"""From a curve of shares to its freeze step, interval and moving window."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+# How far a real low-precision run's share lies from the replay of its fp32 twin.
+REPLAY_MARGIN = 0.015
+Z90 = 1.645
+
+
+def freeze_step(steps: np.ndarray, share: np.ndarray, threshold: float) -> int | None:
+    """The first step from which the share stays at or above the threshold.
+
+    The caller leaves out wholly idle steps.
+    """
+    if not len(steps) or share[-1] < threshold:
+        return None
+    moving = np.flatnonzero(share < threshold)
+    return int(steps[moving[-1] + 1 if len(moving) else 0])
+
+
+def freeze_interval(
+    steps: np.ndarray, low: np.ndarray, high: np.ndarray, threshold: float
+) -> tuple[int, int] | None:
+    """The freeze steps of the highest and the lowest plausible curve.
+
+    None if even the highest does not freeze. It ends at the last step if the lowest does not.
+    """
+    earliest = freeze_step(steps, high, threshold)
+    if earliest is None:
+        return None
+    latest = freeze_step(steps, low, threshold)
+    return earliest, int(steps[-1]) if latest is None else latest
+
+
+def moving_window(steps: np.ndarray, share: np.ndarray, threshold: float) -> tuple[int, int] | None:
+    """The first and the last step at which the share is below the threshold."""
+    moving = steps[share < threshold]
+    return (int(moving[0]), int(moving[-1])) if len(moving) else None
+
+
+def shortest_mantissa(last_shares: np.ndarray, threshold: float) -> int | None:
+    """From the last step's shares under m1 to m23, the length from which none freezes."""
+    frozen = np.flatnonzero(last_shares >= threshold)
+    shortest = int(frozen[-1]) + 2 if len(frozen) else 1
+    return shortest if shortest <= len(last_shares) else None
+
+
+# The gap between a real share and its replay, as measured on tuning seeds: see docs/evidence.md.
+GAP = 0.65  # its standard deviation, over that of the share's change from step to step
+MEMORY = 0.7  # its correlation from one step to the next
+REACH = 50  # steps on each side of the freeze, in which that change is measured
+_ENOUGH = 20  # steps, to measure it from
+_FORGOTTEN = 64  # steps, after which a gap says nothing of the next
+_GAPS, _CELL = np.linspace(-4.5, 4.5, 61, retstep=True)  # in standard deviations
+
+
+def likely_freeze_step(
+    steps: np.ndarray, share: np.ndarray, threshold: float, interval: tuple[int, int] | None
+) -> int | None:
+    """The median of the real run's freeze step, within `interval`. None if the replay has none.
+
+    The caller leaves out wholly idle steps.
+    """
+    step = freeze_step(steps, share, threshold)
+    if step is None or interval is None:
+        return None
+    at = int(np.searchsorted(steps, step))
+    changes = np.diff(share[max(at - REACH, 0) : at + REACH])
+    if len(changes) < _ENOUGH or not changes.std():
+        return step
+    gap = min(GAP * changes.std(), REPLAY_MARGIN / Z90)
+    last = _last_dip((share - threshold) / gap)
+    return int(np.clip(steps[min(last + 1, len(steps) - 1)], *interval))
+
+
+def _last_dip(clearance: np.ndarray) -> int:
+    """The last place from which staying above 0 to the end is less likely than not, or -1.
+
+    The gap is a stationary AR(1) process, the same backwards. `chances` holds, for each gap at a
+    place, the chance of having it and of never dipping from there on.
+    """
+    chances, later = _carried(_FORGOTTEN)[0], len(clearance)
+    for place in np.flatnonzero(clearance < _GAPS[-1])[::-1].tolist():
+        chances = chances @ _carried(min(later - place, _FORGOTTEN))
+        chances *= np.clip((_GAPS + clearance[place]) / _CELL + 0.5, 0, 1)
+        if chances.sum() < 0.5:
+            return place
+        later = place
+    return -1
+
+
+@functools.cache
+def _carried(steps: int) -> np.ndarray:
+    """From each gap, the chances of each gap `steps` later."""
+    kept = MEMORY**steps
+    weights = np.exp(-((_GAPS - kept * _GAPS[:, None]) ** 2) / (2 * (1 - kept**2)))
+    return weights / weights.sum(axis=1, keepdims=True)

@@ -1,0 +1,202 @@
+"""The result that `predict`, `preflight` and `audit` share. See docs/results.md."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.formats import get_format
+from ulpfreeze.results.serialize import from_plain, to_plain
+from ulpfreeze.support.atomic import write_atomically
+
+SCHEMA = 1
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Shares:
+    """What happens to one tensor, or to the model. Arrays have one value for each shown step.
+
+    Fields that default to None are left out of the JSON where they do not apply.
+    """
+
+    size: int
+    freeze_step: int | None
+    freeze_interval: tuple[int, int] | None
+    moving_window: tuple[int, int] | None
+    delivered_progress: float | None
+    frozen_share: np.ndarray
+    idle_share: np.ndarray | None = None
+    progress: np.ndarray | None = None
+    sampling_error: np.ndarray | None = None
+    unchanged_share: np.ndarray | None = None
+    never_moved_share: np.ndarray | None = None
+    drift: np.ndarray | None = None
+    noise_to_signal: float | None = None
+    forecast_share: np.ndarray | None = None  # one for each of `Prediction.forecast_steps`
+    critical_lr: float | None = None
+    equivalent_lr: float | None = None
+    cause: str | None = None
+    unchanged_since: int | None = None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(size={self.size}, freeze_step={self.freeze_step})"
+
+
+@dataclass(kw_only=True)
+class Fix:
+    """One way to prevent a freeze, with its cost and its predicted effect."""
+
+    kind: str
+    description: str
+    bytes_per_parameter: float
+    delivered_progress: float
+    worst_tensor_progress: float
+    suffices: bool
+    code: str
+    noise_to_signal: float | None = None
+    tensors: list[str] | None = None
+    format: str | None = None
+    min_lr: float | None = None
+    step: int | None = None
+
+
+@dataclass(kw_only=True)
+class Advice:
+    """The fixes, cheapest first, and the `kind` of the one recommended."""
+
+    recommended: str | None
+    fixes: list[Fix]
+
+
+@dataclass(kw_only=True)
+class Stall:
+    """Whether something beside the weights' own update is lost to rounding."""
+
+    stalls: bool
+    share: float
+    description: str
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class FormatResult(Shares):
+    """The model's result in one format, and each tensor's."""
+
+    steps: np.ndarray
+    tensors: dict[str, Shares]
+    likely_freeze_step: int | None = None
+    stalls: dict[str, Stall] | None = None
+    _advise: Callable[[], Advice] | None = None
+
+    @cached_property
+    def advice(self) -> Advice | None:
+        """Worked out on first use, so that a sweep over formats does not pay for it."""
+        return self._advise() if self._advise else None
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Prediction(Mapping[str, FormatResult]):
+    """A result for each format: `prediction["bf16"].freeze_step`."""
+
+    kind: str = "predict"
+    evidence: str
+    method: str
+    rounding: str = "nearest"
+    threshold: float
+    parameters: int
+    formats: dict[str, FormatResult]
+    shortest_mantissa: int | None
+    mantissa_freeze_steps: list[int | None] | None = None  # under m1 to m23
+    sampled: bool = False
+    mantissa_sampled: bool = False
+    lr: np.ndarray | None = None  # at each shown step
+    forecast_steps: np.ndarray | None = None
+    forecast_lr: np.ndarray | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def __getitem__(self, name: Any) -> FormatResult:
+        try:
+            return self.formats[name if name in self.formats else get_format(name).name]
+        except (KeyError, InputError):
+            raise KeyError(f"{name!r} is not among {', '.join(self.formats)}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.formats)
+
+    def __len__(self) -> int:
+        return len(self.formats)
+
+    def __repr__(self) -> str:
+        steps = {name: result.freeze_step for name, result in self.formats.items()}
+        return f"Prediction(evidence={self.evidence!r}, freeze_steps={steps})"
+
+    def __str__(self) -> str:
+        from ulpfreeze.report.terminal import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from ulpfreeze.report.notebook import as_html
+
+        return as_html(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        plain = {"schema": SCHEMA, **to_plain(self)}
+        for name, result in self.formats.items():
+            if result.advice:
+                plain["formats"][name]["advice"] = to_plain(result.advice)
+        return plain
+
+    def to_frame(self, per_step: bool = False) -> Any:
+        """A pandas frame with a row for each format and tensor, or for each step of each."""
+        from ulpfreeze.report.rows import as_frame
+
+        return as_frame(self, per_step)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure of the shares, saved to `path` if one is given."""
+        from ulpfreeze.report.plot import plot
+
+        return plot(self, path)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page."""
+        from ulpfreeze.report.page import as_page
+
+        write_atomically(path, as_page(self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON that `load` reads."""
+        write_atomically(path, json.dumps(self.to_dict()))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Prediction:
+        """Read a result that `save` or `--json` wrote."""
+        try:
+            plain = json.loads(Path(path).read_bytes())
+            if plain["schema"] > SCHEMA:
+                raise InputError(
+                    f"{path} has schema {plain['schema']}: upgrade ulpfreeze to read it"
+                )
+            prediction = from_plain(cls, plain)
+            for name, result in prediction.formats.items():
+                result.advice = from_plain(Advice, plain["formats"][name].get("advice"))
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(
+                f"{path} is not a saved result ({type(error).__name__}: {error}): "
+                "write one with save() or --json"
+            ) from None
+        return prediction

@@ -1,0 +1,1 @@
+"""Learning-rate schedules: the named kinds, schedulers' curves, and lr logs."""

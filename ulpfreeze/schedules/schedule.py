@@ -1,0 +1,219 @@
+"""The learning rate that each step of a run uses."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ulpfreeze.errors import InputError
+
+__all__ = ["Schedule"]
+
+KINDS = ("cosine", "linear", "constant", "wsd", "exponential")
+RateCurve = Callable[[np.ndarray], np.ndarray]
+_MOST_POINTS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A learning-rate schedule: `Schedule(6e-4, 10_000, "cosine", warmup=200, min_lr=6e-5)`.
+
+    Step t (from 1) uses f(t - 1), as under torch's LambdaLR and Hugging Face's Trainer: with a
+    warm-up, step 1 has rate 0 and step `warmup + 1` has `lr`; `min_lr` is reached just after the
+    last step. "wsd" holds `lr`, then falls linearly over `decay_steps` (default: the last 20%).
+    `source` says where the schedule came from, for `describe`.
+    """
+
+    lr: float
+    steps: int
+    kind: str = "cosine"
+    warmup: int = 0
+    min_lr: float = 0.0
+    _: KW_ONLY
+    decay_steps: int | None = None
+    source: str = field(default="", compare=False)
+    # Steps, then rates, as float64. Bytes keep the class immutable, comparable and hashable.
+    _table: bytes = field(default=b"", repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "min_lr"):
+            object.__setattr__(self, name, _rate(name, getattr(self, name)))
+        object.__setattr__(self, "steps", _count("steps", self.steps, least=1))
+        object.__setattr__(self, "warmup", _count("warmup", self.warmup, least=0))
+        if self._table:
+            return
+        object.__setattr__(self, "kind", str(self.kind).lower())
+        if self.kind not in KINDS:
+            raise InputError(f"Unknown schedule kind {self.kind!r}. Use one of {', '.join(KINDS)}.")
+        if self.lr == 0:
+            raise InputError("lr is 0, so nothing would train. Give the run's peak learning rate.")
+        if self.min_lr > self.lr:
+            raise InputError(
+                f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g}). "
+                "Give the final rate itself, not its ratio to the peak."
+            )
+        if self.warmup > self.steps:
+            raise InputError(
+                f"warmup ({self.warmup}) is longer than the run ({self.steps} steps). "
+                "Count both in optimizer steps."
+            )
+        if self.kind == "exponential" and self.min_lr == 0:
+            raise InputError("An exponential schedule never reaches min_lr 0. Give the final rate.")
+        if self.kind == "constant" and self.min_lr not in (0, self.lr):
+            raise InputError("A constant schedule has no min_lr. Drop it, or choose another kind.")
+        if self.decay_steps is not None:
+            if self.kind != "wsd":
+                raise InputError(f"decay_steps applies to wsd only, not to {self.kind}. Drop it.")
+            object.__setattr__(self, "decay_steps", _count("decay_steps", self.decay_steps, 1))
+            if self.decay_steps + self.warmup > self.steps:
+                raise InputError(
+                    f"decay_steps ({self.decay_steps}) and warmup ({self.warmup}) are together "
+                    f"longer than the run ({self.steps} steps). Shorten one."
+                )
+
+    @classmethod
+    def from_points(
+        cls,
+        steps: ArrayLike,
+        rates: ArrayLike,
+        *,
+        total_steps: int | None = None,
+        source: str = "",
+    ) -> Schedule:
+        """The rates that some steps (from 1) used, joined by lines and level past either end.
+
+        The run ends at the last point, unless `total_steps` says otherwise.
+        """
+        try:
+            at, values = np.asarray(steps, np.float64), np.asarray(rates, np.float64)
+        except (TypeError, ValueError):
+            raise InputError("steps and rates must be sequences of numbers.") from None
+        if at.ndim != 1 or at.shape != values.shape or not at.size:
+            raise InputError(
+                f"steps has shape {at.shape} and rates {values.shape}. Give one rate for each step."
+            )
+        if not (np.isfinite(at).all() and (at >= 1).all() and (at == np.floor(at)).all()):
+            raise InputError("steps must be whole numbers from 1. If yours count from 0, add 1.")
+        if not (np.isfinite(values).all() and (values >= 0).all()):
+            raise InputError("rates must be finite and not negative. Remove the other points.")
+        order = np.argsort(at)
+        at, values = at[order], values[order]
+        if (twice := at[1:][at[1:] == at[:-1]]).size:
+            raise InputError(f"steps has {twice[0]:.0f} twice. Give one rate for each step.")
+        return cls(
+            float(values.max()),
+            int(at[-1]) if total_steps is None else total_steps,
+            "points",
+            warmup=int(at[values.argmax()]) - 1 if values.argmax() else 0,
+            min_lr=float(values[-1]),
+            source=source,
+            _table=at.tobytes() + values.tobytes(),
+        )
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], *, column: str | None = None) -> Schedule:
+        """Read a CSV or JSON export of the rates; `column` picks one where there are several."""
+        from ulpfreeze.schedules.lr_log import read_lr_file
+
+        return read_lr_file(path, column)
+
+    def rates(self, steps: ArrayLike) -> np.ndarray:
+        """The rate that each of `steps` uses. Past the run's end, the final rate holds."""
+        at = np.asarray(steps, np.float64)
+        if self._table:
+            return np.asarray(np.interp(at, *self._points()))
+        done = np.maximum(at - 1, 0)
+        start = self.steps - self._decay_length()
+        progress = np.clip((done - start) / max(1, self.steps - start), 0, 1)
+        if self.kind == "constant":
+            after = np.full_like(done, self.lr)
+        elif self.kind == "exponential":
+            after = self.lr * (self.min_lr / self.lr) ** progress
+        else:
+            left = 0.5 * (1 + np.cos(np.pi * progress)) if self.kind == "cosine" else 1 - progress
+            after = self.min_lr + (self.lr - self.min_lr) * left
+        return np.where(done < self.warmup, self.lr * (done / max(1, self.warmup)), after)
+
+    def describe(self) -> str:
+        """What the schedule is and where it came from, in one line."""
+        if self._table:
+            at = self._points()[0]
+            text = f"peak {self.lr:.3g}, last {self.min_lr:.3g}, {self.steps:,} steps"
+            if at.size < self.steps:
+                text += f", interpolated from {at.size:,} of them"
+        else:
+            text = f"{self.kind}, lr {self.lr:.3g}"
+            if self.kind != "constant":
+                text += f" to {self.min_lr:.3g}"
+            text += f", {self.steps:,} steps"
+            if self.warmup:
+                text += f", {self.warmup:,} of warm-up"
+            if self.kind == "wsd":
+                text += f", {self._decay_length():,} of decay"
+        return f"{text} (from {self.source})" if self.source else text
+
+    def _decay_length(self) -> int:
+        if self.kind != "wsd":
+            return self.steps - self.warmup
+        return self.decay_steps or min(max(1, round(self.steps / 5)), self.steps - self.warmup)
+
+    def _points(self) -> np.ndarray:
+        return np.frombuffer(self._table, np.float64).reshape(2, -1)
+
+
+def scaled(schedule: Schedule, factor: float) -> Schedule:
+    """The same shape at `factor` times the rate, as another parameter group follows it."""
+    if factor == 1:
+        return schedule
+    if schedule._table or factor == 0:
+        at = schedule._points()[0] if schedule._table else np.array([schedule.steps])
+        return Schedule.from_points(
+            at, schedule.rates(at) * factor, total_steps=schedule.steps, source=schedule.source
+        )
+    return replace(schedule, lr=schedule.lr * factor, min_lr=schedule.min_lr * factor)
+
+
+def _rate(name: str, value: object) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        rate = float(value)
+        if math.isfinite(rate) and rate >= 0:
+            return rate
+    raise InputError(f"{name} is {value!r}. Give a finite rate that is not negative, such as 3e-4.")
+
+
+def _count(name: str, value: object, least: int) -> int:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        count = float(value)
+        if count.is_integer() and count >= least:
+            return int(count)
+    raise InputError(f"{name} is {value!r}. Give a whole number of steps, at least {least}.")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A schedule that the files suggest. It is believed once the saved rates bear it out."""
+
+    rates: RateCurve  # of steps from 1; valid one step past the end too
+    peak: float
+    steps: int | None  # the run's length, if the schedule has an end
+    source: str
+    declared: bool = False  # the layout fixes its meaning, so it holds where no rate is saved
+    named: Schedule | None = None  # the same, where it is one of the named kinds
+
+    @classmethod
+    def of(cls, schedule: Schedule, *, declared: bool = False) -> Candidate:
+        return cls(schedule.rates, schedule.lr, schedule.steps, schedule.source, declared, schedule)
+
+    def schedule(self, last: int) -> Schedule:
+        """Up to its own end, or to step `last` if that is later."""
+        steps = max(self.steps or 1, last)
+        if self.named is not None and steps == self.steps:
+            return self.named
+        at = np.linspace(1, steps, min(steps, _MOST_POINTS)).round()
+        return Schedule.from_points(at, self.rates(at).clip(0), source=self.source)

@@ -1,0 +1,138 @@
+"""The limits and checks that every container shares."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from pickle import UnpicklingError
+from tokenize import TokenError
+from typing import Any, BinaryIO
+
+from ulpfreeze.errors import InputError
+
+MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
+MAX_DEPTH = 100
+
+# What parsing damaged bytes, or walking a structure of the wrong form, can raise.
+DAMAGE = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    UnpicklingError,
+    ValueError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+class NotACheckpoint(InputError):
+    """The file holds no weights. In a run's folder it may be just a stray."""
+
+
+@contextmanager
+def as_input_error(path: Path) -> Iterator[None]:
+    """Turn a failure to parse `path` into a message that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path, or copy it again.") from None
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be read ({error.strerror or error}). Check it and its permissions."
+        ) from None
+    except DAMAGE as error:
+        cause = str(error)[:120] or "it ends early"
+        raise InputError(
+            f"{path} is truncated or damaged ({cause}). Copy or save it again."
+        ) from error
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    with as_input_error(path):
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
+            raise InputError(f"{path} is not a regular file. Save it to disk and give that path.")
+        with open(path, "rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise InputError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+            file.seek(0)
+            yield file
+
+
+def check_header(path: Path, size: int) -> None:
+    if size > MAX_HEADER:
+        raise InputError(
+            f"{path} has a header of {size:,} bytes, over the limit of {MAX_HEADER:,}. "
+            "It is damaged or holds more than tensors: save the state dict alone."
+        )
+
+
+def too_deep(path: Path) -> InputError:
+    return InputError(
+        f"{path} nests its contents past the limit of {MAX_DEPTH} levels. "
+        "Save the state dict alone."
+    )
+
+
+def check_depth(path: Path, root: Any) -> None:
+    level, seen = [root], set()
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, dict | list | tuple) and id(item) not in seen:
+                seen.add(id(item))
+                below.extend(item.values() if isinstance(item, dict) else item)
+        if not below:
+            return
+        level = below
+    raise too_deep(path)
+
+
+def parse_json(path: Path, text: bytes | str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep(path) from None
+    check_depth(path, value)
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path) as file:
+        check_header(path, os.fstat(file.fileno()).st_size)
+        value = parse_json(path, file.read())
+        if not isinstance(value, dict):
+            raise ValueError("it is not a JSON object")
+        return value
+
+
+def inside(index: Path, name: str) -> Path:
+    """The file that an index names, which must lie in the index's own folder."""
+    relative = PurePosixPath(name.replace("\\", "/"))
+    path = index.parent / relative
+    escapes = relative.is_absolute() or ".." in relative.parts or ":" in name
+    if not escapes:
+        home, real = index.parent.resolve(), path.resolve()
+        # The Hugging Face cache links every file of a snapshot, the index too, into one folder.
+        escapes = not real.is_relative_to(home) and real.parent != index.resolve().parent
+    if escapes:
+        raise InputError(
+            f"{index} points outside its folder, to {name!r}. Put the shards beside the index."
+        )
+    return path
