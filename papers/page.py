@@ -13,7 +13,7 @@ import matplotlib.style
 from papers import studies
 from papers.claims import PAPERS, Claim
 from papers.section import Finding, Picture, table
-from papers.stored import LazyTensor, Unfinished
+from papers.stored import Stored, Unfinished
 from ulpfreeze.errors import InputError
 
 SCALES = ("cpu", "full")
@@ -41,7 +41,7 @@ def files(results: Path) -> dict[str, str | bytes]:
     body, at_full = [], []
     with matplotlib.style.context("default"):  # not the user's matplotlibrc
         for name, module in studies.modules().items():
-            found = [s for scale in SCALES if (s := LazyTensor(results / scale / name)).records]
+            found = [s for scale in SCALES if (s := Stored(results / scale / name)).records]
             if not found:
                 body += [f"## {module.TITLE}", "Not run."]
             for stored in found:
@@ -89,7 +89,7 @@ def _block(block: str | Picture, scale: str, made: dict[str, str | bytes]) -> st
     return f"![{block.caption}]({path})"
 
 
-def _provenance(stored: LazyTensor) -> str:
+def _provenance(stored: Stored) -> str:
     runs = [record for record in stored.records.values() if "hardware" in record]
     machines = {
         f"{r['hardware']['cpu' if r['hardware']['device'] == 'cpu' else 'device']}, "

@@ -20,7 +20,7 @@ class Unfinished(InputError):
 
 
 @dataclass(frozen=True)
-class LazyTensor:
+class Stored:
     """One study's runs by name. A record holds `config`, `data`, `hardware` and `result`."""
 
     folder: Path
@@ -49,9 +49,9 @@ class LazyTensor:
     def names(self, pattern: str) -> list[str]:
         return [name for name in self.records if fnmatchcase(name, pattern)]
 
-    def beside(self, study: str) -> LazyTensor:
+    def beside(self, study: str) -> Stored:
         """Another study at the same scale."""
-        return LazyTensor(self.folder.with_name(study))
+        return Stored(self.folder.with_name(study))
 
 
 def _load(path: Path) -> Record:

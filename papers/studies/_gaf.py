@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from papers.section import Finding, count, spread, table
-from papers.stored import LazyTensor, Record
+from papers.stored import Record, Stored
 
 MEMORIZED, NOT_MEMORIZED = 95, 30  # training accuracy on random labels, in percent
 
@@ -17,7 +17,7 @@ MEMORIZED, NOT_MEMORIZED = 95, 30  # training accuracy on random labels, in perc
 class Cell:
     """One setting over its seeds. Accuracies are in percent."""
 
-    stored: LazyTensor
+    stored: Stored
     group: str  # all but the filter
     filter: str = "averaging"
 
@@ -78,7 +78,7 @@ class Cell:
         return np.array([np.interp(updates, steps, row, left=np.nan) for updates, row in pairs])
 
 
-def cells(stored: LazyTensor, group: str) -> list[Cell]:
+def cells(stored: Stored, group: str) -> list[Cell]:
     """Averaging, then each tau that was run."""
     names = stored.names(f"{group}-tau=*-seed=0")
     found = (

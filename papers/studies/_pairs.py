@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from papers.section import Finding, count, spread, table
-from papers.stored import LazyTensor, Record
+from papers.stored import Record, Stored
 from ulpfreeze.formats import get_format
 
 _MEASURED = re.compile(r"measured-((?:.*-)?seed=\d+)-([^-]+)(?:-(.+))?")
@@ -80,7 +80,7 @@ def rmse(one: Record, other: Record) -> float:
 
 
 def trained(
-    stored: LazyTensor, prefix: str = "", variant: str | None = None, method: str = "projected"
+    stored: Stored, prefix: str = "", variant: str | None = None, method: str = "projected"
 ) -> list[Pair]:
     """The runs of the training loop whose names start with `prefix`, by format and then seed."""
     found = []
@@ -99,7 +99,7 @@ def trained(
     return [pair for _, pair in sorted(found, key=lambda item: item[0])]
 
 
-def gridded(stored: LazyTensor, predicted: str, measured: str) -> list[Pair]:
+def gridded(stored: Stored, predicted: str, measured: str) -> list[Pair]:
     """The runs of one batched grid, by format and then seed."""
     steps = stored.record(measured)["config"]["steps"]
     return [
@@ -170,7 +170,7 @@ def loss_cost(pair: Pair) -> float | None:
     return pair.val_losses[1] - pair.val_losses[0]
 
 
-def described(stored: LazyTensor, name: str) -> str:
+def described(stored: Stored, name: str) -> str:
     """The size of a reference run."""
     record = stored.record(name)
     recipe = record["config"]["recipe"]

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from papers.section import Finding, Picture, Section, count, panels, spread, table
-from papers.stored import LazyTensor, Record
+from papers.stored import Record, Stored
 
 ORDER = 10
 TITLE = "CD-RGE against BPTT"
@@ -31,7 +31,7 @@ MATCH = 1.25  # times BPTT's steps
 
 @dataclass(frozen=True)
 class Task:
-    stored: LazyTensor
+    stored: Stored
     name: str
 
     @cached_property
@@ -73,7 +73,7 @@ class Task:
         return self.steps(method) * [run["result"]["step_seconds"] for run in self.runs[method]]
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     tasks = [Task(stored, name) for name in TASKS]
     first = stored.record("overfit-adam-seed=0")
     clock = "CPU seconds" if first["hardware"]["device"] == "cpu" else "Seconds"
@@ -166,7 +166,7 @@ def _bytes(task: Task) -> list[int]:
     ]
 
 
-def _memory(stored: LazyTensor, tasks: list[Task]) -> list[Finding]:
+def _memory(stored: Stored, tasks: list[Task]) -> list[Finding]:
     test = "under a tenth of the memory of BPTT with SGD"
     ratios = [alone / sgd for _, sgd, alone, _ in map(_bytes, tasks)]
     measured = f"{spread(ratios, '.2g')} times BPTT's, one probe at a time"

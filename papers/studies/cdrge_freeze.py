@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from papers.section import Picture, Section, panels, table
-from papers.stored import LazyTensor, Record
+from papers.stored import Record, Stored
 
 ORDER = 10.1
 TITLE = "CD-RGE's two freezes"
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     runs: dict[tuple[float, int], tuple[Record, Record]] = {}
     for name in stored.names("*-bf16"):
         config = stored.record(name)["config"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from papers.section import Picture, Section, panels
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from papers.studies import _pairs
 
 ORDER = 3
@@ -11,7 +11,7 @@ TITLE = "A CNN on MNIST"
 OPTIMIZERS = {"sgd": "SGD with momentum", "adamw": "AdamW"}
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     size = _pairs.described(stored, "predicted-sgd-seed=0")
     data = stored.record("predicted-sgd-seed=0")["data"]
     figure, axes = panels(2, sharey=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from papers.section import Picture, Section, panels
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from papers.studies import _pairs
 
 ORDER = 5
 TITLE = "An RMSNorm and SwiGLU decoder"
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     size, pairs = _pairs.described(stored, "predicted-seed=0"), _pairs.trained(stored)
     figure, (axes,) = panels()
     _pairs.draw_shares(axes, pairs)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from matplotlib.figure import Figure
 
 from papers.section import Finding, Picture, Section, panels
-from papers.stored import LazyTensor, Record
+from papers.stored import Record, Stored
 
 ORDER = 7
 TITLE = "Levels of evidence"
 LEVELS = ("every-step", "optimizer-state", "schedule", "weights-only")
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     summary = stored["summary"]
     models = list(summary[LEVELS[0]]["runs"])
     blocks: list[str | Picture] = [

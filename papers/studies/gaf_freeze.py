@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from papers.section import Picture, Section, count, panels, spread, table
-from papers.stored import LazyTensor, Record
+from papers.stored import Record, Stored
 from papers.studies._pairs import WINDOW, moving_mean, rms
 from ulpfreeze.results.freeze import freeze_step
 
@@ -60,7 +60,7 @@ class Shares:
 Twins = tuple[Shares, Shares]  # the fp32 run's prediction, and the bf16 run
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     runs: dict[str, list[Twins]] = {}  # by filter, in order of seed
     for name in sorted(stored.names("*-bf16"), key=lambda n: stored.record(n)["config"]["seed"]):
         twins = Shares.of(stored[name.replace("bf16", "fp32")]), Shares.of(stored[name])
@@ -117,7 +117,7 @@ def section(stored: LazyTensor) -> Section:
     return Section(blocks)
 
 
-def _averaging(stored: LazyTensor, seed: int) -> Twins:
+def _averaging(stored: Stored, seed: int) -> Twins:
     twin, real = stored[f"predicted-seed={seed}"], stored[f"measured-seed={seed}-bf16"]
 
     def shares(run: Record, curve: Record) -> Shares:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from papers.section import Finding, Picture, Section, panels, spread
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from papers.studies import _gaf
 from papers.studies._gaf import Cell, percent
 
@@ -17,7 +17,7 @@ BASE = "base-noise=0.4"
 VARIANTS = {"sign": "sign agreement", "l2": "L2 distance", "blocks": "4 blocks"}
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     by_noise = {noise: _gaf.cells(stored, f"base-noise={noise}") for noise in NOISES}
     cosine, adamw = Cell(stored, BASE, "tau=0.92"), _gaf.cells(stored, "adamw-noise=0.4")
     variants = {name: Cell(stored, BASE, key) for key, name in VARIANTS.items()}
@@ -77,7 +77,7 @@ def section(stored: LazyTensor) -> Section:
     return Section(blocks, findings)
 
 
-def _tau_findings(stored: LazyTensor, by_noise: dict[float, list[Cell]]) -> list[Finding]:
+def _tau_findings(stored: Stored, by_noise: dict[float, list[Cell]]) -> list[Finding]:
     seeds = min(len(cell.runs) for cells in by_noise.values() for cell in cells)
     best = {
         noise: max(cells[1:], key=lambda cell: np.median(cell.final()[:seeds])).tau

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from papers.section import Finding, Picture, Section, panels
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from papers.studies import _gaf
 from papers.studies._gaf import Cell, percent
 
@@ -16,7 +16,7 @@ SAMPLERS = {"matched classes": "", "plain shuffle": "shuffled-"}
 PUBLISHED_GAIN = 18.2
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     noisy, random = (
         [
             (name, cell)
@@ -69,7 +69,7 @@ def section(stored: LazyTensor) -> Section:
     return Section(blocks, findings)
 
 
-def _figure(stored: LazyTensor) -> Figure:
+def _figure(stored: Stored) -> Figure:
     figure, axes = panels(2)
     views = (
         ("noise=0.4", "val", "40% of labels redrawn", "validation accuracy (%)"),

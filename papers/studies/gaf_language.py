@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from papers.section import Finding, Picture, Section, count, panels, spread, table
-from papers.stored import LazyTensor
+from papers.stored import Stored
 
 ORDER = 8.2
 TITLE = "GAF in a language model"
@@ -13,7 +13,7 @@ PAIRINGS = {"same": "the same task", "mixed": "different tasks"}
 NEAR_TWO = 1.9
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     seeds = range(max(1, len(stored.names("mixed-tau=0.97-*"))))  # each seed's last run
     runs = {
         (pairing, tau): [stored[f"{pairing}-tau={tau}-seed={seed}"] for seed in seeds]

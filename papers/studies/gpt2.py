@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from papers.section import Finding, Picture, Section, panels, table
-from papers.stored import LazyTensor, Record
+from papers.stored import Record, Stored
 from papers.studies._pairs import curve, described, rmse
 
 ORDER = 6
@@ -58,7 +58,7 @@ class Case:
         return predicted[-1], real[-1]
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     blocks: list[str | Picture] = [
         "GPT-2 from its initialization, with one seed. Its matrices are on the grid, with no "
         "master copy; the arithmetic, the moments and the norms are fp32. One fp32 run predicts "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from papers.section import Picture, Section, panels
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from papers.studies import _crossing, _pairs
 from papers.studies.small_gpt import headline_findings
 
@@ -11,7 +11,7 @@ ORDER = 4.5
 TITLE = "The small GPT at the paper's size"
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     size, pairs = _pairs.described(stored, "predicted-seed=0"), _pairs.trained(stored)
     figure, axes = panels(2)
     _pairs.draw_shares(axes[0], pairs)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from papers.section import Picture, Section, count, panels, spread, table
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from papers.studies import _pairs
 
 ORDER = 1
 TITLE = "Frozen-feature regression"
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     config = stored.record("measured-whitened")["config"]
     white = _pairs.gridded(stored, "predicted-whitened", "measured-whitened")
     closed = _pairs.gridded(stored, "closed-form-whitened", "measured-whitened")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from papers.section import Finding, Section
-from papers.stored import LazyTensor
+from papers.stored import Stored
 
 ORDER = 20
 TITLE = "The second moment"
 PUBLISHED = {"nearest": 0.946, "stochastic": 0.825}
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     config, nearest = stored.record("nearest")["config"], stored["nearest"]
     first = {rounding: stored[rounding]["at_first"] for rounding in PUBLISHED}
     text = (

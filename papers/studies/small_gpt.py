@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from papers.section import Finding, Picture, Section, count, panels, spread
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from papers.studies import _crossing, _pairs
 from papers.studies._pairs import Pair
 
@@ -19,7 +19,7 @@ MORE_SEEDS = (
 REMEDIES = {"stochastic": "stochastic rounding", "kahan": "Kahan summation"}
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     size, pairs = _pairs.described(stored, "predicted-seed=0"), _pairs.trained(stored)
     groups = _pairs.by_format(pairs)
     bf16, others = groups.pop("bf16"), [pair for pair in pairs if pair.format != "bf16"]
@@ -81,7 +81,7 @@ def _mark_bf16(axes: Axes, pair: Pair) -> None:
         axes.plot(real, 0.5, "ko", mfc="none", ms=10)
 
 
-def _remedies(stored: LazyTensor, bf16: list[Pair], size: str) -> list[Finding]:
+def _remedies(stored: Stored, bf16: list[Pair], size: str) -> list[Finding]:
     findings = []
     for variant, name in REMEDIES.items():
         costs = np.array(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from papers.section import Picture, Section, count, panels, spread, table
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from papers.studies import _pairs
 
 ORDER = 2
 TITLE = "Small tanh networks"
 
 
-def section(stored: LazyTensor) -> Section:
+def section(stored: Stored) -> Section:
     config, pairs = (
         stored.record("measured")["config"],
         _pairs.gridded(stored, "predicted", "measured"),

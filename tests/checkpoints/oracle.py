@@ -15,12 +15,12 @@ def frozen(before, after):
 
 
 def weights_before(checkpoint, name):
-    last, after = checkpoint.last_step[name], checkpoint.weights[name].read().astype(np.float64)
-    update = last.first.read().astype(np.float64)
-    if last.kind == "adam":
-        second = last.second.read().astype(np.float64) / (1 - last.betas[1] ** last.count)
-        update = update / (1 - last.betas[0] ** last.count) / (np.sqrt(second) + last.eps)
-    return (after + last.lr * update) / (1 - last.lr * last.decay)
+    last, after = checkpoint.last_updates[name], checkpoint.weights[name].read().astype(np.float64)
+    update = last.exp_avg.read().astype(np.float64)
+    if last.exp_avg_sq is not None:
+        second = last.exp_avg_sq.read().astype(np.float64) / (1 - last.betas[1] ** last.step)
+        update = update / (1 - last.betas[0] ** last.step) / (np.sqrt(second) + last.eps)
+    return (after + last.lr * update) / (1 - last.lr * last.weight_decay)
 
 
 def rebuilt_count(checkpoint, name):
@@ -33,8 +33,8 @@ def assert_rebuilt(run, live, *, every=True):
     for checkpoint in run.checkpoints:
         truth = live[checkpoint.step]
         if every:
-            assert set(checkpoint.last_step) == set(checkpoint.weights) == set(truth), run.notes
-        for name in checkpoint.last_step:
+            assert set(checkpoint.last_updates) == set(checkpoint.weights) == set(truth), run.notes
+        for name in checkpoint.last_updates:
             before, after = truth[name]
             np.testing.assert_array_equal(checkpoint.weights[name].read(), after)
             error = np.abs(weights_before(checkpoint, name) - before)

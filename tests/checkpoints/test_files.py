@@ -204,7 +204,7 @@ def test_reading_does_not_import_torch(tmp_path):
     dict_run(tmp_path, steps=10)
     code = (
         "import sys; from ulpfreeze.checkpoints.run import open_run;"
-        "(c,) = open_run(sys.argv[1:]).checkpoints; c.last_step['wte.weight'].first.read();"
+        "(c,) = open_run(sys.argv[1:]).checkpoints; c.last_updates['wte.weight'].exp_avg.read();"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)

@@ -24,7 +24,7 @@ def by_hand(optimizer):
 
 
 def rebuilt_steps(run):
-    return [checkpoint.step for checkpoint in run.checkpoints if checkpoint.last_step]
+    return [checkpoint.step for checkpoint in run.checkpoints if checkpoint.last_updates]
 
 
 def rewrite(folder, change):
@@ -261,7 +261,7 @@ def test_a_tensor_that_misses_steps(tmp_path):
     live = dict_run(tmp_path, model=Squares(sometimes=True))
     run = open_run([tmp_path])
     assert_rebuilt(run, live, every=False)
-    assert set(run.checkpoints[1].last_step) == {"k.weight", "v.weight", "o.weight"}
+    assert set(run.checkpoints[1].last_updates) == {"k.weight", "v.weight", "o.weight"}
 
 
 @pytest.mark.parametrize("handed_over", [False, True])
@@ -296,7 +296,7 @@ def test_two_swapped_tensors_do_not_cost_the_rest(tmp_path):
     live = dict_run(tmp_path, make, model=TinyLM(48, 20), steps=12, every=4)
     run = open_run([tmp_path])
     assert_rebuilt(run, live, every=False)
-    assert set(live[4]) - set(run.checkpoints[0].last_step) == {
+    assert set(live[4]) - set(run.checkpoints[0].last_updates) == {
         "blocks.0.1.weight",
         "blocks.1.1.weight",
     }

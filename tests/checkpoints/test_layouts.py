@@ -39,12 +39,12 @@ def test_nanogpt(tmp_path, old_warmup):
 def test_a_rate_set_by_the_loop_is_not_taken_for_a_constant(tmp_path):
     nanogpt_run(tmp_path, steps=20)
     torch.save(torch.load(tmp_path / "ckpt_10.pt") | {"config": {}}, tmp_path / "ckpt_10.pt")
-    assert not open_run([tmp_path / "ckpt_10.pt"]).checkpoints[0].last_step
+    assert not open_run([tmp_path / "ckpt_10.pt"]).checkpoints[0].last_updates
 
 
 def test_nanogpt_at_the_end_of_a_warm_up_of_unknown_form(tmp_path):
     nanogpt_run(tmp_path, warmup=10)
-    assert [c.step for c in open_run([tmp_path]).checkpoints if c.last_step] == [20, 30, 40]
+    assert [c.step for c in open_run([tmp_path]).checkpoints if c.last_updates] == [20, 30, 40]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_lightning(tmp_path, scheduler, interval):
     assert_predicted(tmp_path, live)
     assert "last.ckpt" in " ".join(run.notes)
     for checkpoint in run.checkpoints:
-        used = checkpoint.last_step["net.wte.weight"].lr
+        used = checkpoint.last_updates["net.wte.weight"].lr
         assert run.schedule.rates(checkpoint.step) == pytest.approx(used)
         assert_rebuilt(open_run([checkpoint.path]), live)
 

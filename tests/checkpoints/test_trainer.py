@@ -10,7 +10,7 @@ from tests.checkpoints.makers import hf_model, trainer_run
 from tests.checkpoints.oracle import assert_predicted, assert_rebuilt
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.schedules.hf_schedulers import trainer_plan
+from ulpfreeze.schedules.hf_schedulers import trainer_candidate
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.precision import model_format
 
@@ -41,7 +41,7 @@ def test_gpt2_needs_no_flags(gpt2):
     assert_rebuilt(run, live)
     assert_predicted(folder, live)
     assert run.schedule == Schedule(1e-3, 12, "cosine", warmup=5)
-    assert (run.optimizer, run.betas) == ("adam", (0.9, 0.999))
+    assert (run.rule.name, run.betas) == ("Adam", (0.9, 0.999))
     assert run.weight_decay["transformer.wte.weight"] == 0.1
     assert "transformer.ln_f.weight" not in run.weight_decay
 
@@ -83,7 +83,7 @@ def test_experts_that_are_split_on_saving_stay_in_scope_unmatched(tmp_path):
     assert_rebuilt(run, live, every=False)
     (checkpoint,) = run.checkpoints
     experts = {name for name in checkpoint.weights if ".experts." in name}
-    assert experts and set(checkpoint.weights) - set(checkpoint.last_step) == experts
+    assert experts and set(checkpoint.weights) - set(checkpoint.last_updates) == experts
     assert "experts" in " ".join(run.notes)
 
 
@@ -103,7 +103,7 @@ def test_peft_adapters(tmp_path):
     assert_rebuilt(open_run([tmp_path / "run"]), live)
     shutil.rmtree(tmp_path / "base")
     run = open_run([tmp_path / "run" / "checkpoint-8"])
-    assert not any("lora" in name for name in run.checkpoints[0].last_step)
+    assert not any("lora" in name for name in run.checkpoints[0].last_updates)
     assert "base model's config.json" in " ".join(run.notes)
 
 
@@ -116,13 +116,16 @@ def test_frozen_layers_are_found_by_standing_still(tmp_path):
     assert run.checkpoints[0].left_out["transformer.h.1.mlp.c_fc.weight"] == "not trained"
     # One checkpoint cannot say which of the like layers is the frozen one.
     alone = open_run([tmp_path / "checkpoint-8"])
-    assert not any(".h." in name for name in alone.checkpoints[0].last_step)
+    assert not any(".h." in name for name in alone.checkpoints[0].last_updates)
 
 
 def test_without_transformers_nothing_is_guessed(gpt2, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     run = open_run([gpt2[0] / "checkpoint-8"])
-    assert set(run.checkpoints[0].last_step) == {"transformer.wte.weight", "transformer.wpe.weight"}
+    assert set(run.checkpoints[0].last_updates) == {
+        "transformer.wte.weight",
+        "transformer.wpe.weight",
+    }
     assert "Installing transformers" in " ".join(run.notes)
     assert_rebuilt(open_run([gpt2[0]]), gpt2[1], every=False)
 
@@ -140,8 +143,8 @@ def test_remote_code_is_not_run(gpt2):
 def test_weights_only_saves_keep_their_schedule(gpt2):
     remove(gpt2[0], "optimizer.pt")
     run = open_run([gpt2[0]])
-    assert not any(checkpoint.last_step for checkpoint in run.checkpoints)
-    assert (run.schedule, run.optimizer) == (Schedule(1e-3, 12, warmup=5), "adam")
+    assert not any(checkpoint.last_updates for checkpoint in run.checkpoints)
+    assert (run.schedule, run.rule.name) == (Schedule(1e-3, 12, warmup=5), "Adam")
 
 
 def test_the_schedule_is_recovered_without_the_arguments(gpt2):
@@ -156,7 +159,7 @@ def test_the_log_serves_for_an_unknown_schedule(tmp_path):
     remove(tmp_path, "training_args.bin")
     run = open_run([tmp_path])
     assert_rebuilt(run, live, every=False)
-    assert [c.step for c in run.checkpoints if c.last_step] == [12]  # the one that was logged
+    assert [c.step for c in run.checkpoints if c.last_updates] == [12]  # the one that was logged
     assert "steps only" in " ".join(run.notes)
 
 
@@ -203,5 +206,5 @@ def test_schedules_equal_transformers(kind, options):
     scheduler = transformers.get_scheduler(kind, optimizer, 7, 40, dict(options))
     expected = [1e-3 * scheduler.lr_lambdas[0](done) for done in range(41)]
     args = {"learning_rate": 1e-3, "lr_scheduler_type": kind, "warmup_steps": 0.16}
-    plan = trainer_plan(args | {"lr_scheduler_kwargs": options}, 40)
+    plan = trainer_candidate(args | {"lr_scheduler_kwargs": options}, 40)
     np.testing.assert_allclose(plan.rates(np.arange(1, 42)), expected, atol=1e-15)

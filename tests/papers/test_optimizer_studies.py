@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from papers import studies as sections
 from papers.__main__ import HERE
-from papers.stored import LazyTensor
+from papers.stored import Stored
 from validation import data, loop, resnet, studies
 from validation.context import Context
 from validation.recipes import SMALL_GPT, Recipe
@@ -62,12 +62,12 @@ def test_the_full_scale_runs_when_shrunk(name, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(Shrunk, "cifar100", lambda self: replace(loaded(self), classes=4))
     out = tmp_path / "full" / name
     studies.load(name).run(Shrunk(name, "full", "cpu", folder, out))
-    runs = [record for record in LazyTensor(out).records.values() if record.get("data")]
+    runs = [record for record in Stored(out).records.values() if record.get("data")]
     assert runs
     if name in ("gaf_grid", "gaf_label_noise", "gaf_equivalence", "gaf_overhead"):
         assert {record["data"]["name"] for record in runs} == {"CIFAR-100, fine labels"}
     if name in sections.modules():
-        assert sections.modules()[name].section(LazyTensor(out)).blocks
+        assert sections.modules()[name].section(Stored(out)).blocks
 
 
 def test_the_resnet_has_the_size_of_torchvisions():
@@ -165,7 +165,7 @@ def test_peak_bytes_counts_what_is_held_at_once():
 
 @pytest.mark.parametrize("study", ["gaf_freeze", "cdrge_freeze"])
 def test_each_twin_was_stored_before_its_bf16_run(study):
-    stored = LazyTensor(RESULTS / study)
+    stored = Stored(RESULTS / study)
     assert stored.names("*-bf16")
     for name in stored.names("*-bf16"):
         twin = stored.record(name.replace("bf16", "fp32"))
@@ -174,7 +174,7 @@ def test_each_twin_was_stored_before_its_bf16_run(study):
 
 def test_the_verdict_on_cdrge_follows_the_results(tmp_path):
     def verdicts():
-        found = sections.modules()["cdrge_bptt"].section(LazyTensor(folder)).findings
+        found = sections.modules()["cdrge_bptt"].section(Stored(folder)).findings
         return [f.verdict for f in found if f.claim == "cdrge-overfit"]
 
     folder = shutil.copytree(RESULTS / "cdrge_bptt", tmp_path / "cpu/cdrge_bptt")

@@ -17,6 +17,7 @@ from tests.helpers import shares
 from tests.ranks.common import assert_same, backward, mesh, network, spread, train, whole
 from ulpfreeze import InputError, predict, record
 from ulpfreeze.optim import LowPrecision
+from ulpfreeze.ranks.collectives import HostGroup
 
 
 class Mirror(torch.optim.SGD):
@@ -52,8 +53,8 @@ def both(how, width=77, dtype=torch.float32, steps=4, paths=(None, None), **opti
 
 
 def spy():
-    """Every exchange of a recording begins with this call."""
-    return mock.patch("ulpfreeze.ranks.collectives.Hosts.add_up")
+    """Every exchange of a recording asks for the group."""
+    return mock.patch.object(HostGroup, "group", new_callable=mock.PropertyMock)
 
 
 def same_counts(folder, how, **options):

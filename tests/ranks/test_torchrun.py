@@ -6,7 +6,10 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -19,13 +22,13 @@ from typer.core import TyperCommand, TyperGroup
 from tests.forecast.helpers import noise_run
 from tests.helpers import decaying_walk
 from ulpfreeze import Schedule, predict
+from ulpfreeze.checkpoints import trajectories
 from ulpfreeze.cli import run_as_rank
-from ulpfreeze.forecast.samples import Sampler
-from ulpfreeze.ranks import job as jobs
-from ulpfreeze.ranks.wire import pack, unpack
-from ulpfreeze.stream import in_memory
+from ulpfreeze.forecast.samples import CheckpointSampler
+from ulpfreeze.ranks.job import Job
 
 STEPS = 3
+thread = threading.local()
 
 
 def write_run(folder):
@@ -57,18 +60,26 @@ def parse_in_turn(monkeypatch):
         monkeypatch.setattr(kind, "make_context", parse)
 
 
+def gloo_group(store, rank, size, timeout=60):
+    """What `init_process_group` makes, for a thread."""
+    group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=60))
+    backend._set_default_timeout(timedelta(seconds=timeout))
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, backend)
+    return group
+
+
 def launch(*each_ranks_arguments):
     """The exit code and the message, which all the ranks must share."""
     store, size = dist.HashStore(), len(each_ranks_arguments)
+
+    def as_rank(rank, arguments):
+        thread.rank = rank
+        return run_as_rank(Job(gloo_group(store, rank, size), rank), [*map(str, arguments)])
+
     with ThreadPoolExecutor(size) as pool:
-        calls = [
-            pool.submit(run_as_rank, jobs.Job(store, rank, size, rank), [*map(str, arguments)])
-            for rank, arguments in enumerate(each_ranks_arguments)
-        ]
-        try:
-            (outcome,) = {call.result(timeout=120) for call in calls}
-        finally:
-            store.set("end", "1 the test has ended")
+        (outcome,) = set(pool.map(as_rank, range(size), each_ranks_arguments))
     return outcome
 
 
@@ -81,8 +92,7 @@ def launch(*each_ranks_arguments):
         {"format": "bf16", "rounding": "stochastic", "seed": 5},
     ],
 )
-def test_one_result_equal_to_one_process(run, size, options, capsys, monkeypatch):
-    monkeypatch.setattr(jobs, "_PIECE", 1000)
+def test_one_result_equal_to_one_process(run, size, options, capsys):
     flags = [f"--{name}={value}" for name, value in options.items()]
     assert launch(*[["predict", run, "--json", *flags]] * size) == (0, "")
     keywords = {"formats" if name == "format" else name: v for name, v in options.items()}
@@ -104,13 +114,13 @@ def sparse(tmp_path_factory):
 def test_sparse_checkpoints_too(sparse, part, rounding, capsys):
     flags = ["--json", "--lr=1e-3", "--steps=30", "--min-lr=1e-5", f"--rounding={rounding}"]
     arguments = ["predict", sparse / part, *flags]
-    real, readers = Sampler.read, set()
+    real, readers = CheckpointSampler.read, set()
 
     def watched(sampler, tensor):
-        readers.add((tensor.shape, jobs.current.get().rank))
+        readers.add((tensor.shape, thread.rank))
         return real(sampler, tensor)
 
-    with mock.patch.object(Sampler, "read", watched):
+    with mock.patch.object(CheckpointSampler, "read", watched):
         assert launch(*[arguments] * 4) == (0, "")
     assert len(readers) == len(dict(readers)) == len({rank for _, rank in readers}) == 3
     schedule = Schedule(1e-3, 30, "cosine", min_lr=1e-5)
@@ -120,13 +130,13 @@ def test_sparse_checkpoints_too(sparse, part, rounding, capsys):
 
 
 def test_each_tensor_is_read_by_one_rank(run):
-    real, readers = in_memory._group_by_group, []
+    real, readers = trajectories.group_chunks, []
 
     def watched(groups, *arguments):
-        readers.extend((name, jobs.current.get().rank) for g in groups for name in g.names)
+        readers.extend((name, thread.rank) for g in groups for name in g.names)
         yield from real(groups, *arguments)
 
-    with mock.patch.object(in_memory, "_group_by_group", watched):
+    with mock.patch.object(trajectories, "group_chunks", watched):
         launch(*[["predict", run]] * 3)
     assert sorted(name for name, _ in readers) == ["a", "b", "bias", "c", "gain"]
     assert len({rank for name, rank in readers if name in "abc"}) == 3
@@ -163,32 +173,49 @@ def test_bad_input_on_one_rank_ends_them_all(run, tmp_path, capsys):
     assert "frozen_share" not in capsys.readouterr().out
 
 
-def test_a_fault_on_one_rank_ends_them_all(run):
-    with mock.patch.object(jobs.Job, "_send", side_effect=MemoryError):
+def test_a_fault_on_one_rank_ends_the_others_within_their_tasks(run):
+    real = trajectories.group_chunks
+
+    def endless_or_faulty(*arguments):
+        if thread.rank:
+            raise MemoryError
+        chunk = next(real(*arguments))
+        for _ in range(6000):
+            time.sleep(0.01)
+            yield chunk
+        pytest.fail("rank 0 read on for a minute")
+
+    with mock.patch.object(trajectories, "group_chunks", endless_or_faulty):
         code, message = launch(["predict", run], ["predict", run])
     assert code == 1
     assert message.startswith("rank 1 failed") and "MemoryError" in message
 
 
-def test_a_rank_that_died_unseen_is_given_up(run, monkeypatch):
-    monkeypatch.setattr(jobs, "_SILENCE", 0.05)
-    code, message = run_as_rank(jobs.Job(dist.HashStore(), 0, 2, 0), ["predict", str(run)])
-    assert code == 1 and "rank 1 has gone silent" in message
+def test_a_slow_rank_times_nobody_out(run, monkeypatch):
+    real = trajectories.group_chunks
+
+    def slow(*arguments):
+        time.sleep(1.5 * thread.rank)
+        return real(*arguments)
+
+    monkeypatch.setitem(globals(), "gloo_group", partial(gloo_group, timeout=2))
+    monkeypatch.setattr(trajectories, "group_chunks", slow)
+    assert launch(["predict", run], ["predict", run]) == (0, "")
+
+
+def test_a_rank_that_died_unseen_is_given_up(run):
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as pool:  # rank 1 stays connected, and never answers
+        groups = list(pool.map(lambda rank: gloo_group(store, rank, 2, timeout=0.5), range(2)))
+    code, message = run_as_rank(Job(groups[0], 0), ["predict", str(run)])
+    assert code == 1 and "a rank has gone silent" in message
 
 
 def test_a_bare_cuda_is_the_local_ranks_card():
-    job = jobs.Job(None, rank=11, size=16, local_rank=3)
+    job = Job(gloo_group(dist.HashStore(), 0, 1), local_rank=3)
+    job.end(0)
     with mock.patch("torch.cuda.device_count", lambda: 8), mock.patch("torch.cuda.set_device"):
         assert [*map(job.device, ["cuda", "cuda:1", "cpu"])] == ["cuda:3", "cuda:1", "cpu"]
-
-
-def test_the_wire_carries_plain_data_alone():
-    sent = {("a", None): [np.arange(3, dtype=np.int8)[::-1], (np.inf, np.zeros((0, 2)))]}
-    odd, (number, empty) = unpack(pack(sent))["a", None]
-    assert (odd.tolist(), number, empty.shape) == ([2, 1, 0], np.inf, (0, 2))
-    for other in (object(), np.array([object()])):
-        with pytest.raises(TypeError):
-            pack(other)
 
 
 def test_a_workers_own_commands_stay_local(run):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.report.helpers import HOSTILE, KINDS, built, hostile, replayed, shares_of
 from ulpfreeze.report import words
+from ulpfreeze.support.text import printable
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 if CHROMIUM is None:
@@ -76,7 +77,7 @@ def test_the_keyboard_sorts_by_value_with_the_missing_last(opened):
 
 def test_hostile_names_stay_text_on_a_dark_phone(opened):
     with opened(hostile(), width=360, color_scheme="dark") as page:
-        names = [words.printable(name) for name in HOSTILE]
+        names = [printable(name) for name in HOSTILE]
         assert sorted(column(page, "tensor")) == sorted(names)
         page.locator("#heat").press("ArrowDown")
         assert page.locator("#heat-readout").text_content().startswith(f"{HOSTILE[0]}, step 1: ")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import glob
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import MANTISSAS, kahan_format
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.snapshots import Snapshots
-from ulpfreeze.results.prediction import Advice, Fix, Prediction
-from ulpfreeze.stream.chunks import matches
+from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction, defer_advice
+from ulpfreeze.stream.tensor_names import matches
 
 MODEL_PROGRESS = 0.99  # a fix suffices if the model gets this much of its progress,
 TENSOR_PROGRESS = 0.9  # and every tensor this much
@@ -24,22 +25,16 @@ NOISE_LIMIT = 0.6  # stochastic rounding's summed noise, against the weights' ow
 _MASTER = 4  # bytes
 
 
-def attach_advice(
-    prediction: Prediction, snapshots: dict[str, Snapshots], options: Options
-) -> None:
-    """Let each format's `advice` be worked out from snapshots of the whole run."""
-    for fmt in options.formats:
+def with_advice(analysis: Analysis, options: Options) -> Prediction:
+    """The result, with each format's `advice` to be worked out from the snapshots on first use."""
+    prediction, snapshots = analysis
+    forecast = prediction.forecast_steps
+    rates = prediction.lr if forecast is None else prediction.forecast_lr
+    for fmt in options.formats if snapshots else ():
         result = prediction[fmt.name]
-        forecast = prediction.forecast_steps
         steps = result.steps if forecast is None else forecast
-        rates = prediction.lr if forecast is None else prediction.forecast_lr
-        tensors = {
-            name: (shares.size, shares.delivered_progress, snapshots[name])
-            for name, shares in result.tensors.items()
-        }
-        result._advise = functools.partial(
-            _advise, fmt, tensors, result.delivered_progress, steps, rates, options
-        )
+        defer_advice(result, partial(_advise, fmt, result, snapshots or {}, steps, rates, options))
+    return prediction
 
 
 def _advise(*arguments: Any) -> Advice:
@@ -56,18 +51,18 @@ class _Adviser:
     def __init__(
         self,
         fmt: Format,
-        tensors: dict[str, tuple[int, float | None, Snapshots]],
-        delivered: float | None,
+        result: FormatResult,
+        snapshots: dict[str, Snapshots],
         steps: np.ndarray,
         rates: np.ndarray | None,
         options: Options,
     ) -> None:
-        self.fmt, self.names, self.options = fmt, list(tensors), options
-        self.steps, self.rates, self.delivered = steps, rates, delivered
-        sizes, progress, snapshots = zip(*tensors.values(), strict=True)
-        self.sizes = np.array(sizes)
+        self.fmt, self.names, self.options = fmt, list(result.tensors), options
+        self.steps, self.rates, self.delivered = steps, rates, result.delivered_progress
+        self.sizes = sizes = np.array([shares.size for shares in result.tensors.values()])
+        progress = (shares.delivered_progress for shares in result.tensors.values())
         self.progress = np.array([1.0 if p is None else p for p in progress])
-        self.effects = Effects(list(snapshots), self.sizes)
+        self.effects = Effects([snapshots[name] for name in self.names], self.sizes)
         self.intended = self.effects.intended.sum(axis=0)
         self.weight = _ratio(self.intended * len(sizes), self.intended.sum()) / len(sizes)
         self.bytes = fmt.bits / 8
@@ -94,11 +89,11 @@ class _Adviser:
         progress: np.ndarray,
         code: str,
         overall: float | None = None,
-        sound: bool | None = None,
+        viable: bool | None = None,
         **details: Any,
     ) -> Fix:
         overall = float(self.weight @ progress) if overall is None else overall
-        sound = not self.overflows.any() if sound is None else sound
+        viable = not self.overflows.any() if viable is None else viable
         return Fix(
             kind=kind,
             description=description,
@@ -106,7 +101,7 @@ class _Adviser:
             delivered_progress=overall,
             worst_tensor_progress=float(progress.min()),
             suffices=bool(
-                sound and overall >= MODEL_PROGRESS and progress.min() >= TENSOR_PROGRESS
+                viable and overall >= MODEL_PROGRESS and progress.min() >= TENSOR_PROGRESS
             ),
             code=code,
             **details,
@@ -133,7 +128,7 @@ class _Adviser:
             self.bytes,
             np.ones_like(self.progress),
             self._code('rounding="stochastic"'),
-            sound=noise <= NOISE_LIMIT and not self.overflows.any(),
+            viable=noise <= NOISE_LIMIT and not self.overflows.any(),
             noise_to_signal=float(np.sqrt(_ratio(variance.sum(), self.intended.sum()))),
         )
         cost = self.bytes + kahan_format(self.fmt).bits / 8
@@ -154,7 +149,7 @@ class _Adviser:
                 stored.bits / 8,
                 self._by_tensor(applied[..., i]),
                 self._code(fmt=fmt) if fmt in halves else "model.float()",
-                sound=self.effects.largest.max() <= fmt.largest,
+                viable=self.effects.largest.max() <= fmt.largest,
                 format=fmt.name,
             )
             if fix.suffices:
@@ -167,12 +162,12 @@ class _Adviser:
 
     def _enough_tensors(self) -> np.ndarray:
         """Those that fall short, then those that win back the most for each byte."""
-        kept = (self.progress < TENSOR_PROGRESS) | self.overflows
+        in_fp32 = (self.progress < TENSOR_PROGRESS) | self.overflows
         for i in np.argsort(-self._shortfall / self.sizes):
-            if self.weight @ np.where(kept, 1, self.progress) >= MODEL_PROGRESS:
+            if self.weight @ np.where(in_fp32, 1, self.progress) >= MODEL_PROGRESS:
                 break
-            kept[i] = True
-        return kept
+            in_fp32[i] = True
+        return in_fp32
 
     def _within(self, budget: float) -> np.ndarray:
         """The tensors that win back the most progress within `budget` bytes: a knapsack."""
@@ -189,23 +184,23 @@ class _Adviser:
             constraints=LinearConstraint(self.sizes[useful][None], 0, room),
             options={"time_limit": 10, "mip_rel_gap": 1e-6},
         )
-        kept = np.zeros_like(useful)
-        kept[useful] = solution.x > 0.5
-        while self.sizes[kept].sum() > room:  # the solver's tolerance is not the user's
-            kept[np.flatnonzero(kept)[gain[kept].argmin()]] = False
-        return kept
+        in_fp32 = np.zeros_like(useful)
+        in_fp32[useful] = solution.x > 0.5
+        while self.sizes[in_fp32].sum() > room:  # the solver's tolerance is not the user's
+            in_fp32[np.flatnonzero(in_fp32)[gain[in_fp32].argmin()]] = False
+        return in_fp32
 
-    def _keep(self, kind: str, kept: np.ndarray) -> Fix:
-        names = [name for name, keep in zip(self.names, kept, strict=True) if keep]
-        extra = _MASTER * self.sizes[kept].sum()
+    def _keep(self, kind: str, in_fp32: np.ndarray) -> Fix:
+        names = [name for name, keep in zip(self.names, in_fp32, strict=True) if keep]
+        extra = _MASTER * self.sizes[in_fp32].sum()
         which = "within the budget, " if kind == "fp32-budget" else ""
         return self._fix(
             kind,
-            f"{which}{len(names):,} of {len(kept):,} tensors in fp32",
+            f"{which}{len(names):,} of {len(in_fp32):,} tensors in fp32",
             self.bytes + extra / self.sizes.sum(),
-            np.where(kept, 1, self.progress),
+            np.where(in_fp32, 1, self.progress),
             self._code(f"keep_fp32={_patterns(names, self.names)!r}", "model=model"),
-            sound=not (self.overflows & ~kept).any(),
+            viable=not (self.overflows & ~in_fp32).any(),
             tensors=names,
         )
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ulpfreeze.analytic import _arguments as check
 from ulpfreeze.errors import InputError
-from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedule import Schedule, decay_length
 
 # Round numbers often meet exactly (half the lr, at half the run). Such a step counts as frozen,
 # whichever way the arithmetic's last bit falls.
@@ -55,7 +55,7 @@ def moving_window(schedule: Schedule, critical_lr: ArrayLike) -> Window:
     else:
         ratio = np.minimum(critical / schedule.lr, 1)
         first = np.floor(schedule.warmup * ratio) + 2 if schedule.warmup else np.ones_like(ratio)
-        length = schedule._decay_length()
+        length = decay_length(schedule)
         fallen = np.ceil(length * _decay_fraction(schedule, np.minimum(critical, schedule.lr)))
         last = np.where(ratio < 1, schedule.steps - length + fallen, 0)
     moves = first <= last

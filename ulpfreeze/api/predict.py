@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
+from ulpfreeze.advice.fixes import with_advice
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.ranks.job import Released, current
-from ulpfreeze.replay.audit import Audit
+from ulpfreeze.forecast.from_checkpoints import from_checkpoints
 from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.replay import Replay
+from ulpfreeze.replay.sources import analyse, analyse_trace, replay_run
+from ulpfreeze.replay.summary import Analysis
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.stream.chunks import Scope, Trajectory
-from ulpfreeze.stream.in_memory import from_memory, from_run, has_every_step
+from ulpfreeze.stream.in_memory import from_memory
 from ulpfreeze.stream.precision import model_format
-from ulpfreeze.stream.trace import Trace, is_trace
+from ulpfreeze.stream.tensor_names import Scope
+from ulpfreeze.stream.trace import is_trace
+from ulpfreeze.support.work import Work, undivided
+
+if TYPE_CHECKING:
+    from ulpfreeze.live.recording import Recording
 
 
 def predict(
-    source: Any,
-    formats: Any = None,
+    source: object,
+    formats: object = None,
     method: str | None = None,
     *,
     threshold: float = 0.5,
@@ -49,66 +55,63 @@ def predict(
     budget: extra bytes, or a size such as "200MB", for the advice to spend on fp32 tensors.
     """
     recording = source if is_recording(source) else None
-    job = current.get()
-    usual = recording._options if recording else Options.of("bf16")
+    if recording:
+        from ulpfreeze.live.recording import analyse_recording, recorded_options
+    usual = recorded_options(recording) if recording else Options.of("bf16")
     options = Options.of(
         usual.formats if formats is None else formats,
         usual.method if method is None else method,
         usual.rounding if rounding is None else rounding,
         threshold,
         usual.seed if seed is None else seed,
-        job.device(device) if job else device,
+        device,
         budget,
     )
     scope = Scope.of(include, exclude)
     if schedule is not None and not isinstance(schedule, Schedule):
         raise InputError(f"schedule is a {type(schedule).__name__}: pass an ulpfreeze.Schedule")
     if recording:
-        return recording._result(options, scope)
-    paths, replay = as_paths(source), None
-    if paths is None:
-        trajectory = from_memory(source, scope)
-    elif trace := find_trace(paths):
-        if job and job.rank:  # a trace is small, and its steps come in one piece
-            raise Released
-        with open(trace, "rb", buffering=0) as file:
-            return replay_trace(Trace(file, str(trace)), scope, options)
-    else:
-        run = open_run(paths, schedule=schedule, skip_broken=skip_broken)
-        if not has_every_step(run) or model_format(run.checkpoints[-1].weights.values()):
-            from ulpfreeze.forecast.from_checkpoints import from_checkpoints
+        return with_advice(analyse_recording(recording, options, scope), options)
+    if (paths := as_paths(source)) is not None:
+        return predict_files(
+            paths, options, scope, schedule, betas, weight_decay, skip_broken
+        ).run()
+    return _finish(options, schedule, analyse(from_memory(source, scope), options))
 
-            return from_checkpoints(run, options, scope, betas=betas, weight_decay=weight_decay)
-        trajectory, schedule = from_run(run, scope), run.schedule
-        if job:
-            from ulpfreeze.ranks.dividing import replay_run
 
-            replay = replay_run(job, run, trajectory, options)
-    prediction = (replay or Replay.of(trajectory, options)).result(options)
+def predict_files(
+    paths: list[Path],
+    options: Options,
+    scope: Scope,
+    schedule: Schedule | None,
+    betas: tuple[float, float] | None,
+    weight_decay: float | None,
+    skip_broken: bool,
+) -> Work[Any, Prediction]:
+    """`predict` for paths, as work that the command line can divide among ranks."""
+    if trace := find_trace(paths):  # which is small, and whose steps come in one piece
+        return undivided(lambda: with_advice(analyse_trace(trace, options, scope), options))
+    run = open_run(paths, schedule=schedule, skip_broken=skip_broken)
+    if run.has_every_step and not model_format(run.checkpoints[-1].weights.values()):
+        return replay_run(run, options, scope).then(partial(_finish, options, run.schedule))
+    work = from_checkpoints(run, options, scope, betas=betas, weight_decay=weight_decay)
+    return work.then(partial(_finish, options, None))
+
+
+def _finish(options: Options, schedule: Schedule | None, analysis: Analysis) -> Prediction:
+    prediction = with_advice(analysis, options)
     if schedule is not None:
         prediction.lr = schedule.rates(next(iter(prediction.values())).steps)
     return prediction
 
 
-def replay_trace(trace: Trace, scope: Scope, options: Options) -> Prediction:
-    trajectory = trace.trajectory(scope)
-    counter = counter_for(trajectory, options)
-    trajectory.feed(counter.add)
-    return counter.result(options)
-
-
-def counter_for(trajectory: Trajectory, options: Options) -> Replay | Audit:
-    """A run that itself stores its weights short is no reference: it gets an audit."""
-    return Audit(trajectory) if trajectory.stored else Replay(trajectory, options)
-
-
-def is_recording(source: object) -> bool:
+def is_recording(source: object) -> TypeGuard[Recording]:
     module = sys.modules.get("ulpfreeze.live.recording")  # importing it would load torch
     return module is not None and isinstance(source, module.Recording)
 
 
-def as_paths(source: Any) -> list[Path] | None:
-    items = source if isinstance(source, list | tuple) else [source]
+def as_paths(source: object) -> list[Path] | None:
+    items: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         return [Path(item) for item in items]
     return None

@@ -11,6 +11,7 @@ import numpy as np
 from ulpfreeze.report import words
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.support.text import printable
 
 _PATIENCE = 3  # looks in a row that find the share at the threshold
 _EARLY = 0.1  # of the run: a freeze this far ahead of its forecast is news
@@ -98,4 +99,4 @@ class Alarm:
     def _warn(self, news: str, name: str) -> None:
         if self._speaks:
             risk = (_AT_RISK if self._at_risk else _WHAT_IF).format(name)
-            warnings.warn(words.printable(f"ulpfreeze: {news} {risk}"), RuntimeWarning, 2)
+            warnings.warn(printable(f"ulpfreeze: {news} {risk}"), RuntimeWarning, 2)

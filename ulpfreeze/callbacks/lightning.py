@@ -6,33 +6,39 @@ import importlib
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ulpfreeze.callbacks.watch import Watch
 from ulpfreeze.schedules.live_scheduler import Cadence
+from ulpfreeze.support.arrays import StateDict
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
 
 
 def _bases() -> list[type]:
     """Lightning comes under two names, and each one's Trainer takes only its own callbacks."""
-    found = []
+    bases = []
     for package in ("lightning.pytorch", "pytorch_lightning"):
         with suppress(ImportError):
-            found.append(importlib.import_module(package).Callback)
-    if not found:
+            bases.append(importlib.import_module(package).Callback)
+    if not bases:
         raise ImportError(
             'LightningCallback needs lightning: install ulpfreeze with its "lightning" extra'
         )
-    return found
+    return bases
 
 
 class LightningCallback(Watch, *_bases()):  # type: ignore[misc]
     """`Trainer(callbacks=[LightningCallback()])` records the run and warns of a freeze."""
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.optimizers:
             return
         optimizer, self._last = trainer.optimizers[0], trainer.global_step
-        scheduler, timing = _timing(trainer, module, optimizer)
+        scheduler, cadence = _cadence(trainer, module, optimizer)
         # A resumed run logs to a new version's folder, and its trace stays in the first one's.
         root = getattr(trainer.logger, "save_dir", None) or trainer.default_root_dir
         folder = trainer.log_dir or root
@@ -42,14 +48,16 @@ class LightningCallback(Watch, *_bases()):  # type: ignore[misc]
             module,
             optimizer,
             scheduler,
-            timing,
+            cadence,
             step=lambda: trainer.global_step + 1,
             folder=Path(folder),
             root=Path(root),
             speaks=trainer.is_global_zero,
         )
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, *_: object, **__: object
+    ) -> None:
         if not self._running or trainer.global_step == self._last:  # gradients are accumulating
             return
         first, self._last = self._last + 1, trainer.global_step
@@ -59,23 +67,27 @@ class LightningCallback(Watch, *_bases()):  # type: ignore[misc]
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._end()
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, module: LightningModule, exception: BaseException
+    ) -> None:
         if trainer.world_size == 1:  # the other ranks may not be here
             self._stop()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self._state()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         self._saved = state_dict
 
 
-def _timing(trainer: Any, module: Any, optimizer: Any) -> tuple[Any, Cadence]:
+def _cadence(
+    trainer: Trainer, module: LightningModule, optimizer: Optimizer
+) -> tuple[LRScheduler | None, Cadence]:
     taken = trainer.global_step
-    own = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is optimizer]
+    configs = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is optimizer]
     batches = trainer.num_training_batches
     per_epoch = (
         math.ceil(batches / trainer.accumulate_grad_batches) if batches < math.inf else batches
@@ -83,9 +95,9 @@ def _timing(trainer: Any, module: Any, optimizer: Any) -> tuple[Any, Cadence]:
     limits = [math.inf if trainer.max_steps < 0 else trainer.max_steps]
     if trainer.max_epochs is not None and trainer.max_epochs > 0:
         limits.append(trainer.max_epochs * per_epoch)
-    if not module.automatic_optimization or len(own) > 1:  # the module steps them as it likes
+    if not module.automatic_optimization or len(configs) > 1:  # the module steps them as it likes
         return None, Cadence(taken, min(limits), every=math.inf)
-    if not own:
+    if not configs:
         return None, Cadence(taken, min(limits))
-    every = own[0].frequency * (1 if own[0].interval == "step" else per_epoch)
-    return own[0].scheduler, Cadence(taken, min(limits), every)
+    every = configs[0].frequency * (1 if configs[0].interval == "step" else per_epoch)
+    return configs[0].scheduler, Cadence(taken, min(limits), every)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from ulpfreeze.support.frames import calling_instance
 
 try:
     from transformers import trainer_callback
@@ -17,13 +18,18 @@ except ImportError as error:
 from ulpfreeze.callbacks.watch import Watch
 from ulpfreeze.schedules.live_scheduler import Cadence
 
+if TYPE_CHECKING:
+    from transformers import TrainerControl as Control
+    from transformers import TrainerState as State
+    from transformers import TrainingArguments as Arguments
+
 _KEY = "ulpfreeze"
 
 
 class TrainerCallback(Watch, trainer_callback.TrainerCallback):
     """`Trainer(..., callbacks=[TrainerCallback()])` records the run and warns of a freeze."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_begin(self, args: Arguments, state: State, control: Control, **parts: Any) -> None:
         self._go_before_the_loggers()
         self._saved = state.stateful_callbacks.get(_KEY)
         self._figures: dict[str, float] = {}
@@ -41,20 +47,12 @@ class TrainerCallback(Watch, trainer_callback.TrainerCallback):
         state.stateful_callbacks[_KEY] = self._state()  # saved in each trainer_state.json
 
     def _go_before_the_loggers(self) -> None:
-        """Trainer calls its loggers ahead of users' callbacks, too early to see what those add.
-
-        It gives a callback no way to itself, so the list is found through the caller.
-        """
-        frame = inspect.currentframe()
-        while frame and not isinstance(
-            frame.f_locals.get("self"), trainer_callback.CallbackHandler
-        ):
-            frame = frame.f_back
-        if frame is None:
+        """Trainer calls its loggers ahead of users' callbacks, too early to see what those add."""
+        if (handler := calling_instance(trainer_callback.CallbackHandler)) is None:
             message = "ulpfreeze: the trainer's loggers may miss the shares; see its log_history."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return
-        callbacks = frame.f_locals["self"].callbacks
+        callbacks = handler.callbacks
         if self in callbacks:
             # Just after the callback that decides when to log. Moving towards the front leaves
             # those that are yet to be called where they are.
@@ -64,18 +62,25 @@ class TrainerCallback(Watch, trainer_callback.TrainerCallback):
             callbacks.insert(first, callbacks.pop(place))
 
     # The figures are fetched here and not in on_log, which one rank may reach alone.
-    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_step_end(self, args: Arguments, state: State, control: Control, **_: object) -> None:
         self._watch(state.global_step)
         self._figures = self._to_log(state.global_step) if control.should_log else {}
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_epoch_end(self, args: Arguments, state: State, control: Control, **_: object) -> None:
         self._figures = self._to_log(state.global_step) if control.should_log else {}
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **parts: Any) -> None:
-        if self._running and self._figures and "loss" in logs:
+    def on_log(
+        self,
+        args: Arguments,
+        state: State,
+        control: Control,
+        logs: dict[str, float] | None = None,
+        **_: object,
+    ) -> None:
+        if self._running and self._figures and logs and "loss" in logs:
             logs.update(self._figures)
             state.log_history[-1].update(self._figures)
             self._figures = {}
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_end(self, args: Arguments, state: State, control: Control, **_: object) -> None:
         self._end()

@@ -13,20 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.optim.lr_scheduler import LRScheduler
 
-import ulpfreeze
+from ulpfreeze.api.predict import predict
+from ulpfreeze.api.preflight import preflight
 from ulpfreeze.callbacks.alarm import Alarm
 from ulpfreeze.errors import InputError
-from ulpfreeze.live.gather import chain, plain_name, trained_parameters
-from ulpfreeze.live.hooks import stepping_optimizer
-from ulpfreeze.live.recording import Recording, record
-from ulpfreeze.live.storage import Storage
+from ulpfreeze.live.recording import Recording, record, trained_parameters
+from ulpfreeze.optim.storage import kept_in_fp32, storage_of
+from ulpfreeze.optim.wrapper import chain
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
-from ulpfreeze.schedules.live_scheduler import Cadence, read_plan
+from ulpfreeze.rules import ADAM, rule_for
+from ulpfreeze.rules.base import ParamGroup
+from ulpfreeze.schedules.live_scheduler import Cadence, planned_schedule
 from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.stream.chunks import as_patterns
+from ulpfreeze.stream.tensor_names import as_patterns
 from ulpfreeze.stream.trace import is_trace
+from ulpfreeze.support.arrays import StateDict
 
 _STATE_VERSION = 1
 _STEM = "_ulpfreeze"  # Trainer's push_to_hub leaves out what starts with an underscore
@@ -45,7 +49,7 @@ class Watch:
 
     def __init__(
         self,
-        formats: Any = ("bf16",),
+        formats: object = ("bf16",),
         path: str | os.PathLike[str] | None = None,
         *,
         trace: bool = True,
@@ -63,7 +67,7 @@ class Watch:
             raise InputError(f"path is {str(path)!r}, but trace=False writes none: drop one")
         self._given, self._trace, self._preflight, self._sample = path, trace, preflight, sample
         self._include, self._exclude = as_patterns(include), as_patterns(exclude)
-        self._saved: Any = None  # the state in the checkpoint that the run resumes from
+        self._saved: object = None  # the state in the checkpoint that the run resumes from
         self._running = False
         self._result: Prediction | None = None
         self.path: Path | None = None
@@ -76,14 +80,14 @@ class Watch:
             raise InputError("the callback has seen no run: pass it to a trainer, and train first")
         if self._result is not None:
             return self._result
-        return ulpfreeze.predict(self.recording, threshold=self._options.threshold)
+        return predict(self.recording, threshold=self._options.threshold)
 
     def _begin(
         self,
         model: torch.nn.Module,
-        optimizer: Any,
-        scheduler: Any,
-        timing: Cadence,
+        optimizer: torch.optim.Optimizer,
+        scheduler: LRScheduler | None,
+        cadence: Cadence,
         step: Callable[[], int],
         folder: Path,
         root: Path,
@@ -93,7 +97,7 @@ class Watch:
         self._stop()  # a run that raised never ended
         self._result = self.forecast = self.recording = None
         self._root, options = root.absolute(), self._options
-        self.path = self._choose_path(folder.absolute(), timing.taken > 0) if self._trace else None
+        self.path = self._choose_path(folder.absolute(), cadence.taken > 0) if self._trace else None
         self.recording = record(
             model,
             optimizer,
@@ -107,15 +111,15 @@ class Watch:
             rounding=options.rounding,
             step=step,
         )
-        self._model, self._optimizer = model, stepping_optimizer(optimizer)
-        self._named = trained_parameters(model, self._optimizer)[0]
-        self._storage = Storage.of(self._optimizer, self._named)
-        self._plan = read_plan(scheduler, self._optimizer.param_groups[0], timing)
-        self._taken, self._agreed = timing.taken, 0
+        self._model, self._optimizer = model, chain(optimizer)[0]
+        self._named, self._left_out = trained_parameters(model, self._optimizer)
+        self._storage = storage_of(self._optimizer, self._named.values())
+        self._plan = planned_schedule(scheduler, self._optimizer.param_groups[0], cadence)
+        self._taken, self._agreed = cadence.taken, 0
         self._lr: Any = None  # of the last step that the optimizer took
-        self._looks_every = int(np.clip(timing.total / 100, 1, 50))
+        self._looks_every = int(np.clip(cadence.total / 100, 1, 50))
         self._speaks, self._next_look = speaks, 0
-        self._alarm = Alarm(options.threshold, self._storage.format is not None, speaks)
+        self._alarm = Alarm(options.threshold, self._storage is not None, speaks)
         self._hook = self._optimizer.register_step_post_hook(torch.compiler.disable(self._note_lr))
         self._running = True
 
@@ -133,7 +137,7 @@ class Watch:
             dist.broadcast_object_list(chosen)
         return chosen[0]
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> StateDict:
         """What a checkpoint keeps, so that a resumed run finds its trace."""
         inside = self.path is not None and self._root in self.path.parents
         trace = self.path.relative_to(self._root).as_posix() if self.path and inside else None
@@ -141,7 +145,7 @@ class Watch:
 
     def _note_lr(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._lr is None:  # some optimizers settle their options at their first step
-            self._storage = Storage.of(self._optimizer, self._named)
+            self._storage = storage_of(self._optimizer, self._named.values())
         self._lr = optimizer.param_groups[0].get("lr") or 0.0
         if isinstance(self._lr, torch.Tensor):
             self._lr = self._lr.clone()  # a scheduler changes it in place
@@ -170,8 +174,7 @@ class Watch:
 
     @property
     def _warns(self) -> bool:
-        storage = self._storage
-        return not storage.remedied if storage.format else self._options.rounding == "nearest"
+        return (self._storage or self._options).rounding == "nearest"
 
     def _try_plan(self, step: int, plan: Schedule) -> None:
         """Rates may be set behind the scheduler's back, so the first steps must bear it out."""
@@ -189,27 +192,25 @@ class Watch:
     def _make_forecast(self, step: int, plan: Schedule) -> None:
         if not (self._preflight and self._warns and self._speaks and step < plan.steps):
             return
-        groups, stored = self._optimizer.param_groups, self._storage.format
-        adam = isinstance([*chain(self._optimizer)][-1], torch.optim.Adam | torch.optim.AdamW)
+        groups, storage = self._optimizer.param_groups, self._storage
+        group = ParamGroup(groups[0], optimizer_type=type(chain(self._optimizer)[-1]))
         one_rate = len({float(group["lr"]) for group in groups if group["params"]}) == 1
         # One rank cannot read a sharded model.
         whole = all(type(p) is torch.nn.Parameter for p in self._named.values())
-        if not (adam and one_rate and whole):
+        if not (rule_for(group) is ADAM and one_rate and whole):
             return
-        trained = {id(p) for p in self._named.values()}
-        others = [
-            plain_name(name, self._model)
-            for name, p in self._model.named_parameters()
-            if id(p) not in trained
-        ]
+        in_fp32 = kept_in_fp32(self._optimizer)
+        if in_fp32 is None:
+            in_fp32 = {p for p in self._named.values() if storage and p.element_size() >= 4}
+        exempt = [name for name, p in self._named.items() if p in in_fp32]
         try:
-            self.forecast = ulpfreeze.preflight(
+            self.forecast = preflight(
                 self._model,
                 plan,
-                [stored] if stored else self._options.formats,
+                [storage.format] if storage else self._options.formats,
                 threshold=self._options.threshold,
                 include=self._include,
-                exclude=[*self._exclude, *self._storage.wide, *others],
+                exclude=[*self._exclude, *exempt, *self._left_out],
                 betas=(float(groups[0]["betas"][0]), float(groups[0]["betas"][1])),
                 weight_decay=max(float(group["weight_decay"]) for group in groups),
                 from_step=step,

@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
 
+from ulpfreeze.rules.base import LastUpdate, UpdateRule
+from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.lazy import LazyTensor
-
-if TYPE_CHECKING:
-    from ulpfreeze.schedules.schedule import Schedule
-
-
-@dataclass(frozen=True)
-class LastUpdate:
-    """The optimizer state from which one tensor's last update can be rebuilt."""
-
-    kind: Literal["adam", "sgd"]
-    first: LazyTensor  # Adam's exp_avg, or SGD's momentum buffer
-    second: LazyTensor | None  # Adam's exp_avg_sq; max_exp_avg_sq under amsgrad
-    count: int  # the steps that this tensor has taken, for Adam's bias correction
-    lr: float  # the rate that the step used, which is seldom the saved one
-    betas: tuple[float, float] = (0.9, 0.999)  # as that step used them; SGD: (momentum, 0)
-    eps: float = 1e-8
-    decay: float = 0.0  # decoupled weight decay; the coupled kind is already in `first`
 
 
 @dataclass
@@ -34,10 +20,23 @@ class Checkpoint:
     step: int | None  # optimizer steps taken; None if neither the name nor the contents say
     layout: str
     weights: dict[str, LazyTensor]  # wrapper prefixes removed; tied tensors once
-    last_step: dict[str, LastUpdate] = field(default_factory=dict)  # established matches only
-    left_out: dict[str, str] = field(default_factory=dict)  # name -> "buffer", "tied to X", ...
-    # The first and second moments, whatever the rate was; None for a tensor that is at rest.
-    moments: dict[str, tuple[LazyTensor, LazyTensor | None] | None] = field(default_factory=dict)
+    last_updates: dict[str, LastUpdate] = field(default_factory=dict)  # established matches only
+    left_out: dict[str, str] = field(default_factory=dict)  # name -> its Reason
+    # As `UpdateRule.has_gradient` gives it; None for a tensor that is held still on purpose.
+    has_gradient: dict[str, LazyTensor | None] = field(default_factory=dict)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self.weights.items()}
+
+
+class Coverage(Enum):
+    """The steps at which a schedule is known."""
+
+    NONE = auto()
+    BETWEEN_CHECKPOINTS = auto()
+    FROM_START = auto()  # to the last checkpoint
+    WHOLE_RUN = auto()
 
 
 @dataclass
@@ -46,12 +45,26 @@ class Run:
 
     checkpoints: list[Checkpoint]
     schedule: Schedule | None = None  # of the first parameter group
+    coverage: Coverage = Coverage.NONE  # of that schedule
     tensor_schedules: dict[str, Schedule] = field(default_factory=dict)  # where another holds
-    optimizer: str | None = None  # "adam", "sgd", "other", or None if unknown
+    rule: UpdateRule | None = None  # None if the files do not say
     rounding: str = "nearest"  # of short weights, where the optimizer's state says
     format: str | None = None  # LowPrecision's
     mastered: set[str] = field(default_factory=set)  # saved as rounded copies of fp32 masters
     betas: tuple[float, float] | None = None
     weight_decay: dict[str, float] = field(default_factory=dict)  # decoupled, by tensor
-    notes: list[str] = field(default_factory=list)  # for the user: what was passed over, and why
-    recipe_notes: list[str] = field(default_factory=list)  # those of them on rates and state
+    ties: dict[str, str] = field(default_factory=dict)  # a tied name -> the name that counts
+    # For the user: files passed over; rates and state; updates that could not be rebuilt.
+    file_notes: list[str] = field(default_factory=list)
+    recipe_notes: list[str] = field(default_factory=list)
+    rebuild_notes: list[str] = field(default_factory=list)
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(self.file_notes + self.recipe_notes + self.rebuild_notes))
+
+    @property
+    def has_every_step(self) -> bool:
+        steps = [checkpoint.step for checkpoint in self.checkpoints]
+        start = steps[0]
+        return len(steps) > 1 and start is not None and steps == [*range(start, start + len(steps))]

@@ -11,12 +11,13 @@ import numpy as np
 
 from ulpfreeze.checkpoints import naming
 from ulpfreeze.checkpoints.files import SUFFIXES
+from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.layouts import read_file, read_folder
 from ulpfreeze.checkpoints.layouts.folder import SHARD
 from ulpfreeze.checkpoints.raw import RawCheckpoint
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.lazy import FLOATS
-from ulpfreeze.support.reading import NotACheckpoint, as_input_error
+from ulpfreeze.support.reading import as_input_error
 from ulpfreeze.support.text import abbreviate_names
 
 # What trainers save beside the weights.

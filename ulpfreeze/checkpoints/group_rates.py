@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from ulpfreeze.checkpoints import rates
-from ulpfreeze.checkpoints.rates import LrObservation, Rates, close
+from ulpfreeze.checkpoints.checkpoint import Coverage
+from ulpfreeze.checkpoints.rates import GroupRates, LrObservation, close
 from ulpfreeze.checkpoints.raw import RawCheckpoint
-from ulpfreeze.schedules.schedule import Schedule, scaled
+from ulpfreeze.schedules.schedule import Schedule, delayed, scaled
 from ulpfreeze.support.lazy import as_number
 
 GroupId = tuple[int, int]  # optimizer, group
@@ -18,19 +19,19 @@ FLAGS = "--lr, --steps, --schedule and --warmup, or --lr-file"
 
 def group_rates(
     saves: list[RawCheckpoint], given: Schedule | None, notes: list[str]
-) -> dict[GroupId, Rates]:
+) -> dict[GroupId, GroupRates]:
     """The first entry is the first group's, and is there even if no optimizer was saved."""
     tracks = _tracks(saves) or {(0, 0): []}
     first = next(iter(tracks.values()))
     last = max(saves[-1].step or 1, 1)
     total = next((saved.total_steps for saved in reversed(saves) if saved.total_steps), None)
     logged = {step: rate for saved in saves for step, rate in saved.logged.items()}
-    plans = next((saved.plans for saved in reversed(saves) if saved.plans), [])
+    plans = next((saved.candidates for saved in reversed(saves) if saved.candidates), [])
     fitting = [plan for plan, _ in rates.fitting_plans(plans, first, logged)]
     if plans and plans[0].declared and not fitting:
         notes.append(f"The saved rates do not follow {plans[0].source}, which is set aside.")
 
-    def from_files(group: int, track: list[LrObservation]) -> Rates:
+    def from_files(group: int, track: list[LrObservation]) -> GroupRates:
         ratio = _ratio(track, first)
         own = logged if track is first else {}
         if track is not first and all(_follows(track, first, ratio)):
@@ -43,8 +44,8 @@ def group_rates(
             track, own, last, plans[0].peak * ratio if plans else None
         )
 
-    found: dict[GroupId, Rates] = {}
-    alike: dict[object, Rates] = {}  # a run can have a group for each tensor
+    found: dict[GroupId, GroupRates] = {}
+    alike: dict[object, GroupRates] = {}  # a run can have a group for each tensor
     for key, track in tracks.items():
         marks = key[0], *((s.step, s.lr, as_number(s.options.get("initial_lr"))) for s in track)
         found[key] = alike[marks] = alike.get(marks) or from_files(key[1], track)
@@ -58,15 +59,15 @@ def group_rates(
 
 
 def _with_given(
-    found: dict[GroupId, Rates],
+    found: dict[GroupId, GroupRates],
     tracks: dict[GroupId, list[LrObservation]],
     logged: dict[int, float],
     given: Schedule,
     last: int,
     notes: list[str],
-) -> dict[GroupId, Rates]:
+) -> dict[GroupId, GroupRates]:
     first, lead = next(iter(tracks.values())), next(iter(found.values()))
-    if lead.whole and lead.schedule is not None:
+    if lead.coverage is Coverage.WHOLE_RUN and lead.schedule is not None:
         if differs(given, lead.schedule):
             notes.append(
                 f"The schedule that you gave ({given.describe()}) contradicts the run's own "
@@ -95,7 +96,7 @@ def _with_given(
     given = aligned(given, reference)
     for key, track in tracks.items():
         factor = _ratio(track, reference)
-        if not found[key].whole and not against(track, factor):
+        if found[key].coverage is not Coverage.WHOLE_RUN and not against(track, factor):
             found[key] = filled(found[key], given, factor, track)
     return found
 
@@ -160,16 +161,15 @@ def aligned(given: Schedule, track: list[LrObservation]) -> Schedule:
         return given
     at, saved = np.array([s.position for s in known], float), np.array([s.lr for s in known])
     early, right = (close(given.rates(at + shift), saved, given.lr).all() for shift in (0, 1))
-    if right or not early:
-        return given
-    steps, rates = given._points()
-    return Schedule.from_points(steps + 1, rates, total_steps=given.steps, source=given.source)
+    return delayed(given) if early and not right else given
 
 
-def filled(rates: Rates, given: Schedule, factor: float, track: list[LrObservation]) -> Rates:
+def filled(
+    rates: GroupRates, given: Schedule, factor: float, track: list[LrObservation]
+) -> GroupRates:
     schedule = scaled(given, factor)
     used = {s.step: float(schedule.rates(s.position)) for s in track if s.step <= schedule.steps}
-    return Rates(schedule, True, used | rates.used, rates.momentum)
+    return GroupRates(schedule, Coverage.WHOLE_RUN, used | rates.used, rates.momentum)
 
 
 def differs(given: Schedule, saved: Schedule) -> bool:

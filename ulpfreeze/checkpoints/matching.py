@@ -14,10 +14,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulpfreeze.checkpoints.optimizers import shaped_state
-from ulpfreeze.checkpoints.raw import Order, RawCheckpoint, unwrapped
+from ulpfreeze.checkpoints.raw import Order, RawCheckpoint
+from ulpfreeze.rules import rule_for
+from ulpfreeze.rules.base import SHAPED_STATE
 from ulpfreeze.stream.precision import stored_format
-from ulpfreeze.support.arrays import Shape
+from ulpfreeze.stream.tensor_names import unwrapped
+from ulpfreeze.support.arrays import Shape, StateDict
 from ulpfreeze.support.lazy import LazyTensor, as_number, identical
 
 _GAPS = 4
@@ -44,19 +46,21 @@ class Match:
     assumed: list[str] = field(default_factory=list)  # untrained because their layers are
 
 
+def _shaped_state(state: StateDict) -> LazyTensor | None:
+    return next((t for name in SHAPED_STATE if isinstance(t := state.get(name), LazyTensor)), None)
+
+
 def slots_of(saves: list[RawCheckpoint]) -> list[Slot]:
     """For saves whose optimizers have the same groups."""
     slots = []
     for index, optimizer in enumerate(saves[-1].optimizers):
         state = {k: v for s in saves for k, v in s.optimizers[index].state.items() if v}
         for place, group in enumerate(optimizer.groups):
-            stateless = not any(shaped_state(state.get(key, {})) for key in group.keys)
-            plain_sgd = "dampening" in group.options and not as_number(
-                group.options.get("momentum")
-            )
+            stateless = not any(_shaped_state(state.get(key, {})) for key in group.keys)
+            stateless = stateless and rule_for(group).is_stateless(group)
             for key in group.keys:
-                tensor = shaped_state(state.get(key, {}))
-                live = key in state or not state or (stateless and plain_sgd)
+                tensor = _shaped_state(state.get(key, {}))
+                live = key in state or not state or stateless
                 slots.append(Slot(index, place, key, tensor.shape if tensor else None, live))
     return slots
 
@@ -101,7 +105,8 @@ def _by_name(
 ) -> dict[Slot, str]:
     found: dict[Slot, str] = {}
     for index, optimizer in enumerate(saved.optimizers):
-        names = dict(zip(optimizer.names, unwrapped(list(optimizer.names.values())), strict=True))
+        plain = unwrapped(optimizer.names.values())
+        names = {key: plain[name] for key, name in optimizer.names.items()}
         own = [s for s in slots if s.optimizer == index and s.key in names and s.live]
         if not own or len({names[slot.key] for slot in own}) < len(own):
             continue
@@ -130,7 +135,7 @@ def _by_motion(
 
     def momentum(slot: Slot, saved: RawCheckpoint) -> LazyTensor | None:
         state = saved.optimizers[slot.optimizer].state if id(saved) in ours else {}
-        tensor = shaped_state(state.get(slot.key, {}))
+        tensor = _shaped_state(state.get(slot.key, {}))
         return tensor if tensor and tensor.shape == slot.shape else None
 
     pins: dict[Slot, str] = {}

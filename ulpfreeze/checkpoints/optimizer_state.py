@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ulpfreeze.checkpoints import optimizers
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
 from ulpfreeze.checkpoints.group_rates import FLAGS, GroupId, group_rates
 from ulpfreeze.checkpoints.matching import Match, match
-from ulpfreeze.checkpoints.rates import Rates
+from ulpfreeze.checkpoints.rates import GroupRates
 from ulpfreeze.checkpoints.raw import RawCheckpoint
-from ulpfreeze.rules.rounding import rounding_in
+from ulpfreeze.rules import ADAM, UNKNOWN, rounding_in, rule_for
 from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.stream.tensor_names import TIED
+from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.lazy import as_count, as_number, identical
 from ulpfreeze.support.reading import as_input_error
 from ulpfreeze.support.text import abbreviate_names
@@ -20,8 +19,9 @@ from ulpfreeze.support.text import abbreviate_names
 
 def add_recipe(run: Run, saves: list[RawCheckpoint], given: Schedule | None) -> None:
     with as_input_error(saves[-1].path):
-        rates = group_rates(saves, given, run.notes)
-        run.schedule = next(iter(rates.values())).schedule
+        rates = group_rates(saves, given, run.recipe_notes)
+        main = next(iter(rates.values()))
+        run.schedule, run.coverage = main.schedule, main.coverage
         _name_optimizer(run, saves)
         matches = _matches(run, saves)
         _leave_out_untrained(run, saves, list(matches.values()))
@@ -30,9 +30,9 @@ def add_recipe(run: Run, saves: list[RawCheckpoint], given: Schedule | None) -> 
     for saved, checkpoint in zip(saves, run.checkpoints, strict=True):
         if id(saved) in matches:
             with as_input_error(saved.path):
-                _add_last_steps(run, checkpoint, saved, earlier, matches[id(saved)], rates, gaps)
+                _add_last_updates(run, checkpoint, saved, earlier, matches[id(saved)], rates, gaps)
             earlier = saved
-    run.notes += gaps.notes(run)
+    run.rebuild_notes = gaps.notes(run)
 
 
 class _Gaps:
@@ -59,16 +59,15 @@ class _Gaps:
 
 def _name_optimizer(run: Run, saves: list[RawCheckpoint]) -> None:
     saved = next((saved for saved in reversed(saves) if saved.optimizers), saves[-1])
-    groups = [(o, group) for o in saved.optimizers for group in o.groups if group.keys]
-    kinds = {optimizers.kind_of(*pair) for pair in groups}
-    own = optimizers.storage(saved.optimizers[0]) if saved.optimizers else {}
-    run.rounding = str(own.get("rounding") or rounding_in([group.options for _, group in groups]))
-    run.format = str(own["format"]) if "format" in own else None
-    if not groups and saved.betas:
-        run.optimizer, run.betas = "adam", saved.betas
-    elif groups:
-        run.optimizer = kinds.pop() if len(kinds) == 1 else "other"
-        run.betas = optimizers.betas_of(groups[0][1])
+    groups = [group for optimizer in saved.optimizers for group in optimizer.groups if group.keys]
+    settings = saved.optimizers[0].low_precision_settings() if saved.optimizers else {}
+    run.rounding = str(settings.get("rounding") or rounding_in([g.options for g in groups]))
+    run.format = str(settings["format"]) if "format" in settings else None
+    if groups:
+        rules = set(map(rule_for, groups))
+        run.rule, run.betas = rules.pop() if len(rules) == 1 else UNKNOWN, groups[0].betas
+    elif saved.betas:
+        run.rule, run.betas = ADAM, saved.betas
 
 
 def _matches(run: Run, saves: list[RawCheckpoint]) -> dict[int, Match]:
@@ -81,31 +80,29 @@ def _matches(run: Run, saves: list[RawCheckpoint]) -> dict[int, Match]:
                 for optimizer in saved.optimizers
             )
             alike[form, tuple(saved.tensors)].append(saved)
-    left_out = run.checkpoints[-1].left_out
-    ties = {name: why[len(TIED) :] for name, why in left_out.items() if why.startswith(TIED)}
     matches: dict[int, Match] = {}
     for members in alike.values():
         weights = [name for name in run.checkpoints[-1].weights if name in members[-1].tensors]
-        matches |= dict.fromkeys(map(id, members), match(members, saves, weights, ties))
+        matches |= dict.fromkeys(map(id, members), match(members, saves, weights, run.ties))
     return matches
 
 
 def _leave_out_untrained(run: Run, saves: list[RawCheckpoint], matches: list[Match]) -> None:
     if not matches:
         return
-    reasons = dict.fromkeys(matches[-1].buffers, "buffer")
+    reasons = dict.fromkeys(matches[-1].buffers, Reason.BUFFER)
     for name in set.intersection(*(found.untrained for found in matches)):
         first, last = run.checkpoints[0].weights.get(name), run.checkpoints[-1].weights[name]
         # A script may have saved only one of its optimizers.
         if saves[-1].every_optimizer or first is None or len(saves) == 1 or identical(first, last):
-            reasons[name] = "not trained"
+            reasons[name] = Reason.NOT_TRAINED
     if reasons.keys() >= run.checkpoints[-1].weights.keys():
         return
-    reasons |= {n: "not trained, going by its layer" for n in matches[-1].assumed if n in reasons}
+    reasons |= {n: Reason.LAYER_NOT_TRAINED for n in matches[-1].assumed if n in reasons}
     sizes = {name: weight.size for name, weight in run.checkpoints[-1].weights.items()}
     share = sum(sizes.get(name, 0) for name in reasons) / max(1, sum(sizes.values()))
     if share > 0.1:
-        run.notes.append(
+        run.recipe_notes.append(
             f"No saved optimizer holds state for {abbreviate_names(sorted(reasons))} "
             f"({share:.0%} of the values), so they are left out as buffers or frozen on purpose."
         )
@@ -115,26 +112,22 @@ def _leave_out_untrained(run: Run, saves: list[RawCheckpoint], matches: list[Mat
             checkpoint.left_out[name] = reasons[name]
 
 
-def _add_last_steps(
+def _add_last_updates(
     run: Run,
     checkpoint: Checkpoint,
     saved: RawCheckpoint,
     earlier: RawCheckpoint | None,
-    found: Match,
-    rates: dict[GroupId, Rates],
+    matched: Match,
+    rates: dict[GroupId, GroupRates],
     gaps: _Gaps,
 ) -> None:
-    slots = {name: slot for slot, name in found.names.items() if slot.live}
+    slots = {name: slot for slot, name in matched.names.items() if slot.live}
     counts = [optimizer.count() for optimizer in saved.optimizers]
-    obstacles = {
-        (index, place): optimizers.obstacle(optimizer, group)
-        for index, optimizer in enumerate(saved.optimizers)
-        for place, group in enumerate(optimizer.groups)
-        if group.keys
-    }
-    unmatched = next(iter(obstacles.values()), None) if all(obstacles.values()) else None
+    rules = {id(g): rule_for(g) for optimizer in saved.optimizers for g in optimizer.groups}
+    obstacles = [rules[id(g)].obstacle(g) for o in saved.optimizers for g in o.groups if g.keys]
+    unmatched = next(iter(obstacles), None) if all(obstacles) else None
     unmatched = unmatched or "no optimizer state could be matched to them with certainty. " + (
-        found.remedy or "Giving the optimizer model.named_parameters() saves their names"
+        matched.remedy or "Giving the optimizer model.named_parameters() saves their names"
     )
     step = saved.step or 0
     for name, weight in checkpoint.weights.items():
@@ -142,38 +135,46 @@ def _add_last_steps(
             gaps.add(unmatched, checkpoint, name)
             continue
         optimizer = saved.optimizers[slot.optimizer]
-        group, own = optimizer.groups[slot.group], rates.get((slot.optimizer, slot.group), Rates())
-        if optimizers.is_mastered(optimizer, slot.key):
+        group, group_rate = (
+            optimizer.groups[slot.group],
+            rates.get((slot.optimizer, slot.group), GroupRates()),
+        )
+        rule, state = rules[id(group)], optimizer.state.get(slot.key, {})
+        if optimizer.has_master(slot.key):
             run.mastered.add(name)
-        moments = optimizers.moments(optimizer.state.get(slot.key, {}))
-        if moments and moments[0].shape == weight.shape:
+        if (mask := rule.has_gradient(state)) and mask.shape == weight.shape:
             resting = _rests(saved, earlier, slot.optimizer, slot.group, slot.key)
-            checkpoint.moments[name] = None if resting else moments
-        if own.schedule is not None and own.schedule != run.schedule:
-            run.tensor_schedules[name] = own.schedule
-        if decay := optimizers.decay_of(optimizer, group):
+            checkpoint.has_gradient[name] = None if resting else mask
+        if group_rate.schedule is not None and group_rate.schedule != run.schedule:
+            run.tensor_schedules[name] = group_rate.schedule
+        if decay := rule.weight_decay(group):
             run.weight_decay[name] = decay
-        if cause := obstacles[slot.optimizer, slot.group]:
+        if cause := rule.obstacle(group):
             pass
         elif not step:
             cause = "the checkpoint does not say its step. Name it by that, such as step_1000"
-        elif step not in own.used:
+        elif step not in group_rate.used:
             cause = f"the rate that the step used is not known. Give {FLAGS}"
-        elif "max_momentum" in group.options and step not in own.momentum:
+        elif "max_momentum" in group.options and step not in group_rate.momentum:
             cause = "a scheduler cycles the momentum, and its state was not saved"
         elif not _stepped(saved, earlier, slot.optimizer, slot.key, counts[slot.optimizer]):
             cause = "they miss some steps, and may have missed the last"
         else:
-            lr, momentum = own.used[step], own.momentum.get(step)
-            last = optimizers.last_step(optimizer, group, slot.key, lr, momentum, step)
-            if last is None or last.first.shape != weight.shape:
+            update = rule.last_update(
+                group, state, group_rate.used[step], group_rate.momentum.get(step)
+            )
+            if update is None or update.exp_avg.shape != weight.shape:
                 cause = "their optimizer state is incomplete"
-            elif last.first.dtype not in ("float32", "float64", "bfloat16"):
-                cause = f"their optimizer state is saved in {last.first.dtype}, which underflows"
+            elif update.exp_avg.dtype not in ("float32", "float64", "bfloat16"):
+                cause = (
+                    f"their optimizer state is saved in {update.exp_avg.dtype}, which underflows"
+                )
             else:
-                checkpoint.last_step[name] = last
-                if last.first.dtype == "bfloat16":
-                    run.notes.append("The optimizer's state is bf16: updates are good to about 1%.")
+                checkpoint.last_updates[name] = update
+                if update.exp_avg.dtype == "bfloat16":
+                    run.recipe_notes.append(
+                        "The optimizer's state is bf16: updates are good to about 1%."
+                    )
         if cause:
             gaps.add(cause, checkpoint, name)
 

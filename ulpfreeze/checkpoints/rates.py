@@ -6,15 +6,17 @@ A saved rate is usually the next step's, so it is never taken for the last step'
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ulpfreeze.checkpoints.raw import SavedOptimizer
+from ulpfreeze.checkpoints.checkpoint import Coverage
+from ulpfreeze.checkpoints.raw import RawOptimizer
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules import torch_schedulers
 from ulpfreeze.schedules.schedule import Candidate, Schedule, scaled
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import as_number
 
 _MOST_SKIPPED = 50  # steps that fp16's loss scaler may have withheld from the scheduler
@@ -26,8 +28,8 @@ class LrObservation:
 
     step: int
     lr: float
-    options: dict[str, Any]
-    optimizer: SavedOptimizer
+    options: StateDict
+    optimizer: RawOptimizer
     has_epoch: bool
 
     @property
@@ -49,21 +51,21 @@ class LrObservation:
 
 
 @dataclass
-class Rates:
+class GroupRates:
     schedule: Schedule | None = None
-    whole: bool = False  # known at every step, to the run's end
-    used: dict[int, float] = field(default_factory=dict)
+    coverage: Coverage = Coverage.NONE
+    used: dict[int, float] = field(default_factory=dict)  # the rate that each saved step used
     momentum: dict[int, float] = field(default_factory=dict)  # where a scheduler cycles it
     note: str = ""
 
 
-def close(a: Any, b: Any, peak: float) -> np.ndarray:
+def close(a: ArrayLike, b: ArrayLike, peak: float) -> np.ndarray:
     return np.isclose(a, b, rtol=1e-6, atol=1e-12 * peak)
 
 
 def from_scheduler(
     track: list[LrObservation], group: int, last: int, total: int | None
-) -> Rates | None:
+) -> GroupRates | None:
     state = track[-1].optimizer.scheduler
     counts = [seen.count for seen in track]
     found = state and torch_schedulers.rebuild(state, track[-1].options, group)
@@ -73,7 +75,7 @@ def from_scheduler(
     if not close(found.rate(np.array(counts, float)), saved, saved.max()).all():
         return None
     clocks = _clocks(track)
-    result = Rates()
+    result = GroupRates()
     for seen in track:
         ticks = {(seen.position - 1) * per // every for per, every in clocks}
         if len(ticks) == 1:
@@ -82,14 +84,13 @@ def from_scheduler(
             if found.momentum:
                 result.momentum[seen.step] = float(found.momentum(tick)[0])
     if len(clocks) != 1:
-        points = from_points(track, {}, last)
-        result.schedule, result.note = points.schedule, points.note
-        return result
+        return replace(from_points(track, {}, last), used=result.used, momentum=result.momentum)
     ((per, every),) = clocks
     steps = total or (found.length and found.length * every // per)
     rate = found.rate
     plan = Candidate(lambda at: rate((at - 1) * per // every), 0, steps, f"the saved {found.name}")
-    result.schedule, result.whole = plan.schedule(last), bool(steps)
+    result.schedule = plan.schedule(last)
+    result.coverage = Coverage.WHOLE_RUN if steps else Coverage.FROM_START
     if not steps:
         result.note = f"The saved {found.name} does not say how long the run is"
     return result
@@ -140,7 +141,7 @@ def fitting_plans(
 
 def from_plans(
     found: list[tuple[Candidate, float]], track: list[LrObservation], last: int
-) -> Rates | None:
+) -> GroupRates | None:
     if not found:
         return None
     plan, factor = found[0]
@@ -148,7 +149,7 @@ def from_plans(
     decay = np.linspace(min(schedule.warmup + 2, schedule.steps), schedule.steps, 101).round()
     if not all(close(p.rates(decay), plan.rates(decay), plan.peak).all() for p, _ in found):
         return None
-    result = Rates(scaled(schedule, factor), whole=True)
+    result = GroupRates(scaled(schedule, factor), Coverage.WHOLE_RUN)
     at = np.array([seen.position for seen in track], float)
     used = plan.rates(at)
     agreed = np.all([close(other.rates(at), used, plan.peak) for other, _ in found], axis=0)
@@ -195,9 +196,9 @@ def fitted_plans(track: list[LrObservation], logged: dict[int, float]) -> list[C
 
 def from_points(
     track: list[LrObservation], logged: dict[int, float], last: int, peak: float | None = None
-) -> Rates:
+) -> GroupRates:
     """With no known curve: the rates as they were saved and logged. `peak` is the config's."""
-    result = Rates()
+    result = GroupRates()
     # Older Trainers logged the rate after the scheduler's step, as the checkpoint saves it.
     both = [close(logged[s.step], s.lr, s.lr) for s in track if s.step in logged]
     late = bool(both) and all(both)
@@ -222,12 +223,14 @@ def from_points(
     known = len({seen.step for seen in track} | set(logged))
     if constant and track and track[-1].lr and (known > 1 or track[-1].optimizer.unscheduled):
         result.schedule = Schedule(track[-1].lr, last, "constant", source="the saved rates")
+        result.coverage = Coverage.FROM_START
         result.note = "The saved rate is constant, and the files do not say how long the run is"
     elif known > 1:
         source = "the logged rates" if logged else "the saved rates"
         result.schedule = Schedule.from_points(
             list(points), np.clip(list(points.values()), 0, None), total_steps=last, source=source
         )
+        result.coverage = Coverage.FROM_START if logged else Coverage.BETWEEN_CHECKPOINTS
         result.note = f"The files give the rate at {known:,} steps only, and lines join them"
     elif result.used:
         result.note = "No scheduler was saved, so the saved rate is taken as the last step's"

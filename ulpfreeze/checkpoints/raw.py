@@ -2,35 +2,44 @@
 
 from __future__ import annotations
 
-import re
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
 
+from ulpfreeze.rules.base import ParamGroup
 from ulpfreeze.schedules.schedule import Candidate
+from ulpfreeze.support.arrays import Shape, StateDict
 from ulpfreeze.support.lazy import LazyTensor, as_count
 
-Kind = Literal["adam", "sgd", "other"]
-
 
 @dataclass
-class Group:
-    options: dict[str, Any]  # lr, betas, ...
-    keys: list[str]  # of its parameters in the optimizer's state
-    kind: Kind | None = field(default=None, init=False)  # once `kind_of` has found it
-
-
-@dataclass
-class SavedOptimizer:
-    groups: list[Group]
-    state: dict[str, dict[str, Any]]
+class RawOptimizer:
+    groups: list[ParamGroup]
+    state: dict[str, StateDict]
     names: dict[str, str]  # key -> parameter name; empty where the file has only numbers
-    scheduler: dict[str, Any] | None = None
+    scheduler: StateDict | None = None
     periods: list[int] | None = None  # the steps between the scheduler's own, if the layout knows
     unscheduled: bool = False  # the layout would have saved a scheduler, and there is none
-    decoupled: bool | None = None  # what the layout knows, for groups that do not say
-    storage: dict[str, Any] = field(default_factory=dict)  # LowPrecision's own state
+    low_precision: StateDict = field(default_factory=dict)  # LowPrecision's own state
+
+    def __post_init__(self) -> None:
+        for group in self.groups:
+            keys = {str(name) for key in group.keys for name in self.state.get(key, ())}
+            group.state_keys = {name for name in keys if not name.startswith("low_precision")}
+
+    def low_precision_settings(self) -> StateDict:
+        """Its format and rounding, if LowPrecision saved this state."""
+        return self.low_precision or next(filter(None, map(self._dcp_note, self.state)), {})
+
+    def has_master(self, key: str) -> bool:
+        masters = map(str, self.low_precision.get("masters", ()))
+        return bool(self._dcp_note(key).get("mastered")) or key in masters
+
+    def _dcp_note(self, key: str) -> StateDict:
+        """Under torch.distributed.checkpoint, LowPrecision leaves JSON with each parameter."""
+        note = self.state.get(key, {}).get("low_precision")
+        return dict(json.loads(note.read().tobytes())) if isinstance(note, LazyTensor) else {}
 
     def count(self) -> int | None:
         """The most steps that any tensor has taken."""
@@ -42,7 +51,7 @@ class SavedOptimizer:
 class Order:
     """A model's parameters in the order of their registration, under their saved names."""
 
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, Shape]
     groups: list[set[str]] | None = None  # how the trainer splits them, unless overridden
     buffers: set[str] = field(default_factory=set)
     missing: str = ""  # why the order is not known, when it is not
@@ -55,26 +64,13 @@ class RawCheckpoint:
     tensors: dict[str, LazyTensor]  # of every type, tied ones under each name
     step: int | None = None
     epoch: int | None = None
-    optimizers: list[SavedOptimizer] = field(default_factory=list)
+    optimizers: list[RawOptimizer] = field(default_factory=list)
     every_optimizer: bool = False  # the layout saves them all, so no state means not trained
     ordered: bool = False  # `tensors` is in registration order
     order: Callable[[], Order] | None = None  # else: how to recover that order
-    plans: list[Candidate] = field(default_factory=list)  # rivals, for the first group
+    candidates: list[Candidate] = field(default_factory=list)  # for the first group
     logged: dict[int, float] = field(default_factory=dict)  # the first group's rate, by step
     total_steps: int | None = None
     betas: tuple[float, float] | None = None  # from the arguments, for want of optimizer state
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-
-_WRAPPERS = re.compile(
-    r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
-)
-
-
-def unwrapped(names: list[str]) -> list[str]:
-    """The names without what torch.compile, DDP and FSDP add to them."""
-    short = [_WRAPPERS.sub("", name) for name in names]
-    while short and all(name.startswith("module.") for name in short):
-        short = [name.removeprefix("module.") for name in short]
-    return short if len(set(short)) == len(short) else names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from ulpfreeze.checkpoints.optimizer_state import add_recipe
 from ulpfreeze.checkpoints.raw import RawCheckpoint
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.stream.tensor_names import agreeing, left_out
+from ulpfreeze.stream.tensor_names import Reason, leave_out_non_weights
+from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.lazy import FLOATS
 from ulpfreeze.support.text import abbreviate_names
 
@@ -36,19 +38,16 @@ def open_run(
         raise InputError("No checkpoints were given. Give a run's folder, or its files.")
     notes: list[str] = []
     saves = _read([Path(path) for path in paths], skip_broken, notes)
-    reasons = left_out(saves)
-    run = Run([_checkpoint(saved, reasons) for saved in saves], notes=notes)
+    left_out, ties = _non_weights(saves)
+    run = Run([_checkpoint(saved, left_out) for saved in saves], ties=ties, file_notes=notes)
     if not run.checkpoints[-1].weights:
         raise InputError(f"{saves[-1].path} holds only buffers. Give the model's state dict.")
-    if unread := [name for name, why in reasons.items() if why == "not a plain tensor"]:
+    if unread := [name for name, why in left_out.items() if why is Reason.NOT_PLAIN]:
         notes.append(
             f"Sparse, quantized or sharded tensors are left out: {abbreviate_names(unread)}."
         )
     notes += [note for saved in saves for note in saved.notes]
-    on_files = len(notes)
     add_recipe(run, saves, schedule)
-    run.recipe_notes = run.notes[on_files:]
-    run.notes = list(dict.fromkeys(run.notes))
     return run
 
 
@@ -56,7 +55,7 @@ def _read(paths: list[Path], skip_broken: bool, notes: list[str]) -> list[RawChe
     finder = Finder()
     saves = finder.find(paths)
     if saves and (skip_broken or not finder.broken):
-        saves = agreeing(in_step_order(saves, notes), finder.broken)
+        saves = _agreeing(in_step_order(saves, notes), finder.broken)
     if not saves:
         raise finder.broken[0]
     if finder.broken and not skip_broken:
@@ -69,10 +68,58 @@ def _read(paths: list[Path], skip_broken: bool, notes: list[str]) -> list[RawChe
     return saves
 
 
-def _checkpoint(saved: RawCheckpoint, reasons: dict[str, str]) -> Checkpoint:
+def _non_weights(saves: list[RawCheckpoint]) -> tuple[dict[str, str], dict[str, str]]:
+    """Why each tensor that is no weight is left out, and the ties. The last save decides."""
+    left_out = {name: reason for saved in saves for name, reason in saved.left_out.items()}
+    dropped = {name: t for name, t in saves[0].tensors.items() if name not in saves[-1].tensors}
+    leave_out_non_weights(dropped, left_out)
+    return left_out, leave_out_non_weights(saves[-1].tensors, left_out)
+
+
+def _checkpoint(saved: RawCheckpoint, left_out: dict[str, str]) -> Checkpoint:
     weights = {
         name: tensor
         for name, tensor in saved.tensors.items()
-        if name not in reasons and tensor.dtype in FLOATS
+        if name not in left_out and tensor.dtype in FLOATS
     }
-    return Checkpoint(saved.path, saved.step, saved.layout, weights, left_out=dict(reasons))
+    return Checkpoint(saved.path, saved.step, saved.layout, weights, left_out=dict(left_out))
+
+
+def _agreeing(saves: list[RawCheckpoint], broken: list[InputError]) -> list[RawCheckpoint]:
+    """The saves with the most common names and shapes. Each other one adds to `broken`."""
+    forms = [frozenset(_shapes(saved).items()) for saved in saves]
+    usual = Counter(forms).most_common(1)[0][0]
+    model = saves[forms.index(usual)]
+    kept = []
+    for saved, form in zip(saves, forms, strict=True):
+        if form != usual and (difference := _difference(saved, model)):
+            broken.append(InputError(f"{difference}. Give the checkpoints of one model only."))
+        else:
+            kept.append(saved)
+    return kept
+
+
+def _shapes(saved: RawCheckpoint) -> dict[str, Shape]:
+    return {name: t.shape for name, t in saved.tensors.items() if t.dtype in FLOATS}
+
+
+def _difference(saved: RawCheckpoint, model: RawCheckpoint) -> str | None:
+    # A weight that one of them holds as integers is a difference; a buffer or a tied name is none.
+    ignored = {
+        name
+        for raw in (saved, model)
+        for name in _non_weights([raw])[0]
+        if name not in raw.tensors or raw.tensors[name].dtype in FLOATS
+    }
+    ours, theirs = (
+        {n: v for n, v in _shapes(s).items() if n not in ignored} for s in (saved, model)
+    )
+    if missing := [repr(name) for name in theirs if name not in ours]:
+        names = abbreviate_names(missing)
+        return f"{saved.path} lacks the floating-point {names}, which {model.path} has"
+    if extra := [repr(name) for name in ours if name not in theirs]:
+        return f"{saved.path} has {abbreviate_names(extra)}, which {model.path} lacks"
+    for name, shape in ours.items():
+        if shape != theirs[name]:
+            return f"{saved.path} has {name!r} with shape {shape}, but {model.path} {theirs[name]}"
+    return None

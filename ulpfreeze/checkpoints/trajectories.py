@@ -1,94 +1,102 @@
-"""Each checkpoint's last step, as a trajectory rebuilt from the optimizer's state."""
+"""A run's checkpoints as a stream: from each to the next, or each one's last update rebuilt."""
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, LastUpdate
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
 from ulpfreeze.kernels.types import Rebuild, Updates
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory, pack
+from ulpfreeze.stream.in_memory import group_chunks
+from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.lazy import LazyTensor
 
 Read = Callable[[LazyTensor], np.ndarray]
 
 
-class Coefficients(NamedTuple):
-    """`Rebuild`'s numbers."""
-
-    step_size: float
-    root: float
-    eps: float
-    decay: float
+def weight_groups(run: Run, shapes: dict[str, Shape]) -> list[Group]:
+    return pack(shapes, lambda name: run.checkpoints[-1].weights[name].dtype == "float64")
 
 
-def coefficients(last: LastUpdate, lr: float, wide: bool = False) -> Coefficients:
-    # torch multiplies by 1 - lr * decay as a float32, which keeps few of the decay's digits.
-    kept = 1 - lr * last.decay
-    decay = 1 - (kept if wide else float(np.float32(kept)))
-    if last.second is None:
-        return Coefficients(lr, 1.0, 0.0, decay)
-    first, second = (1 - beta**last.count for beta in last.betas)
-    return Coefficients(lr / first, 1 / math.sqrt(second), last.eps, decay)
+def weight_chunks(run: Run, groups: Sequence[Group]) -> Iterator[Chunk]:
+    """From each checkpoint to the next. Only if the run `has_every_step` are those updates."""
+    steps = np.array([checkpoint.step for checkpoint in run.checkpoints])
+    return group_chunks(groups, lambda i, name: run.checkpoints[i].weights[name].read(), steps)
+
+
+def from_weights(run: Run, scope: Scope) -> Trajectory:
+    checkpoints, left_out = run.checkpoints, dict(run.checkpoints[-1].left_out)
+    shapes = scope.select(checkpoints[-1].shapes, left_out)
+    chunks = weight_chunks(run, weight_groups(run, shapes))
+    return Trajectory(
+        shapes, chunks, len(checkpoints) - 1, left_out, run.notes, where=path_at(checkpoints)
+    )
+
+
+def path_at(checkpoints: Sequence[Checkpoint]) -> Callable[[int], str]:
+    """For messages: the last of the checkpoints at or before a step."""
+    steps = [checkpoint.step or 0 for checkpoint in checkpoints]
+    return lambda step: str(checkpoints[bisect.bisect(steps, step) - 1].path)
 
 
 def with_state(
     checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]
 ) -> tuple[list[Checkpoint], dict[str, Shape]]:
     """The tensors of the checkpoint with the most state, and every checkpoint that has as much."""
-    held = [{name for name in shapes if name in saved.last_step} for saved in checkpoints]
-    most = max(reversed(held), key=lambda names: sum(math.prod(shapes[name]) for name in names))
+    with_updates = [
+        {name for name in shapes if name in saved.last_updates} for saved in checkpoints
+    ]
+    most = max(
+        reversed(with_updates), key=lambda names: sum(math.prod(shapes[name]) for name in names)
+    )
     chosen = [
-        saved for saved, names in zip(checkpoints, held, strict=True) if most and most <= names
+        saved
+        for saved, names in zip(checkpoints, with_updates, strict=True)
+        if most and most <= names
     ]
     return chosen, {name: shape for name, shape in shapes.items() if name in most}
 
 
-def from_state(
-    checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape], read: Read
-) -> Trajectory:
-    """The last steps of `checkpoints`, each of which has state for every tensor of `shapes`."""
-    paths = {saved.step: str(saved.path) for saved in checkpoints}
-    return Trajectory(
-        shapes, _chunks(checkpoints, shapes, read), len(checkpoints), where=paths.__getitem__
-    )
-
-
-def _chunks(
-    checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape], read: Read
-) -> Iterator[Chunk]:
-    def wide(name: str) -> bool:
-        return checkpoints[-1].weights[name].dtype == "float64"
-
-    alike: dict[tuple[object, ...], dict[str, Shape]] = defaultdict(dict)
+def update_groups(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -> list[Group]:
+    """The tensors, in groups whose last updates share their coefficients at every checkpoint."""
+    alike: dict[Hashable, dict[str, Shape]] = defaultdict(dict)
     for name, shape in shapes.items():
-        steps = (saved.last_step[name] for saved in checkpoints)
-        alike[tuple((s.kind, s.count, s.lr, s.betas, s.eps, s.decay) for s in steps)][name] = shape
-    for members in alike.values():
-        for group in pack(members, wide):
-            for saved in checkpoints:
-                yield _chunk(group, saved, wide(group.names[0]), read)
+        updates = (checkpoint.last_updates[name] for checkpoint in checkpoints)
+        alike[tuple((u.rule, u.step, u.lr, u.betas, u.eps, u.weight_decay) for u in updates)][
+            name
+        ] = shape
+    return [
+        group
+        for members in alike.values()
+        for group in pack(members, lambda name: checkpoints[-1].weights[name].dtype == "float64")
+    ]
 
 
-def _chunk(group: Group, saved: Checkpoint, wide: bool, read: Read) -> Chunk:
-    dtype = np.float64 if wide else np.float32
+def update_chunks(checkpoints: Sequence[Checkpoint], group: Group, read: Read) -> Iterator[Chunk]:
+    """The last update of each of `checkpoints`, which all have state for the whole group."""
+    float64 = checkpoints[-1].weights[group.names[0]].dtype == "float64"
+    dtype = np.float64 if float64 else np.float32
 
     def row(tensors: list[LazyTensor]) -> np.ndarray:
         if len(tensors) == 1:
             return np.require(read(tensors[0]), dtype, ["C", "A"]).reshape(1, -1)
         return np.concatenate([read(tensor) for tensor in tensors], None, dtype=dtype)[None]
 
-    states = [saved.last_step[name] for name in group.names]
-    seconds = [state.second for state in states if state.second is not None]
-    before = Rebuild(
-        row([state.first for state in states]),
-        row(seconds) if seconds else None,
-        *coefficients(states[0], states[0].lr, wide),
-    )
-    after = row([saved.weights[name] for name in group.names])
-    return Chunk(group, np.array([saved.step]), Updates(before, after, group.parts))
+    def chunk(checkpoint: Checkpoint) -> Chunk:
+        updates = [checkpoint.last_updates[name] for name in group.names]
+        exp_avg_sq = [update.exp_avg_sq for update in updates if update.exp_avg_sq is not None]
+        before = Rebuild(
+            row([update.exp_avg for update in updates]),
+            row(exp_avg_sq) if exp_avg_sq else None,
+            *updates[0].coefficients(updates[0].lr, float64),
+        )
+        after = row([checkpoint.weights[name] for name in group.names])
+        return Chunk(group, np.array([checkpoint.step]), Updates(before, after, group.parts))
+
+    return map(chunk, checkpoints)

@@ -7,24 +7,27 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.layouts.folder import weights_file
-from ulpfreeze.checkpoints.raw import unwrapped
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.stream.in_memory import lazy_tensors, non_weights
-from ulpfreeze.stream.tensor_names import TIED
-from ulpfreeze.support.arrays import is_float, is_tensor
+from ulpfreeze.stream.in_memory import Arrays, state_weights
+from ulpfreeze.stream.tensor_names import module_weights, unwrapped
+from ulpfreeze.support.arrays import Array, is_float, is_tensor
+from ulpfreeze.support.lazy import LazyTensor
+
+if TYPE_CHECKING:
+    import torch
 
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _STEMS = ("model", "adapter_model", "pytorch_model", "diffusion_pytorch_model")
 
 
-def open_weights(source: Any, schedule: Schedule) -> Run:
+def open_weights(source: object, schedule: Schedule) -> Run:
     """A run whose checkpoints are the weights that `source` names or holds."""
     if not isinstance(source, str | os.PathLike):
         return Run([_in_memory(source)])
@@ -33,7 +36,7 @@ def open_weights(source: Any, schedule: Schedule) -> Run:
         return open_run([path], schedule=schedule)
     # A cache names its folders by a hash, which is no step.
     saved = open_run([_download(source)]).checkpoints[-1]
-    return Run([replace(saved, path=Path(source), step=None, last_step={})])
+    return Run([replace(saved, path=Path(source), step=None, last_updates={})])
 
 
 def _is_model_id(text: str) -> bool:
@@ -71,25 +74,17 @@ def _download(model: str) -> Path:
     )
 
 
-def _in_memory(source: Any) -> Checkpoint:
-    left_out: dict[str, str] = {}
-    is_module = hasattr(source, "named_parameters")
-    if is_module:
-        state: dict[str, Any] = {}
-        owners: dict[int, str] = {}
-        for name, parameter in source.named_parameters(remove_duplicate=False):
-            owners.setdefault(id(parameter), name)
-            if owners[id(parameter)] != name:
-                left_out[name] = TIED + owners[id(parameter)]
-            elif not parameter.requires_grad:
-                left_out[name] = "not trained"
-            else:
-                state[name] = parameter
-        left_out |= {name: "buffer" for name, _ in source.named_buffers()}
+def _in_memory(source: object) -> Checkpoint:
+    state: Arrays
+    if is_module := hasattr(source, "named_parameters"):
+        parameters, left_out = module_weights(
+            cast("torch.nn.Module", source), lambda p: p.requires_grad
+        )
+        state = dict(parameters)
     elif isinstance(source, Mapping):
         state = {str(name): value for name, value in source.items() if hasattr(value, "dtype")}
     elif hasattr(source, "dtype"):
-        state = {"weights": source}
+        state = {"weights": cast(Array, source)}
     else:
         raise InputError(
             f"weights is a {type(source).__name__}: pass a path, a Hugging Face model id, a torch "
@@ -105,7 +100,7 @@ def _in_memory(source: Any) -> Checkpoint:
                 "pass the whole weights, or a checkpoint's path"
             )
     if not is_module:
-        left_out = non_weights(state)
-    kept = {name: value for name, value in state.items() if name not in left_out}
-    weights = lazy_tensors(dict(zip(unwrapped(list(kept)), kept.values(), strict=True)))
+        state, left_out = state_weights(state)
+        state = {plain: state[name] for name, plain in unwrapped(state).items()}
+    weights = {name: LazyTensor.of(x) for name, x in state.items()}
     return Checkpoint(Path("weights"), None, "memory", weights, left_out=left_out)

@@ -7,16 +7,23 @@ import os
 import signal
 import sys
 import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.ranks.job import Job, Released, current, started_by_torchrun
+from ulpfreeze.support.text import printable
+
+if TYPE_CHECKING:
+    from ulpfreeze.ranks.job import Job
 
 
 def main() -> None:
-    if not started_by_torchrun():
+    if not _started_by_torchrun():
         code, message = _run(sys.argv[1:])
         _complain(message)
         sys.exit(code)
+    from ulpfreeze.ranks.job import Job
+
     job = Job.join()
     with contextlib.ExitStack() as stack:
         if job.rank:
@@ -34,33 +41,25 @@ def main() -> None:
 def run_as_rank(job: Job, arguments: list[str]) -> tuple[int, str]:
     """The exit code and message of all the ranks. Only `predict` has work for any but the first."""
     if job.rank and arguments[:1] != ["predict"]:
-        return job.end(None)
-    token = current.set(job)
+        return job.end(0)
     try:
-        code, message = _run(arguments)
+        code, message = _run(arguments, job)
         sys.stdout.flush()
-    except Released:
-        return job.end(None)
     except Exception:
-        return job.end(1, f"rank {job.rank} failed:\n{traceback.format_exc()}")
-    finally:
-        current.reset(token)
-    if job.rank == 0:
-        shared = job.end(code, message)
-        return (shared[0], "") if code and not message else shared  # its parser has spoken
-    if code and not message:
+        code, message = 1, f"rank {job.rank} failed:\n{traceback.format_exc()}"
+    if code and not message:  # the parser has printed its own, which only rank 0 shows
+        if not job.rank:
+            return job.end(code)[0], ""
         message = f"rank {job.rank} refused its arguments: see ulpfreeze predict --help"
-    return job.end(code or None, message)
+    return job.end(code, message)
 
 
-def _run(arguments: list[str]) -> tuple[int, str]:
+def _run(arguments: list[str], job: Job | None = None) -> tuple[int, str]:
     from ulpfreeze.cli.commands import app
 
     try:
-        app(arguments, prog_name="ulpfreeze")
+        app(arguments, prog_name="ulpfreeze", obj=job)
     except InputError as error:
-        from ulpfreeze.support.text import printable
-
         return 2, printable(str(error))
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -72,3 +71,17 @@ def _run(arguments: list[str]) -> tuple[int, str]:
 def _complain(message: str) -> None:
     if message:
         print(f"ulpfreeze: {message}", file=sys.stderr, flush=True)
+
+
+def _started_by_torchrun() -> bool:
+    """Whether this very command is torchrun's worker, and not something that a worker ran."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        return False
+    if hasattr(os, "getsid") and os.getsid(0) != os.getpid():  # each worker leads a session
+        return False
+    try:
+        parent = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")
+    except OSError:
+        return True
+    words = {os.path.basename(word) for word in parent}
+    return b"ulpfreeze" in words and bool(words & {b"torchrun", b"torch.distributed.run"})

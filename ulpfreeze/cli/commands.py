@@ -72,6 +72,7 @@ def formats() -> None:
 
 @app.command()
 def predict(
+    context: typer.Context,
     paths: flags.Paths,
     formats: flags.Formats = None,
     method: Annotated[str, Option(metavar="M", help="projected or carried.")] = "projected",
@@ -100,26 +101,20 @@ def predict(
     fail_on_freeze: flags.FailOnFreeze = False,
 ) -> None:
     """Predict the freeze from an fp32 run's files."""
-    outputs = Outputs(as_json, plot, report, csv, fail_on_freeze)
-    outputs.check([*paths, lr_file])
+    from ulpfreeze.api.predict import predict_files
+    from ulpfreeze.replay.options import Options
+    from ulpfreeze.stream.tensor_names import Scope
+
+    job, outputs = context.obj, Outputs(as_json, plot, report, csv, fail_on_freeze)
+    if not (job and job.rank):  # only rank 0 writes, perhaps on another machine
+        outputs.check([*paths, lr_file])
     schedule = flags.schedule_from(lr, steps, kind, warmup, min_lr, decay_steps, lr_file, lr_column)
-    prediction = ulpfreeze.predict(
-        paths,
-        formats or None,
-        method,
-        threshold=threshold,
-        include=include,
-        exclude=exclude,
-        rounding=rounding,
-        seed=seed,
-        schedule=schedule,
-        betas=betas,
-        weight_decay=weight_decay,
-        budget=budget,
-        skip_broken=skip_broken,
-        device=device,
-    )
-    outputs.emit(prediction)
+    device = job.device(device) if job else device
+    options = Options.of(formats or "bf16", method, rounding, threshold, seed, device, budget)
+    scope = Scope.of(include, exclude)
+    work = predict_files(paths, options, scope, schedule, betas, weight_decay, skip_broken)
+    if (prediction := job.divide(work) if job else work.run()) is not None:
+        outputs.emit(prediction)
 
 
 @app.command()

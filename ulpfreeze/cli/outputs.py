@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 import typer
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.ranks.job import current
 from ulpfreeze.support.atomic import write_atomically
 
 if TYPE_CHECKING:
@@ -31,8 +30,6 @@ class Outputs:
 
     def check(self, inputs: Sequence[Path | None]) -> None:
         """Refuse, before the long work, a file that could not or must not be written."""
-        if (job := current.get()) and job.rank:  # only rank 0 writes, perhaps on another machine
-            return
         sources = [path.resolve() for path in inputs if path is not None]
         targets = [path for path in (self.plot, self.report, self.csv) if path is not None]
         for path in targets:

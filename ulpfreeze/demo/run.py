@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from ulpfreeze.demo.model import CharGPT
 from ulpfreeze.live.recording import record
 from ulpfreeze.optim.low_precision import LowPrecision
 from ulpfreeze.results.prediction import SCHEMA, FormatResult, Prediction
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.progress import progress_bar
 
 BATCH, CONTEXT = 16, 32
@@ -29,7 +29,7 @@ class Comparison:
     measured: FormatResult
     losses: dict[str, float]  # on held-out text
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> StateDict:
         predicted = self.prediction["bf16"]
         error = predicted.frozen_share - self.measured.frozen_share
         return {

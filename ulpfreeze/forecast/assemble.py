@@ -7,23 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulpfreeze.advice.fixes import attach_advice
+from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.motion import Motion
-from ulpfreeze.forecast.samples import Sampler
+from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
 from ulpfreeze.forecast.stalls import Stalls
 from ulpfreeze.forecast.summary import Curve, Probed, Summary
 from ulpfreeze.forecast.timeline import Rates, Timeline
 from ulpfreeze.forecast.timing import LIMIT, Timing, margins
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels.types import MANTISSAS
-from ulpfreeze.replay.mantissas import swept_length
 from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.replay import overflow_notes, swept_length
+from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.results.freeze import shortest_mantissa
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 from ulpfreeze.support.progress import progress_bar
 
-_RULER = FORMATS["bf16"]  # each further mantissa bit halves its critical rate
-_SOME_IDLE = 0.05
-_SETTLED = 50  # steps, after which Adam's updates have their usual size
+REFERENCE_FORMAT = FORMATS["bf16"]  # each further mantissa bit halves its critical rate
 
 
 @dataclass
@@ -31,26 +31,31 @@ class Forecast:
     """What is asked of a forecast, beside the tensors' motions."""
 
     timeline: Timeline
-    sampler: Sampler
+    sampler: CheckpointSampler
+    samples: dict[str, TensorSample]
     options: Options
     shown: np.ndarray  # the result's `steps`
     rates: Rates | None  # the main schedule; None if the rates are unknown
-    exact: Prediction | None = None  # counts at the shown steps, of some tensors or all
+    exact: dict[str, FormatResult] | None = (
+        None  # counts at the shown steps, of some tensors or all
+    )
     beta2: float | None = None
     ema_decay: float | None = None
 
-    def result(self, motions: dict[str, Motion], evidence: str) -> Prediction:
+    def result(
+        self, motions: dict[str, Motion], evidence: str, left_out: dict[str, str], notes: list[str]
+    ) -> Analysis:
         options, timeline = self.options, self.timeline
         nearest = options.rounding == "nearest"
         merged = {fmt: Summary(timeline) for fmt in options.formats}
-        has_ruler = nearest and _RULER in merged
-        ruler = merged[_RULER] if has_ruler else Summary(timeline)
+        has_reference = nearest and REFERENCE_FORMAT in merged
+        reference = merged[REFERENCE_FORMAT] if has_reference else Summary(timeline)
         stalls = {fmt: Stalls(fmt, self.beta2, self.ema_decay) for fmt in merged}
         tensors: dict[Format, dict[str, Shares]] = {fmt: {} for fmt in merged}
         snapshots = {}
         with progress_bar("Forecasting", len(motions)) as advance:
             for name, motion in motions.items():
-                size, largest = math.prod(self.sampler.shapes[name]), self.sampler.largest(name)
+                size, largest = math.prod(self.sampler.shapes[name]), self.samples[name].largest
                 probed = Probed(motion, timeline, size, largest)
                 for fmt, total in merged.items():
                     exact = self.exact[fmt.name].tensors.get(name) if self.exact else None
@@ -59,14 +64,14 @@ class Forecast:
                     tensors[fmt][name] = self._shares(summary, exact, motion.rates)
                     total.add(summary)
                     stalls[fmt].add(motion, size, largest)
-                if not has_ruler:
-                    ruler.add(probed.summary(_RULER, "nearest"))
+                if not has_reference:
+                    reference.add(probed.summary(REFERENCE_FORMAT, "nearest"))
                 snapshots[name] = probed.snapshots()
                 advance(1)
 
         formats = {}
         for fmt, total in merged.items():
-            whole = self.exact is not None and self.exact.parameters == total.size
+            whole = self.exact is not None and self.exact[fmt.name].size == total.size
             model = self._shares(total, self.exact[fmt.name] if self.exact and whole else None)
             formats[fmt.name] = FormatResult(
                 **vars(model),
@@ -74,31 +79,32 @@ class Forecast:
                 tensors=tensors[fmt],
                 stalls=(stalls[fmt].result() or None) if nearest and self.rates else None,
             )
-        lengths = self._mantissas(ruler, formats)
-        frozen = [bits for bits, step in enumerate(lengths, 1) if step is not None]
-        shortest = max(frozen, default=0) + 1
+        peaks = {name: self.samples[name].largest for name in motions}
+        lengths = self._mantissas(reference, formats)
         prediction = Prediction(
             evidence=evidence,
             method="projected" if self.exact else "forecast",
             rounding=options.rounding,
             threshold=options.threshold,
-            parameters=ruler.size,
+            parameters=reference.size,
             formats=formats,
-            shortest_mantissa=shortest if shortest <= MANTISSAS else None,
+            shortest_mantissa=shortest_mantissa(lengths),
             mantissa_freeze_steps=lengths,
             sampled=self.exact is None and self.sampler.partial,
             mantissa_sampled=True,
             lr=self.rates.schedule.rates(self.shown) if self.rates else None,
             forecast_steps=timeline.steps,
             forecast_lr=self.rates.schedule.rates(timeline.steps) if self.rates else None,
+            left_out=left_out,
+            notes=[*notes, *overflow_notes(peaks, options.formats, with_policy=False)],
         )
-        if nearest:
-            attach_advice(prediction, snapshots, options)
-        return prediction
+        return Analysis(prediction, snapshots if nearest else None)
 
-    def _shares(self, summary: Summary, exact: Shares | None, own: Rates | None = None) -> Shares:
+    def _shares(
+        self, summary: Summary, exact: Shares | None, tensor_rates: Rates | None = None
+    ) -> Shares:
         timeline, curves = self.timeline, summary.curves
-        counted = self.exact is not None and (exact is not None or own is None)
+        counted = self.exact is not None and (exact is not None or tensor_rates is None)
         timing, level = self._timing(summary, counted)
         at = np.searchsorted(timeline.steps, self.shown)
         share = np.clip(summary.mean("frozen"), 0, 1)
@@ -123,10 +129,10 @@ class Forecast:
             noise = float(curves["noise"] @ timeline.spans)
             shares.noise_to_signal = math.sqrt(noise / intended) if intended else None
         if self.rates is not None:
-            peak = (own or self.rates).peak
+            peak = (tensor_rates or self.rates).peak
             if shares.delivered_progress is not None:
                 shares.equivalent_lr = shares.delivered_progress * peak
-            step = max(shares.freeze_step or timeline.steps[-1], _SETTLED)
+            step = max(shares.freeze_step or timeline.steps[-1], tuned.SETTLED)
             place = min(int(np.searchsorted(timing.steps, step)), len(level) - 1)
             if self.options.rounding == "nearest" and abs(timing.margin[place]) < LIMIT * 0.99:
                 shares.critical_lr = peak * math.exp(level[place])
@@ -153,7 +159,7 @@ class Forecast:
         early, late = summary.mean("early")[active], summary.mean("late")[active]
         interval = timing.interval(early, late)
         idle = summary.mean("idle") * (steps < self.shown[0])
-        if interval and idle[active].max() > _SOME_IDLE and interval[1] < self.shown[0]:
+        if interval and idle[active].max() > tuned.SOME_IDLE and interval[1] < self.shown[0]:
             # What is idle at the first checkpoint may have moved before it, as ReLUs do until dead.
             raised = idle + self.options.threshold * (1 - idle)
             alive = self._timing(summary, False, raised)[0].interval(early, late)
@@ -162,10 +168,10 @@ class Forecast:
         # Nothing is known of the steps before the forecast's first.
         return (1, interval[1]) if interval and interval[0] == steps[0] else interval
 
-    def _mantissas(self, ruler: Summary, formats: dict[str, FormatResult]) -> list[int | None]:
-        timing = self._timing(ruler, counted=self.exact is not None)[0]
+    def _mantissas(self, reference: Summary, formats: dict[str, FormatResult]) -> list[int | None]:
+        timing = self._timing(reference, counted=self.exact is not None)[0]
         steps = [
-            timing.freeze_step((_RULER.mantissa_bits - bits) * math.log(2))
+            timing.freeze_step((REFERENCE_FORMAT.mantissa_bits - bits) * math.log(2))
             for bits in range(1, MANTISSAS + 1)
         ]
         for fmt in self.options.formats if self.options.rounding == "nearest" else ():

@@ -3,52 +3,46 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
-from ulpfreeze.checkpoints.trajectories import coefficients
-from ulpfreeze.forecast.motion import Motion, adam_size, normal_draws, ranks
-from ulpfreeze.forecast.samples import Sampler
+from ulpfreeze.checkpoints.checkpoint import Checkpoint
+from ulpfreeze.forecast import constants as tuned
+from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws, usual_size
+from ulpfreeze.forecast.samples import TensorSample
 from ulpfreeze.forecast.timeline import Rates
+from ulpfreeze.results.freeze import Z90
+from ulpfreeze.rules import UNKNOWN
+from ulpfreeze.rules.base import UpdateRule, UpdateScale
 from ulpfreeze.support.arrays import Shape
+from ulpfreeze.support.text import abbreviate_names
 
-# Doubts, as `Motion` has them.
-_STATE = 0.025  # between an fp32 run and its low-precision twin
-_STATE_DRIFT = {"adam": 0.15, "sgd": 0.7}
-_SILENT, _SPARSE_DRIFT = 1e-3, 2.0
-_ADAM_MODEL = (0.14, 0.08)
-_UNSEEN = (0.22, 0.1)  # the same, with no second checkpoint to show how sparse the gradients are
-_MAYBE_IDLE = 2.0  # the same, where many may get none
-_WALK = 0.55
-
-_STILL = 0.02  # of a random walk's distance: all but no gradient
-_SPARSE_POWER, _SPARSEST = 2.0, 0.35
-_NOT_ADAM = 0.15  # of a random walk's distance, for the farthest tenth of a tensor
-_ROUNDING = 1e-4  # of a weight: what float32's rounding of the decay may add up to
-_TURNING_BACK = 0.91  # real steps undo each other a little, as if their momentum were this less
-
-_VOCABULARY = 8000  # rows
-_HEAD_SNR = 0.4  # a head's rows for the tokens that a batch lacks all get one steady push
 _HEAD = re.compile(r"head|output|embed_out|decoder\.weight")
 _EMBEDDING = re.compile(r"shared|emb|wte|tok")
 _TRANSFORMER = re.compile(r"(?i)att(n|ention)|qkv|query|[qv]_proj|in_proj|transformer")
 _OTHER_TASK = re.compile(r"classifier|pooler|score|qa_outputs")
 
 
-def roles_of(shapes: dict[str, Shape]) -> dict[str, str]:
-    """The tensors whose gradients are not dense noise, as far as names and shapes tell.
+class Role(Enum):
+    HEAD = auto()  # a table with a row for each token, also if it is tied to the input
+    INPUT = auto()  # such a table that is only an input
+    NO_ATTENTION = auto()  # any tensor of such a model, which tends to have dead ReLUs
 
-    A table with a row for each token is a "head", also if tied to the input, or an "input". Every
-    tensor of a model with no attention is "plain": such networks tend to have dead ReLUs.
-    """
-    tall = [n for n, s in shapes.items() if len(s) == 2 and s[0] >= max(_VOCABULARY, 2 * s[1])]
-    roles = {name: "head" for name in tall if _HEAD.search(name)}
+
+def roles_of(shapes: dict[str, Shape]) -> dict[str, Role]:
+    """The tensors whose gradients are not dense noise, as far as names and shapes tell."""
+    tall = [n for n, s in shapes.items() if len(s) == 2 and s[0] >= max(tuned.VOCABULARY, 2 * s[1])]
+    roles = {name: Role.HEAD for name in tall if _HEAD.search(name)}
     tied = not roles and not any(map(_OTHER_TASK.search, shapes))
     tables = [name for name in tall if name not in roles and _EMBEDDING.search(name)]
     plain = () if any(map(_TRANSFORMER.search, shapes)) else shapes
     return (
-        dict.fromkeys(plain, "plain") | roles | dict.fromkeys(tables, "head" if tied else "input")
+        dict.fromkeys(plain, Role.NO_ATTENTION)
+        | roles
+        | dict.fromkeys(tables, Role.HEAD if tied else Role.INPUT)
     )
 
 
@@ -57,17 +51,15 @@ class Evidence:
     """What the sampled checkpoints show of one tensor."""
 
     name: str
-    sampler: Sampler
+    checkpoints: Sequence[Checkpoint]
+    sample: TensorSample
     rates: Rates
     decay: float
     beta1: float
 
     def __post_init__(self) -> None:
-        saves = self.sampler.checkpoints
-        self.steps = np.array([saved.step or 0 for saved in saves])
-        self.weights = np.stack(
-            [self.sampler.sample(self.name, saved.weights[self.name], saved) for saved in saves]
-        )
+        self.steps = np.array([checkpoint.step or 0 for checkpoint in self.checkpoints])
+        self.weights = self.sample.weights
         # The gaps in which anything could move, by the anchor that ends each.
         self.gaps = np.flatnonzero(np.diff(self.rates.total(self.steps)) > 0) + 1
 
@@ -88,69 +80,78 @@ class Evidence:
         return float(-np.log(ratio) / np.diff(self.rates.total(self.steps[gap - 1 : gap + 1]))[0])
 
     def from_state(self) -> Motion | None:
-        known, directions = [], []
-        for saved in self.sampler.checkpoints:
-            if (last := saved.last_step.get(self.name)) is None:
-                continue
-            size, root, eps, _ = coefficients(last, 1.0)
-            direction = size * self.sampler.sample(self.name, last.first, saved).astype(float)
-            if last.second is not None:
-                second = self.sampler.sample(self.name, last.second, saved)
-                direction /= np.sqrt(second, dtype=float) * root + max(eps, 1e-300)
-                direction /= adam_size(np.array(saved.step), last.betas[0])
-            known.append(saved.step)
-            directions.append(direction)
-            kind, beta1 = last.kind, last.betas[0]
-        if not known:
+        if not self.sample.moments:
             return None
-        motion = self._motion(np.array(directions)[self._nearest(np.array(known))], kind == "adam")
-        motion.beta1, motion.known = min(beta1, 0.999), np.array(known)
-        # Where gradients are sparse, they get sparser as the run goes on.
-        silent = float(np.mean(np.abs(motion.directions) < _SILENT)) if kind == "adam" else 0.0
-        motion.doubt, motion.drift = (_STATE, _STATE), _STATE_DRIFT[kind] + _SPARSE_DRIFT * silent
+        directions = []
+        for i, (exp_avg, *exp_avg_sq) in self.sample.moments.items():
+            update = self.checkpoints[i].last_updates[self.name]
+            step_size, root, eps, _ = update.coefficients(1.0)
+            direction = step_size * exp_avg.astype(float)
+            if exp_avg_sq:
+                direction /= np.sqrt(exp_avg_sq[0], dtype=float) * root + max(eps, 1e-300)
+            directions.append(
+                direction / usual_size(update.rule, np.array(self.steps[i]), update.betas[0])
+            )
+        seen_steps = self.steps[list(self.sample.moments)]
+        motion = self._motion(np.array(directions)[self._nearest(seen_steps)], update.rule)
+        motion.beta1, motion.seen_steps = min(update.betas[0], 0.999), seen_steps
+        motion.log_sigma, motion.drift = (
+            (tuned.STATE_SIGMA, tuned.STATE_SIGMA),
+            tuned.GRADIENT_DRIFT,
+        )
+        if update.rule.scale is UpdateScale.NORMALIZED:
+            silent = float(np.mean(np.abs(motion.directions) < tuned.SILENT))
+            motion.drift = tuned.NORMALIZED_DRIFT + tuned.SPARSE_DRIFT * silent
         return motion
 
-    def from_adam(self, role: str | None, movement: bool) -> Motion:
-        """Adam on noisy gradients. With `movement`, the checkpoints show who gets none."""
-        sizes, (early, late) = np.ones_like(self.weights), _UNSEEN
+    def from_rule(self, rule: UpdateRule, role: Role | None, movement: bool) -> Motion:
+        """Its usual updates on noise. With `movement`, the checkpoints show what is idle."""
+        sizes, (early, late) = np.ones_like(self.weights), tuned.UNSEEN_SIGMA
         if movement and len(self.gaps):
-            still = np.abs(self._walked()) < _STILL
+            still = np.abs(self._walked()) < tuned.STILL
             # A Gaussian walk ends that near its start by chance, but seldom twice running.
             still &= still[np.roll(np.arange(len(still)), 1)] | (
-                still.mean(axis=1, keepdims=True) > 5 * _STILL
+                still.mean(axis=1, keepdims=True) > 5 * tuned.STILL
             )
             # Where some coordinates get no gradient, the others get it rarely.
-            sparse = np.maximum((1 - still.mean(axis=1)) ** _SPARSE_POWER, _SPARSEST)
+            sparse = np.maximum((1 - still.mean(axis=1)) ** tuned.SPARSE_POWER, tuned.SPARSEST)
             sizes = (~still * sparse[:, None])[self._nearest(self.steps[self.gaps])]
-            more = float(np.log(sparse).mean()) / 1.5
-            early, late = np.hypot(_ADAM_MODEL, more)
-        elif role in ("input", "plain"):
-            early = _MAYBE_IDLE
-        motion = self._motion(sizes, adam=True)
-        motion.drawn, motion.doubt = True, (early, late)
-        if role == "head":
-            motion.snr, motion.doubt = _HEAD_SNR, (max(early, 0.4), max(late, 0.3))
+            more = float(np.log(sparse).mean()) / tuned.SPARSE_SIGMAS
+            early, late = np.hypot(tuned.MODEL_SIGMA, more)
+        elif role in (Role.INPUT, Role.NO_ATTENTION):
+            early = tuned.MAYBE_IDLE_SIGMA
+        motion = self._motion(sizes, rule)
+        motion.drawn, motion.log_sigma = True, (early, late)
+        if role is Role.HEAD:
+            motion.snr, motion.log_sigma = (
+                tuned.HEAD_SNR,
+                (max(early, tuned.HEAD_SIGMA[0]), max(late, tuned.HEAD_SIGMA[1])),
+            )
         return motion
 
     def from_movement(self) -> Motion:
         """Steps as large as a random walk with momentum needs, to go as far as the weights did."""
         if not len(self.gaps):
-            return self._motion(np.zeros_like(self.weights), adam=False)
+            return self._motion(np.zeros_like(self.weights), UNKNOWN)
         walked, n = self._walked(), np.diff(self.steps)[self.gaps - 1]
-        beta = self.beta1 * _TURNING_BACK
+        beta = self.beta1 * tuned.TURNING_BACK
         stretch = (1 + beta) / (1 - beta) - 2 * beta * (1 - beta**n) / (1 - beta) ** 2 / n
         sizes = np.abs(walked) / np.sqrt(stretch)[:, None]
         # A gap's movement has made the weights at its end, so its sign is no fair draw.
-        signs = np.sign(normal_draws(ranks(self.weights[-1])))
+        signs = np.sign(normal_draws(magnitude_ranks(self.weights[-1])))
         middles = (self.steps[self.gaps] + self.steps[self.gaps - 1]) / 2
         place = np.interp(self.steps, middles, np.arange(len(middles)))
-        turn = np.arange(walked.shape[1]) // self.sampler.rows[self.name] % 2 * 0.5 + 0.25
+        turn = np.arange(walked.shape[1]) // self.sample.row % 2 * 0.5 + 0.25
         chosen = np.take_along_axis(sizes, (place[:, None] + turn).astype(int), axis=0)
-        motion = self._motion(chosen * signs, adam=False)
+        motion = self._motion(chosen * signs, UNKNOWN)
         # Had the weights gone straight, their steps were this much smaller still.
         straight = float(np.log(n / stretch).mean()) / 2
-        early = np.hypot(_WALK, _persistence(walked) * straight / 1.645)
-        motion.doubt, motion.drift, motion.known = (early, _WALK), _STATE_DRIFT["sgd"], self.steps
+        early = np.hypot(tuned.WALK_SIGMA, _persistence(walked) * straight / Z90)
+        motion.log_sigma, motion.drift, motion.seen_steps = (
+            (early, tuned.WALK_SIGMA),
+            tuned.GRADIENT_DRIFT,
+            self.steps,
+        )
         return motion
 
     def moves_unlike_adam(self) -> bool:
@@ -158,11 +159,13 @@ class Evidence:
         if not len(self.gaps):
             return False
         walked = np.abs(self._walked())
-        moved = walked[walked * self._reach() > _ROUNDING * np.abs(self.weights[self.gaps])]
+        moved = walked[
+            walked * self._reach() > tuned.DECAY_ROUNDING * np.abs(self.weights[self.gaps])
+        ]
         if not moved.size:
             return False
         farthest = np.quantile(moved, 0.9)
-        return bool(farthest < _NOT_ADAM or farthest > 3 * np.sqrt(np.diff(self.steps).max()))
+        return bool(farthest < tuned.NOT_ADAM or farthest > 3 * np.sqrt(np.diff(self.steps).max()))
 
     def _walked(self) -> np.ndarray:
         """Each gap's movement beyond the decay, in units of a random walk at the gap's rates."""
@@ -178,10 +181,10 @@ class Evidence:
     def _nearest(self, steps: np.ndarray) -> np.ndarray:
         return np.abs(self.steps[:, None] - steps).argmin(axis=1)
 
-    def _motion(self, directions: np.ndarray, adam: bool) -> Motion:
-        row, directions = self.sampler.rows[self.name], directions.astype(self.weights.dtype)
+    def _motion(self, directions: np.ndarray, rule: UpdateRule) -> Motion:
+        row, directions = self.sample.row, directions.astype(self.weights.dtype)
         return Motion(
-            self.rates, self.decay, row, self.steps, self.weights, directions, self.beta1, adam
+            self.rates, self.decay, row, self.steps, self.weights, directions, self.beta1, rule
         )
 
 
@@ -189,3 +192,20 @@ def _persistence(walked: np.ndarray) -> float:
     """How well one gap's movement foretells the next one's, from 0 to 1; 1 if unknown."""
     scale = np.sqrt(np.sum(walked[1:] ** 2) * np.sum(walked[:-1] ** 2))
     return float(np.clip(np.sum(walked[1:] * walked[:-1]) / scale, 0, 1)) if scale else 1.0
+
+
+def idle_notes(roles: dict[str, Role]) -> list[str]:
+    """For tensors that no second checkpoint shows the idle coordinates of."""
+    notes = []
+    if tables := [name for name, role in roles.items() if role is Role.INPUT]:
+        notes.append(
+            f"Every row of {abbreviate_names(tables)} is taken to get a gradient. Rows of tokens "
+            "that the data lacks are idle, so its share will be higher."
+        )
+    if Role.NO_ATTENTION in roles.values():
+        notes.append(
+            "This does not look like a transformer. Dead ReLUs can leave half of such a network "
+            "idle, which the weights do not show, so the interval reaches far earlier than the "
+            "freeze step. `ulpfreeze predict` on a checkpoint with optimizer state counts them."
+        )
+    return notes

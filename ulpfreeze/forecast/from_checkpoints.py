@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, Coverage, Run
 from ulpfreeze.checkpoints.group_rates import FLAGS
-from ulpfreeze.checkpoints.trajectories import from_state, with_state
+from ulpfreeze.checkpoints.trajectories import path_at, update_chunks, update_groups, with_state
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast import recipe
 from ulpfreeze.forecast.assemble import Forecast
 from ulpfreeze.forecast.choice import Choice
-from ulpfreeze.forecast.samples import MOST_CHECKPOINTS, Sampler, spread
+from ulpfreeze.forecast.samples import MOST_CHECKPOINTS, CheckpointSampler, TensorSample, spread
 from ulpfreeze.forecast.timeline import Timeline
-from ulpfreeze.ranks.dividing import read_checkpoints
-from ulpfreeze.ranks.job import current
 from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.replay import Replay
-from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.replay.replay import Replay, replayed_shares
+from ulpfreeze.replay.sources import describe_inputs
+from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.replay.tally import Sums, Tally
 from ulpfreeze.schedules.schedule import Schedule, scaled
-from ulpfreeze.stream.chunks import Scope
+from ulpfreeze.stream.chunks import Group, Trajectory, feed
 from ulpfreeze.stream.precision import model_format
+from ulpfreeze.stream.tensor_names import Reason, Scope
 from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.lazy import identical
+from ulpfreeze.support.progress import Advance
+from ulpfreeze.support.work import Work
 
 _COUNTED, _MODELLED = 512, 2048  # the least sample of a tensor, with exact counts and without
+_Part = tuple[list[Sums], dict[str, TensorSample]]
 
 
 def from_checkpoints(
@@ -36,7 +42,7 @@ def from_checkpoints(
     *,
     betas: tuple[float, float] | None = None,
     weight_decay: float | None = None,
-) -> Prediction:
+) -> Work[_Part, Analysis]:
     betas, weight_decay = recipe.check_betas(betas), recipe.check_decay(weight_decay)
     last, notes = run.checkpoints[-1], list(run.notes)
     if options.method == "carried":
@@ -45,13 +51,13 @@ def from_checkpoints(
             "checkpoints are not that; drop --method carried, or use record()"
         )
     left_out = dict(last.left_out)
-    shapes = scope.select({name: tensor.shape for name, tensor in last.weights.items()}, left_out)
+    shapes = scope.select(last.shapes, left_out)
     short = model_format(last.weights[name] for name in shapes)
     shown, rebuilt = with_state(run.checkpoints, shapes)
     schedule = run.schedule or _used_rates(shown, rebuilt)
     usual = schedule  # of the tensors that have none of their own
     if schedule is not None and not schedule.lr:  # the first group is held still
-        schedule = max([schedule, *run.tensor_schedules.values()], key=lambda own: own.lr)
+        schedule = max([schedule, *run.tensor_schedules.values()], key=lambda each: each.lr)
     _check_enough(run, schedule, short)
     if short:
         notes.append(
@@ -64,39 +70,42 @@ def from_checkpoints(
 
     # With no schedule, the rate is 1 and the updates have their own size.
     main = schedule or Schedule(1.0, last.step or 1, "constant")
-    schedules = {name: _own_schedule(run, name, usual or main) for name in shapes}
+    schedules = {name: _tensor_schedule(run, name, usual or main) for name in shapes}
     if not short:
-        left_out |= dict.fromkeys(_unchanged(run, schedules), "not trained")
-    end, first = max(main.steps, last.step or 0), _first_known(run, shown)
-    span = np.linspace(first, end, 4096).round()
-    resting = {own for own in set(schedules.values()) if not own.rates(span).any()}
-    left_out |= {name: "not trained" for name, own in schedules.items() if own in resting}
+        left_out |= dict.fromkeys(_unchanged(run, schedules), Reason.NOT_TRAINED)
+    end, first_step = max(main.steps, last.step or 0), _first_known(run, shown)
+    span = np.linspace(first_step, end, 4096).round()
+    resting = {each for each in set(schedules.values()) if not each.rates(span).any()}
+    left_out |= {name: Reason.NOT_TRAINED for name, each in schedules.items() if each in resting}
     shapes, rebuilt = _without(shapes, left_out, last), _without(rebuilt, left_out)
 
-    counts = bool(rebuilt) and options.rounding == "nearest"
-    sampler = Sampler(_sampled(run, shown), shapes, _COUNTED if counts else _MODELLED)
-    if job := current.get():
-        replay = read_checkpoints(job, shown, rebuilt if counts else {}, sampler, options)
-    else:
-        replay = Replay.of(from_state(shown, rebuilt, sampler.read), options) if counts else None
-    exact = _count(replay, rebuilt, sampler, options) if replay else None
-    steps = [saved.step for saved in shown or run.checkpoints if saved.step] or [first]
-    timeline = Timeline.of(
-        {main, *(schedules[name] for name in shapes)},
-        min(first, steps[0]),
-        end,
-        [saved.step or 0 for saved in sampler.checkpoints],
-        steps,
-    )
-    choice = Choice(run, sampler, betas, weight_decay, schedule is not None, movement=not short)
-    motions = choice.motions({name: timeline.rates[schedules[name]] for name in shapes})
-    left_out |= choice.left_out
-    _without(shapes, left_out, last)
+    counted = rebuilt if options.rounding == "nearest" else {}
+    sampler = CheckpointSampler(_sampled(run, shown), shapes, _COUNTED if counted else _MODELLED)
+    steps = [checkpoint.step for checkpoint in shown or run.checkpoints if checkpoint.step] or [
+        first_step
+    ]
 
-    rates = timeline.rates[main] if schedule else None
-    forecast = Forecast(timeline, sampler, options, np.array(steps), rates, exact, choice.beta2)
-    prediction = forecast.result(motions, choice.evidence)
-    prediction.left_out = left_out
+    def finish(parts: list[_Part]) -> Analysis:
+        tally = Tally()
+        tally.merge(sums for state, _ in parts for sums in state)
+        samples = {name: sample for _, part in parts for name, sample in part.items()}
+        exact = None  # a tensor whose shown steps are all idle has no exact counts
+        if tally and (totals := tally.totals(counted)).trained().any():
+            exact = replayed_shares(totals.without_untrained(Reason.NOT_TRAINED)[0], options)
+        sampled_steps = [checkpoint.step or 0 for checkpoint in sampler.checkpoints]
+        in_use = {main, *(schedules[name] for name in shapes)}
+        timeline = Timeline.of(in_use, min(first_step, steps[0]), end, sampled_steps, steps)
+        choice = Choice(run, sampler, samples, betas, weight_decay, schedule is not None, not short)
+        motions = choice.motions({name: timeline.rates[schedules[name]] for name in shapes})
+        _without(shapes, left_out | choice.left_out, last)
+        rates = timeline.rates[main] if schedule else None
+        forecast = Forecast(
+            timeline, sampler, samples, options, np.array(steps), rates, exact, choice.beta2
+        )
+        return forecast.result(
+            motions, choice.evidence, left_out | choice.left_out, notes + choice.notes
+        )
+
     if schedule and run.schedule:
         notes.insert(0, f"The schedule: {schedule.describe()}.")
     elif schedule:
@@ -104,12 +113,34 @@ def from_checkpoints(
             f"The schedule is not known, so only {_span(steps)} could be judged. "
             f"For the whole run, give {FLAGS}."
         )
-    prediction.notes = [
-        *notes,
-        *choice.notes,
-        *recipe.range_notes(sampler, motions, options.formats),
-    ]
-    return prediction
+    return Work(
+        *_tasks(shown, counted, sampler, options), finish, describe_inputs(run, shapes, options)
+    )
+
+
+def _tasks(
+    shown: list[Checkpoint], counted: dict[str, Shape], sampler: CheckpointSampler, options: Options
+) -> tuple[list[Callable[[Advance], _Part]], list[int]]:
+    """All the reading, with its costs. The forecast that follows does not grow with the tensors."""
+    trajectory = Trajectory(counted, (), where=path_at(shown))
+
+    def count(group: Group, advance: Advance) -> _Part:
+        replay = Replay(trajectory, options)
+        feed(update_chunks(shown, group, sampler.read), replay.add, advance)
+        largest = replay.tally.totals().largest()
+        return replay.tally.state(), {
+            name: sampler.take(name, largest[name]) for name in group.names
+        }
+
+    def sample(name: str, advance: Advance) -> _Part:
+        advance(math.prod(sampler.shapes[name]))
+        return [], {name: sampler.take(name)}
+
+    groups, others = update_groups(shown, counted), [n for n in sampler.shapes if n not in counted]
+    tasks: list[Callable[[Advance], _Part]] = [partial(count, group) for group in groups]
+    costs = [group.width * len(shown) for group in groups]
+    tasks += [partial(sample, name) for name in others]
+    return tasks, costs + [math.prod(sampler.shapes[name]) for name in others]
 
 
 def _check_enough(run: Run, schedule: Schedule | None, short: str | None) -> None:
@@ -126,7 +157,7 @@ def _check_enough(run: Run, schedule: Schedule | None, short: str | None) -> Non
             f"the schedule ({FLAGS}) their sizes still give a forecast"
         )
     if schedule is None and len(run.checkpoints) == 1:
-        why = "".join(f" {note}" for note in run.notes if "not rebuilt" in note)
+        why = "".join(f" {note}" for note in run.rebuild_notes)
         raise InputError(
             f"{last.path} is one checkpoint with no known schedule, so nothing shows how large the "
             f"updates are: give {FLAGS}, or more checkpoints.{why}"
@@ -138,14 +169,18 @@ def _used_rates(shown: list[Checkpoint], rebuilt: dict[str, Shape]) -> Schedule 
     if not shown:
         return None
     name = max(rebuilt, key=lambda name: math.prod(rebuilt[name]))
-    return Schedule.from_points([s.step or 1 for s in shown], [s.last_step[name].lr for s in shown])
+    return Schedule.from_points(
+        [s.step or 1 for s in shown], [s.last_updates[name].lr for s in shown]
+    )
 
 
-def _own_schedule(run: Run, name: str, main: Schedule) -> Schedule:
+def _tensor_schedule(run: Run, name: str, main: Schedule) -> Schedule:
     if name in run.tensor_schedules:
         return run.tensor_schedules[name]
     # A group whose schedule is unknown follows the main one, at the multiple that it shows.
-    used = [(s.step or 1, s.last_step[name].lr) for s in run.checkpoints if name in s.last_step]
+    used = [
+        (s.step or 1, s.last_updates[name].lr) for s in run.checkpoints if name in s.last_updates
+    ]
     step, lr = max(used, key=lambda pair: pair[1], default=(1, 0.0))
     ratio = lr / rate if lr and (rate := float(main.rates(step))) else 1.0
     return main if abs(ratio - 1) < 0.1 else scaled(main, ratio)
@@ -153,37 +188,36 @@ def _own_schedule(run: Run, name: str, main: Schedule) -> Schedule:
 
 def _first_known(run: Run, shown: list[Checkpoint]) -> int:
     """The first step that anything can be said of: the rates before it may have been any."""
-    schedule = run.schedule
-    if schedule is None or (schedule.kind, schedule.source) == ("points", "the saved rates"):
+    if run.coverage in (Coverage.NONE, Coverage.BETWEEN_CHECKPOINTS):
         return (shown or run.checkpoints)[0].step or 1
     return 1
 
 
 def _unchanged(run: Run, schedules: dict[str, Schedule]) -> list[str]:
     """The tensors with no state that stood still while their rate was above 0."""
-    first, last = run.checkpoints[0], run.checkpoints[-1]
-    if first is last:
+    oldest, newest = run.checkpoints[0], run.checkpoints[-1]
+    if oldest is newest:
         return []
-    between = np.linspace((first.step or 0) + 1, last.step or 1, 64).round()
+    between = np.linspace((oldest.step or 0) + 1, newest.step or 1, 64).round()
     return [
         name
-        for name, own in schedules.items()
-        if name not in last.last_step
-        and own.rates(between).any()
-        and identical(first.weights[name], last.weights[name])
+        for name, schedule in schedules.items()
+        if name not in newest.last_updates
+        and schedule.rates(between).any()
+        and identical(oldest.weights[name], newest.weights[name])
     ]
 
 
 def _without(
     shapes: dict[str, Shape], left_out: dict[str, str], needed_by: Checkpoint | None = None
 ) -> dict[str, Shape]:
-    kept = {name: shape for name, shape in shapes.items() if name not in left_out}
-    if needed_by and not kept:
+    remaining = {name: shape for name, shape in shapes.items() if name not in left_out}
+    if needed_by and not remaining:
         raise InputError(
             f"{needed_by.path}: no weight in scope changes; check that the run trains, and that "
             "the checkpoints are not copies of one"
         )
-    return kept
+    return remaining
 
 
 def _sampled(run: Run, shown: list[Checkpoint]) -> list[Checkpoint]:
@@ -196,16 +230,6 @@ def _sampled(run: Run, shown: list[Checkpoint]) -> list[Checkpoint]:
     before = spread(saves[:start][::-1], room // 2)[::-1]
     after = spread(saves[stop + 1 :], room - len(before))
     return [*before, *spread(shown, MOST_CHECKPOINTS - len(before) - len(after)), *after]
-
-
-def _count(
-    replay: Replay, rebuilt: dict[str, Shape], sampler: Sampler, options: Options
-) -> Prediction | None:
-    """The exact counts. A tensor whose shown steps are all idle has none."""
-    sampler.know_largest({name: float(own.max()) for name, own in replay.tally.largest().items()})
-    if len(replay.tally.totals(list(rebuilt)).untrained()) == len(rebuilt):
-        return None
-    return replay.result(options, evidence="optimizer-state")
 
 
 def _span(steps: list[int]) -> str:

@@ -8,20 +8,15 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ulpfreeze.analytic.adam import adam_update_size
+from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.timeline import Rates
+from ulpfreeze.rules.adam import momentum_gain
+from ulpfreeze.rules.base import UpdateRule, UpdateScale
 
 _LEVELS = 4096
 # Strides through the levels, near the golden ratio and the root of 2: draws that are spread
 # evenly over the weights' magnitudes converge far faster than random ones.
 _UPDATES, _WALK = 2531, 1697
-# The constants below, and those of `evidence`, were set on runs that no study reports.
-# A tensor's gain in variance over a random walk's: from a run's start, and from later on.
-_GROWTH_AT_FIRST, _GROWTH = 1.2, 0.8
-_GROWTH_DOUBT = 0.3  # in the log of the magnitudes, once growth is all that they consist of
-_LEAST_VARIANCE = 0.25  # of a checkpoint's, for the steps before it
-_SIGNAL_FADES = 500  # steps
-_STEADY_DOUBT, _STEADY_FADES = 0.8, 100  # a run's first gradients can agree, for so many steps
 
 
 @functools.cache
@@ -29,7 +24,7 @@ def _normal_levels() -> np.ndarray:
     return np.array([NormalDist().inv_cdf((i + 0.5) / _LEVELS) for i in range(_LEVELS)], np.float32)
 
 
-def ranks(values: np.ndarray) -> np.ndarray:
+def magnitude_ranks(values: np.ndarray) -> np.ndarray:
     found = np.empty(len(values), np.int32)
     found[np.argsort(np.abs(values), kind="stable")] = np.arange(len(values))
     return found
@@ -41,24 +36,16 @@ def normal_draws(order: np.ndarray, rows: int = 1, stride: int = _UPDATES) -> np
     return _normal_levels()[(order % _LEVELS * stride + shifts) & (_LEVELS - 1)]
 
 
-@functools.cache
-def settled_size(beta1: float) -> float:
-    return float(adam_update_size(beta1))
-
-
-def adam_size(steps: np.ndarray, beta1: float, snr: float = 0.0) -> np.ndarray:
-    """The RMS of Adam's update over the lr: 1 at the first step, falling to `adam_update_size`."""
-    memory = beta1 ** np.maximum(steps, 1)
-    noise = settled_size(beta1) ** 2 * (1 + memory) / (1 - memory)
-    signal = snr**2 / (1 + snr**2) / (1 + steps / _SIGNAL_FADES)
-    return np.sqrt(signal + (1 - signal) * noise)
+def usual_size(rule: UpdateRule, steps: np.ndarray, beta1: float, snr: float = 0.0) -> np.ndarray:
+    """The RMS of an update over the lr, as the gradient's signal-to-noise ratio fades."""
+    return rule.update_size(steps, beta1, snr**2 / (1 + snr**2) / (1 + steps / tuned.SIGNAL_FADES))
 
 
 @dataclass
 class Motion:
     """A step is `-lr * (direction + decay * weights)`. Arrays are (anchors, coordinates).
 
-    Doubts are standard deviations of the log of the update's size over the weights'.
+    The anchors are the sampled checkpoints. `constants` says what a sigma and a drift are.
     """
 
     rates: Rates
@@ -66,19 +53,19 @@ class Motion:
     row: int  # the length of the sample's blocks
     steps: np.ndarray  # of the anchors
     weights: np.ndarray
-    directions: np.ndarray  # for Adam, in units of `adam_size`
+    directions: np.ndarray  # in units of `usual_size`
     beta1: float
-    adam: bool
+    rule: UpdateRule
     drawn: bool = False  # `directions` are only the sizes of Gaussian draws
     snr: float = 0.0
-    doubt: tuple[float, float] = (0.0, 0.0)  # that the updates are smaller, and that larger
-    drift: float = 0.0  # more doubt, a whole run's length from the nearest of `known`
-    known: np.ndarray | None = None  # the steps at which the updates were seen
+    log_sigma: tuple[float, float] = (0.0, 0.0)
+    drift: float = 0.0
+    seen_steps: np.ndarray | None = None  # at which the updates were seen
 
     def at(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights before each step, and its update at a rate of 1."""
         weights, directions = self._mixed(steps)
-        order = ranks(self.weights[-1])
+        order = magnitude_ranks(self.weights[-1])
         real = weights.dtype.type
         if (later := steps - 1 > self.steps[-1]).any():
             kept = self.rates.kept(self.steps[-1], steps[later] - 1, self.decay)
@@ -86,7 +73,7 @@ class Motion:
             walked = np.sqrt(self._gained(steps[later]))
             weights[later] = weights[later] * kept[:, None] + walked[:, None] * shifts
         if (earlier := steps < self.steps[0]).any() and (variance := self.weights[0].var()):
-            left = np.maximum(1 - self._gained(steps[earlier]) / variance, _LEAST_VARIANCE)
+            left = np.maximum(1 - self._gained(steps[earlier]) / variance, tuned.LEAST_VARIANCE)
             mean = self.weights[0].mean()
             weights[earlier] = mean + (weights[earlier] - mean) * np.sqrt(left)[:, None]
         if self.drawn:
@@ -95,21 +82,21 @@ class Motion:
             # The last factor keeps the RMS at 1.
             own = (1 / steps).astype(np.float32)[:, None]
             directions *= draws / np.sqrt(own * draws**2 + 1 - own) * (1 + own * (1 - own))
-        if self.adam:
-            directions *= adam_size(steps, self.beta1, self.snr).astype(real)[:, None]
+        directions *= usual_size(self.rule, steps, self.beta1, self.snr).astype(real)[:, None]
         return weights, -(directions + real(self.decay) * weights)
 
-    def doubts(self, steps: np.ndarray) -> np.ndarray:
+    def log_sigmas(self, steps: np.ndarray) -> np.ndarray:
         """(2, steps): toward an earlier freeze, and toward a later one."""
-        variance = (_GROWTH_DOUBT * self.grown(steps)) ** 2
-        if self.known is not None:
-            distance = np.abs(steps[:, None] - self.known).min(axis=1)
+        variance = (tuned.GROWTH_SIGMA * self.grown(steps)) ** 2
+        if self.seen_steps is not None:
+            distance = np.abs(steps[:, None] - self.seen_steps).min(axis=1)
             variance = variance + self.drift**2 * distance / self.rates.at[-1]
-        early, late = np.square(self.doubt)[:, None] + variance
-        room = 1 - adam_size(steps, self.beta1) if self.adam else 1.6  # SGD has no bound
-        steady = _STEADY_DOUBT * room * np.exp(-steps / _STEADY_FADES)
-        if self.known is not None:
-            steady *= steps < self.known[0]
+        early, late = np.square(self.log_sigma)[:, None] + variance
+        usual = usual_size(self.rule, steps, self.beta1)
+        room = 1 - usual if self.rule.scale is UpdateScale.NORMALIZED else tuned.UNBOUNDED_HEADROOM
+        steady = tuned.STEADY_SIGMA * room * np.exp(-steps / tuned.STEADY_FADES)
+        if self.seen_steps is not None:
+            steady *= steps < self.seen_steps[0]
         return np.sqrt([early, late + steady**2])
 
     def grown(self, steps: np.ndarray) -> np.ndarray:
@@ -120,9 +107,9 @@ class Motion:
 
     def reach(self, start: float, stop: np.ndarray | float) -> np.ndarray:
         """The RMS distance that a weight with a gradient goes between two steps."""
-        return np.sqrt(_GROWTH * self.rates.walk(start, stop, self.decay)) * self._gradient_scale(
-            -1
-        )
+        return np.sqrt(
+            tuned.GROWTH * self.rates.walk(start, stop, self.decay)
+        ) * self._gradient_scale(-1)
 
     def _mixed(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Between two anchors, each block comes from one: a mean of weights would be too small."""
@@ -142,7 +129,9 @@ class Motion:
         walk = functools.partial(self.rates.walk, decay=self.decay)
         ahead = walk(last, np.maximum(steps - 1, last)) * self._gradient_scale(-1) ** 2
         behind = np.maximum(walk(0, first) - walk(0, steps), 0) * self._gradient_scale(0) ** 2
-        return (_GROWTH if last else _GROWTH_AT_FIRST) * np.where(steps < first, behind, ahead)
+        return (tuned.GROWTH if last else tuned.GROWTH_AT_FIRST) * np.where(
+            steps < first, behind, ahead
+        )
 
     def _gradient_scale(self, anchor: int) -> float:
         """The RMS of a walk's independent steps over the lr: momentum only smooths them."""
@@ -150,4 +139,6 @@ class Motion:
         if not moving.size:
             return 0.0
         size = float(moving.mean()) * (1 if self.drawn else np.sqrt(np.pi / 2))
-        return size if self.adam else size / settled_size(self.beta1)
+        return (
+            size if self.rule.scale is UpdateScale.NORMALIZED else size / momentum_gain(self.beta1)
+        )

@@ -21,14 +21,18 @@ class Steps(NamedTuple):
     """Steps of one tensor's sample, (steps, coordinates)."""
 
     weights: np.ndarray
-    pull: np.ndarray  # the update at the schedule's peak rate
+    update_at_peak_lr: np.ndarray
     walked: np.ndarray | None  # since the run began; only Kahan's buffer needs it
     row: int
     largest: float
 
     def take(self, rows: np.ndarray) -> Steps:
         walked = None if self.walked is None else self.walked[rows]
-        return self._replace(weights=self.weights[rows], pull=self.pull[rows], walked=walked)
+        return self._replace(
+            weights=self.weights[rows],
+            update_at_peak_lr=self.update_at_peak_lr[rows],
+            walked=walked,
+        )
 
 
 class Played(NamedTuple):
@@ -43,7 +47,9 @@ class Played(NamedTuple):
 def table(steps: Steps, fmt: Format, rounding: str) -> np.ndarray:
     """The frozen share at each step and rate, (steps, COLUMNS): read it with `columns`."""
     with np.errstate(all="ignore"):
-        critical = np.abs(_lost_below(steps, fmt, rounding) / steps.pull).astype(np.float32)
+        critical = np.abs(_lost_below(steps, fmt, rounding) / steps.update_at_peak_lr).astype(
+            np.float32
+        )
     rows, width = critical.shape
     column = np.clip(critical.view(np.int32) >> _DROPPED, _LOWEST, _HIGHEST) - _LOWEST
     column += np.arange(rows, dtype=np.int32)[:, None] * COLUMNS
@@ -61,7 +67,7 @@ def columns(rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def play(steps: Steps, rates: np.ndarray, fmt: Format, rounding: str) -> Played:
     """Each step at its rate over the peak. The remedies' figures are expected values."""
-    d = steps.pull * rates.astype(steps.pull.dtype)[:, None]
+    d = steps.update_at_peak_lr * rates.astype(steps.update_at_peak_lr.dtype)[:, None]
     if rounding == "nearest":
         width = d.shape[1]
         whole = Segments.packed([width], [steps.row])
@@ -88,13 +94,13 @@ def play(steps: Steps, rates: np.ndarray, fmt: Format, rounding: str) -> Played:
 
 
 def _lost_below(steps: Steps, fmt: Format, rounding: str) -> np.ndarray:
-    """The update, in the direction of the pull, up to which it is lost."""
+    """The update, in its own direction, up to which it is lost."""
     if rounding == "kahan":
-        return _gap(_buffer(steps, fmt), steps.pull, kahan_format(fmt)) / 2
+        return _gap(_buffer(steps, fmt), steps.update_at_peak_lr, kahan_format(fmt)) / 2
     if rounding == "stochastic":  # it loses only what the sum has lost before it
-        return _gap(steps.weights, steps.pull, FORMATS["fp32"]) / 2
+        return _gap(steps.weights, steps.update_at_peak_lr, FORMATS["fp32"]) / 2
     stored, scale = _stored(steps.weights, fmt, steps)
-    return _gap(stored, steps.pull, fmt) * (scale / 2)
+    return _gap(stored, steps.update_at_peak_lr, fmt) * (scale / 2)
 
 
 def _buffer(steps: Steps, fmt: Format) -> np.ndarray:
@@ -108,8 +114,8 @@ def _stored(weights: np.ndarray, fmt: Format, steps: Steps) -> tuple[np.ndarray,
     """The stored weights in units of their scale, and that scale."""
     scale = np.asarray(reference.tensor_scale(steps.largest, fmt))
     if fmt.block:
-        largest = reference._block_max(np.abs(weights).reshape(-1, steps.row), fmt.block)
-        scale = reference._block_scales(largest, fmt, float(scale)).reshape(weights.shape)
+        magnitudes = np.abs(weights).reshape(-1, steps.row)
+        scale = reference.block_scales(magnitudes, fmt, float(scale)).reshape(weights.shape)
     scale = scale.astype(weights.dtype)
     return cpu.round_array(weights / scale, _saturating(fmt)), scale
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint
 from ulpfreeze.errors import InputError
-from ulpfreeze.replay.snapshots import choose_blocks
+from ulpfreeze.stream.sampler import equal_blocks
 from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.lazy import LazyTensor
 
@@ -26,7 +27,17 @@ def spread(checkpoints: Sequence[Checkpoint], most: int) -> list[Checkpoint]:
     return [checkpoints[i] for i in places[::-1]]
 
 
-class Sampler:
+@dataclass(frozen=True)
+class TensorSample:
+    """One tensor's sampled coordinates, at each of the sampled checkpoints."""
+
+    row: int  # the length of the sample's blocks
+    largest: float  # magnitude in the whole tensor
+    weights: np.ndarray  # (checkpoints, coordinates)
+    moments: dict[int, list[np.ndarray]]  # by checkpoint: exp_avg, and any exp_avg_sq
+
+
+class CheckpointSampler:
     """Samples `checkpoints`. Reading through `read` takes the sample while the pages are in."""
 
     def __init__(
@@ -35,54 +46,60 @@ class Sampler:
         self.checkpoints, self.shapes = checkpoints, shapes
         total = sum(map(math.prod, shapes.values()))
         least = max(_FEWEST, min(least, least * _MANY_TENSORS // len(shapes)))
-        self._positions: dict[str, np.ndarray] = {}
-        self.rows: dict[str, int] = {}  # the length of each sample's blocks
+        self._blocks: dict[str, tuple[np.ndarray, int]] = {}
         for name, shape in shapes.items():
             size = math.prod(shape)
-            wanted = max(least, size * _IN_ALL // total)
-            positions, self.rows[name] = choose_blocks(size, shape[-1] if shape else 1, wanted)
+            positions, row = equal_blocks(
+                size, shape[-1] if shape else 1, max(least, size * _IN_ALL // total)
+            )
             # A tiny tensor is repeated, to meet enough different draws of a modelled update.
-            self._positions[name] = np.tile(positions, max(1, _FEWEST // len(positions)))
-        self.partial = any(len(self._positions[n]) < math.prod(s) for n, s in shapes.items())
-        self._names: dict[int, str] = {}
-        for saved in checkpoints:
-            for name in shapes:
-                last = saved.last_step.get(name)
-                for tensor in (saved.weights[name], *((last.first, last.second) if last else ())):
-                    self._names[id(tensor)] = name
+            self._blocks[name] = np.tile(positions, max(1, _FEWEST // len(positions))), row
+        self.partial = any(len(self._blocks[n][0]) < math.prod(s) for n, s in shapes.items())
+        self._names = {
+            id(tensor): name
+            for checkpoint in checkpoints
+            for name in shapes
+            for tensor in (checkpoint.weights[name], *_moments(checkpoint, name))
+        }
         self._taken: dict[int, np.ndarray] = {}
-        self._largest: dict[str, float] = {}
 
     def read(self, tensor: LazyTensor) -> np.ndarray:
         values = tensor.read()
         if name := self._names.get(id(tensor)):
-            self._taken[id(tensor)] = values.reshape(-1)[self._positions[name]]
+            self._taken[id(tensor)] = values.reshape(-1)[self._blocks[name][0]]
         return values
 
-    def sample(self, name: str, tensor: LazyTensor, saved: Checkpoint) -> np.ndarray:
-        values = self._taken.get(id(tensor))
-        if values is None:
-            values = tensor.read().reshape(-1)[self._positions[name]]
-        _check(values, name, saved)
-        return values
+    def take(self, name: str, largest: float | None = None) -> TensorSample:
+        """Unless `largest` is known, it is that of the last checkpoint."""
 
-    def know_largest(self, largest: dict[str, float]) -> None:
-        self._largest |= largest
+        def sample(tensor: LazyTensor, checkpoint: Checkpoint) -> np.ndarray:
+            if id(tensor) not in self._taken:
+                self.read(tensor)
+            return _finite(self._taken.pop(id(tensor)), name, checkpoint)
 
-    def largest(self, name: str) -> float:
-        """The whole tensor's largest magnitude: at the last checkpoint, unless already known."""
-        if name not in self._largest:
-            saved = self.checkpoints[-1]
-            values = self.read(saved.weights[name])
-            ends = np.array([values.min(), values.max()])
-            _check(ends, name, saved)
-            self._largest[name] = float(np.abs(ends).max())
-        return self._largest[name]
+        if largest is None:
+            values = self.read(self.checkpoints[-1].weights[name])
+            ends = _finite(np.array([values.min(), values.max()]), name, self.checkpoints[-1])
+            largest = float(np.abs(ends).max())
+            del values  # before the next tensor is read
+        weights = np.stack([sample(c.weights[name], c) for c in self.checkpoints])
+        moments = {
+            i: [sample(tensor, checkpoint) for tensor in _moments(checkpoint, name)]
+            for i, checkpoint in enumerate(self.checkpoints)
+            if name in checkpoint.last_updates
+        }
+        return TensorSample(self._blocks[name][1], largest, weights, moments)
 
 
-def _check(values: np.ndarray, name: str, saved: Checkpoint) -> None:
+def _moments(checkpoint: Checkpoint, name: str) -> list[LazyTensor]:
+    update = checkpoint.last_updates.get(name)
+    return [tensor for tensor in (update.exp_avg, update.exp_avg_sq) if tensor] if update else []
+
+
+def _finite(values: np.ndarray, name: str, saved: Checkpoint) -> np.ndarray:
     if not np.isfinite(values).all():
         raise InputError(
             f"{saved.path}: {name!r} or its optimizer state holds NaN or infinity; use weights "
             "from before the run diverged, or exclude the tensor if it is no weight"
         )
+    return values

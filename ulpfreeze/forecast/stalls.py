@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ulpfreeze.analytic.stalls import decay_limits, decay_stalls, ema_stalls
-from ulpfreeze.forecast.motion import Motion, normal_draws, ranks
+from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.reference import tensor_scale
 from ulpfreeze.results.prediction import Stall
@@ -42,7 +42,11 @@ class Stalls:
             # The average trails by as far as a weight goes in its memory: at most, at the peak.
             memory = min(1 / (1 - self.ema_decay), rates.at[-1])
             start = min(rates.at[rates.lr.argmax()], rates.at[-1] - memory)
-            lag = normal_draws(ranks(weights))[0] * motion.reach(start, start + memory) / scale
+            lag = (
+                normal_draws(magnitude_ranks(weights))[0]
+                * motion.reach(start, start + memory)
+                / scale
+            )
             self._count("ema", size, ema_stalls(weights, weights + lag, self.ema_decay, grid))
 
     def result(self) -> dict[str, Stall]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ulpfreeze.forecast import response
-from ulpfreeze.forecast.motion import Motion, normal_draws, ranks
+from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws
 from ulpfreeze.forecast.response import Steps
 from ulpfreeze.forecast.timeline import Rates, Timeline
 from ulpfreeze.formats import Format
@@ -76,15 +76,20 @@ class Probed:
         self._motion, self._timeline, self._size = motion, timeline, size
         rates, probes = motion.rates, timeline.probes
         weights, update = motion.at(probes)
-        pull = update * weights.dtype.type(rates.peak)
-        self.steps = Steps(weights, pull, None, motion.row, max(largest, np.abs(weights).max()))
+        update_at_peak_lr = update * weights.dtype.type(rates.peak)
+        self.steps = Steps(
+            weights, update_at_peak_lr, None, motion.row, max(largest, np.abs(weights).max())
+        )
         self._rates, self._all_rates = (
             rates.schedule.rates(at) / (rates.peak or 1) for at in (probes, timeline.steps)
         )
-        self._after = weights + pull * self._rates.astype(weights.dtype)[:, None]
-        self._power = np.einsum("ij,ij->i", pull, pull, dtype=float) / pull.shape[1]
+        self._after = weights + update_at_peak_lr * self._rates.astype(weights.dtype)[:, None]
+        self._power = (
+            np.einsum("ij,ij->i", update_at_peak_lr, update_at_peak_lr, dtype=float)
+            / update_at_peak_lr.shape[1]
+        )
         idle = self._spread(np.mean(self._after == weights, axis=1))
-        early, late = motion.doubts(timeline.steps)
+        early, late = motion.log_sigmas(timeline.steps)
         self._curves = {
             "idle": np.where(self._all_rates > 0, idle, 1.0),
             "intended": self._all_rates**2 * np.interp(timeline.steps, probes, self._power),
@@ -136,7 +141,11 @@ class Probed:
     def _with_walk(self) -> Steps:
         weights = self.steps.weights
         reach = self._motion.reach(0, self._timeline.probes - 1)
-        walked = normal_draws(ranks(weights[-1])[::-1]) * reach[:, None] * (self.steps.pull != 0)
+        walked = (
+            normal_draws(magnitude_ranks(weights[-1])[::-1])
+            * reach[:, None]
+            * (self.steps.update_at_peak_lr != 0)
+        )
         return self.steps._replace(walked=walked.astype(weights.dtype))
 
 

@@ -1,7 +1,7 @@
-"""From a curve of shares to its freeze step, with the doubt in it.
+"""From a curve of shares to its freeze step, with its uncertainty.
 
 Everything here works on the margin: the log of the factor by which a step's rate could grow with
-the share still at the threshold. Doubt about the size of the updates simply shifts it.
+the share still at the threshold. An error in the size of the updates simply shifts it.
 """
 
 from __future__ import annotations
@@ -12,20 +12,21 @@ from statistics import NormalDist
 
 import numpy as np
 
+from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.summary import Curve
 
 LIMIT = 40.0  # of a margin: no rate crosses the threshold
 _HALVINGS = 20
-_ENOUGH = 5  # shown steps, to measure the noise from
-_USUAL_NOISE = 0.05  # of the margin, from step to step
-_MEMORY = 3.0  # steps that a dip lasts
 _TAIL = 0.05  # left out at each end of an interval
 _DRAWS = np.array([NormalDist().inv_cdf((i + 0.5) / 40) for i in range(40)])[:, None]
-_NOISE_DRAWS = np.exp(0.3 * _DRAWS[np.arange(40) * 17 % 40])  # the noise is itself an estimate
-# A batch now and then has a far larger gradient: 3% of the steps have twice the noise.
+_NOISE_DRAWS = np.exp(tuned.NOISE_SIGMA * _DRAWS[np.arange(40) * 17 % 40])
 _Z = np.linspace(-16, 16, 641)
 _LOG_CDF = np.log(
-    [0.97 * math.erfc(-z / 2**0.5) / 2 + 0.03 * math.erfc(-z / 8**0.5) / 2 for z in _Z]
+    [
+        (1 - tuned.SPIKY_STEPS) * math.erfc(-z / 2**0.5) / 2
+        + tuned.SPIKY_STEPS * math.erfc(-z / 8**0.5) / 2
+        for z in _Z
+    ]
 )
 
 
@@ -61,17 +62,16 @@ class Timing:
     ) -> Timing:
         shown = np.flatnonzero(np.isin(steps, counted))
         told = shown[np.abs(margin[shown]) < LIMIT / 2]
-        if len(told) < _ENOUGH:
-            noise = math.hypot(_USUAL_NOISE, 1 / math.sqrt(size))
+        if len(told) < tuned.FEWEST_COUNTED:
+            noise = math.hypot(tuned.NOISE, 1 / math.sqrt(size))
             return cls(steps, spans, margin, margin, shown, noise, False)
         # The critical rate changes slowly, so what is left of it about a smooth line is noise.
         at, level = steps[told].astype(float), margin[told] + np.log(rate[told])
         noise = _roughness(at, level)
-        usual = min(
-            _USUAL_NOISE, 3 * noise
-        )  # a few points can be smooth by luck, but not that much
+        # A few points can be smooth by luck, but not that much.
+        usual = min(tuned.NOISE, 3 * noise)
         noise = math.sqrt(((len(at) - 3) * noise**2 + 3 * usual**2) / len(at))
-        width = (at[-1] - at[0]) / 10 * (noise / _USUAL_NOISE * math.sqrt(10 / len(at))) ** 0.4
+        width = (at[-1] - at[0]) / 10 * (noise / tuned.NOISE * math.sqrt(10 / len(at))) ** 0.4
         trend = margin + np.interp(steps, at, _smoothed(at, level, width) - level)
         return cls(steps, spans, margin, trend, shown, noise, True)
 
@@ -89,7 +89,7 @@ class Timing:
         return step
 
     def interval(self, early: np.ndarray, late: np.ndarray) -> tuple[int, int] | None:
-        """The middle 90% of the freeze steps, under doubts in the margin toward either side."""
+        """The middle 90% of the freeze steps, for these sigmas of the margin to either side."""
         own = 0.0
         if len(self.shown):  # one step's updates are a noisy sample of their usual size
             own = self.noise * (min(1, math.sqrt(4 / len(self.shown))) if self.measured else 1)
@@ -116,9 +116,9 @@ class Timing:
     def _chance_frozen(self, margin: np.ndarray) -> np.ndarray:
         """The chance that no step from each on dips under the threshold."""
         stays = np.interp(margin / max(self.noise, 1e-6), _Z, _LOG_CDF)
-        later = stays * self.spans / _MEMORY
+        later = stays * self.spans / tuned.DIP_STEPS
         after = np.cumsum(later[..., ::-1], axis=-1)[..., ::-1] - later / 2
-        return np.exp(after + stays * (1 - 0.5 / _MEMORY))
+        return np.exp(after + stays * (1 - 0.5 / tuned.DIP_STEPS))
 
     def _first(self, values: np.ndarray, level: float) -> int | None:
         """The first step from which `values` stay at `level` or above."""

@@ -10,8 +10,9 @@ import numpy as np
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels import cpu
-from ulpfreeze.kernels.types import Key, check_rounding, check_seed
+from ulpfreeze.kernels.types import Key, check_rounding
 from ulpfreeze.support.arrays import as_floats, dtype_name, is_float, is_tensor
+from ulpfreeze.support.checks import check_seed
 
 
 def quantize(

@@ -55,7 +55,7 @@ def round_to(
         scale = tensor_scale(max(float(magnitude.max(initial=0)), tensor_max), fmt)
         if not fmt.block:
             return (_round_elements(x.astype(float) / scale, fmt, random) * scale).astype(x.dtype)
-        scales = _block_scales(_block_max(magnitude, fmt.block), fmt, scale)
+        scales = block_scales(magnitude, fmt, scale)
         if fmt.block_scale == "e8m0":
             scaled = x / scales
         else:  # by a reciprocal in the data's precision, as torchao does: it decides near-ties
@@ -99,7 +99,9 @@ def _block_max(magnitude: np.ndarray, block: int) -> np.ndarray:
     return np.repeat(largest, block, axis=-1)[..., :row]
 
 
-def _block_scales(largest: np.ndarray, fmt: Format, tensor: float) -> np.ndarray:
+def block_scales(magnitude: np.ndarray, fmt: Format, tensor: float) -> np.ndarray:
+    """Each element's scale, under the scale `tensor` of the whole."""
+    largest = _block_max(magnitude, fmt.block)
     if fmt.block_scale == "e8m0":
         return np.ldexp(1.0, np.clip(np.frexp(largest)[1] - 1 - fmt.max_exponent, -127, 127))
     e4m3 = FORMATS["e4m3"]

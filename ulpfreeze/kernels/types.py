@@ -26,12 +26,6 @@ def check_rounding(rounding: str, known: tuple[str, ...] = ROUNDINGS) -> None:
         raise InputError(f"unknown rounding {rounding!r}: choose from {', '.join(known)}")
 
 
-def check_seed(seed: object) -> int:
-    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
-        raise InputError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}")
-    return int(seed)
-
-
 def kahan_format(fmt: Format) -> Format:
     """The format of Kahan's buffer. One of 8 bits would underflow at once, so those get bf16."""
     return fmt if fmt.bits >= 16 else FORMATS["bf16"]
@@ -79,6 +73,9 @@ class Segments:
 
     def take(self, chosen: np.ndarray) -> Segments:
         return Segments(self.start[chosen], self.length[chosen], self.row[chosen])
+
+    def span(self, i: int) -> slice:
+        return slice(self.start[i], self.start[i] + self.length[i])
 
     def __len__(self) -> int:
         return len(self.start)

@@ -5,88 +5,18 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from ulpfreeze.errors import InputError
-from ulpfreeze.formats import get_format
 from ulpfreeze.kernels.device.tables import upload
-from ulpfreeze.optim.low_precision import LowPrecision
 from ulpfreeze.ranks.shards import local
-from ulpfreeze.rules.rounding import rounding_in
-from ulpfreeze.stream.sampler import BLOCK, Frame
-from ulpfreeze.stream.tensor_names import TIED
+from ulpfreeze.stream.frames import Frame
+from ulpfreeze.stream.sampler import BLOCK
 from ulpfreeze.stream.trace import Header
-from ulpfreeze.support.arrays import dtype_name
 
 _MEASURE_EVERY = 64  # steps between readings of a whole tensor, for its scale
-
-
-def trained_parameters(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer
-) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """The optimizer's parameters by the model's names, and why each other tensor is left out."""
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(
-            f"expected a torch module, not {type(model).__name__}: pass the model first"
-        )
-    held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-    parameters: dict[str, torch.Tensor] = {}
-    first: dict[int, str] = {}
-    left_out = {plain_name(name): "buffer" for name, _ in model.named_buffers()}
-    for wrapped, p in model.named_parameters(remove_duplicate=False):
-        name = plain_name(wrapped, model)
-        if id(p) in first:
-            left_out[name] = TIED + first[id(p)]
-        elif id(p) not in held:
-            left_out[name] = "not trained"
-        elif not p.is_floating_point():
-            left_out[name] = f"{dtype_name(p)}, not floating-point"
-        else:
-            parameters[name] = p
-        first.setdefault(id(p), name)
-    if not parameters:
-        raise InputError(
-            "the optimizer holds none of the model's parameters: pass the model that it trains"
-        )
-    if own := low_precision_in(optimizer):
-        kept = [name for name, p in parameters.items() if p in own._kept]
-        for name in kept if len(kept) < len(parameters) else ():  # a rounded copy would look frozen
-            left_out[name] = "kept in fp32"
-            del parameters[name]
-    others = {f"optimizer.{i}": p for i, (key, p) in enumerate(held.items()) if key not in first}
-    return parameters | others, left_out
-
-
-def plain_name(name: str, model: torch.nn.Module | None = None) -> str:
-    """A tensor's name without what torch.compile, checkpointing and DDP put in it."""
-    name = name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-    parallel = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-    wrapped = isinstance(getattr(model, "_orig_mod", model), parallel)
-    return name.removeprefix("module.") if wrapped else name
-
-
-def chain(optimizer: Any) -> Iterator[Any]:
-    """The optimizer, and each one that it wraps."""
-    while optimizer is not None:
-        yield optimizer
-        optimizer = getattr(optimizer, "optimizer", None)
-
-
-def low_precision_in(optimizer: Any) -> LowPrecision | None:
-    return next((link for link in chain(optimizer) if isinstance(link, LowPrecision)), None)
-
-
-def storage_of(optimizer: Any, parameters: Sequence[torch.Tensor]) -> tuple[str, str] | None:
-    """The format and rounding of a run that stores its weights short; None for a reference."""
-    if own := low_precision_in(optimizer):
-        late = own._master_from is not None and own.rounding == "nearest"
-        return own.format.name, "master" if late else own.rounding
-    short = [p for p in parameters if p.requires_grad and p.element_size() < 4]
-    options = [*map(vars, chain(optimizer)), *optimizer.param_groups]
-    return (get_format(short[0].dtype).name, rounding_in(options)) if short else None
+_Plan = tuple[torch.Tensor | None, torch.Tensor | None]
 
 
 class Gatherer:
@@ -102,20 +32,20 @@ class Gatherer:
         positions: Sequence[np.ndarray | None],
         header: Header,
     ) -> None:
-        self._parameters, self._gradients = parameters, header.stored is not None
-        held = list(zip(map(local, parameters), positions, strict=True))
-        lengths = [p.numel() if at is None else len(at) for p, at in held]
+        self._parameters, self._gradients = parameters, header.storage is not None
+        shards = list(zip(map(local, parameters), positions, strict=True))
+        lengths = [p.numel() if at is None else len(at) for p, at in shards]
         dtype = getattr(torch, header.dtype)
         self._row = torch.empty(sum(lengths), dtype=dtype, device=parameters[0].device)
         self._targets = self._row.split(lengths)
-        self._plans = [_plan(p, at) for p, at in held]
-        self._pending: deque[tuple[list[torch.Tensor], Any, int]] = deque()
+        self._plans = [_plan(p, at) for p, at in shards]
+        self._pending: deque[tuple[list[torch.Tensor], torch.cuda.Event | None, int]] = deque()
         self._places: list[int] = []
         self._from_weights: list[Callable[[], object]] = []
         self._before, self._largest, self._taken = self._row, self._row, 0
 
     def _copies(self, tensors: Sequence[torch.Tensor | None]) -> list[Callable[[], object]]:
-        return list(map(_copy, map(local, tensors), self._targets, self._plans))
+        return list(map(_copy, tensors, self._targets, self._plans))
 
     def _gather(self, copies: list[Callable[[], object]]) -> torch.Tensor:
         for copy in copies:
@@ -138,16 +68,15 @@ class Gatherer:
     def after(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         after = self._weights()
         if self._taken % _MEASURE_EVERY == 0:
-            own = (p if p.numel() else p.new_zeros(1) for p in map(local, self._parameters))
-            ranges = [torch.stack(p.aminmax()).to(after) for p in own]
+            nonempty = (p if p.numel() else p.new_zeros(1) for p in map(local, self._parameters))
+            ranges = [torch.stack(p.aminmax()).to(after) for p in nonempty]
             self._largest = torch.stack(ranges).abs().amax(dim=1)
         self._taken += 1
         # A fused optimizer runs its hooks even for a step that the gradient scaler skips.
         scalars = (optimizer.param_groups[0].get("lr"), getattr(optimizer, "found_inf", None))
         parts = [self._before, after, self._largest, *map(_scalar, scalars)]
         if self._gradients:
-            gradients = [local(p.grad) for p in self._parameters]
-            dense = [g if g is None else g.to_dense() for g in gradients]
+            dense = [None if p.grad is None else local(p.grad).to_dense() for p in self._parameters]
             parts.append(self._gather(self._copies(dense)) != 0)
         event = None
         if after.is_cuda:
@@ -166,11 +95,11 @@ class Gatherer:
                 yield Frame(step, float(lr), before, after, largest, *rest)
 
 
-def _copy(tensor: Any, target: torch.Tensor, plan: tuple[Any, Any]) -> Callable[[], object]:
+def _copy(tensor: torch.Tensor | None, target: torch.Tensor, plan: _Plan) -> Callable[[], object]:
     """What puts the followed coordinates of `tensor` in `target`."""
-    index, rows = plan
     if tensor is None or not len(target):
         return target.zero_
+    tensor, (index, rows) = local(tensor), plan
     if index is None:
         return partial(target.view(tensor.shape).copy_, tensor, target.is_cuda)
     if (tensor.dtype, tensor.device) != (target.dtype, target.device):
@@ -181,13 +110,13 @@ def _copy(tensor: Any, target: torch.Tensor, plan: tuple[Any, Any]) -> Callable[
     return partial(torch.take, tensor, index, out=target)
 
 
-def _scalar(value: Any) -> torch.Tensor:
+def _scalar(value: torch.Tensor | float | None) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return local(value).detach().reshape(()).clone()
     return torch.tensor(np.nan if value is None else value, dtype=torch.float64, device="cpu")
 
 
-def _plan(p: torch.Tensor, positions: np.ndarray | None) -> tuple[Any, Any]:
+def _plan(p: torch.Tensor, positions: np.ndarray | None) -> _Plan:
     """The flat index, and the index of whole blocks where those are quicker to copy."""
     if positions is None:
         return None, None

@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from ulpfreeze.errors import InputError
-from ulpfreeze.optim import dcp_state
-from ulpfreeze.optim.wrapper import outermost
+from ulpfreeze.optim.wrapper import chain
+from ulpfreeze.support.frames import call_depth, in_dcp_state_dict
 
-
-def stepping_optimizer(optimizer: Any) -> torch.optim.Optimizer:
-    """The optimizer whose hooks see whole steps, behind Accelerate's or Lightning's proxy."""
-    while "_optimizer_step_pre_hooks" not in getattr(optimizer, "__dict__", {}):
-        if not hasattr(optimizer, "optimizer"):
-            raise InputError(
-                f"expected a torch optimizer, not {type(optimizer).__name__}: "
-                "pass the one whose step() the loop calls"
-            )
-        optimizer = optimizer.optimizer
-    return outermost(optimizer)
+# The function of torch's that runs an optimizer's hooks around its step.
+_DISPATCHER = torch.optim.Optimizer.profile_hook_step(len).__code__  # type: ignore[attr-defined]
 
 
 def steps_taken(optimizer: torch.optim.Optimizer) -> int | None:
@@ -44,13 +32,10 @@ class StepHooks:
         saving: Callable[[], None],
     ) -> None:
         self._before, self._after, self._depth = before, after, 0
-        innermost: Any = optimizer
-        while isinstance(getattr(innermost, "optimizer", None), torch.optim.Optimizer):
-            innermost = innermost.optimizer
         self._handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._enter)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._leave)),
-            innermost.register_state_dict_pre_hook(lambda _: saving()),
+            chain(optimizer)[-1].register_state_dict_pre_hook(lambda _: saving()),
         ]
 
     def remove(self) -> None:
@@ -58,11 +43,11 @@ class StepHooks:
             handle.remove()
 
     def _enter(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if dcp_state.is_caller():
+        if in_dcp_state_dict():
             self._depth = 0
             return
         # A subclass that calls super().step() enters twice; a step that raised never left.
-        self._depth = _open_steps(optimizer) if self._depth else 1
+        self._depth = max(call_depth(_DISPATCHER, optimizer), 1) if self._depth else 1
         if self._depth == 1:
             self._before()
 
@@ -70,13 +55,3 @@ class StepHooks:
         depth, self._depth = self._depth, max(self._depth - 1, 0)
         if depth == 1:
             self._after()
-
-
-def _open_steps(optimizer: torch.optim.Optimizer) -> int:
-    """How many of torch's hook dispatchers for this optimizer are on the stack."""
-    dispatcher = torch.optim.Optimizer.profile_hook_step(len).__code__  # type: ignore[attr-defined]
-    frame: Any = sys._getframe()
-    count = 0
-    while frame := frame.f_back:
-        count += frame.f_code is dispatcher and frame.f_locals.get("self") is optimizer
-    return max(count, 1)

@@ -8,21 +8,24 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, cast
 
 import numpy as np
 import torch
 
-from ulpfreeze.api.predict import counter_for, replay_trace
 from ulpfreeze.errors import InputError
-from ulpfreeze.live.gather import Gatherer, storage_of, trained_parameters
-from ulpfreeze.live.hooks import StepHooks, stepping_optimizer, steps_taken
+from ulpfreeze.live.gather import Gatherer
+from ulpfreeze.live.hooks import StepHooks, steps_taken
+from ulpfreeze.optim.storage import kept_in_fp32, storage_of
+from ulpfreeze.optim.wrapper import chain, parameters_of
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.options import Options
-from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.replay.sources import analyse, analyse_trace, counter_for
+from ulpfreeze.replay.summary import Analysis
 from ulpfreeze.stream import tracing
-from ulpfreeze.stream.chunks import Chunk, Scope, Trajectory
-from ulpfreeze.stream.sampler import Batcher, Frame, Sample
+from ulpfreeze.stream.chunks import Chunk, Trajectory
+from ulpfreeze.stream.frames import Batcher, Frame, Sample
+from ulpfreeze.stream.tensor_names import Reason, Scope, module_names, module_weights
 from ulpfreeze.stream.trace import Header, Trace, checksum
 
 _SPOOL_LIMIT = 1 << 30  # bytes of temporary trace, where the user named no path
@@ -31,7 +34,7 @@ _SPOOL_LIMIT = 1 << 30  # bytes of temporary trace, where the user named no path
 def record(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
-    formats: Any = ("bf16",),
+    formats: object = ("bf16",),
     path: str | os.PathLike[str] | None = None,
     *,
     sample: int | None = 1024,
@@ -55,13 +58,14 @@ def record(
     options = Options.of(formats, method, rounding, seed=seed)
     if sample is not None and (not isinstance(sample, int) or sample < 1):
         raise InputError(f"sample must be a positive whole number, or None for all, not {sample!r}")
-    optimizer, scope = stepping_optimizer(optimizer), Scope.of(include, exclude)
-    if any(shards.split_axes(p) for group in optimizer.param_groups for p in group["params"]):
+    optimizer, scope = chain(optimizer)[0], Scope.of(include, exclude)
+    if any(map(shards.is_sharded, parameters_of(optimizer))):
         shards.reshard(model)
     named, left_out = trained_parameters(model, optimizer)
-    shapes = scope.select({name: tuple(p.shape) for name, p in named.items()}, left_out)
+    aliases = {plain: wrapped for wrapped, plain in module_names(model).items()}
+    shapes = scope.select({name: tuple(p.shape) for name, p in named.items()}, left_out, aliases)
     for name, p in named.items():  # FSDP1 shows empty tensors for those that other ranks hold
-        if left_out.get(name) != "excluded":
+        if left_out.get(name) is not Reason.EXCLUDED:
             shards.check_layout(p, name)
     parameters = [named[name] for name in shapes]
     header = Header(
@@ -71,12 +75,34 @@ def record(
         storage_of(optimizer, parameters),
     )
     kind = Recording
-    if any(map(shards.split_axes, parameters)):
+    if any(map(shards.is_sharded, parameters)):
         if not distributed:
             raise InputError("the model is sharded, so its run is shared: drop distributed=False")
         from ulpfreeze.live.sharded import ShardedRecording as kind
     writes = not distributed or shards.is_first_replica(model, parameters)
     return kind(optimizer, parameters, header, options, path, step, writes)
+
+
+def trained_parameters(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The optimizer's parameters by the model's names, and why each other tensor is left out."""
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"expected a torch module, not {type(model).__name__}: pass the model first"
+        )
+    stepped = dict.fromkeys(parameters_of(optimizer))
+    parameters, left_out = module_weights(model, stepped.__contains__)
+    if not parameters:
+        raise InputError(
+            "the optimizer holds none of the model's parameters: pass the model that it trains"
+        )
+    in_fp32, in_model = kept_in_fp32(optimizer) or set(), set(model.parameters())
+    if not in_fp32.issuperset(parameters.values()):  # a rounded copy would look frozen
+        left_out |= {name: Reason.KEPT_IN_FP32 for name, p in parameters.items() if p in in_fp32}
+        parameters = {name: p for name, p in parameters.items() if p not in in_fp32}
+    outside = {f"optimizer.{i}": p for i, p in enumerate(stepped) if p not in in_model}
+    return parameters | outside, left_out
 
 
 class Recording:
@@ -89,15 +115,15 @@ class Recording:
         header: Header,
         options: Options,
         path: str | os.PathLike[str] | None,
-        number: Callable[[], int] | None,
+        step_number: Callable[[], int] | None,
         writes: bool,
     ) -> None:
         self._optimizer, self._parameters, self._header = optimizer, parameters, header
-        self._options, self._number, self._writes = options, number, writes
+        self._options, self._step_number, self._writes = options, step_number, writes
         self._path = None if path is None else Path(path).absolute()
         self._notes: list[str] = []
         self._trace: Trace | None = None
-        self._earlier: Trace | None = None  # the trace to resume from
+        self._resumed_trace: Trace | None = None  # the trace to resume from
         self._gatherer: Gatherer | None = None
         self._step: int | None = None
         self._groups = len(optimizer.param_groups)
@@ -108,16 +134,16 @@ class Recording:
 
     def _start(self) -> None:
         if self._path and self._writes:
-            self._trace = self._earlier = tracing.open_trace(self._path, self._header)
+            self._trace = self._resumed_trace = tracing.open_trace(self._path, self._header)
         elif self._path:  # replicas have the same weights, so each can count alone
-            self._earlier, self._path = tracing.peek_trace(self._path, self._header), None
-        if self._earlier:
-            self._header = self._earlier.header  # a resumed run follows the same coordinates
+            self._resumed_trace, self._path = tracing.peek_trace(self._path, self._header), None
+        if self._resumed_trace:
+            self._header = self._resumed_trace.header  # a resumed run follows the same coordinates
         header, shapes = self._header, self._header.sample.shapes
         self._trace = self._trace or self._spool(header)
         self._batcher = Batcher(header.sample, shapes)
-        trajectory = Trajectory(shapes, (), None, header.left_out, self._notes, header.stored)
-        self._replay = counter_for(trajectory, self._options)
+        trajectory = Trajectory(shapes, (), None, header.left_out, self._notes, header.storage)
+        self._counter = counter_for(trajectory, self._options)
 
     def __enter__(self) -> Recording:
         return self
@@ -129,17 +155,17 @@ class Recording:
         """Remove the hooks and finish the trace."""
         self._hooks.remove()
         self._collect(wait=True)
-        if self._earlier:
-            self._earlier.file.close()
+        if self._resumed_trace:
+            self._resumed_trace.file.close()
         self._gatherer, self._parameters = None, []
 
     def latest(self) -> dict[str, float] | None:
         """The last step's model-wide figures, named for a logger; None if there are none."""
         self._catch_up()
-        return self._replay.latest() if self._replay.started and not self._failure else None
+        return self._counter.latest() if self._counter.tally and not self._failure else None
 
     def __del__(self) -> None:
-        for trace in filter(None, [self._trace, self._earlier]):
+        for trace in filter(None, [self._trace, self._resumed_trace]):
             trace.file.close()
 
     def _spool(self, header: Header) -> Trace | None:
@@ -147,8 +173,8 @@ class Recording:
         if header.sample.group.width * 4 * 256 > _SPOOL_LIMIT:
             return None
         try:
-            file: Any = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            return Trace(file, "the recording", header)
+            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            return Trace(cast(BinaryIO, file), "the recording", header)
         except OSError:
             return None
 
@@ -160,32 +186,32 @@ class Recording:
     def _before(self) -> None:
         if self._gatherer is None:  # only now have the weights reached their device
             self._gatherer = self._make_gatherer()
-        first = self._gatherer.before()
+        weights = self._gatherer.before()
         if self._step is None:
-            self._step = self._resume(first.numpy(force=True))
+            self._step = self._resume(weights.numpy(force=True))
 
     def _after(self) -> None:
         if self._gatherer is not None:
-            self._gatherer.after(self._optimizer, self._number() if self._number else 0)
+            self._gatherer.after(self._optimizer, self._step_number() if self._step_number else 0)
             self._collect(wait=False)
 
     def _saving(self) -> None:
         self._collect(wait=True)  # so that the trace is never behind a checkpoint
 
     def _steps_counted(self) -> int | None:
-        return self._number() - 1 if self._number else steps_taken(self._optimizer)
+        return self._step_number() - 1 if self._step_number else steps_taken(self._optimizer)
 
     def _find_step(self, trace: Trace | None, weights: np.ndarray) -> int:
         counted = self._steps_counted()
         if trace is None or not trace.entries:
             return counted or 0
-        found = tracing.find_step(trace, checksum(weights), counted)
-        return self._number() - 1 if self._number else found
+        in_trace = tracing.find_step(trace, checksum(weights), counted)
+        return self._step_number() - 1 if self._step_number else in_trace
 
     def _resume(self, weights: np.ndarray) -> int:
         """The steps already taken. Those in the trace are counted again."""
-        step = self._find_step(self._earlier, weights)
-        for frame in self._earlier.frames(below=step + 1) if self._earlier else ():
+        step = self._find_step(self._resumed_trace, weights)
+        for frame in self._resumed_trace.frames(below=step + 1) if self._resumed_trace else ():
             if not self._writes:
                 self._write(frame)
             self._count(self._batcher.add(frame))
@@ -223,7 +249,7 @@ class Recording:
         return bool(self._path) or trace.end <= _SPOOL_LIMIT
 
     def _add(self, chunk: Chunk) -> None:
-        self._replay.add(chunk)
+        self._counter.add(chunk)
 
     def _count(self, chunk: Chunk | None) -> None:
         if chunk is not None and self._failure is None:
@@ -240,33 +266,28 @@ class Recording:
         self._notes.append(message)
         warnings.warn(f"ulpfreeze: {message}", RuntimeWarning, stacklevel=2)
 
-    def _result(self, options: Options, scope: Scope) -> Prediction:
+    def _analyse(self, options: Options, scope: Scope) -> Analysis:
         self._catch_up(advice=True)
-        if not self._step or not (self._replay.started or self._failure):
+        if not self._step or not (self._counter.tally or self._failure):
             raise InputError("the recording holds no steps: call optimizer.step() while it is open")
-        if scope == Scope() and self._replay.covers(options):
+        if scope == Scope() and self._counter.covers(options):
             if self._failure:
                 raise self._failure
-            result = self._replay.result(options)
+            result = self._counter.result(options)
         else:
             result = self._replay_again(options, scope)
         if len(self._optimizer.param_groups) > self._groups:
-            result.notes.append("Parameter groups added after the recording began are not in it.")
+            result.prediction.notes.append(
+                "Parameter groups added after the recording began are not in it."
+            )
         return result
 
-    def _replay_again(self, options: Options, scope: Scope) -> Prediction:
+    def _replay_again(self, options: Options, scope: Scope) -> Analysis:
         if self._path is None and self._trace is not None:
-            return replay_trace(self._trace, scope, options)
+            return analyse(self._trace.trajectory(scope), options)
         if self._path is None or self._cut_short:
             raise self._only_counts()
-        try:
-            file = open(self._path, "rb", buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise InputError(
-                f"cannot read {self._path}: {error.strerror}; predict where the trace was written"
-            ) from None
-        with file:
-            return replay_trace(Trace(file, str(self._path)), scope, options)
+        return analyse_trace(self._path, options, scope)
 
     def _only_counts(self) -> InputError:
         return InputError(
@@ -274,3 +295,12 @@ class Recording:
             f"{', '.join(f.name for f in self._options.formats)} ({self._options.method}): "
             "give record() the formats and method that you need, or path= to keep a trace"
         )
+
+
+# Functions, so that they are no part of the public class.
+def recorded_options(recording: Recording) -> Options:
+    return recording._options
+
+
+def analyse_recording(recording: Recording, options: Options, scope: Scope) -> Analysis:
+    return recording._analyse(options, scope)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import secrets
 import sys
+import zlib
 from collections.abc import Collection
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +18,16 @@ from ulpfreeze.formats import FORMATS
 from ulpfreeze.live.gather import Gatherer
 from ulpfreeze.live.recording import Recording
 from ulpfreeze.ranks import shards
-from ulpfreeze.ranks.collectives import Hosts
+from ulpfreeze.ranks.collectives import HostGroup
 from ulpfreeze.ranks.counting import Portion, ShardCounter
 from ulpfreeze.replay.options import Options
-from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.replay.summary import Analysis
 from ulpfreeze.stream import tracing
-from ulpfreeze.stream.chunks import Chunk, Scope, Trajectory
-from ulpfreeze.stream.sampler import Batcher, Frame, Sample
-from ulpfreeze.stream.trace import Trace, checksum
+from ulpfreeze.stream.chunks import Chunk, Trajectory
+from ulpfreeze.stream.frames import Batcher, Frame, Sample
+from ulpfreeze.stream.tensor_names import Scope
+from ulpfreeze.stream.trace import Header, Trace
+from ulpfreeze.support.arrays import Shape
 
 _BATCH = 32  # steps whose coordinates travel together,
 _BATCH_VALUES = 1 << 24  # unless they would be more than this
@@ -33,64 +35,69 @@ _ROWS = ("before", "after", "has_gradient")
 
 
 class ShardedRecording(Recording):
-    """Each rank follows its own part of the sample. `_trace` holds that part; `_file` the whole."""
+    """Each rank follows its own part of the sample. Its `_trace` holds only that part."""
 
     def _start(self) -> None:
         holders = shards.Holders.of(self._parameters)
         # The parameters are let go at the end, and these are all that `_refuse` needs of them.
         named = dict(zip(self._header.sample.shapes, self._parameters, strict=True))
-        self._split = [name for name, p in named.items() if shards.split_axes(p)]
-        self._cut = {
+        self._sharded = [name for name, p in named.items() if shards.is_sharded(p)]
+        self._with_cut_blocks = {
             block: [name for name, p in named.items() if shards.cuts_blocks(p, block)]
             for block in {fmt.block for fmt in (*FORMATS.values(), *self._options.formats)}
         }
         self._refuse(self._options, self._header.sample.shapes)
-        self._hosts = hosts = Hosts.of(holders.ranks)
-        self._name = hosts.from_first(secrets.token_hex)  # the store outlives a restarted job
+        self._hosts = hosts = HostGroup.of(holders.ranks)
+        self._name = hosts.run_on_first(secrets.token_hex)  # the store outlives a restarted job
         self._handling = sys.exc_info()[1]
-        own = checksum(np.frombuffer(self._header.to_bytes() + repr(self._options).encode(), "B"))
-        if len(set(hosts.gather(own))) > 1:
+        arguments = zlib.crc32(self._header.to_bytes() + repr(self._options).encode())
+        if len(set(hosts.all_gather(arguments))) > 1:
             raise InputError("the ranks differ: give record() the same arguments on each of them")
-        self._file: Trace | None = None
-        path, header = hosts.from_first(self._open_file)
-        self._path = Path(path) if path else None
-        self._header = header = tracing.header_from(header.tobytes())
+        self._shared_trace: Trace | None = None
+        self._path, self._header = hosts.run_on_first(self._open_file)
+        header = self._header
 
         sample, group = header.sample, header.sample.group
         self._positions, edges = [], []
         for name, p, counted in zip(sample.shapes, self._parameters, holders.counted, strict=True):
-            held, positions = shards.stretch(p) if counted else range(0), sample.positions(name)
-            ends = held.start, held.stop
-            first, last = ends if positions is None else np.searchsorted(positions, ends)
+            local_range, positions = (
+                shards.local_range(p) if counted else range(0),
+                sample.positions(name),
+            )
+            ends = local_range.start, local_range.stop
+            start, end = ends if positions is None else np.searchsorted(positions, ends)
             if positions is None:
-                self._positions.append(None if held else np.zeros(0, np.int64))
+                self._positions.append(None if local_range else np.zeros(0, np.int64))
             else:
-                self._positions.append(positions[first:last] - held.start)
-            edges.append((first, last))
-        self._portion = own_portion = Portion(*(np.array(edges).T + group.spans.start))
-        self._portions = [Portion(*pair) for pair in hosts.gather(astuple(own_portion))]
-        lengths = [*(own_portion.end - own_portion.start).tolist(), 1]
-        shapes: Any = {str(i): (length,) for i, length in enumerate(lengths)}
-        self._own_sample = Sample(shapes, dict.fromkeys(shapes))
+                self._positions.append(positions[start:end] - local_range.start)
+            edges.append((start, end))
+        self._portion = portion = Portion(*(np.array(edges).T + group.spans.start))
+        self._portions = hosts.all_gather(portion)
+        lengths = [*(portion.end - portion.start).tolist(), 1]
+        shapes: dict[str, Shape] = {str(i): (length,) for i, length in enumerate(lengths)}
+        self._local_sample = Sample(shapes, dict.fromkeys(shapes))
 
-        self._trace = None if self._path else self._spool(replace(header, sample=self._own_sample))
-        self._batcher = Batcher(self._own_sample, shapes)
-        self._counter = self._counter_for(self._options, Scope())
-        self._replay = self._counter.whole
+        self._trace = (
+            None if self._path else self._spool(replace(header, sample=self._local_sample))
+        )
+        self._batcher = Batcher(self._local_sample, shapes)
+        self._shard_counter = self._counter_for(self._options, Scope())
+        self._counter = self._shard_counter.whole
         self._batch = max(1, min(_BATCH, _BATCH_VALUES // group.width))
         self._unsent: list[Frame] = []
         self._calls = self._shipped = self._missed = self._complete = 0
 
-    def _open_file(self) -> tuple[str, np.ndarray]:
+    def _open_file(self) -> tuple[Path | None, Header]:
         if self._path:
-            self._file = tracing.open_trace(self._path, self._header)
-        header = self._file.header if self._file else self._header
-        return str(self._path or ""), np.frombuffer(header.to_bytes(), np.uint8)
+            self._shared_trace = tracing.open_trace(self._path, self._header)
+        return self._path, self._shared_trace.header if self._shared_trace else self._header
 
     def _refuse(self, options: Options, names: Collection[str]) -> None:
         """A scale that depends on another rank's coordinates would need them at every step."""
-        for fmt in () if self._header.stored else options.formats:
-            shared = self._split if fmt.scaled else self._cut.get(fmt.block, self._split)
+        for fmt in () if self._header.storage else options.formats:
+            shared = (
+                self._sharded if fmt.scaled else self._with_cut_blocks.get(fmt.block, self._sharded)
+            )
             if name := next((name for name in shared if name in names), None):
                 raise InputError(
                     f"{fmt.name} gives {name!r} a scale that spans several ranks, so they cannot "
@@ -101,7 +108,7 @@ class ShardedRecording(Recording):
     def _counter_for(self, options: Options, scope: Scope) -> ShardCounter:
         header, left_out = self._header, dict(self._header.left_out)
         shapes = scope.select(header.sample.shapes, left_out)
-        trajectory = Trajectory(shapes, (), None, left_out, self._notes, header.stored)
+        trajectory = Trajectory(shapes, (), None, left_out, self._notes, header.storage)
         group, _ = header.sample.group.subset(shapes)
         return ShardCounter(self._hosts, trajectory, group, self._portions, self._portion, options)
 
@@ -112,7 +119,7 @@ class ShardedRecording(Recording):
             self._catch_up(advice=True)
         super().close()
         self._end_file()
-        if self._unsent and self._hosts.leads and not raising:
+        if self._unsent and self._hosts.is_first and not raising:
             self._warn(
                 f"{self._path} lacks the last {len(self._unsent)} steps: close the recording "
                 "before destroy_process_group()."
@@ -120,9 +127,9 @@ class ShardedRecording(Recording):
         self._unsent = []
 
     def _end_file(self) -> None:
-        if file := getattr(self, "_file", None):
+        if file := getattr(self, "_shared_trace", None):
             file.file.close()
-        self._file = None
+        self._shared_trace = None
 
     def __del__(self) -> None:
         super().__del__()
@@ -153,26 +160,25 @@ class ShardedRecording(Recording):
             super()._write(frame)
 
     def _add(self, chunk: Chunk) -> None:
-        self._counter.add(chunk)
+        self._shard_counter.add(chunk)
 
     def _ship(self) -> None:
         """Send the first rank the steps that the trace lacks."""
         self._collect(wait=True)
         frames, self._unsent, self._shipped = self._unsent, [], self._calls
-        sent = self._hosts.gather([list(vars(f).values()) for f in frames], everywhere=False)
-        if self._file is None:
+        sent = self._hosts.gather(frames)
+        if self._shared_trace is None:
             return
-        if len({tuple(step for step, *_ in frames) for frames in sent}) > 1:
+        if len({tuple(frame.step for frame in frames) for frames in sent}) > 1:
             self._warn(f"The ranks took different steps, so {self._path} stops; training goes on.")
             self._end_file()
             return
-        for fields in zip(*sent, strict=True):
-            parts = [Frame(*part) for part in fields]
+        for parts in zip(*sent, strict=True):
             rows = [[getattr(part, name) for part in parts] for name in _ROWS]
             before, after, has_gradient = (None if r[0] is None else self._join(r) for r in rows)
             largest = np.max([part.largest[:-1] for part in parts], axis=0)
             whole = Frame(parts[0].step, parts[0].lr, before, after, largest, has_gradient)  # type: ignore[arg-type]
-            if not self._append(self._file, whole):
+            if not self._append(self._shared_trace, whole):
                 self._end_file()
                 return
 
@@ -183,21 +189,23 @@ class ShardedRecording(Recording):
         return row
 
     def _resume(self, weights: np.ndarray) -> int:
-        counted, file = self._steps_counted(), self._file
+        counted, file = self._steps_counted(), self._shared_trace
         if not self._path:
             return counted or 0
-        parts = self._hosts.gather(weights, everywhere=False)
-        step = self._hosts.from_first(lambda: self._find_step(file, self._join(parts)))
+        parts = self._hosts.gather(weights)
+        step = self._hosts.run_on_first(lambda: self._find_step(file, self._join(parts)))
         earlier = file.frames(below=step + 1) if file else iter(())
 
-        def batch() -> list[Any]:
-            return [list(vars(f).values()) for f in itertools.islice(earlier, self._batch)]
+        def batch() -> list[Frame]:
+            return list(itertools.islice(earlier, self._batch))
 
-        while frames := self._hosts.from_first(batch):
-            for frame in itertools.starmap(Frame, frames):
+        while frames := self._hosts.run_on_first(batch):
+            for frame in frames:
                 rows = {name: getattr(frame, name) for name in _ROWS}
-                own = {name: self._portion.cut(r) for name, r in rows.items() if r is not None}
-                self._count(self._batcher.add(replace(frame, **own)))  # type: ignore[arg-type]
+                local_rows = {
+                    name: self._portion.cut(r) for name, r in rows.items() if r is not None
+                }
+                self._count(self._batcher.add(replace(frame, **local_rows)))  # type: ignore[arg-type]
         return step
 
     def _catch_up(self, advice: bool = False) -> None:
@@ -208,28 +216,27 @@ class ShardedRecording(Recording):
         if self._path:
             self._ship()
             # Once the first rank answers, every step is in the trace.
-            self._cut_short = self._hosts.from_first(lambda: self._file is None)
-        failure = self._counter.exchange(self._failure)
+            self._cut_short = self._hosts.run_on_first(lambda: self._shared_trace is None)
+        failure = self._shard_counter.exchange(self._failure)
         if failure and not self._failure:
             self._fail(failure)
         if advice and not failure:
-            self._counter.exchange_snapshots()
+            self._shard_counter.exchange_snapshots()
         if advice:
             self._complete = self._calls
 
-    def _replay_again(self, options: Options, scope: Scope) -> Prediction:
+    def _replay_again(self, options: Options, scope: Scope) -> Analysis:
         if self._path:
             return super()._replay_again(options, scope)
         self._refuse(options, scope.select(self._header.sample.shapes, {}))
-        if not all(self._hosts.gather(self._trace is not None)):
+        if not all(self._hosts.all_gather(self._trace is not None)):
             raise self._only_counts()
         assert self._trace is not None
         counter, failure = self._counter_for(options, scope), None
-        batcher = Batcher(self._own_sample, self._own_sample.shapes)
+        batcher = Batcher(self._local_sample, self._local_sample.shapes)
         try:
-            for frame in itertools.chain(self._trace.frames(), [None]):
-                if chunk := batcher.add(frame) if frame else batcher.flush():
-                    counter.add(chunk)
+            for chunk in batcher.chunks(self._trace.frames()):
+                counter.add(chunk)
         except InputError as error:
             failure = error
         if failure := counter.exchange(failure):

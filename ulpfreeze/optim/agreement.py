@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ def cut(sizes: Sequence[int], blocks: Blocks, held: Sequence[range]) -> Iterator
 
 
 class Agreement:
-    """One step's filter. `add_up` sums a table over the ranks when each holds part of a tensor.
+    """One step's filter. `all_reduce_sum` is for ranks that each hold part of every tensor.
 
     The few numbers of each block are Python floats: on a small model, NumPy's calls would cost as
     much as the dot products.
@@ -57,9 +57,14 @@ class Agreement:
         blocks: int,
         threshold: float,
         metric: Metric,
-        add_up: Callable[[np.ndarray], np.ndarray] | None = None,
+        all_reduce_sum: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
-        self.pieces, self.threshold, self.metric, self.add_up = pieces, threshold, metric, add_up
+        self.pieces, self.threshold, self.metric, self.all_reduce_sum = (
+            pieces,
+            threshold,
+            metric,
+            all_reduce_sum,
+        )
         self.sums: Gradient = [None] * tensors
         self.counts = [0] * blocks
         self.offered = 0
@@ -100,14 +105,17 @@ class Agreement:
             else:
                 torch._foreach_zero_(parts)
         self._parts = []
-        return self.sums, (self.add_up(np.array(kept)) > 0).tolist() if self.add_up else kept
+        return self.sums, (
+            self.all_reduce_sum(np.array(kept)) > 0
+        ).tolist() if self.all_reduce_sum else kept
 
     def _cut(self, flats: Gradient) -> Gradient:
         return [None if (flat := flats[p.tensor]) is None else p.of(flat) for p in self.pieces]
 
     def _products(self, parts: Gradient, others: Gradient) -> list[list[float]]:
         """part.part in each block, and part.other."""
-        rows = [row for row in zip(self.pieces, parts, others, strict=True) if row[1] is not None]
+        triples = zip(self.pieces, parts, others, strict=True)
+        rows = [(piece, part, other) for piece, part, other in triples if part is not None]
         found = self._dots(rows, torch.float32)
         safe = [TINY < square < math.inf and math.isfinite(both) for square, both in found]
         if again := [i for i, ok in enumerate(safe) if not ok]:  # outside float32's range, perhaps
@@ -118,9 +126,11 @@ class Agreement:
         for (piece, _, _), (square, both) in zip(rows, found, strict=True):
             table[0][piece.block] += square
             table[1][piece.block] += both
-        return self.add_up(np.array(table)).tolist() if self.add_up else table
+        return self.all_reduce_sum(np.array(table)).tolist() if self.all_reduce_sum else table
 
-    def _dots(self, rows: list[Any], least: torch.dtype) -> list[tuple[float, float]]:
+    def _dots(
+        self, rows: list[tuple[Piece, Tensor, Tensor | None]], least: torch.dtype
+    ) -> list[tuple[float, float]]:
         dots = []
         for _, part, other in rows:
             part = self._values(part, least)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ulpfreeze.support.arrays import StateDict
+
 State = tuple[Tensor, ...]
+Bias = Tensor | None
 
 
 def losses_at(
@@ -48,7 +51,13 @@ class _Holder(nn.Module):
 class _PlainRecurrence(TorchFunctionMode):
     """torch's recurrent layers in plain operations, since vmap has no rule for the fused ones."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: StateDict | None = None,
+    ) -> object:
         name = getattr(func, "__name__", "")
         if (cell := _CELLS.get(name.removesuffix("_cell"))) and not kwargs:
             if name.endswith("_cell"):
@@ -59,26 +68,35 @@ class _PlainRecurrence(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _as_state(state: Any) -> State:
+def _as_state(state: Tensor | Sequence[Tensor]) -> State:
     return (state,) if isinstance(state, Tensor) else tuple(state)
 
 
-def _lstm(x: Tensor, state: State, w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> State:
-    write, keep, new, show = (F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h)).chunk(4, -1)
-    cell = keep.sigmoid() * state[1] + write.sigmoid() * new.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+def _lstm(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias) -> State:
+    i, f, g, o = (F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)).chunk(4, -1)
+    cell = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell
 
 
-def _gru(x: Tensor, state: State, w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> State:
-    seen, held = F.linear(x, w_x, b_x).chunk(3, -1), F.linear(state[0], w_h, b_h).chunk(3, -1)
-    reset, keep = (seen[0] + held[0]).sigmoid(), (seen[1] + held[1]).sigmoid()
-    return ((1 - keep) * (seen[2] + reset * held[2]).tanh() + keep * state[0],)
+def _gru(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias) -> State:
+    from_input, from_hidden = (
+        F.linear(x, w_ih, b_ih).chunk(3, -1),
+        F.linear(state[0], w_hh, b_hh).chunk(3, -1),
+    )
+    r, z = (from_input[0] + from_hidden[0]).sigmoid(), (from_input[1] + from_hidden[1]).sigmoid()
+    return ((1 - z) * (from_input[2] + r * from_hidden[2]).tanh() + z * state[0],)
 
 
 def _elman(
-    activation: Any, x: Tensor, state: State, w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any
+    activation: Callable[[Tensor], Tensor],
+    x: Tensor,
+    state: State,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Bias,
+    b_hh: Bias,
 ) -> State:
-    return (activation(F.linear(x, w_x, b_x) + F.linear(state[0], w_h, b_h)),)
+    return (activation(F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)),)
 
 
 _CELLS: dict[str, Callable[..., State]] = {
@@ -92,7 +110,7 @@ _CELLS: dict[str, Callable[..., State]] = {
 def _layers(
     cell: Callable[..., State],
     x: Tensor,
-    initial: Any,
+    initial: Tensor | Sequence[Tensor],
     weights: list[Tensor],
     biased: bool,
     layers: int,
@@ -107,11 +125,11 @@ def _layers(
         inputs, sides = (F.dropout(x, dropout, training) if layer else x).unbind(time), []
         for direction in range(directions):
             index, order = layer * directions + direction, -1 if direction else 1
-            w_x, w_h, *rest = weights[index * each : (index + 1) * each]
-            b_x, b_h, *projection = rest if biased else (None, None, *rest)
+            w_ih, w_hh, *rest = weights[index * each : (index + 1) * each]
+            b_ih, b_hh, *projection = rest if biased else (None, None, *rest)
             state, outputs = tuple(part[index] for part in _as_state(initial)), []
             for item in inputs[::order]:
-                state = cell(item, state, w_x, w_h, b_x, b_h)
+                state = cell(item, state, w_ih, w_hh, b_ih, b_hh)
                 if projection:
                     state = (F.linear(state[0], projection[0]), *state[1:])  # type: ignore[arg-type]
                 outputs.append(state[0])

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim.batched import losses_at
-from ulpfreeze.optim.probes import signs
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import check_count, check_number
 
 __all__ = ["CDRGE"]
 
-Closure = Callable[[], Any]
+Closure = Callable[[], Tensor | float]
 STATE_VERSION = 1
 SIGNS_AT_ONCE = 2**20  # in one tensor, while the update is formed
 
@@ -44,7 +45,7 @@ class CDRGE(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float,
         epsilon: float | None = None,
         probes: int = 96,
@@ -53,7 +54,7 @@ class CDRGE(torch.optim.Optimizer):
         seed: int = 0,
         batch: int = 1,
         model: nn.Module | None = None,
-        distributed: Any = True,
+        distributed: bool | torch.distributed.ProcessGroup = True,
     ) -> None:
         self.probes, self.seed = check_count("probes", probes, 1), check_count("seed", seed, 0)
         self.batch, self.model, self.distributed = (
@@ -94,7 +95,7 @@ class CDRGE(torch.optim.Optimizer):
         losses = np.zeros((self.probes, 2))
         if found := evaluate(_repeatable(closure, probed), probed, mine):
             losses[mine] = torch.cat(found).view(-1, 2).tolist()
-        losses = ranks.add_up(losses) if ranks else losses
+        losses = ranks.all_reduce_sum(losses) if ranks else losses
         if not np.isfinite(losses).all():
             raise InputError(
                 f"the closure returned {losses[~np.isfinite(losses)][0]} in step {self.steps + 1}, "
@@ -104,11 +105,11 @@ class CDRGE(torch.optim.Optimizer):
         self.steps += 1
         return float(losses.mean())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         own = {"version": STATE_VERSION, "seed": self.seed, "steps": self.steps}
         return {**super().state_dict(), "cdrge": own}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         inner = dict(state_dict)
         own = inner.pop("cdrge", {})
         if own.get("version") != STATE_VERSION:
@@ -119,7 +120,7 @@ class CDRGE(torch.optim.Optimizer):
         super().load_state_dict(inner)
         self.seed, self.steps, self._ranks_checked = own["seed"], own["steps"], False
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> StateDict:
         own = "probes", "seed", "batch", "model", "distributed", "steps", "_round", "_ranks_checked"
         return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
 
@@ -147,7 +148,7 @@ class CDRGE(torch.optim.Optimizer):
     def _check_ranks(self, ranks: Ranks, probed: list[_Probed]) -> None:
         """Only losses are exchanged later, so ranks that start apart would never notice."""
         sums = [float(one.param.sum(dtype=torch.float64)) for one in probed]
-        table = ranks.collect([self.seed, self.steps, self.probes, *sums])
+        table = ranks.all_gather_rows([self.seed, self.steps, self.probes, *sums])
         if (table[:, :3] != table[0, :3]).any() or not np.allclose(table, table[0], 1e-9, 1e-9):
             raise InputError(
                 "the ranks differ in CDRGE's seed, probes, step count or weights: "
@@ -156,14 +157,16 @@ class CDRGE(torch.optim.Optimizer):
         self._ranks_checked = True
 
     def _signs(self, probes: range, probed: list[_Probed]) -> Iterator[Tensor]:
-        return signs(self.seed, self.steps, probes, [one.param for one in probed])
+        return rademacher(self.seed, self.steps, probes, [one.param for one in probed])
 
     def _shifted(self, one: _Probed, origin: Tensor, sign: Tensor, side: int) -> Tensor:
         """`origin + side * epsilon * sign`, rounded once to what the parameter can store."""
         values = _wide(origin).add(sign, alpha=side * one.epsilon)
         return self._round(one.param, values) if self._round else values.to(origin.dtype)
 
-    def _one_by_one(self, closure: Closure, probed: list[_Probed], mine: range) -> list[Tensor]:
+    def _one_by_one(
+        self, closure: Callable[[], Tensor], probed: list[_Probed], mine: range
+    ) -> list[Tensor]:
         # Adding a probe and taking it off again would not give the same bits back.
         origins = [one.param.clone() for one in probed]
         losses = []
@@ -179,7 +182,9 @@ class CDRGE(torch.optim.Optimizer):
                 one.param.copy_(origin)
         return losses
 
-    def _many_at_once(self, closure: Closure, probed: list[_Probed], mine: range) -> list[Tensor]:
+    def _many_at_once(
+        self, closure: Callable[[], Tensor], probed: list[_Probed], mine: range
+    ) -> list[Tensor]:
         names = self._names(probed)
         assert self.model is not None
         # A coordinate takes only two values in all the probes, so two roundings serve them all.
@@ -216,7 +221,7 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _repeatable(closure: Closure, probed: list[_Probed]) -> Closure:
+def _repeatable(closure: Closure, probed: list[_Probed]) -> Callable[[], Tensor]:
     """`closure` with a checked result, and the same dropout masks at each call."""
     state = torch.get_rng_state()
     devices = {one.param.device for one in probed if one.param.is_cuda}
@@ -240,3 +245,26 @@ def _repeatable(closure: Closure, probed: list[_Probed]) -> Closure:
         return loss.reshape(()).clone()
 
     return call
+
+
+def rademacher(
+    seed: int, step: int, probes: Sequence[int], params: list[Tensor]
+) -> Iterator[Tensor]:
+    """For each parameter in turn, float32 +-1 of shape (len(probes), *param.shape).
+
+    A probe depends on its seed, step and number alone: not on the device, or on its company.
+    """
+    streams = [np.random.PCG64([seed, step, probe]) for probe in probes]
+    for param in params:
+        size = param.numel()
+        words = np.stack([stream.random_raw(-(-size // 64)) for stream in streams])
+        codes = torch.from_numpy(words.view(np.uint8)).to(param.device)
+        unpacked = _table(param.device).index_select(0, codes.view(-1).int())
+        yield unpacked.view(len(probes), -1)[:, :size].reshape(len(probes), *param.shape)
+
+
+@cache
+def _table(device: torch.device) -> Tensor:
+    """The eight signs in each byte."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
+    return torch.tensor(2.0 * bits - 1, dtype=torch.float32, device=device)

@@ -8,39 +8,27 @@ every step.
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
-_MODULE = "torch.distributed.checkpoint.state_dict"
+from ulpfreeze.support.arrays import StateDict
+
 _NOTE = 256  # bytes
 
 
-def is_caller() -> bool:
-    """Whether one of those functions is running.
-
-    They also call `step()`, with an lr of 0, to make an empty state. That is no step of the run.
-    """
-    frame: Any = sys._getframe() if _MODULE in sys.modules else None
-    while frame is not None and frame.f_globals.get("__name__") != _MODULE:
-        frame = frame.f_back
-    return frame is not None
-
-
-def write_note(fields: dict[str, Any], device: torch.device) -> torch.Tensor:
+def write_note(fields: StateDict, device: torch.device) -> torch.Tensor:
     text = json.dumps(fields).encode().ljust(_NOTE)
     return torch.tensor(list(text), dtype=torch.uint8, device=device)
 
 
-def read_note(note: torch.Tensor) -> dict[str, Any]:
+def read_note(note: torch.Tensor) -> StateDict:
     return json.loads(bytes(note.tolist()))
 
 
 def attach(
-    optimizer: torch.optim.Optimizer, state: dict[str, Any], extras: dict[Any, dict[str, Any]]
-) -> dict[str, Any]:
+    optimizer: torch.optim.Optimizer, state: StateDict, extras: dict[torch.Tensor, StateDict]
+) -> StateDict:
     """`state` with each parameter's extras among its own."""
     keys = _keys(optimizer, state)
     merged = {keys[p]: state["state"].get(keys[p], {}) | extra for p, extra in extras.items()}
@@ -51,26 +39,26 @@ def attach(
 
 
 def detach(
-    optimizer: torch.optim.Optimizer, state: dict[str, Any], names: Iterable[str]
-) -> tuple[dict[str, Any], dict[Any, dict[str, Any]]]:
+    optimizer: torch.optim.Optimizer, state: StateDict, names: Iterable[str]
+) -> tuple[StateDict, dict[torch.Tensor, StateDict]]:
     """The inverse of `attach`."""
     rest, extras = dict(state["state"]), {}
     for p, key in _keys(optimizer, state).items():
-        own = dict(rest.get(key, {}))
-        if found := {name: own.pop(name) for name in names if name in own}:
-            extras[p], rest[key] = found, own
-            if not own:
+        entry = dict(rest.get(key, {}))
+        if taken := {name: entry.pop(name) for name in names if name in entry}:
+            extras[p], rest[key] = taken, entry
+            if not entry:
                 del rest[key]
     return {**state, "state": rest}, extras
 
 
 def forget(optimizer: torch.optim.Optimizer, names: Iterable[str]) -> None:
     """Take out of the live state what `attach` left: an optimizer starts from an empty one."""
-    for p, own in list(optimizer.state.items()):
-        if isinstance(own, dict) and [own.pop(n) for n in names if n in own] and not own:
+    for p, entry in list(optimizer.state.items()):
+        if isinstance(entry, dict) and [entry.pop(n) for n in names if n in entry] and not entry:
             del optimizer.state[p]
 
 
-def _keys(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[Any, Any]:
+def _keys(optimizer: torch.optim.Optimizer, state: StateDict) -> dict[torch.Tensor, int | str]:
     groups = zip(optimizer.param_groups, state["param_groups"], strict=True)
     return {p: key for a, b in groups for p, key in zip(a["params"], b["params"], strict=True)}

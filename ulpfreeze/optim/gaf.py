@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.optim import dcp_state
 from ulpfreeze.optim.agreement import Agreement, Blocks, Gradient, Metric, cut
-from ulpfreeze.optim.wrapper import Wrapper
+from ulpfreeze.optim.wrapper import Wrapper, parameters_of
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import check_choice, check_count, check_number
+from ulpfreeze.support.frames import in_dcp_state_dict
 
 __all__ = ["GAF"]
 
@@ -58,7 +59,7 @@ class GAF(Wrapper):
         blocks: Blocks = 1,
         max_norm: float | None = None,
         model: torch.nn.Module | None = None,
-        distributed: Any = True,
+        distributed: bool | torch.distributed.ProcessGroup = True,
     ) -> None:
         self.threshold = check_number("threshold (tau)", threshold, most=2)
         self.pivot = check_choice("pivot", pivot, ("first", "random"))
@@ -95,7 +96,7 @@ class GAF(Wrapper):
     @torch.no_grad()
     def accumulate(self) -> None:
         """Take the gradients of one micro-batch, and clear them. Every rank must call this."""
-        params = self._params()
+        params = parameters_of(self)
         if self._agreed is not None:
             raise InputError("accumulate() came after combine(): call step() first")
         for param in params:
@@ -113,7 +114,7 @@ class GAF(Wrapper):
         """Put the mean in `.grad`, to be read or changed before `step`. True if any agreed."""
         if self._agreed is not None:
             return self._agreed
-        agreement, params = self._agreement, self._params()
+        agreement, params = self._agreement, parameters_of(self)
         if agreement is None or agreement.offered < 2:
             raise InputError(
                 f"step() has {agreement.offered if agreement else 0} micro-gradient(s), and needs "
@@ -128,7 +129,7 @@ class GAF(Wrapper):
         for index, param in enumerate(params):
             mean, means[index] = means[index], None
             if mean is not None and kept[index]:
-                whole_mean = self._ranks.gather(mean, param.numel()) if self._ranks else mean
+                whole_mean = self._ranks.all_gather(mean, param.numel()) if self._ranks else mean
                 _give(param, whole_mean)
         table = np.array(agreement.distances)
         finite = table[np.isfinite(table)]
@@ -143,13 +144,13 @@ class GAF(Wrapper):
 
         `closure` is called first; it may run the last micro-batches and `accumulate` them.
         """
-        if dcp_state.is_caller():
+        if in_dcp_state_dict():
             self.optimizer.step()
             return True
         if closure is not None:
             with torch.enable_grad():
                 closure()
-        agreed, params = self.combine(), self._params()
+        agreed, params = self.combine(), parameters_of(self)
         self._agreed, self._ordered = None, False
         try:
             if agreed and self.max_norm is not None:
@@ -163,14 +164,14 @@ class GAF(Wrapper):
                 param.grad = None
         return agreed
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The inner optimizer's, with the counts. Save between steps: a pending sum is left out."""
-        if dcp_state.is_caller():
+        if in_dcp_state_dict():
             warnings.warn(_LEFT_OUT, RuntimeWarning, stacklevel=2)
         own = {"seed": self.seed, "skipped": self.skipped, "history": list(self.history)}
         return {**super().state_dict(), "gaf": {"version": STATE_VERSION, **own}}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a state of GAF's, or of the inner optimizer alone."""
         inner = dict(state_dict)
         fresh = {"version": STATE_VERSION, "seed": self.seed, "skipped": 0, "history": []}
@@ -183,9 +184,6 @@ class GAF(Wrapper):
         super().load_state_dict(inner)
         self.seed, self.skipped, self.history = own["seed"], own["skipped"], list(own["history"])
         self._agreement, self._agreed, self._ordered = None, None, False
-
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
 
     def _draw(self, count: int, stream: int) -> int:
         return int(np.random.default_rng([self.seed, len(self.history), stream]).integers(count))
@@ -201,25 +199,25 @@ class GAF(Wrapper):
         held = [ranks.span(size) if ranks else range(size) for size in sizes]
         count = len(sizes) if self.blocks == "tensor" else self.blocks
         pieces = list(cut(sizes, self.blocks, held))
-        add_up = ranks.add_up if ranks else None
-        return Agreement(pieces, len(sizes), count, self.threshold, self.metric, add_up)
+        all_reduce_sum = ranks.all_reduce_sum if ranks else None
+        return Agreement(pieces, len(sizes), count, self.threshold, self.metric, all_reduce_sum)
 
     def _exchange(self, params: list[Tensor], ranks: Ranks) -> list[Gradient]:
         """Trade this rank's whole gradient for its share of every rank's, with the pivot first."""
         drawn = self.pivot == "random" and self._agreement is None
         first = self._draw(ranks.size, stream=1) if drawn else 0
-        header = ranks.collect([first, *(param.grad is not None for param in params)])
+        header = ranks.all_gather_rows([first, *(param.grad is not None for param in params)])
         gradients: list[Gradient] = [[None] * len(params) for _ in range(ranks.size)]
         differ = nonzero = False
         for index, (param, given) in enumerate(zip(params, header.T[1:], strict=True)):
             if given.any():
                 flat = _take(param)
-                rows = ranks.scatter(param.new_zeros(param.numel()) if flat is None else flat)
+                rows = ranks.all_to_all(param.new_zeros(param.numel()) if flat is None else flat)
                 differ = differ or not torch.equal(rows, rows[:1].expand_as(rows))
                 nonzero = nonzero or bool(rows.any())
                 for rank in np.flatnonzero(given):
                     gradients[rank][index] = rows[rank]
-        any_differ, any_nonzero = ranks.add_up(np.array([differ, nonzero]))
+        any_differ, any_nonzero = ranks.all_reduce_sum(np.array([differ, nonzero]))
         if any_nonzero and not any_differ:
             raise InputError(
                 "every rank gave the very same gradient, so there is nothing to compare: pass "

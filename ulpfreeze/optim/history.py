@@ -7,17 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.types import STORE_SUMS
-from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.summary import Totals, summarize
-from ulpfreeze.results.prediction import FormatResult
+from ulpfreeze.replay.tally import Sums, Tally
 
 _PAGE = 256  # steps that stay on the device
 _COUNTS = STORE_SUMS.index("applied")  # the sums before this one count coordinates
-_IDLE = STORE_SUMS.index("idle")
 
 
 class History:
@@ -32,8 +28,7 @@ class History:
         self._recent: list[torch.Tensor] = []
         self._copied: torch.cuda.Event | None = None
         self._length = 0 if table is None else len(table)
-        self._ever_active: np.ndarray = np.zeros(0, bool)
-        self._looked_at = 0
+        self._tally, self._tallied_steps, self._tallied_names = Tally(), 0, dict[int, str]()
 
     @property
     def steps(self) -> int:
@@ -42,9 +37,6 @@ class History:
 
     def __reduce__(self) -> tuple[type, tuple[torch.Tensor, int]]:
         return History, (self.table(), self.missed)
-
-    def __len__(self) -> int:
-        return self._length
 
     @staticmethod
     def idle(p: torch.Tensor) -> torch.Tensor:
@@ -76,48 +68,26 @@ class History:
             wanted -= len(page)
         if not pages:
             return torch.zeros(0, 0, len(STORE_SUMS), dtype=torch.float64)
-        width = pages[0].shape[1]
-        pad = torch.nn.functional.pad
-        return torch.cat([pad(p, (0, 0, 0, width - p.shape[1]), value=np.nan) for p in pages[::-1]])
+        return torch.cat([_widened(page, pages[0].shape[1]) for page in pages[::-1]])
 
-    def last_share(self, sizes: Sequence[int], counted: Sequence[bool]) -> float | None:
-        """The last step's frozen share, among the `counted` tensors that have been trained."""
-        if not self._length:
-            return None
-        table = self.table(min(self._looked_at, self._length - 1)).numpy()
-        size = np.array(sizes[: table.shape[1]])
-        active = np.any(table[..., _IDLE] < size, axis=0).reshape(-1)
-        active[: len(self._ever_active)] |= self._ever_active
-        self._ever_active, self._looked_at = active, self._length
-        active = active & np.array(counted[: len(active)])
-        return float(table[-1, active, 0].sum() / size[active].sum()) if active.any() else 1.0
+    def tally(self, names: dict[int, str], sizes: Sequence[int], fmt: Format) -> Tally:
+        """Every step so far, of the tensors whose places in the table are the keys of `names`."""
+        if names != self._tallied_names:
+            self._tally, self._tallied_steps, self._tallied_names = Tally(), 0, names
+        if self._tallied_steps < self._length:
+            table = _widened(self.table(self._tallied_steps), len(sizes)).numpy()[:, list(names)]
+            size = np.array(sizes)[list(names)]
+            idle = size[:, None] * (np.arange(len(STORE_SUMS)) < _COUNTS)
+            table = np.where(np.isnan(table[..., :1]), idle, table)
+            keys = [
+                (None if what in ("idle", "intended") else fmt.name, what) for what in STORE_SUMS
+            ]
+            columns = dict(zip(keys, np.moveaxis(table, 2, 0), strict=True))
+            steps = self.missed + np.arange(self._tallied_steps, self._length) + 1
+            self._tally.merge([Sums(tuple(names.values()), size, steps, columns)])
+            self._tallied_steps = self._length
+        return self._tally
 
-    def result(
-        self,
-        sizes: dict[str, int],
-        counted: Sequence[bool],
-        fmt: Format,
-        rounding: str,
-        threshold: float,
-    ) -> FormatResult:
-        options = Options.of(fmt, rounding=rounding, threshold=threshold)
-        if not self._length:
-            raise InputError("nothing is measured yet: call step() first")
-        table = self.table().numpy()
-        names = list(sizes)[: table.shape[1]]
-        size = np.array([sizes[name] for name in names])
-        absent = size[:, None] * (np.arange(len(STORE_SUMS)) < _COUNTS)
-        table = np.where(np.isnan(table[..., :1]), absent, table)
-        sums = dict(zip(STORE_SUMS, np.moveaxis(table, 2, 0), strict=True))
-        steps = np.arange(self.missed + 1, self.steps + 1)
-        totals = Totals(
-            steps, names, size, sums.pop("idle"), sums.pop("intended"), {fmt.name: sums}
-        )
-        kept = {name: "kept in fp32" for name, own in zip(sizes, counted, strict=True) if not own}
-        return summarize(
-            totals.without(totals.untrained() | kept),
-            options.threshold,
-            evidence="every-step",
-            method="measured",
-            rounding=rounding,
-        )[fmt.name]
+
+def _widened(page: torch.Tensor, tensors: int) -> torch.Tensor:
+    return torch.nn.functional.pad(page, (0, 0, 0, tensors - page.shape[1]), value=np.nan)

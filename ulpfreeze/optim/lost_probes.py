@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import ulpfreeze
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
+from ulpfreeze.kernels.quantize import quantize
 from ulpfreeze.support.checks import check_number
 
 __all__ = ["ProbeFreeze", "probe_freeze", "smallest_epsilon"]
@@ -34,7 +33,7 @@ class ProbeFreeze:
     tensors: dict[str, float]
 
 
-def probe_freeze(weights: Any, fmt: Any, epsilon: float) -> ProbeFreeze:
+def probe_freeze(weights: object, fmt: object, epsilon: float) -> ProbeFreeze:
     """How much of a probe of size `epsilon` survives in `fmt`.
 
     weights: a module (its trained parameters), a mapping of names to tensors, or one tensor.
@@ -51,7 +50,7 @@ def probe_freeze(weights: Any, fmt: Any, epsilon: float) -> ProbeFreeze:
     return ProbeFreeze(lost_share, one_sided_share, delivered, tensors)
 
 
-def smallest_epsilon(weights: Any, fmt: Any, *, lost_share: float = 0.0) -> float:
+def smallest_epsilon(weights: object, fmt: object, *, lost_share: float = 0.0) -> float:
     """The smallest float32 epsilon whose probes are lost at no more than `lost_share` of `weights`.
 
     Weights grow in training, so ask it of the largest that the run will hold.
@@ -72,10 +71,10 @@ def smallest_epsilon(weights: Any, fmt: Any, *, lost_share: float = 0.0) -> floa
 
 
 def _ends(stored: Tensor, fmt: Format, epsilon: float) -> tuple[Tensor, Tensor]:
-    return ulpfreeze.quantize(stored + epsilon, fmt), ulpfreeze.quantize(stored - epsilon, fmt)
+    return quantize(stored + epsilon, fmt), quantize(stored - epsilon, fmt)
 
 
-def _stored(weights: Any, fmt: Format) -> dict[str, Tensor]:
+def _stored(weights: object, fmt: Format) -> dict[str, Tensor]:
     if isinstance(weights, torch.nn.Module):
         weights = {name: p for name, p in weights.named_parameters() if p.requires_grad}
     stored = {}
@@ -87,7 +86,7 @@ def _stored(weights: Any, fmt: Format) -> dict[str, Tensor]:
         tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
         if tensor.is_floating_point() and tensor.numel():
             wide = tensor if tensor.dtype == torch.float64 else tensor.float()
-            stored[name] = ulpfreeze.quantize(wide, fmt)
+            stored[name] = quantize(wide, fmt)
             if not stored[name].isfinite().all():
                 raise InputError(
                     f"{name} is not finite in {fmt.name}: check the weights, or scale the format"

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.quantize import check_holds
-from ulpfreeze.kernels.types import Key, check_rounding, check_seed, kahan_format
+from ulpfreeze.kernels.types import Key, check_rounding, kahan_format
 from ulpfreeze.optim import dcp_state, widening
 from ulpfreeze.optim.history import History
-from ulpfreeze.optim.wrapper import Wrapper
+from ulpfreeze.optim.wrapper import Wrapper, parameters_of
 from ulpfreeze.ranks import shards
-from ulpfreeze.ranks.rounding import add_up, round_like, store
+from ulpfreeze.ranks.rounding import all_reduce_sum, round_like, store
+from ulpfreeze.replay.summary import summarize
+from ulpfreeze.replay.tally import Tally
 from ulpfreeze.results.prediction import FormatResult
-from ulpfreeze.stream.chunks import as_patterns, matches
-from ulpfreeze.support.arrays import dtype_name
+from ulpfreeze.stream.tensor_names import Reason, as_patterns, matches
+from ulpfreeze.support.arrays import StateDict, dtype_name
+from ulpfreeze.support.checks import check_seed, check_threshold
+from ulpfreeze.support.frames import in_dcp_state_dict
 
 STATE_KEY = "low_precision"
 STATE_VERSION = 1
@@ -62,7 +66,7 @@ class LowPrecision(Wrapper):
         self.format, self.rounding, self._seed = get_format(format), rounding, check_seed(seed)
         self._patterns, self._master_from = as_patterns(keep_fp32), master_from
         super().__init__(optimizer)
-        if model is not None and any(map(shards.split_axes, self._parameters())):
+        if model is not None and any(map(shards.is_sharded, parameters_of(self))):
             shards.reshard(model)
         named = model.named_parameters() if model is not None else ()
         self._names: dict[torch.Tensor, str] = {p: name for name, p in named}
@@ -78,29 +82,41 @@ class LowPrecision(Wrapper):
     @property
     def frozen_share(self) -> float | None:
         """The share of coordinates that lost their update at the last step; None before one."""
-        return self._history.last_share([p.numel() for p in self._parameters()], self._counted())
+        if not (tally := self._tally()):
+            return None
+        _, size, sums = tally.latest()
+        return sums[self.format.name, "frozen"] / size if size else 1.0
 
     def measured(self, threshold: float = 0.5) -> FormatResult:
         """Every step's real shares, in the shape of `predict(...)[format]`.
 
         Like `frozen_share`, it leaves out the tensors of `keep_fp32`, as `exclude` would.
+        `threshold` is the frozen share that counts as a freeze. Raises InputError before the first
+        step, or if no weight has had an update.
         """
-        sizes = {self._names[p]: p.numel() for p in self._parameters()}
-        return self._history.result(sizes, self._counted(), self.format, self.rounding, threshold)
+        threshold = check_threshold(threshold)
+        if not (tally := self._tally()):
+            raise InputError("nothing is measured yet: call step() first")
+        totals, _ = tally.totals().without_untrained(Reason.NOT_TRAINED)
+        return summarize(totals, self.format.name, self.rounding, threshold)
 
-    def _counted(self) -> list[bool]:
-        stored = [p not in self._kept for p in self._parameters()]
-        return stored if any(stored) else [True] * len(stored)
+    def _tally(self) -> Tally:
+        parameters = parameters_of(self)
+        names = {i: self._names[p] for i, p in enumerate(parameters)}
+        short = {i: name for i, name in names.items() if parameters[i] not in self._kept}
+        return self._history.tally(short or names, [p.numel() for p in parameters], self.format)
 
     def _skip_step(self) -> None:
         """Count a step that a wrapper did not take, so that the steps keep the loop's numbers."""
-        parameters = self._parameters()
-        self._history.add(add_up(parameters, [History.idle(shards.local(p)) for p in parameters]))
+        parameters = parameters_of(self)
+        self._history.add(
+            all_reduce_sum(parameters, [History.idle(shards.local(p)) for p in parameters])
+        )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        parameters = self._parameters()
+        parameters = parameters_of(self)
         self._detach()
-        if dcp_state.is_caller():
+        if in_dcp_state_dict():
             return self._make_state(parameters)
         if not self._on_grid:
             self._snap(parameters)
@@ -118,7 +134,7 @@ class LowPrecision(Wrapper):
                 loss = None if closure is None else closure()
             with torch.no_grad(), widening.OneAtATime(self.optimizer) as stepper:
                 sums = [self._step_native(stepper, i, p) for i, p in enumerate(parameters)]
-        self._history.add(add_up(parameters, sums))
+        self._history.add(all_reduce_sum(parameters, sums))
         return loss
 
     @torch.no_grad()
@@ -131,7 +147,9 @@ class LowPrecision(Wrapper):
                 if p.grad is not None:
                     stepper.step(p, widening.widen(p).contiguous().clone())
 
-    def _step_native(self, stepper: widening.OneAtATime, index: int, p: torch.Tensor) -> Any:
+    def _step_native(
+        self, stepper: widening.OneAtATime, index: int, p: torch.Tensor
+    ) -> torch.Tensor:
         if p.grad is None:
             return self._history.idle(shards.local(p))
         old = self._masters[p] if p in self._masters else widening.widen(p).contiguous()
@@ -141,7 +159,9 @@ class LowPrecision(Wrapper):
             self._masters[p] = new
         return self._store(index, p, old, new)
 
-    def _store(self, index: int, p: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> Any:
+    def _store(
+        self, index: int, p: torch.Tensor, old: torch.Tensor, new: torch.Tensor
+    ) -> torch.Tensor:
         old, new = shards.local(old), shards.local(new).detach().contiguous()
         if self._is_kept(p):
             self._kahan.pop(p, None)
@@ -175,9 +195,6 @@ class LowPrecision(Wrapper):
         for p in parameters:
             p.copy_(self._round(p, p.detach()))
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [p for group in self.param_groups for p in group["params"]]
-
     def _check_native(self) -> None:
         inner = self.optimizer
         if isinstance(inner, Wrapper | torch.optim.LBFGS) or hasattr(inner, "set_grid"):
@@ -187,9 +204,9 @@ class LowPrecision(Wrapper):
                 "LowPrecision innermost"
             )
 
-    def _adopt(self, groups: list[dict[str, Any]], every_pattern: bool = False) -> None:
+    def _adopt(self, groups: list[StateDict], every_pattern: bool = False) -> None:
         """Check new parameters, and only then put them on the grid."""
-        numbers = {p: i for i, p in enumerate(self._parameters())}
+        numbers = {p: i for i, p in enumerate(parameters_of(self))}
         parameters = [p for group in groups for p in group["params"]]
         for group in groups:
             self._names |= dict(zip(group["params"], group.get("param_names", ()), strict=False))
@@ -211,7 +228,7 @@ class LowPrecision(Wrapper):
             self._check_native()
         self._snap(parameters)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: StateDict) -> None:
         super().add_param_group(param_group)
         try:
             self._adopt(self.param_groups[-1:])
@@ -219,17 +236,17 @@ class LowPrecision(Wrapper):
             self.param_groups.pop()
             raise
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The inner optimizer's state, with this one's under `low_precision`."""
         self._detach()
-        parameters = self._parameters()
+        parameters = parameters_of(self)
         settings = {
             "version": STATE_VERSION,
             "format": self.format.name,
             "rounding": self.rounding,
             "seed": str(self._seed),  # not every store takes 64-bit integers
         }
-        if dcp_state.is_caller():
+        if in_dcp_state_dict():
             self._attached = True
             extras = {p: self._extras(p, settings) for p in parameters if p.requires_grad}
             return dcp_state.attach(self, super().state_dict(), extras)
@@ -245,7 +262,7 @@ class LowPrecision(Wrapper):
         }
         return {**super().state_dict(), STATE_KEY: own}
 
-    def _extras(self, p: torch.Tensor, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
+    def _extras(self, p: torch.Tensor, settings: StateDict) -> dict[str, torch.Tensor]:
         """What `p` has or may come to have, for torch.distributed.checkpoint."""
         note = {**settings, "missed": self._history.steps, "mastered": p in self._masters}
         extras = {_NOTE: dcp_state.write_note(note, p.device)}
@@ -258,11 +275,13 @@ class LowPrecision(Wrapper):
             extras[_MASTER] = widening.widen(p).contiguous() if held is None else held
         return extras
 
-    def _from_extras(self, extras: dict[Any, dict[str, Any]]) -> dict[str, Any]:
-        own: dict[str, Any] = {"shapes": [], "history": None, "kahan": {}, "masters": {}}
-        for i, p in enumerate(self._parameters()):
+    def _from_extras(self, extras: dict[torch.Tensor, StateDict]) -> StateDict:
+        own: StateDict = {"shapes": [], "history": None, "kahan": {}, "masters": {}}
+        for i, p in enumerate(parameters_of(self)):
             extra = extras.get(p, {})
-            own["shapes"].append(list(extra.get(_KAHAN, extra.get(_MASTER, p)).shape))
+            own["shapes"].append(
+                list(cast(torch.Tensor, extra.get(_KAHAN, extra.get(_MASTER, p))).shape)
+            )
             own |= dcp_state.read_note(extra[_NOTE]) if extra else {"mastered": False}
             if _KAHAN in extra:
                 own["kahan"][i] = extra[_KAHAN]
@@ -275,15 +294,15 @@ class LowPrecision(Wrapper):
             dcp_state.forget(self, _PER_PARAMETER)
             self._attached = False
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Load this class's state, or a plain optimizer's. Nothing changes if it does not fit."""
-        parameters, own = self._parameters(), state_dict.get(STATE_KEY)
+        parameters, own = parameters_of(self), state_dict.get(STATE_KEY)
         inner = {key: value for key, value in state_dict.items() if key != STATE_KEY}
         widening.check_fits(self.optimizer, inner)
         inner, extras = dcp_state.detach(self, inner, _PER_PARAMETER)
         own = self._from_extras(extras) if extras else own
         if own is None:
-            if dcp_state.is_caller():
+            if in_dcp_state_dict():
                 warnings.warn(_ALONE, RuntimeWarning, stacklevel=2)
             widening.load_state(self.optimizer, inner)
             self._on_grid = False
@@ -298,7 +317,7 @@ class LowPrecision(Wrapper):
         self._kahan, self._masters, self._seed, self._history = kahan, masters, seed, history
         self._on_grid = True
 
-    def _check_state(self, own: dict[str, Any], shapes: list[list[int]]) -> None:
+    def _check_state(self, own: StateDict, shapes: list[list[int]]) -> None:
         if own["version"] > STATE_VERSION:
             raise InputError(
                 f"the state has version {own['version']}: upgrade ulpfreeze to load it"

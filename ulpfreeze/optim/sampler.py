@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.checks import check_count
@@ -27,7 +27,7 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
 
     def __init__(
         self,
-        labels: Any,
+        labels: ArrayLike | torch.Tensor,
         batch_size: int,
         *,
         micro_batches: int = 2,

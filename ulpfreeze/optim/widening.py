@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.rules.base import SHAPED_STATE
+from ulpfreeze.support.arrays import StateDict
 
 
-def is_short(x: Any) -> bool:
+def is_short(x: object) -> bool:
     return isinstance(x, torch.Tensor) and x.is_floating_point() and x.element_size() < 4
 
 
@@ -23,7 +23,7 @@ class OneAtATime:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer, self._groups = optimizer, optimizer.param_groups
         self._group_of = {p: group for group in self._groups for p in group["params"]}
-        self._stepped: dict[int, dict[str, Any]] = {}
+        self._stepped: dict[int, StateDict] = {}
 
     def __enter__(self) -> OneAtATime:
         return self
@@ -49,7 +49,7 @@ class OneAtATime:
         self._stepped[id(group)] = alone
 
 
-def check_fits(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+def check_fits(optimizer: torch.optim.Optimizer, state: StateDict) -> None:
     """Refuse a state for other parameters; torch would load it, and fail only at the next step."""
     if not {"state", "param_groups"} <= state.keys():
         raise InputError("this is no optimizer's state: pass what state_dict() returned")
@@ -60,7 +60,7 @@ def check_fits(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
         raise InputError("the state has other parameter groups: load it into the same model")
     for parameters, keys in zip(ours, theirs, strict=True):
         for p, key in zip(parameters, keys, strict=True):
-            for name in ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"):
+            for name in SHAPED_STATE:
                 moment = state["state"].get(key, {}).get(name)
                 if isinstance(moment, torch.Tensor) and moment.shape != p.shape:
                     raise InputError(
@@ -69,7 +69,7 @@ def check_fits(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
                     )
 
 
-def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+def load_state(optimizer: torch.optim.Optimizer, state: StateDict) -> None:
     """`load_state_dict`, without torch's cast of the moments to the parameters' short dtype."""
     real = [group["params"] for group in optimizer.param_groups]
     stand_ins = {

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,27 +15,35 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.ranks.wire import pack, unpack
+
+T = TypeVar("T")
+
+PATIENCE = 10.0  # seconds to wait for ranks that need not come
+_HOST_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], HostGroup]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    group: Any
+    """The training's own ranks, whose tensors are on `device`."""
+
+    group: dist.ProcessGroup | None
     rank: int
     size: int
     device: torch.device
 
-    def add_up(self, table: np.ndarray) -> np.ndarray:
+    def all_reduce_sum(self, table: np.ndarray) -> np.ndarray:
         """The sum of a small table over the ranks."""
         total = torch.tensor(table, dtype=torch.float64, device=self.device)
         dist.all_reduce(total, group=self.group)
         return total.cpu().numpy()
 
-    def collect(self, row: list[float]) -> np.ndarray:
+    def all_gather_rows(self, row: list[float]) -> np.ndarray:
         """Every rank's `row`, in the order of the ranks."""
         table = np.zeros((self.size, len(row)))
         table[self.rank] = row
-        return self.add_up(table)
+        return self.all_reduce_sum(table)
 
     def width(self, size: int) -> int:
         return -(-size // self.size)
@@ -45,7 +53,7 @@ class Ranks:
         width = self.width(size)
         return range(min(size, self.rank * width), min(size, (self.rank + 1) * width))
 
-    def scatter(self, flat: Tensor) -> Tensor:
+    def all_to_all(self, flat: Tensor) -> Tensor:
         """This rank's share of every rank's `flat`, a row each, padded with zeros."""
         padding = -flat.numel() % self.size
         sent = F.pad(flat, (0, padding)) if padding else flat
@@ -53,14 +61,14 @@ class Ranks:
         dist.all_to_all_single(received, sent, group=self.group)
         return received.view(self.size, -1)
 
-    def gather(self, share: Tensor, size: int) -> Tensor:
+    def all_gather(self, share: Tensor, size: int) -> Tensor:
         """The whole tensor, from each rank's share of it."""
         whole = share.new_empty(self.size, share.numel())
         dist.all_gather(list(whole.unbind()), share, group=self.group)
         return whole.view(-1)[:size]
 
 
-def find_ranks(distributed: Any, device: torch.device) -> Ranks | None:
+def find_ranks(distributed: bool | dist.ProcessGroup, device: torch.device) -> Ranks | None:
     """The ranks of a process group, or of the default one for True; None for a lone process."""
     if distributed is False or not (dist.is_available() and dist.is_initialized()):
         return None
@@ -69,23 +77,18 @@ def find_ranks(distributed: Any, device: torch.device) -> Ranks | None:
     return Ranks(group, dist.get_rank(group), size, device) if size > 1 else None
 
 
-PATIENCE = 10.0  # seconds to wait for ranks that need not come
-_MADE: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Hosts]] = weakref.WeakKeyDictionary()
-
-
-class Hosts:
-    """A gloo group of its own, whose calls cannot be confused with the training's."""
+class HostGroup:
+    """A gloo group for a recording: no GPU waits for it, and its calls are not the training's."""
 
     def __init__(self, ranks: tuple[int, ...]) -> None:
-        some = len(ranks) < dist.get_world_size()
-        group = dist.new_group(list(ranks), backend="gloo", use_local_synchronization=some)
+        is_subset = len(ranks) < dist.get_world_size()
+        group = dist.new_group(list(ranks), backend="gloo", use_local_synchronization=is_subset)
         self._group, self._world = weakref.ref(group), weakref.ref(dist.group.WORLD)
-        self._first = ranks[0]
-        self.leads, self.size = dist.get_rank() == ranks[0], len(ranks)
+        self.is_first, self.size = dist.get_rank() == ranks[0], len(ranks)
 
     @classmethod
-    def of(cls, ranks: tuple[int, ...]) -> Hosts:
-        made = _MADE.setdefault(dist.group.WORLD, {})
+    def of(cls, ranks: tuple[int, ...]) -> HostGroup:
+        made = _HOST_GROUPS.setdefault(cast(dist.ProcessGroup, dist.group.WORLD), {})
         if ranks not in made:
             made[ranks] = cls(ranks)
         return made[ranks]
@@ -95,52 +98,59 @@ class Hosts:
         return dist.is_initialized() and dist.group.WORLD is self._world()
 
     @property
-    def group(self) -> Any:
+    def group(self) -> dist.ProcessGroup:
         if not self.connected:
             raise InputError(
                 "the ranks of this recording have parted: close it, and ask for other formats, "
                 "before destroy_process_group()"
             )
-        return self._group()
+        return cast(dist.ProcessGroup, self._group())
 
-    def add_up(self, array: np.ndarray, largest: bool = False) -> np.ndarray:
+    def all_reduce(self, array: np.ndarray, maximum: bool = False) -> np.ndarray:
         total = torch.from_numpy(np.array(array, order="C"))
-        dist.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, self.group)
+        dist.all_reduce(total, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, self.group)
         return total.numpy()
 
-    def gather(self, value: Any, everywhere: bool = True) -> list[Any]:
-        """Every rank's plain data, in order. Unless `everywhere`, only the first rank gets it."""
-        data = pack(value)
-        longest = int(self.add_up(np.array([len(data)]), largest=True)[0])
-        sent = torch.frombuffer(bytearray(data.ljust(longest, b"\0")), dtype=torch.uint8)
-        parts = [torch.empty_like(sent) for _ in range(self.size) if everywhere or self.leads]
-        if everywhere:
-            dist.all_gather(parts, sent, self.group)
-        else:
-            dist.gather(sent, parts or None, self._first, self.group)
-        return [unpack(part.numpy().tobytes()) for part in parts]
+    def all_gather(self, value: T) -> list[T]:
+        return all_gather(value, self.group)
 
-    def from_first(self, work: Callable[[], Any]) -> Any:
-        """What `work` gives on the first rank, which alone calls it. Its refusal is everyone's."""
-        data = b""
-        if self.leads:
+    def gather(self, value: T) -> list[T]:
+        return gather(value, self.group)
+
+    def run_on_first(self, work: Callable[[], T]) -> T:
+        """What `work` gives on rank 0. An InputError there is raised again on every rank."""
+        answer: list[Any] = [None, None]
+        if self.is_first:
             try:
-                data = pack([work(), None])
+                answer[0] = work()
             except InputError as error:
-                data = pack([None, str(error)])
-        length = int(self.add_up(np.array([len(data)]))[0])
-        sent = torch.frombuffer(bytearray(data or length), dtype=torch.uint8)
-        dist.broadcast(sent, self._first, self.group)
-        value, refusal = unpack(sent.numpy().tobytes())
-        if refusal is not None:
-            raise InputError(refusal)
-        return value
+                answer[1] = str(error)
+        dist.broadcast_object_list(answer, group=self.group, group_src=0)
+        if answer[1] is not None:
+            raise InputError(answer[1])
+        return answer[0]
 
     def meet(self, occasion: str) -> bool:
-        """Whether every rank came within `PATIENCE`. All that come, even late, get one answer."""
+        """Whether every rank came within `PATIENCE`. All that come, even late, get one answer.
+
+        It goes through the store, since a collective that a rank never joins cannot be called off.
+        """
         store, key = self.group.get_group_store(), f"ulpfreeze/{occasion}"
         verdict, deadline = f"{key}/verdict", time.monotonic() + PATIENCE
         everyone = store.add(key, 1) == self.size
         while not (everyone or store.check([verdict]) or time.monotonic() > deadline):
             time.sleep(0.005)
         return store.compare_set(verdict, "", "met" if everyone else "missed") == b"met"
+
+
+def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:
+    values = [value] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def gather(value: T, group: dist.ProcessGroup) -> list[T]:
+    """Every rank's `value` on the group's rank 0, and an empty list on the others."""
+    values = [] if group.rank() else [value] * group.size()
+    dist.gather_object(value, values or None, group=group, group_dst=0)
+    return values

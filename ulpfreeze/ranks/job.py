@@ -1,182 +1,142 @@
 """The ranks of one `torchrun ... -m ulpfreeze`: dividing the work, and ending together.
 
-They talk through torchrun's key-value store alone. No rank waits inside a collective, so one that
-fails can stop the others wherever they are, and a slow one times nobody out.
+A rank that waited in a collective for a slow one would time out, and would not hear of another's
+bad input. So a thread on each rank all-gathers a small status several times a second, while the
+command runs. Only a rank that has died can keep that exchange waiting.
 """
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import heapq
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, NamedTuple, cast
 
-from ulpfreeze.errors import InputError
-from ulpfreeze.support.progress import progress_bar
+import torch
+import torch.distributed as dist
 
-T = TypeVar("T")
-_PIECE = 1 << 22  # bytes; the store refuses a value of 8 MB
-_POLL = 0.02  # seconds
-_FAREWELL = 30.0  # seconds that a finished rank waits for the others
-_BEAT, _SILENCE = 5.0, 300.0  # seconds between a rank's signs of life, and until it is given up
+from ulpfreeze.ranks.collectives import all_gather, gather
+from ulpfreeze.support.progress import READING, progress_bar
+from ulpfreeze.support.work import Part, Result, Work
+
+_BEAT = 0.1  # seconds between exchanges
+_SILENCE = timedelta(minutes=5)  # after which a rank is given up
+_FAREWELL = timedelta(seconds=30)  # that a finished rank waits for the others
 _DIFFERENT = (
     "the ranks found different files or arguments: give them all the same folder, and let no run "
     "add to it meanwhile"
 )
 
-# Only the command line sets this. A library call never divides its work.
-current: ContextVar[Job | None] = ContextVar("job", default=None)
+
+class Outcome(NamedTuple):
+    exit_code: int
+    message: str
 
 
-class Released(BaseException):
-    """This rank has no more to do: its share is sent, or another rank has failed."""
-
-
-def started_by_torchrun() -> bool:
-    """Whether this very command is torchrun's worker, and not something that a worker ran."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
-        return False
-    if hasattr(os, "getsid") and os.getsid(0) != os.getpid():  # each worker leads a session
-        return False
-    try:
-        parent = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")
-    except OSError:
-        return True
-    words = {os.path.basename(word) for word in parent}
-    return b"ulpfreeze" in words and bool(words & {b"torchrun", b"torch.distributed.run"})
+@dataclass(frozen=True)
+class _Status:
+    inputs: str | None = None  # a digest, once the rank has work to divide
+    ready: bool = False  # its tasks are done
+    outcome: Outcome | None = None  # once its command has ended
 
 
 class Job:
-    def __init__(self, store: Any, rank: int, size: int, local_rank: int) -> None:
-        self._store, self.rank, self.size, self.local_rank = store, rank, size, local_rank
-        self._looked, self._leaving = 0.0, threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+    def __init__(self, group: dist.ProcessGroup, local_rank: int) -> None:
+        self._group, self.rank, self.size, self.local_rank = (
+            group,
+            group.rank(),
+            group.size(),
+            local_rank,
+        )
+        self._status = _Status()
+        self._parts: dict[int, Any] = {}
+        self._gathered: Future[list[dict[int, Any]]] = Future()
+        self._outcome: Future[Outcome] = Future()
+        threading.Thread(target=self._exchange, daemon=True).start()
 
     @classmethod
     def join(cls) -> Job:
-        import torch.distributed as dist
-
         cores = max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         os.environ.setdefault("NUMBA_NUM_THREADS", str(cores))
         store, rank, size = next(dist.rendezvous("env://"))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
         store = dist.PrefixStore(f"ulpfreeze/{attempt}", store)
-        job = cls(store, rank, size, int(os.environ.get("LOCAL_RANK", 0)))
-        job._heart.start()
-        return job
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_SILENCE)
+        return cls(cast(dist.ProcessGroup, dist.group.WORLD), int(os.environ.get("LOCAL_RANK", 0)))
 
     def device(self, name: str) -> str:
         """For a bare `cuda`, this rank's card."""
-        if name != "cuda":
-            return name
-        import torch
-
-        cards = torch.cuda.device_count()
-        if not cards:
+        if name != "cuda" or not (cards := torch.cuda.device_count()):
             return name
         torch.cuda.set_device(self.local_rank % cards)
         return f"cuda:{self.local_rank % cards}"
 
-    def divide(self, costs: Sequence[int], work: Callable[[int], T], plan: Any) -> list[T]:
-        """`work(i)` for each cost, on rank 0. The other ranks do their share and are released.
+    def divide(self, work: Work[Part, Result]) -> Result | None:
+        """`work.run()` on rank 0. The other ranks run their tasks, and get None."""
+        inputs = hashlib.sha256(ascii((work.costs, work.inputs)).encode()).hexdigest()
+        self._status = _Status(inputs)
+        tasks = [i for i, owner in enumerate(_assign(work.costs, self.size)) if owner == self.rank]
+        with progress_bar(READING, sum(work.costs[i] for i in tasks)) as on_bar:
 
-        Results and `plan` are what `wire.pack` takes. `plan` is whatever the ranks must agree on
-        for their results to fit together.
-        """
-        from ulpfreeze.ranks.wire import pack, unpack
+            def advance(amount: float) -> None:
+                self._check()
+                on_bar(amount)
 
-        digest = hashlib.sha256(pack([list(costs), plan])).hexdigest()
-        if self._store.compare_set("plan", "", digest) != digest.encode():
-            raise InputError(_DIFFERENT)
-        owners, results = _assign(costs, self.size), {}
-        own = [i for i, owner in enumerate(owners) if owner == self.rank]
-        with progress_bar("Reading the run", sum(costs[i] for i in own)) as advance:
-            for i in own:
-                self.check()
-                if self.rank:
-                    self._send(f"result/{i}", pack(work(i)))
-                else:
-                    results[i] = work(i)
-                advance(costs[i])
+            self._parts = {i: work.tasks[i](advance) for i in tasks}
+        self._status = _Status(inputs, ready=True)
         if self.rank:
-            raise Released
-        self._await_others()
-        return [
-            unpack(self._receive(f"result/{i}")) if owner else results[i]
-            for i, owner in enumerate(owners)
-        ]
+            return None
+        wait([cast(Future[Any], self._gathered), self._outcome], return_when=FIRST_COMPLETED)
+        self._check()
+        parts = {i: part for sent in self._gathered.result() for i, part in sent.items()}
+        return work.finish([parts[i] for i in range(len(work.tasks))])
 
-    def check(self) -> None:
-        """Stop if another rank has failed."""
-        if time.monotonic() - self._looked > 10 * _POLL:
-            self._looked = time.monotonic()
-            if self._store.check(["end"]):
-                raise Released
-
-    def end(self, code: int | None, message: str = "") -> tuple[int, str]:
-        """The exit code and message of the first rank to give one. None waits for another's."""
-        if code is not None:
-            text = f"{code} {message}".encode(errors="backslashreplace")
-            self._store.compare_set("end", "", text)
-        self._store.add("released", 1)
-        while not self._store.check(["end"]):
-            time.sleep(_POLL)
-        number, _, message = self._store.get("end").decode().partition(" ")
-        return int(number), message
+    def end(self, exit_code: int, message: str = "") -> Outcome:
+        """Give this rank's outcome, and wait for the one that all the ranks share."""
+        self._status = replace(self._status, outcome=Outcome(exit_code, message))
+        return self._outcome.result()
 
     def leave(self) -> None:
         """Wait until all have had their say, since torchrun kills the rest when one fails."""
-        self._leaving.set()
-        self._heart.join()
-        deadline = time.monotonic() + _FAREWELL
-        with contextlib.suppress(RuntimeError):  # the store goes with its host
-            self._store.add("left", 1)
-            while self._store.add("left", 0) < self.size and time.monotonic() < deadline:
-                time.sleep(_POLL)
+        with suppress(RuntimeError):
+            dist.monitored_barrier(self._group, _FAREWELL)
+        dist.destroy_process_group(self._group)
 
-    def _beat(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            while not self._leaving.wait(_BEAT):
-                self._store.add(f"beats/{self.rank}", 1)
+    def _check(self) -> None:
+        if self._outcome.done():
+            raise RuntimeError("another rank has failed")
 
-    def _await_others(self) -> None:
-        """torchrun may not notice a rank that was killed on another machine, so this listens."""
-        heard, due = dict.fromkeys(range(1, self.size), 0), time.monotonic() + _SILENCE
-        while self._store.add("released", 0) < self.size - 1:
-            self.check()
-            time.sleep(_POLL)
-            if time.monotonic() > due:
-                now = {rank: self._store.add(f"beats/{rank}", 0) for rank in heard}
-                if silent := [rank for rank in heard if now[rank] == heard[rank]]:
-                    raise TimeoutError(f"rank {silent[0]} has gone silent: see its machine's log")
-                heard, due = now, time.monotonic() + _SILENCE
-        if self._store.check(["end"]):
-            raise Released
+    def _exchange(self) -> None:
+        try:
+            while not (
+                outcome := _shared_outcome(statuses := all_gather(self._status, self._group))
+            ):
+                if all(status.ready for status in statuses) and not self._gathered.done():
+                    self._gathered.set_result(gather(self._parts, self._group))
+                time.sleep(_BEAT)
+        except Exception as error:  # gloo's, when a rank is killed or its machine is gone
+            outcome = Outcome(1, f"a rank has gone silent: see its machine's log ({error})")
+        self._outcome.set_result(outcome)
 
-    def _send(self, key: str, data: bytes) -> None:
-        starts = range(0, len(data), _PIECE)
-        for piece, start in enumerate(starts):
-            self._store.set(f"{key}/{piece}", data[start : start + _PIECE])
-        self._store.set(key, str(len(starts)))
 
-    def _receive(self, key: str) -> bytes:
-        if not self._store.check([key]):  # its rank found nothing to divide
-            raise InputError(_DIFFERENT)
-        pieces = [f"{key}/{piece}" for piece in range(int(self._store.get(key)))]
-        data = b"".join(map(self._store.get, pieces))
-        for piece in pieces:
-            self._store.delete_key(piece)
-        return data
+def _shared_outcome(statuses: list[_Status]) -> Outcome | None:
+    """The lowest rank's failure, or else rank 0's success. None while the job goes on."""
+    outcomes = [status.outcome for status in statuses if status.outcome]
+    if failure := next((outcome for outcome in outcomes if outcome.exit_code), None):
+        return failure
+    inputs = {status.inputs for status in statuses if status.inputs or status.outcome}
+    return Outcome(2, _DIFFERENT) if len(inputs) > 1 else statuses[0].outcome
 
 
 def _assign(costs: Sequence[int], size: int) -> list[int]:
-    """Each item's rank: the dearest first, to the rank that has least."""
+    """Each item's rank: the costliest first, to the rank that has least."""
     loads, owners = [(0, rank) for rank in range(size)], [0] * len(costs)
     for i in sorted(range(len(costs)), key=lambda i: -costs[i]):
         load, owners[i] = loads[0]

@@ -5,24 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from ulpfreeze.errors import InputError
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def _is_dtensor(x: Any) -> bool:
+
+def _is_dtensor(x: object) -> TypeGuard[DTensor]:
     return hasattr(x, "placements")
 
 
-def local(x: Any) -> torch.Tensor:
+def local(x: Tensor) -> Tensor:
     """This rank's own memory of a tensor. Call it under `no_grad`."""
     return x.to_local() if _is_dtensor(x) else x
 
 
-def like(p: Any, values: torch.Tensor) -> Any:
+def like(p: Tensor, values: Tensor) -> Tensor:
     """The inverse of `local`: this rank's `values` as its part of a tensor laid out as `p` is."""
     if not _is_dtensor(p):
         return values
@@ -34,13 +39,19 @@ def like(p: Any, values: torch.Tensor) -> Any:
     return whole.to(values.device)  # which, under CPU offload, is not the mesh's
 
 
-def split_axes(p: Any) -> list[int]:
+def split_axes(p: Tensor) -> list[int]:
     """The mesh axes along which the ranks hold different parts of `p`."""
-    placements = enumerate(getattr(p, "placements", ()))
+    if not _is_dtensor(p):
+        return []
+    placements = enumerate(p.placements)
     return [i for i, how in placements if not how.is_replicate() and p.device_mesh.size(i) > 1]
 
 
-def check_layout(p: Any, name: str) -> None:
+def is_sharded(p: Tensor) -> TypeGuard[DTensor]:
+    return bool(split_axes(p))
+
+
+def check_layout(p: Tensor, name: str) -> None:
     """Refuse a parameter whose local part is not one stretch of the flattened whole."""
     if getattr(p, "_is_flat_param", False) or getattr(p, "_fsdp_flattened", False):
         raise InputError(
@@ -57,30 +68,29 @@ def check_layout(p: Any, name: str) -> None:
             "dimension are supported: use DDP or fully_shard, without tensor parallelism"
         )
     with torch.no_grad():
-        held = local(p).numel()
-    if p.device_mesh.get_coordinate() is None or held != len(stretch(p)):
+        local_size = local(p).numel()
+    if p.device_mesh.get_coordinate() is None or local_size != len(local_range(p)):
         raise InputError(
             f"{name!r} is not split as torch.chunk splits it, over a mesh that holds this rank: "
             "shard it with fully_shard"
         )
 
 
-def stretch(p: Any) -> range:
+def local_range(p: Tensor) -> range:
     """The flat positions of the whole tensor that this rank holds."""
-    axes = split_axes(p)
-    if not axes:
+    if not is_sharded(p):
         return range(p.numel())
-    rows, coordinate = range(p.shape[0]), p.device_mesh.get_coordinate()
-    for axis in axes:
+    rows, coordinate = range(p.shape[0]), p.device_mesh.get_coordinate() or ()
+    for axis in split_axes(p):
         each = -(-len(rows) // p.device_mesh.size(axis))
         rows = rows[coordinate[axis] * each :][:each]
     width = math.prod(p.shape[1:])
     return range(rows.start * width, rows.stop * width)
 
 
-def cuts_blocks(p: Any, block: int) -> bool:
+def cuts_blocks(p: Tensor, block: int) -> bool:
     """Whether a block of the last axis lies on two ranks. Every rank gives the same answer."""
-    if not block or p.ndim != 1:
+    if not (block and p.ndim == 1 and is_sharded(p)):
         return False
     lengths = {p.numel()}
     for axis in split_axes(p):
@@ -91,7 +101,7 @@ def cuts_blocks(p: Any, block: int) -> bool:
     return False
 
 
-def reduce_over_shards(p: Any, values: torch.Tensor, op: Any) -> torch.Tensor:
+def reduce_over_shards(p: DTensor, values: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
     """`values` combined over the ranks that share one copy of `p`. The host does not wait."""
     total = values.to(p.device_mesh.device_type)
     for axis in split_axes(p):
@@ -107,7 +117,7 @@ class Holders:
     counted: tuple[bool, ...]
 
     @classmethod
-    def of(cls, parameters: Sequence[Any]) -> Holders:
+    def of(cls, parameters: Sequence[Tensor]) -> Holders:
         meshes = {p.device_mesh for p in parameters if _is_dtensor(p)}
         sets = {tuple(sorted(mesh.mesh.flatten().tolist())) for mesh in meshes}
         if len(sets) != 1:
@@ -117,29 +127,30 @@ class Holders:
             )
         (ranks,) = sets
 
-        def counted(p: Any) -> bool:
+        def counted(p: Tensor) -> bool:
             if not _is_dtensor(p):
                 return dist.get_rank() == ranks[0]
             split = split_axes(p)
             return not any(
-                c for i, c in enumerate(p.device_mesh.get_coordinate()) if i not in split
+                c for i, c in enumerate(p.device_mesh.get_coordinate() or ()) if i not in split
             )
 
         return cls(ranks, tuple(map(counted, parameters)))
 
 
-def is_first_replica(model: Any, parameters: Sequence[Any]) -> bool:
+def is_first_replica(model: torch.nn.Module, parameters: Sequence[Tensor]) -> bool:
     """Whether this process writes for an unsharded model. It asks no other rank."""
     if not (dist.is_available() and dist.is_initialized()):
         return True
     if meshes := [p.device_mesh for p in parameters if _is_dtensor(p)]:
-        return not any(meshes[0].get_coordinate())
-    model = getattr(model, "_orig_mod", model)
-    wrapped = isinstance(model, torch.nn.parallel.DistributedDataParallel)
-    return dist.get_rank(model.process_group if wrapped else None) == 0
+        return not any(meshes[0].get_coordinate() or ())
+    ddp = getattr(model, "_orig_mod", model)
+    return (
+        dist.get_rank(ddp.process_group if isinstance(ddp, DistributedDataParallel) else None) == 0
+    )
 
 
-def reshard(model: Any) -> None:
+def reshard(model: torch.nn.Module) -> None:
     """After a forward pass, FSDP2 can leave gathered copies where the optimizer's shards were."""
     if isinstance(model, torch.nn.Module) and dist.is_available():
         from torch.distributed.fsdp import FSDPModule

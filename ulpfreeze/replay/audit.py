@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,16 +11,16 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.kernels.types import Segments
 from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.summary import Totals, summarize
-from ulpfreeze.results.prediction import Prediction, Shares
+from ulpfreeze.replay.summary import Analysis, summarize
+from ulpfreeze.replay.tally import IDLE, Sums, Tally
+from ulpfreeze.results.prediction import Cause, Prediction, Shares
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory
-
-MOVING, ROUNDED, NO_GRADIENT, UNDETERMINED = "moving", "rounded away", "no gradient", "undetermined"
+from ulpfreeze.stream.tensor_names import Reason
 
 
 def _count(mask: np.ndarray, parts: Segments) -> np.ndarray:
     if len(parts) == 1:
-        part = mask[:, parts.start[0] : parts.start[0] + parts.length[0]]
+        part = mask[:, parts.span(0)]
         return np.array([[np.count_nonzero(row)] for row in part], float)
     edges = np.stack([parts.start, parts.start + parts.length], axis=1).ravel()
     edges = edges[:-1] if edges[-1] == mask.shape[1] else edges
@@ -40,20 +40,11 @@ class Audit:
         explained: Collection[str] | None = None,
         start: int | None = None,
     ) -> None:
-        assert trajectory.stored is not None
-        self.trajectory, self._explained, self._start = trajectory, explained, start
-        self._format, self._rounding = trajectory.stored
-        self._columns: dict[Group, dict[str, list[np.ndarray]]] = {}
+        assert trajectory.storage is not None
+        self.trajectory, self.tally = trajectory, Tally()
+        self._explained, self._start = explained, start
+        self._format, self._rounding = trajectory.storage
         self._unmoved: dict[Group, np.ndarray] = {}
-        self._trained: dict[Group, np.ndarray] = {}
-
-    @property
-    def started(self) -> bool:
-        return bool(self._columns)
-
-    def run(self) -> Audit:
-        self.trajectory.feed(self.add)
-        return self
 
     def add(self, chunk: Chunk) -> None:
         group, after = chunk.group, chunk.updates.after
@@ -73,77 +64,61 @@ class Audit:
         unmoved = (
             np.logical_and.accumulate(unchanged, axis=0) if len(after) > 1 else unchanged.copy()
         )
-        unmoved &= self._unmoved.get(group, True)
-        self._unmoved[group] = unmoved[-1]
-        if chunk.last:
-            del self._unmoved[group]
-        columns = self._columns.setdefault(group, defaultdict(list))
-        for name, mask in (("unchanged", unchanged), ("idle", idle), ("never_moved", unmoved)):
-            counts = _count(mask, group.parts)
-            columns[name].append(group.by_tensor(counts))
-            if name == "unchanged" and group.sampled:
-                columns["variance"].append(group.sampling_variance(counts))
-        active = np.asarray((columns["idle"][-1] < group.sizes).any(axis=0))
-        self._trained[group] = active | self._trained.get(group, False)
-        columns["steps"].append(chunk.steps)
-        columns["lr"].append(np.full(len(after), np.nan) if chunk.lr is None else chunk.lr)
+        unmoved &= self._unmoved.pop(group, True)
+        if not chunk.last:
+            self._unmoved[group] = unmoved[-1]
+        masks = {
+            IDLE: idle,
+            (self._format, "frozen"): unchanged,
+            (self._format, "never_moved"): unmoved,
+        }
+        self.tally.merge(
+            [Sums.of(chunk, {c: _count(mask, group.parts) for c, mask in masks.items()})]
+        )
 
     def covers(self, options: Options) -> bool:
         return True
 
     def latest(self) -> dict[str, float]:
-        ((group, columns),) = self._columns.items()
-        trained = self._trained[group] if self._trained[group].any() else slice(None)
-        size = group.sizes[trained].sum()
-        unchanged, idle = (columns[k][-1][-1, trained].sum() / size for k in ("unchanged", "idle"))
+        step, size, sums = self.tally.latest()
         kind = "frozen_share" if self._rounding == "nearest" else "unchanged_share"
-        return {
-            "step": int(columns["steps"][-1][-1]),
-            "idle_share": float(idle),
-            f"{self._format}/{kind}": float(unchanged),
-        }
+        unchanged = sums[self._format, "frozen"] / size
+        return {"step": step, "idle_share": sums[IDLE] / size, f"{self._format}/{kind}": unchanged}
 
-    def result(self, options: Options) -> Prediction:
-        names = [name for group in self._columns for name in group.names]
-        position = {name: i for i, name in enumerate(names)}
-        order = [position[name] for name in self.trajectory.shapes]
-        first = next(iter(self._columns.values()))
-        steps, lr = np.concatenate(first["steps"]), np.concatenate(first["lr"])
-        sums = {
-            name: np.hstack([np.concatenate(c[name]) for c in self._columns.values()])[:, order]
-            for name in first.keys() - {"steps", "lr"}
-        }
-        idle = sums.pop("idle")
-        # A remedy keeps the updates that it does not apply at once, so only idle ones are lost.
-        sums["frozen"] = sums["unchanged"] if self._rounding == "nearest" else idle
-        totals = Totals(
-            steps,
-            list(self.trajectory.shapes),
-            np.concatenate([group.sizes for group in self._columns])[order],
-            idle,
-            np.zeros_like(idle),
-            {self._format: sums},
-            lr if np.isfinite(lr).any() else None,
-            self.trajectory.left_out,
+    def result(self, options: Options) -> Analysis:
+        name, threshold = self._format, options.threshold
+        totals, untrained = self.tally.totals(self.trajectory.shapes).without_untrained(
+            Reason.NO_GRADIENT
         )
-        totals = totals.without(dict.fromkeys(totals.untrained(), NO_GRADIENT))
-        prediction = summarize(
-            totals,
-            options.threshold,
+        if self._rounding != "nearest":  # it keeps the updates that it does not apply at once
+            columns = totals.columns
+            relabelled = {
+                (name, "unchanged"): columns[name, "frozen"],
+                (name, "frozen"): columns[IDLE],
+            }
+            totals = replace(totals, columns=columns | relabelled)
+        result, steps = summarize(totals, name, self._rounding, threshold), totals.steps
+        earlier = np.append(steps[0] - 1 if self._start is None else self._start, steps[:-1])
+        for tensor, shares in result.tensors.items():
+            explained = self._explained is None or tensor in self._explained
+            _explain(shares, steps, earlier, threshold, explained)
+        explained = all(t.cause != Cause.UNDETERMINED for t in result.tensors.values())
+        _explain(result, steps, earlier, threshold, explained)
+        prediction = Prediction(
+            kind="audit",
             evidence="every-step",
             method="measured",
             rounding=self._rounding,
+            threshold=threshold,
+            parameters=result.size,
+            formats={name: result},
+            shortest_mantissa=None,
+            sampled=totals.sampled,
+            lr=totals.lr if totals.lr is not None and np.isfinite(totals.lr).any() else None,
+            left_out=self.trajectory.left_out | untrained,
+            notes=list(self.trajectory.notes),
         )
-        prediction.kind, prediction.notes = "audit", list(self.trajectory.notes)
-        prediction.sampled = "variance" in sums
-        result = prediction[self._format]
-        earlier = np.append(steps[0] - 1 if self._start is None else self._start, steps[:-1])
-        for name, shares in result.tensors.items():
-            explained = self._explained is None or name in self._explained
-            _explain(shares, steps, earlier, options.threshold, explained)
-        explained = all(t.cause != UNDETERMINED for t in result.tensors.values())
-        _explain(result, steps, earlier, options.threshold, explained)
-        return prediction
+        return Analysis(prediction)
 
 
 def _explain(
@@ -160,12 +135,13 @@ def _explain(
     if frozen < threshold:
         # Wholly idle to the end, after it had moved: training of this tensor was stopped.
         stopped = shares.unchanged_since is not None and len(steps) - last > 2
-        shares.cause = NO_GRADIENT if stopped else MOVING
+        cause = Cause.NO_GRADIENT if stopped else Cause.MOVING
     elif not explained:
-        shares.cause = UNDETERMINED
+        cause = Cause.UNDETERMINED
     else:
-        shares.cause = ROUNDED if frozen - idle >= idle else NO_GRADIENT
-    if shares.cause == NO_GRADIENT:
+        cause = Cause.ROUNDED if frozen - idle >= idle else Cause.NO_GRADIENT
+    shares.cause = cause.value
+    if cause is Cause.NO_GRADIENT:
         shares.freeze_step = shares.freeze_interval = None
     elif shares.freeze_step is not None and not np.array_equal(earlier + 1, steps):
         # Between checkpoints, the stop may have come at any step of the last gap that moved.

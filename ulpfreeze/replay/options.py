@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from numbers import Real
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_formats
-from ulpfreeze.kernels.types import Rounding, check_rounding, check_seed
+from ulpfreeze.kernels.types import Rounding, check_rounding
+from ulpfreeze.support.checks import check_seed, check_threshold
 
 METHODS = ("projected", "carried")
 
@@ -37,13 +37,12 @@ class Options:
         if method not in METHODS:
             raise InputError(f"unknown method {method!r}: choose {' or '.join(METHODS)}")
         check_rounding(rounding)
-        if not isinstance(threshold, Real) or not 0 < threshold <= 1:
-            raise InputError(f"threshold must be a share above 0 and at most 1, not {threshold!r}")
+        threshold = check_threshold(threshold)
         return cls(
             tuple(get_formats(formats)),
             method,
             rounding,  # type: ignore[arg-type]
-            float(threshold),
+            threshold,
             check_seed(seed),
             str(device),
             None if budget is None else _bytes(budget),

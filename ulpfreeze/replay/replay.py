@@ -1,90 +1,223 @@
-"""From a stream of real updates to a result."""
+"""Replaying an fp32 run's updates in short formats."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from ulpfreeze.advice.fixes import attach_advice
-from ulpfreeze.replay.mantissas import EXACT_UP_TO, add_mantissas
+from ulpfreeze.errors import InputError
+from ulpfreeze.formats import Format
+from ulpfreeze.kernels import backend, cpu
+from ulpfreeze.kernels.reference import weights_before
+from ulpfreeze.kernels.types import MANTISSAS, Carry, Counts, Rebuild, Updates
 from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.summary import Totals, summarize
-from ulpfreeze.replay.tally import Tally
-from ulpfreeze.results.freeze import likely_freeze_step
-from ulpfreeze.results.prediction import Prediction
-from ulpfreeze.stream.chunks import Chunk, Trajectory
+from ulpfreeze.replay.snapshots import GroupSnapshots, SnapshotTaker
+from ulpfreeze.replay.summary import Analysis, summarize
+from ulpfreeze.replay.tally import IDLE, INTENDED, LARGEST, Column, Sums, Tally
+from ulpfreeze.results import freeze
+from ulpfreeze.results.prediction import FormatResult, Prediction
+from ulpfreeze.stream.chunks import Chunk, Group, Trajectory
+from ulpfreeze.stream.sampler import EXACT_UP_TO, SweepSample
+from ulpfreeze.stream.tensor_names import Reason
+from ulpfreeze.support.text import abbreviate_names
+
+_MANY_LENGTHS = 8  # from here on, the sweep beats rounding to each
+
+
+def swept_length(fmt: Format) -> int | None:
+    """The mantissa length of a format that the sweep counts as it is."""
+    plain = fmt.overflow == "inf" and fmt.subnormals and not (fmt.scaled or fmt.block)
+    same_range = (fmt.exponent_bits, fmt.bias, fmt.specials) == (8, 127, "ieee")
+    return fmt.mantissa_bits if plain and same_range and fmt.mantissa_bits <= MANTISSAS else None
 
 
 class Replay:
     """A trajectory's replay so far. A result can be had at any point."""
 
     def __init__(self, trajectory: Trajectory, options: Options) -> None:
-        self.trajectory, self.started, self._sampled = trajectory, False, False
-        self.tally = Tally(options, trajectory.size, trajectory.where)
-
-    @classmethod
-    def of(cls, trajectory: Trajectory, options: Options) -> Replay:
-        """The replay of all of it."""
-        replay = cls(trajectory, options)
-        trajectory.feed(replay.add)
-        return replay
+        self.trajectory, self.options, self.tally = trajectory, options, Tally()
+        self._backend = backend(options.device)
+        lengths = {fmt: bits for fmt in options.formats if (bits := swept_length(fmt))}
+        many = len(lengths) >= _MANY_LENGTHS and trajectory.size > EXACT_UP_TO
+        self._swept = lengths if many and not options.carried else {}
+        self._sweep_samples: dict[Group, SweepSample] = {}
+        self._takers: dict[Group, SnapshotTaker] = {}
+        self._merged_snapshots: dict[tuple[str, ...], GroupSnapshots] = {}
+        self._carries: dict[Group, dict[Format, Carry]] = {}
 
     def add(self, chunk: Chunk) -> None:
-        self.tally.add(chunk)
-        self.started, self._sampled = True, self._sampled or chunk.group.sampled
+        group, updates, options = chunk.group, chunk.updates, self.options
+        if group not in self._sweep_samples:
+            self._sweep_samples[group] = group.sweep_sample(self.trajectory.size)
+        sample, swept = self._sweep_samples[group], self._swept if group.complete else {}
+        direct = [] if options.carried else [fmt for fmt in options.formats if fmt not in swept]
+        sweep_all = bool(swept) or (group.complete and bool((sample.scale == 1).all()))
+        counts = self._backend.count(updates, direct, sweep_all)
+        self._check_finite(chunk, counts)
+
+        columns = {IDLE: counts.idle, INTENDED: counts.intended, LARGEST: counts.largest}
+        for i, fmt in enumerate(direct):
+            columns[fmt.name, "frozen"] = counts.frozen[..., i]
+            columns[fmt.name, "applied"] = counts.applied[..., i]
+        if swept:
+            columns |= self._from_sweep(sample, updates, counts)
+        if options.carried:
+            columns |= self._carry(chunk)
+        sweep = counts.sweep
+        if not sweep_all:
+            sweep = sample.by_tensor(cpu.count(sample.narrow(updates), [], True).sweep)
+        sweep = sweep.sum(axis=1) if len(group.names) > 1 else sweep[:, 0].copy()
+        self.tally.merge(
+            [replace(Sums.of(chunk, columns), sweep=sweep, sampled_progress=bool(swept))]
+        )
+
+        if not isinstance(updates.before, Rebuild):  # a forecast takes its own samples
+            if group not in self._takers:
+                self._takers[group] = SnapshotTaker(group)
+            self._takers[group].add(chunk)
+
+    def _from_sweep(
+        self, sample: SweepSample, updates: Updates, counts: Counts
+    ) -> dict[Column, np.ndarray]:
+        """Exact frozen counts from the sweep, and the progress from its sample."""
+        sampled, columns = (
+            cpu.count(sample.narrow(updates), list(self._swept)),
+            dict[Column, np.ndarray](),
+        )
+        applied = sample.by_tensor(sampled.applied)
+        intended = sample.by_tensor(sampled.intended[..., None])
+        progress = np.divide(applied, intended, np.full_like(applied, np.nan), where=intended > 0)
+        progress[counts.intended == 0] = 0
+        for i, (fmt, bits) in enumerate(self._swept.items()):
+            columns[fmt.name, "frozen"] = counts.sweep[..., bits - 1]
+            columns[fmt.name, "applied"] = progress[..., i] * counts.intended
+        return columns
+
+    def _carry(self, chunk: Chunk) -> dict[Column, np.ndarray]:
+        group, updates, options = chunk.group, chunk.updates, self.options
+        carries = self._carries.pop(group, None) or {
+            fmt: Carry(updates.after[0], options.rounding, options.seed, group.index)
+            for fmt in options.formats
+        }
+        if not chunk.last:
+            self._carries[group] = carries
+        return {
+            (fmt.name, what): values
+            for fmt, carry in carries.items()
+            for what, values in vars(self._backend.replay(updates, fmt, carry)).items()
+        }
+
+    def _check_finite(self, chunk: Chunk, counts: Counts) -> None:
+        finite = np.isfinite(counts.largest + counts.intended)
+        if finite.all():
+            return
+        t, part = np.argwhere(~finite)[0]
+        name = chunk.group.names[np.searchsorted(chunk.group.first_part, part, "right") - 1]
+        span, step = chunk.updates.segments.span(part), int(chunk.steps[t])
+        if np.isfinite(chunk.updates.after[t, span]).all():
+            if np.isfinite(weights_before(chunk.updates)[t, span]).all():
+                raise InputError(
+                    f"{self.trajectory.where(step)}: the update of {name!r} overflows; the run has "
+                    "diverged, so use the steps before it"
+                )
+            step -= isinstance(chunk.updates.before, np.ndarray)
+        raise InputError(
+            f"{self.trajectory.where(step)}: {name!r} holds NaN or infinity; use the steps before "
+            "the run diverged, or exclude the tensor if it is no weight"
+        )
+
+    def snapshots(self) -> list[GroupSnapshots]:
+        return [*self._merged_snapshots.values(), *(t.state() for t in self._takers.values())]
+
+    def merge_snapshots(self, snapshots: Iterable[GroupSnapshots]) -> None:
+        """Take those of another process, in place of any earlier ones of the same tensors."""
+        self._merged_snapshots |= {group.names: group for group in snapshots}
 
     def latest(self) -> dict[str, float]:
         """The last step's figures, over the tensors that have been trained so far."""
-        return self.tally.latest()
+        step, size, sums = self.tally.latest()
+        figures = {"step": step, "idle_share": sums[IDLE] / size}
+        for name in (fmt.name for fmt in self.options.formats):
+            figures[f"{name}/frozen_share"] = sums[name, "frozen"] / size
+            if self.options.rounding != "nearest":
+                figures[f"{name}/unchanged_share"] = sums[name, "unchanged"] / size
+            if sums[INTENDED]:
+                figures[f"{name}/progress"] = sums[name, "applied"] / sums[INTENDED]
+        return figures
 
     def covers(self, options: Options) -> bool:
         """Whether what was counted answers `options`."""
-        own = self.tally.options
-        same = (own.carried, own.rounding) == (options.carried, options.rounding)
-        same_draw = own.seed == options.seed or own.rounding != "stochastic"
-        return same and same_draw and set(options.formats) <= set(own.formats)
+        counted = self.options
+        same = (counted.carried, counted.rounding) == (options.carried, options.rounding)
+        same_draw = counted.seed == options.seed or counted.rounding != "stochastic"
+        return same and same_draw and set(options.formats) <= set(counted.formats)
 
-    def result(self, options: Options, evidence: str = "every-step") -> Prediction:
-        trajectory = self.trajectory
-        counted = replace(self.tally.totals(list(trajectory.shapes)), left_out=trajectory.left_out)
-        counted.formats = {fmt.name: counted.formats[fmt.name] for fmt in options.formats}
-        totals = counted.without(counted.untrained())
-        prediction = summarize(
-            totals,
-            options.threshold,
-            evidence=evidence,
+    def result(self, options: Options) -> Analysis:
+        trajectory, counted = self.trajectory, self.tally.totals(self.trajectory.shapes)
+        totals, untrained = counted.without_untrained(Reason.NOT_TRAINED)
+        size, active, threshold = int(totals.sizes.sum()), totals.active(), options.threshold
+        assert totals.sweep is not None
+        # Untrained tensors are frozen at every length, and are no part of the total.
+        sweep = (totals.sweep[active] - (trajectory.size - size)) / size
+        steps = totals.steps[active]
+        by_mantissa = [freeze.freeze_step(steps, share, threshold) for share in sweep.T]
+        prediction = Prediction(
+            evidence="every-step",
             method="carried" if options.carried else "projected",
             rounding=options.rounding,
+            threshold=threshold,
+            parameters=size,
+            formats=replayed_shares(totals, options),
+            shortest_mantissa=freeze.shortest_mantissa(by_mantissa),
+            mantissa_freeze_steps=by_mantissa,
+            sampled=totals.sampled,
+            mantissa_sampled=totals.sampled or trajectory.size > EXACT_UP_TO,
+            lr=totals.lr,
+            left_out=trajectory.left_out | untrained,
+            notes=[*trajectory.notes, *_notes(totals, options)],
         )
-        # Untrained tensors are frozen at every length, and are no part of the total.
-        untrained = trajectory.size - prediction.parameters
-        add_mantissas(prediction, totals, (self.tally.sweep() - untrained) / prediction.parameters)
-        prediction.notes = [*trajectory.notes, *self.tally.notes, *self._overflows(totals, options)]
-        if evidence == "every-step" and (missing := np.ptp(totals.steps) + 1 - len(totals.steps)):
-            prediction.notes.append(f"{missing:,} steps within the run were not recorded.")
-        prediction.sampled = self._sampled
-        prediction.mantissa_sampled = self._sampled or trajectory.size > EXACT_UP_TO
-        if options.rounding == "nearest" and evidence == "every-step":
-            attach_advice(prediction, self.tally.snapshots(), options)
-            active = totals.active()
-            for result in prediction.values():
-                shown = result.steps[active], result.frozen_share[active]
-                result.likely_freeze_step = likely_freeze_step(
-                    *shown, options.threshold, result.freeze_interval
-                )
-        return prediction
+        if options.rounding != "nearest":
+            return Analysis(prediction)
+        for result in prediction.values():
+            share, interval = result.frozen_share[active], result.freeze_interval
+            result.likely_freeze_step = freeze.likely_freeze_step(steps, share, threshold, interval)
+        largest = counted.largest()
+        groups = (group.by_tensor(largest) for group in self.snapshots())
+        return Analysis(prediction, {name: s for group in groups for name, s in group.items()})
 
-    def _overflows(self, totals: Totals, options: Options) -> list[str]:
-        largest = {name: values.max() for name, values in self.tally.largest().items()}
-        notes = []
-        for fmt in options.formats:
-            over = [name for name in totals.names if largest[name] > fmt.largest]
-            if over and not (fmt.scaled or fmt.block):
-                others = f" and {len(over) - 1} more" if len(over) > 1 else ""
-                notes.append(
-                    f"{fmt.name} is too narrow: weights of {over[0]}{others} pass its largest "
-                    f"value, {fmt.largest:g} (overflow: {fmt.overflow}). Whatever the shares say, "
-                    "such a run needs a scale or more exponent bits."
-                )
-        return notes
+
+def replayed_shares(totals: Sums, options: Options) -> dict[str, FormatResult]:
+    return {
+        fmt.name: summarize(
+            totals, fmt.name, options.rounding, options.threshold, freeze.REPLAY_MARGIN
+        )
+        for fmt in options.formats
+    }
+
+
+def overflow_notes(
+    largest: dict[str, float], formats: Iterable[Format], with_policy: bool
+) -> Iterator[str]:
+    """For each unscaled format whose largest value some tensors pass."""
+    for fmt in formats:
+        names = [name for name, value in largest.items() if value > fmt.largest]
+        if names and not (fmt.scaled or fmt.block):
+            policy = f" (overflow: {fmt.overflow})" if with_policy else ""
+            yield (
+                f"{fmt.name} is too narrow: weights of {abbreviate_names(names, 1)} pass its "
+                f"largest value, {fmt.largest:g}{policy}. Whatever the shares say, such a run "
+                "needs a scale or more exponent bits."
+            )
+
+
+def _notes(totals: Sums, options: Options) -> Iterator[str]:
+    if totals.sampled_progress:
+        yield (
+            "With this many mantissa lengths, frozen shares are exact but delivered progress "
+            f"comes from a sample. Ask for under {_MANY_LENGTHS} to have it exact."
+        )
+    yield from overflow_notes(totals.largest(), options.formats, with_policy=True)
+    if missing := np.ptp(totals.steps) + 1 - len(totals.steps):
+        yield f"{missing:,} steps within the run were not recorded."

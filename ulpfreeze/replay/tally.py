@@ -1,190 +1,146 @@
-"""Replaying a stream, and keeping only its sums."""
+"""The one tally: sums for each step and tensor, which chunks and processes add to."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.formats import Format
-from ulpfreeze.kernels import backend, cpu
-from ulpfreeze.kernels.reference import weights_before
-from ulpfreeze.kernels.types import Carry, Counts, Rebuild, Updates
-from ulpfreeze.replay.mantissas import EXACT_UP_TO, Runs, swept_length
-from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.snapshots import Snapshots, SnapshotTaker
-from ulpfreeze.replay.summary import Totals
-from ulpfreeze.stream.chunks import Chunk, Group
+from ulpfreeze.stream.chunks import Chunk
+from ulpfreeze.stream.tensor_names import Reason
 
-_MANY_LENGTHS = 8  # from here on, the sweep beats rounding to each
-Column = tuple[str | None, str]  # a format's name, or None for all, and the sum's
+# A format's name, or None for every format, and what is summed. A format's sums are the fields of
+# `Replayed`, where they are known, and `variance`: that of `frozen`, from sampling.
+Column = tuple[str | None, str]
+IDLE: Column = None, "idle"
+INTENDED: Column = None, "intended"
+LARGEST: Column = None, "largest"  # a maximum, not a sum
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Some steps of some tensors. Columns are (steps, tensors), scaled up from any sample."""
+
+    names: tuple[str, ...]
+    sizes: np.ndarray
+    steps: np.ndarray
+    columns: dict[Column, np.ndarray]
+    lr: np.ndarray | None = None
+    sweep: np.ndarray | None = None  # (steps, mantissas): frozen in all the tensors together
+    sampled_progress: bool = False  # `applied` comes from a sample, though `frozen` does not
+
+    @classmethod
+    def of(cls, chunk: Chunk, by_part: dict[Column, np.ndarray]) -> Sums:
+        """From the kernels' sums, which are over the parts of the chunk's group."""
+        group, columns = chunk.group, {}
+        for column, values in by_part.items():
+            if column == LARGEST:
+                columns[column] = np.maximum.reduceat(values, group.first_part, axis=1)
+            else:
+                columns[column] = group.by_tensor(values)
+            if column[1] == "frozen" and group.sampled:
+                columns[column[0], "variance"] = group.sampling_variance(values)
+        return cls(group.names, group.sizes, chunk.steps, columns, chunk.lr)
+
+    @property
+    def sampled(self) -> bool:
+        return any(what == "variance" for _, what in self.columns)
+
+    def active(self) -> np.ndarray:
+        """Which steps are not wholly idle."""
+        return self.columns[IDLE].sum(axis=1) < self.sizes.sum()
+
+    def trained(self) -> np.ndarray:
+        """Which tensors are not wholly idle at every step."""
+        return np.asarray((self.columns[IDLE] < self.sizes).any(axis=0))
+
+    def largest(self) -> dict[str, float]:
+        """Each tensor's largest magnitude at any step."""
+        return dict(zip(self.names, self.columns[LARGEST].max(axis=0).tolist(), strict=True))
+
+    def take(self, tensors: Sequence[int]) -> Sums:
+        if list(tensors) == list(range(len(self.names))):
+            return self
+        columns = {column: values[:, tensors] for column, values in self.columns.items()}
+        names = tuple(self.names[i] for i in tensors)
+        return replace(self, names=names, sizes=self.sizes[list(tensors)], columns=columns)
+
+    def without_untrained(self, reason: Reason) -> tuple[Sums, dict[str, str]]:
+        """The tensors that trained, and `reason` for each of the others."""
+        trained = self.trained()
+        if not trained.any():
+            raise InputError(
+                "no weight in scope changes at any step: check that the run trains, and that a "
+                "list of state dicts holds copies (state_dict() shares memory with the model)"
+            )
+        untrained = itertools.compress(self.names, ~trained)
+        return self.take(np.flatnonzero(trained).tolist()), dict.fromkeys(untrained, reason)
 
 
 class Tally:
-    """The sums of one trajectory, chunk by chunk. `size` is the model's."""
+    """The sums of one run so far. Each group of tensors must get the same steps, in order."""
 
-    def __init__(self, options: Options, size: int, where: Callable[[int], str]) -> None:
-        self.options, self._size, self._where = options, size, where
-        self._backend = backend(options.device)
-        lengths = {f: m for f in options.formats if (m := swept_length(f))}
-        many = len(lengths) >= _MANY_LENGTHS and size > EXACT_UP_TO and not options.carried
-        self._lengths = lengths if many else {}
-        self._groups: dict[Group, _GroupSums] = {}
-        self.notes: list[str] = []
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, ...], list[Sums]] = {}
+        self._trained: dict[tuple[str, ...], np.ndarray] = {}
 
-    def add(self, chunk: Chunk) -> None:
-        group, updates = chunk.group, chunk.updates
-        if group not in self._groups:
-            self._groups[group] = _GroupSums(group, Runs.of(group, self._size))
-        sums, options = self._groups[group], self.options
-        swept = {} if group.sampled else self._lengths
-        direct = [] if options.carried else [f for f in options.formats if f not in swept]
-        whole_sweep = bool(swept) or (not group.sampled and bool((sums.runs.scale == 1).all()))
+    def __bool__(self) -> bool:
+        return bool(self._groups)
 
-        counts = self._backend.count(updates, direct, whole_sweep)
-        self._check(chunk, counts)
-        sums.put(None, "idle", counts.idle)
-        sums.trained |= (sums.columns[None, "idle"][-1] < group.sizes).any(axis=0)
-        sums.put(None, "intended", counts.intended)
-        sums.largest.append(np.maximum.reduceat(counts.largest, group.first_part, axis=1))
-        for i, fmt in enumerate(direct):
-            sums.put(fmt.name, "frozen", counts.frozen[..., i])
-            sums.put(fmt.name, "applied", counts.applied[..., i])
-        if swept:
-            self._add_swept(sums, updates, counts, swept)
-        if options.carried:
-            self._add_carried(sums, updates)
-        if whole_sweep:
-            sweep = counts.sweep
-        else:
-            sweep = sums.runs.by_tensor(cpu.count(sums.runs.narrow(updates), [], True).sweep)
-        sums.sweep.append(sweep.sum(axis=1) if len(group.names) > 1 else sweep[:, 0].copy())
-        sums.steps.append(chunk.steps)
-        if chunk.lr is not None:
-            sums.lr.append(chunk.lr)
-        if not isinstance(updates.before, Rebuild):  # a forecast takes its own samples
-            sums.snapshots.add(chunk)
-        if chunk.last:
-            sums.carries.clear()
+    def merge(self, state: Iterable[Sums]) -> None:
+        """Add other tensors, or later steps of the same ones."""
+        for sums in state:
+            self._groups.setdefault(sums.names, []).append(sums)
+            self._trained[sums.names] = sums.trained() | self._trained.get(sums.names, False)
 
-    def _add_swept(
-        self, sums: _GroupSums, updates: Updates, counts: Counts, lengths: dict[Format, int]
-    ) -> None:
-        few = cpu.count(sums.runs.narrow(updates), list(lengths))
-        applied = sums.runs.by_tensor(few.applied)
-        intended = sums.runs.by_tensor(few.intended[..., None])
-        progress = np.divide(applied, intended, np.full_like(applied, np.nan), where=intended > 0)
-        progress[counts.intended == 0] = 0
-        for i, (fmt, length) in enumerate(lengths.items()):
-            sums.put(fmt.name, "frozen", counts.sweep[..., length - 1])
-            sums.put(fmt.name, "applied", progress[..., i] * counts.intended)
-        self.notes = [
-            "With this many mantissa lengths, frozen shares are exact but delivered progress "
-            f"comes from a sample. Ask for under {_MANY_LENGTHS} to have it exact."
+    def state(self) -> list[Sums]:
+        """All that it holds, as plain arrays for another tally to `merge`."""
+        return [
+            replace(
+                parts[0],
+                steps=_join([part.steps for part in parts], 0),
+                columns=_join_columns(parts, 0),
+                lr=_join_optional([part.lr for part in parts]),
+                sweep=_join_optional([part.sweep for part in parts]),
+            )
+            for parts in self._groups.values()
         ]
 
-    def _add_carried(self, sums: _GroupSums, updates: Updates) -> None:
-        options = self.options
-        for fmt in options.formats:
-            if fmt not in sums.carries:
-                index = list(self._groups).index(sums.group)
-                sums.carries[fmt] = Carry(updates.after[0], options.rounding, options.seed, index)
-            for name, values in vars(cpu.replay(updates, fmt, sums.carries[fmt])).items():
-                sums.put(fmt.name, name, values)
-
-    def _check(self, chunk: Chunk, counts: Counts) -> None:
-        finite = np.isfinite(counts.largest + counts.intended)
-        if finite.all():
-            return
-        t, part = np.argwhere(~finite)[0]
-        name = chunk.group.names[np.searchsorted(chunk.group.first_part, part, "right") - 1]
-        parts = chunk.updates.segments
-        span = slice(parts.start[part], parts.start[part] + parts.length[part])
-        step = int(chunk.steps[t])
-        if np.isfinite(chunk.updates.after[t, span]).all():
-            if np.isfinite(weights_before(chunk.updates)[t, span]).all():
-                raise InputError(
-                    f"{self._where(step)}: the update of {name!r} overflows; the run has diverged, "
-                    "so use the steps before it"
-                )
-            step -= isinstance(chunk.updates.before, np.ndarray)
-        raise InputError(
-            f"{self._where(step)}: {name!r} holds NaN or infinity; use the steps before the run "
-            "diverged, or exclude the tensor if it is no weight"
+    def totals(self, order: Iterable[str] | None = None) -> Sums:
+        """Every step of every tensor, with the tensors in `order`."""
+        groups = self.state()
+        sweeps = [group.sweep for group in groups if group.sweep is not None]
+        totals = replace(
+            groups[0],
+            names=tuple(name for group in groups for name in group.names),
+            sizes=_join([group.sizes for group in groups], 0),
+            columns=_join_columns(groups, 1),
+            sweep=functools.reduce(np.add, sweeps) if sweeps else None,
         )
+        position = {name: i for i, name in enumerate(totals.names)}
+        return totals if order is None else totals.take([position[name] for name in order])
 
-    def totals(self, order: list[str]) -> Totals:
-        """The sums so far, with the tensors in `order`."""
-        groups = list(self._groups.values())
-        names = [name for sums in groups for name in sums.group.names]
-        position = {name: i for i, name in enumerate(names)}
-        picked = [position[name] for name in order] if order != names else slice(None)
-        columns: dict[str | None, dict[str, np.ndarray]] = defaultdict(dict)
-        for column in groups[0].columns:
-            joined = _join([_join(sums.columns[column], 0) for sums in groups], 1)
-            columns[column[0]][column[1]] = joined[:, picked]
-        return Totals(
-            _join(groups[0].steps, 0),
-            order,
-            _join([sums.group.sizes for sums in groups], 0)[picked],
-            columns[None]["idle"],
-            columns[None]["intended"],
-            {fmt.name: columns[fmt.name] for fmt in self.options.formats},
-            _join(groups[0].lr, 0) if groups[0].lr else None,
-        )
-
-    def latest(self) -> dict[str, float]:
-        """The last step's figures for a stream of one group, over the tensors trained so far."""
-        (sums,) = self._groups.values()
-        trained = sums.trained if sums.trained.any() else slice(None)
-        last = {key: float(parts[-1][-1, trained].sum()) for key, parts in sums.columns.items()}
-        size, intended = int(sums.group.sizes[trained].sum()), last[None, "intended"]
-        figures = {"step": int(sums.steps[-1][-1]), "idle_share": last[None, "idle"] / size}
-        for name in (fmt.name for fmt in self.options.formats):
-            figures[f"{name}/frozen_share"] = last[name, "frozen"] / size
-            if self.options.rounding != "nearest":
-                figures[f"{name}/unchanged_share"] = last[name, "unchanged"] / size
-            if intended:
-                figures[f"{name}/progress"] = last[name, "applied"] / intended
-        return figures
-
-    def sweep(self) -> np.ndarray:
-        """The frozen counts of all tensors together, (steps, mantissas)."""
-        return sum(_join(sums.sweep, 0) for sums in self._groups.values())  # type: ignore[return-value]
-
-    def largest(self) -> dict[str, np.ndarray]:
-        """Each tensor's largest magnitude after each step."""
-        return {
-            name: column
-            for sums in self._groups.values()
-            for name, column in zip(sums.group.names, _join(sums.largest, 0).T, strict=True)
-        }
-
-    def snapshots(self) -> dict[str, Snapshots]:
-        largest = {name: float(values.max()) for name, values in self.largest().items()}
-        taken = (sums.snapshots.taken(largest) for sums in self._groups.values())
-        return {name: snapshots for group in taken for name, snapshots in group.items()}
+    def latest(self) -> tuple[int, int, dict[Column, float]]:
+        """The last step of a lone group: its number, and the size and sums of what has trained."""
+        ((names, parts),) = self._groups.items()
+        last, trained = parts[-1], self._trained[names]
+        tensors = trained if trained.any() else slice(None)
+        columns = {c: float(v[-1, tensors].sum()) for c, v in last.columns.items()}
+        return int(last.steps[-1]), int(last.sizes[tensors].sum()), columns
 
 
 def _join(arrays: list[np.ndarray], axis: int) -> np.ndarray:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
 
 
-class _GroupSums:
-    def __init__(self, group: Group, runs: Runs) -> None:
-        self.group, self.runs = group, runs
-        self.columns: dict[Column, list[np.ndarray]] = defaultdict(list)
-        self.steps: list[np.ndarray] = []
-        self.lr: list[np.ndarray] = []
-        self.largest: list[np.ndarray] = []
-        self.sweep: list[np.ndarray] = []
-        self.trained = np.zeros(len(group.names), bool)
-        self.carries: dict[Format, Carry] = {}
-        self.snapshots = SnapshotTaker(group)
+def _join_optional(arrays: list[np.ndarray | None]) -> np.ndarray | None:
+    present = [array for array in arrays if array is not None]
+    return _join(present, 0) if present else None
 
-    def put(self, fmt: str | None, name: str, values: np.ndarray) -> None:
-        self.columns[fmt, name].append(self.group.by_tensor(values))
-        if name == "frozen" and self.group.sampled:
-            self.columns[fmt, "variance"].append(self.group.sampling_variance(values))
+
+def _join_columns(parts: list[Sums], axis: int) -> dict[Column, np.ndarray]:
+    return {c: _join([part.columns[c] for part in parts], axis) for c in parts[0].columns}

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulpfreeze.replay.audit import NO_GRADIENT, ROUNDED, UNDETERMINED
 from ulpfreeze.report.words import at_end, count, percent
-from ulpfreeze.results.prediction import FormatResult, Shares
+from ulpfreeze.results.prediction import Cause, FormatResult, Shares
 
 _NAMED = 3
 _CAUSES = {
-    ROUNDED: "Updates rounded away",
-    UNDETERMINED: "Cause undetermined, since without optimizer state a zero gradient and rounding, "
-    "in training or at export, look the same",
-    NO_GRADIENT: "No gradient, which is not rounding's fault",
+    Cause.ROUNDED: "Updates rounded away",
+    Cause.UNDETERMINED: "Cause undetermined, since without optimizer state a zero gradient and "
+    "rounding, in training or at export, look the same",
+    Cause.NO_GRADIENT: "No gradient, which is not rounding's fault",
 }
 
 
@@ -36,13 +35,15 @@ def stillest_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
 def audit_verdict(result: FormatResult, name: str) -> tuple[str, str]:
     ranked = stillest_tensors(result)
     by_cause = {cause: [n for n, shares in ranked if shares.cause == cause] for cause in _CAUSES}
-    stopped = len(by_cause[ROUNDED]) + len(by_cause[UNDETERMINED])
+    stopped = len(by_cause[Cause.ROUNDED]) + len(by_cause[Cause.UNDETERMINED])
     tensors, share = count(len(ranked), "tensor"), unchanged_at_end(result)
     if np.isnan(share):
         headline = f"{name}: {stopped:,} of {tensors} are still all ones or all zeros."
         sentences = ["One checkpoint shows no more than that: give two or more to compare them."]
     else:
-        whole = sum(s.unchanged_since is not None and s.cause != NO_GRADIENT for _, s in ranked)
+        whole = sum(
+            s.unchanged_since is not None and s.cause != Cause.NO_GRADIENT for _, s in ranked
+        )
         headline = f"{name}: none of {tensors} is frozen."
         if stopped:
             headline = f"{name}: {stopped:,} of {tensors} have stopped, {whole:,} of them wholly."

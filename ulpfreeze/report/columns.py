@@ -11,6 +11,7 @@ from ulpfreeze.report import words
 from ulpfreeze.report.audit_words import stillest_tensors, unchanged_at_end
 from ulpfreeze.report.rows import at_end
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
+from ulpfreeze.support.text import printable
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ _PREDICTED = (
     Column("frozen below lr", lambda t: t.critical_lr, _SHORT),
 )
 _AUDITED = (
-    Column("cause", lambda t: t.cause, words.printable),
+    Column("cause", lambda t: t.cause, printable),
     _SIZE,
     Column("frozen by step", lambda t: t.freeze_step, _WHOLE),
     Column("unchanged at end", unchanged_at_end, words.percent),

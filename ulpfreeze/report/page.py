@@ -9,11 +9,11 @@ import json
 from importlib.resources import files
 from string import Template
 
-from ulpfreeze import __version__
 from ulpfreeze.report import sections, words
 from ulpfreeze.report.markup import Markup, code, join, table, tag
 from ulpfreeze.report.page_data import heat_is_forecast, measure, page_data
 from ulpfreeze.results.prediction import SCHEMA, Advice, Prediction
+from ulpfreeze.support.version import __version__
 
 _SCRIPTS = ("draw.js", "curves.js", "heat.js", "table.js", "main.js")
 _TITLES = {"predict": "Prediction", "preflight": "Pre-flight check", "audit": "Audit"}

@@ -10,13 +10,15 @@ import numpy as np
 from ulpfreeze.report import thin, words
 from ulpfreeze.report.columns import columns, worst_first
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
+from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.text import printable
 
 POINTS = 1200  # of a curve
 _CELLS = 2_000_000  # of all heat maps together, at a byte each before compression
 _FEWEST, _MOST = 32, 400  # columns of a heat map
 
 
-def page_data(prediction: Prediction) -> dict[str, Any]:
+def page_data(prediction: Prediction) -> StateDict:
     first = next(iter(prediction.values()))
     names = list(dict.fromkeys(name for result in prediction.values() for name in result.tensors))
     places = {name: i for i, name in enumerate(names)}
@@ -29,10 +31,10 @@ def page_data(prediction: Prediction) -> dict[str, Any]:
         "end": max(int(first.steps[-1]), words.last_step(prediction)),
         "lr": lr or curve(first.steps, prediction.lr),
         "mantissas": prediction.mantissa_freeze_steps,
-        "names": [words.printable(name) for name in names],
+        "names": [printable(name) for name in names],
         "formats": [
             {
-                "name": words.printable(name),
+                "name": printable(name),
                 "freeze": result.freeze_step,
                 "interval": result.freeze_interval,
                 "shown": _shown(prediction, result),
@@ -102,7 +104,7 @@ def _idle(result: FormatResult) -> dict[str, list[Any]] | None:
 
 def _tensors(
     prediction: Prediction, result: FormatResult, places: dict[str, int], width: int
-) -> dict[str, Any]:
+) -> StateDict:
     """The heat map and the table. Rows are in the order of the verdict, worst first."""
     ranked, steps = worst_first(prediction, result), heat_steps(prediction, result)
     starts, forecast = thin.bins(steps, width), heat_is_forecast(result)

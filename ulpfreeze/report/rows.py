@@ -12,6 +12,8 @@ import numpy as np
 
 from ulpfreeze.report import words
 from ulpfreeze.results.prediction import SCHEMA, Prediction, Shares
+from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.text import printable
 
 # Every result has every column, so that the rows of several can be joined.
 _COLUMNS = {
@@ -72,7 +74,7 @@ def as_frame(prediction: Prediction, per_step: bool = False) -> Any:
     shown, forecast = next(iter(prediction.values())).steps, prediction.forecast_steps
     steps = shown if forecast is None else np.union1d(shown, forecast)
     entries = [(f, name, s) for f, r in prediction.items() for name, s in r.tensors.items()]
-    columns: dict[str, Any] = {
+    columns: StateDict = {
         key: pd.Categorical(labels, list(dict.fromkeys(labels))).repeat(len(steps))
         for key, labels in (
             ("format", [e[0] for e in entries]),
@@ -127,6 +129,6 @@ def _rows(prediction: Prediction) -> Iterator[tuple[Any, ...]]:
 def _cell(value: Any) -> Any:
     """Text that no spreadsheet runs and no terminal obeys; an empty cell for what is unknown."""
     if isinstance(value, str):
-        text = words.printable(value)
+        text = printable(value)
         return "'" + text if text.lstrip().startswith(_FORMULA) else text
     return None if value is None or math.isnan(value) else value

@@ -1,14 +1,25 @@
-"""From a curve of shares to its freeze step, interval and moving window."""
+"""From a curve of shares to its freeze step, interval, moving window and likely step."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
-# How far a real low-precision run's share lies from the replay of its fp32 twin.
+# How far a real low-precision run's share lies from the replay of its fp32 twin. The write-up,
+# under "Levels of evidence", says how this and the constants below were set.
 REPLAY_MARGIN = 0.015
 Z90 = 1.645
+
+
+# The gap between a real share and its replay, taken as AR(1) noise. Set on seeds 100 to 103.
+GAP = 0.65  # its standard deviation, over that of the share's change from step to step
+MEMORY = 0.7  # its correlation from one step to the next
+REACH = 50  # steps on each side of the freeze, in which that change is measured
+_FEWEST_STEPS = 20  # steps, to measure it from
+_FORGOTTEN = 64  # steps, after which a gap says nothing of the next
+_GAPS, _CELL = np.linspace(-4.5, 4.5, 61, retstep=True)  # in standard deviations
 
 
 def freeze_step(steps: np.ndarray, share: np.ndarray, threshold: float) -> int | None:
@@ -42,27 +53,13 @@ def moving_window(steps: np.ndarray, share: np.ndarray, threshold: float) -> tup
     return (int(moving[0]), int(moving[-1])) if len(moving) else None
 
 
-def shortest_mantissa(last_shares: np.ndarray, threshold: float) -> int | None:
-    """From the last step's shares under m1 to m23, the length from which none freezes."""
-    frozen = np.flatnonzero(last_shares >= threshold)
-    shortest = int(frozen[-1]) + 2 if len(frozen) else 1
-    return shortest if shortest <= len(last_shares) else None
-
-
-# The gap between a real share and its replay, as measured on tuning seeds: see docs/evidence.md.
-GAP = 0.65  # its standard deviation, over that of the share's change from step to step
-MEMORY = 0.7  # its correlation from one step to the next
-REACH = 50  # steps on each side of the freeze, in which that change is measured
-_ENOUGH = 20  # steps, to measure it from
-_FORGOTTEN = 64  # steps, after which a gap says nothing of the next
-_GAPS, _CELL = np.linspace(-4.5, 4.5, 61, retstep=True)  # in standard deviations
-
-
 def likely_freeze_step(
     steps: np.ndarray, share: np.ndarray, threshold: float, interval: tuple[int, int] | None
 ) -> int | None:
-    """The median of the real run's freeze step, within `interval`. None if the replay has none.
+    """The median of a real run's freeze step, within `interval`. None if the replay has none.
 
+    A real run follows the replay's dips only roughly. Where one of them grazes the threshold, the
+    replay's own freeze step depends on that dip alone; the median over the likely gaps does not.
     The caller leaves out wholly idle steps.
     """
     step = freeze_step(steps, share, threshold)
@@ -70,7 +67,7 @@ def likely_freeze_step(
         return None
     at = int(np.searchsorted(steps, step))
     changes = np.diff(share[max(at - REACH, 0) : at + REACH])
-    if len(changes) < _ENOUGH or not changes.std():
+    if len(changes) < _FEWEST_STEPS or not changes.std():
         return step
     gap = min(GAP * changes.std(), REPLAY_MARGIN / Z90)
     last = _last_dip((share - threshold) / gap)
@@ -83,9 +80,9 @@ def _last_dip(clearance: np.ndarray) -> int:
     The gap is a stationary AR(1) process, the same backwards. `chances` holds, for each gap at a
     place, the chance of having it and of never dipping from there on.
     """
-    chances, later = _carried(_FORGOTTEN)[0], len(clearance)
+    chances, later = _transition(_FORGOTTEN)[0], len(clearance)
     for place in np.flatnonzero(clearance < _GAPS[-1])[::-1].tolist():
-        chances = chances @ _carried(min(later - place, _FORGOTTEN))
+        chances = chances @ _transition(min(later - place, _FORGOTTEN))
         chances *= np.clip((_GAPS + clearance[place]) / _CELL + 0.5, 0, 1)
         if chances.sum() < 0.5:
             return place
@@ -94,8 +91,14 @@ def _last_dip(clearance: np.ndarray) -> int:
 
 
 @functools.cache
-def _carried(steps: int) -> np.ndarray:
+def _transition(steps: int) -> np.ndarray:
     """From each gap, the chances of each gap `steps` later."""
-    kept = MEMORY**steps
-    weights = np.exp(-((_GAPS - kept * _GAPS[:, None]) ** 2) / (2 * (1 - kept**2)))
+    correlation = MEMORY**steps
+    weights = np.exp(-((_GAPS - correlation * _GAPS[:, None]) ** 2) / (2 * (1 - correlation**2)))
     return weights / weights.sum(axis=1, keepdims=True)
+
+
+def shortest_mantissa(steps: Sequence[int | None]) -> int | None:
+    """From the freeze steps under m1 to m23, the length from which none freezes."""
+    shortest = max((bits for bits, step in enumerate(steps, 1) if step is not None), default=0) + 1
+    return shortest if shortest <= len(steps) else None

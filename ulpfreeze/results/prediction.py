@@ -6,18 +6,33 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
 from ulpfreeze.results.serialize import from_plain, to_plain
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.atomic import write_atomically
 
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
+
 SCHEMA = 1
+
+
+class Cause(StrEnum):
+    """What an audit finds of a tensor. `Shares.cause` holds the value."""
+
+    MOVING = "moving"
+    ROUNDED = "rounded away"
+    NO_GRADIENT = "no gradient"
+    UNDETERMINED = "undetermined"
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -101,6 +116,10 @@ class FormatResult(Shares):
         return self._advise() if self._advise else None
 
 
+def defer_advice(result: FormatResult, advise: Callable[[], Advice]) -> None:
+    result._advise = advise
+
+
 @dataclass(eq=False, kw_only=True, repr=False)
 class Prediction(Mapping[str, FormatResult]):
     """A result for each format: `prediction["bf16"].freeze_step`."""
@@ -121,6 +140,9 @@ class Prediction(Mapping[str, FormatResult]):
     forecast_lr: np.ndarray | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.left_out = {name: str(reason) for name, reason in self.left_out.items()}  # no enums
 
     def __getitem__(self, name: Any) -> FormatResult:
         try:
@@ -148,7 +170,7 @@ class Prediction(Mapping[str, FormatResult]):
 
         return as_html(self)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> StateDict:
         """What `--json` prints."""
         plain = {"schema": SCHEMA, **to_plain(self)}
         for name, result in self.formats.items():
@@ -156,13 +178,13 @@ class Prediction(Mapping[str, FormatResult]):
                 plain["formats"][name]["advice"] = to_plain(result.advice)
         return plain
 
-    def to_frame(self, per_step: bool = False) -> Any:
+    def to_frame(self, per_step: bool = False) -> pandas.DataFrame:
         """A pandas frame with a row for each format and tensor, or for each step of each."""
         from ulpfreeze.report.rows import as_frame
 
         return as_frame(self, per_step)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """A matplotlib figure of the shares, saved to `path` if one is given."""
         from ulpfreeze.report.plot import plot
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(value: object) -> Any:
     if dataclasses.is_dataclass(value):
         return {
             f.name: to_plain(getattr(value, f.name))

@@ -1,1 +1,32 @@
-"""Update rules."""
+"""One file for each optimizer, behind `UpdateRule`. Nothing else branches on which it is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ulpfreeze.rules.adam import Adam
+from ulpfreeze.rules.base import ParamGroup, UpdateRule
+from ulpfreeze.rules.sgd import SGD
+
+ADAM, UNKNOWN = Adam(), UpdateRule()
+RULES = (ADAM, SGD(), UNKNOWN)  # the first that owns a group is its rule
+
+# The options of torchao, optimi, torchdistx and apex, and the rounding that each amounts to.
+_ROUNDING_OPTIONS = {
+    "bf16_stochastic_round": "stochastic",
+    "kahan_sum": "kahan",
+    "use_kahan_summation": "kahan",
+    "master_weights": "master",
+}
+
+
+def rule_for(group: ParamGroup) -> UpdateRule:
+    return next(rule for rule in RULES if rule.owns(group))
+
+
+def rounding_in(options: Sequence[Mapping[str, object]]) -> str:
+    """How another library's optimizer stores its steps, from its attributes and its groups."""
+    for option, rounding in _ROUNDING_OPTIONS.items():
+        if any(holder.get(option) is True for holder in options):
+            return rounding
+    return "nearest"

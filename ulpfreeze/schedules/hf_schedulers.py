@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any
 
 import numpy as np
 
-from ulpfreeze.checkpoints.files.unpickle import StandIn
 from ulpfreeze.schedules.schedule import Candidate, Schedule
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import as_number
 
 _SOURCE = "training_args.bin"
 _NAMED = {"linear": "linear", "cosine": "cosine", "constant_with_warmup": "constant"}
 
 
-def option(value: Any) -> Any:
-    """An argument, or its value if it is a member of an enum."""
-    return value.args[-1] if isinstance(value, StandIn) and value.args else value
-
-
-def trainer_plan(args: dict[str, Any], total: int) -> Candidate | None:
-    peak, kind = as_number(args.get("learning_rate")), str(option(args.get("lr_scheduler_type")))
+def trainer_candidate(args: StateDict, total: int) -> Candidate | None:
+    peak, kind = as_number(args.get("learning_rate")), str(args.get("lr_scheduler_type"))
     options = args.get("lr_scheduler_kwargs") or {}
     options = json.loads(options) if isinstance(options, str) else options
     given = as_number(args.get("warmup_steps")) or as_number(args.get("warmup_ratio")) or 0
@@ -47,7 +41,7 @@ def trainer_plan(args: dict[str, Any], total: int) -> Candidate | None:
 
 
 def _factor(
-    kind: str, done: np.ndarray, warmup: int, total: int, peak: float, options: dict[str, Any]
+    kind: str, done: np.ndarray, warmup: int, total: int, peak: float, options: StateDict
 ) -> np.ndarray:
     options = {key: value for key, value in options.items() if value is not None}
     ramp, progress = done / max(1, warmup), (done - warmup) / max(1, total - warmup)

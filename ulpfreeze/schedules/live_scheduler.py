@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
 
-from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedule import RateCurve, Schedule
 from ulpfreeze.schedules.torch_schedulers import count_of, rebuild
+from ulpfreeze.support.arrays import StateDict
 
 _POINTS = 4096
 _EXACT_STEPS = 32  # at the start, where the plan is held against the run
@@ -26,9 +26,11 @@ class Cadence:
     every: float = 1
 
 
-def read_plan(scheduler: Any, group: dict[str, Any], timing: Cadence) -> Schedule | None:
+def planned_schedule(
+    scheduler: LRScheduler | None, group: StateDict, cadence: Cadence
+) -> Schedule | None:
     """The first parameter group's schedule, or None where it cannot be known."""
-    taken, total, every = timing.taken, timing.total, timing.every
+    taken, total, every = cadence.taken, cadence.total, cadence.every
     if not (math.isfinite(total) and math.isfinite(every) and total > taken and every >= 1):
         return None
     early = np.arange(taken + 1, min(taken + _EXACT_STEPS, total) + 1)
@@ -47,12 +49,12 @@ def read_plan(scheduler: Any, group: dict[str, Any], timing: Cadence) -> Schedul
         return None
 
 
-def _count(scheduler: Any) -> int | None:
+def _count(scheduler: LRScheduler) -> int | None:
     count = getattr(scheduler, "last_epoch", None)
     return count if count is not None else count_of(scheduler.state_dict())
 
 
-def _curve(scheduler: Any, group: dict[str, Any]) -> Callable[[np.ndarray], np.ndarray] | None:
+def _curve(scheduler: LRScheduler, group: StateDict) -> RateCurve | None:
     # Exact types only: a subclass may keep the same state and follow another rule.
     if type(scheduler).__module__ != lr_scheduler.__name__:
         return None

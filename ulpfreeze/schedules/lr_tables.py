@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
@@ -10,10 +9,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import charset_normalizer
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.reading import MAX_HEADER, parse_json, reading
+from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.reading import MAX_HEADER, open_input, parse_json
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.I)
 # Columns of an export that has no header: TensorBoard's JSON has three.
@@ -28,14 +29,16 @@ class Table:
 
 def read_table(path: Path, is_rate: Callable[[str], bool]) -> Table:
     """`is_rate` tells a column of rates by its name, and so the header from a title."""
-    with reading(path) as file:
+    with open_input(path) as file:
         data = file.read(MAX_HEADER + 1)
         if len(data) > MAX_HEADER:
             raise InputError(
                 f"{path} is over {MAX_HEADER:,} bytes. Export the learning rate alone."
             )
-        text = _decoded(data)
-        if "\0" in text:
+        decoded = charset_normalizer.from_bytes(data).best()
+        # Joined exports have a byte-order mark in each part, and DOS's `copy` appends Ctrl-Z.
+        text = str(decoded).replace("\ufeff", "").rstrip("\x1a")
+        if decoded is None or "\0" in text:
             raise InputError(f"{path} is not text. Export the learning rate as CSV or JSON.")
         text = re.sub(r"(?m)^(```|//).*", "", text)  # pasted from a page, or commented
         if not text.strip():
@@ -46,17 +49,6 @@ def read_table(path: Path, is_rate: Callable[[str], bool]) -> Table:
             return _csv_table(path, text, is_rate)
         except csv.Error as error:
             raise InputError(f"{path} is not valid CSV ({error}). Export it again.") from None
-
-
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-32" if data.startswith(codecs.BOM_UTF32_LE) else "utf-16")
-    if re.match(rb"([^\0]\0){4}|(\0[^\0]){4}", data) and len(data) % 2 == 0:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    try:
-        return data.decode("utf-8").replace("\ufeff", "").rstrip("\x1a")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
 
 
 def _csv_table(path: Path, text: str, is_rate: Callable[[str], bool]) -> Table:
@@ -114,7 +106,7 @@ def _json_table(path: Path, text: str) -> Table:
     )
 
 
-def _records(value: Any) -> list[dict[str, Any]]:
+def _records(value: object) -> list[StateDict]:
     if isinstance(value, list):
         if all(isinstance(item, dict) for item in value):
             return value

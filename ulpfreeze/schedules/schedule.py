@@ -129,7 +129,7 @@ class Schedule:
         if self._table:
             return np.asarray(np.interp(at, *self._points()))
         done = np.maximum(at - 1, 0)
-        start = self.steps - self._decay_length()
+        start = self.steps - decay_length(self)
         progress = np.clip((done - start) / max(1, self.steps - start), 0, 1)
         if self.kind == "constant":
             after = np.full_like(done, self.lr)
@@ -155,16 +155,27 @@ class Schedule:
             if self.warmup:
                 text += f", {self.warmup:,} of warm-up"
             if self.kind == "wsd":
-                text += f", {self._decay_length():,} of decay"
+                text += f", {decay_length(self):,} of decay"
         return f"{text} (from {self.source})" if self.source else text
-
-    def _decay_length(self) -> int:
-        if self.kind != "wsd":
-            return self.steps - self.warmup
-        return self.decay_steps or min(max(1, round(self.steps / 5)), self.steps - self.warmup)
 
     def _points(self) -> np.ndarray:
         return np.frombuffer(self._table, np.float64).reshape(2, -1)
+
+
+def decay_length(schedule: Schedule) -> int:
+    """The steps over which a named kind falls."""
+    after_warmup = schedule.steps - schedule.warmup
+    if schedule.kind != "wsd":
+        return after_warmup
+    return schedule.decay_steps or min(max(1, round(schedule.steps / 5)), after_warmup)
+
+
+def delayed(schedule: Schedule) -> Schedule:
+    """A schedule of points, with each rate one step later."""
+    steps, rates = schedule._points()
+    return Schedule.from_points(
+        steps + 1, rates, total_steps=schedule.steps, source=schedule.source
+    )
 
 
 def scaled(schedule: Schedule, factor: float) -> Schedule:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import fnmatch
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.types import Segments, Updates
+from ulpfreeze.stream.sampler import SweepSample, equal_blocks
 from ulpfreeze.support.arrays import Shape
-from ulpfreeze.support.progress import progress_bar
+from ulpfreeze.support.progress import READING, Advance, progress_bar
 
 CHUNK = 1 << 21  # coordinates times steps worth gathering for one call of a kernel
 _LARGE = 1 << 17  # a tensor of this size is worth a call of its own, uncopied
+_SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP = 256, 4096  # coordinates, at least
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +30,13 @@ class Group:
     spans: Segments  # what the array holds of each
     parts: Segments  # the same, cut into the sample's blocks
     first_part: np.ndarray  # of each tensor
+    index: int = 0  # its place among the run's groups, which keys its random bits
 
     @classmethod
-    def whole(cls, shapes: dict[str, Shape]) -> Group:
+    def whole(cls, shapes: dict[str, Shape], index: int = 0) -> Group:
         sizes = [math.prod(shape) for shape in shapes.values()]
         spans = Segments.packed(sizes, [shape[-1] if shape else 1 for shape in shapes.values()])
-        return cls(tuple(shapes), spans.length, spans, spans, np.arange(len(sizes)))
+        return cls(tuple(shapes), spans.length, spans, spans, np.arange(len(sizes)), index)
 
     @property
     def width(self) -> int:
@@ -43,18 +46,39 @@ class Group:
     def sampled(self) -> bool:
         return bool((self.spans.length < self.sizes).any())
 
+    @property
+    def complete(self) -> bool:
+        """Whether the array holds every coordinate of its tensors."""
+        return not self.sampled
+
+    def sweep_sample(self, model_size: int) -> SweepSample:
+        return SweepSample.of(self.spans, self.sizes, model_size)
+
+    def snapshot_blocks(self) -> list[tuple[np.ndarray, int]]:
+        """For each tensor, the positions in the array that snapshots keep, and their block."""
+        wanted = max(_SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP // len(self.names))
+        sampled = map(
+            equal_blocks,
+            self.spans.length.tolist(),
+            self.spans.row.tolist(),
+            itertools.repeat(wanted),
+        )
+        return [
+            (start + at, row) for start, (at, row) in zip(self.spans.start, sampled, strict=True)
+        ]
+
     def subset(self, names: Collection[str]) -> tuple[Group, np.ndarray]:
         """Some of the tensors, where they lie in the same array, and which those are."""
-        kept = np.array([name in names for name in self.names])
+        chosen = np.array([name in names for name in self.names])
         parts = np.diff(self.first_part, append=len(self.parts))
         group = Group(
             tuple(name for name in self.names if name in names),
-            self.sizes[kept],
-            self.spans.take(kept),
-            self.parts.take(np.repeat(kept, parts)),
-            np.cumsum(parts[kept]) - parts[kept],
+            self.sizes[chosen],
+            self.spans.take(chosen),
+            self.parts.take(np.repeat(chosen, parts)),
+            np.cumsum(parts[chosen]) - parts[chosen],
         )
-        return group, kept
+        return group, chosen
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """From (steps, tensors) to (steps, parts)."""
@@ -74,8 +98,8 @@ class Group:
         squares = np.add.reduceat(
             (counts - share * self.parts.length) ** 2, self.first_part, axis=1
         )
-        seen = self.spans.length / self.sizes
-        return squares * blocks / np.maximum(blocks - 1, 1) * (1 - seen) / seen**2
+        fraction = self.spans.length / self.sizes
+        return squares * blocks / np.maximum(blocks - 1, 1) * (1 - fraction) / fraction**2
 
 
 @dataclass(frozen=True)
@@ -90,6 +114,13 @@ class Chunk:
     last: bool = False  # of its group, where that is known: the group's state can then go
 
 
+class Storage(NamedTuple):
+    """How a low-precision run keeps its weights."""
+
+    format: str
+    rounding: str = "nearest"  # or "stochastic", "kahan", "master"
+
+
 @dataclass
 class Trajectory:
     """A run as a stream of chunks, with what is known of it beforehand."""
@@ -99,66 +130,28 @@ class Trajectory:
     step_count: int | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    stored: tuple[str, str] | None = None  # a low-precision run's format and rounding
+    storage: Storage | None = None  # None for an fp32 reference
     where: Callable[[int], str] = "step {}".format  # the source of the weights after a step
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
     def feed(self, add: Callable[[Chunk], None]) -> None:
         """Pass every chunk to `add`, with a progress bar if that takes long."""
-        size = self.size
-        with progress_bar("Reading the run", self.step_count) as advance:
-            for chunk in self.chunks:
-                add(chunk)
-                advance(len(chunk.steps) * chunk.group.sizes.sum() / size)
+        with progress_bar(READING, self.step_count and self.step_count * self.size) as advance:
+            feed(self.chunks, add, advance)
 
 
-@dataclass(frozen=True)
-class Scope:
-    """The tensors that `--include` and `--exclude` leave."""
-
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, include: str | Iterable[str] | None, exclude: str | Iterable[str] | None) -> Scope:
-        return cls(as_patterns(include), as_patterns(exclude))
-
-    def select(self, shapes: dict[str, Shape], left_out: dict[str, str]) -> dict[str, Shape]:
-        """The shapes in scope. The others are added to `left_out`."""
-        for pattern in self.include:
-            if not any(matches(name, [pattern]) for name in shapes):
-                raise InputError(
-                    f"include pattern {pattern!r} matches no tensor: "
-                    f"names look like {next(iter(shapes), '')!r}, and * matches any text"
-                )
-        kept = {}
-        for name, shape in shapes.items():
-            if (self.include and not matches(name, self.include)) or matches(name, self.exclude):
-                left_out[name] = "excluded"
-            elif not math.prod(shape):
-                left_out[name] = "empty"
-            else:
-                kept[name] = shape
-        if not kept:
-            raise InputError(
-                "no floating-point tensor is in scope: check the source and the exclude patterns"
-            )
-        return kept
+def feed(chunks: Iterable[Chunk], add: Callable[[Chunk], None], advance: Advance) -> None:
+    """Progress is in coordinates times steps."""
+    for chunk in chunks:
+        add(chunk)
+        advance(len(chunk.steps) * int(chunk.group.sizes.sum()))
 
 
-def as_patterns(patterns: str | Iterable[str] | None) -> tuple[str, ...]:
-    return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def pack(shapes: dict[str, Shape], wide: Callable[[str], bool]) -> list[Group]:
-    """Each large tensor alone and the small ones together, keeping float64 (`wide`) apart."""
+def pack(shapes: dict[str, Shape], is_float64: Callable[[str], bool]) -> list[Group]:
+    """Each large tensor alone and the small ones together, keeping float64 apart."""
     packed: list[dict[str, Shape]] = []
     filling: dict[bool, tuple[dict[str, Shape], int]] = {}
     for name, shape in shapes.items():
@@ -166,10 +159,10 @@ def pack(shapes: dict[str, Shape], wide: Callable[[str], bool]) -> list[Group]:
         if size >= _LARGE:
             packed.append({name: shape})
             continue
-        members, width = filling.get(wide(name), ({}, CHUNK))
+        members, width = filling.get(is_float64(name), ({}, CHUNK))
         if width + size > CHUNK // 2:
             members, width = {}, 0
             packed.append(members)
         members[name] = shape
-        filling[wide(name)] = members, width + size
-    return [Group.whole(members) for members in packed]
+        filling[is_float64(name)] = members, width + size
+    return [Group.whole(members, index) for index, members in enumerate(packed)]

@@ -1,32 +1,31 @@
-"""Trajectories with every step: an array, state dicts, or consecutive checkpoints."""
+"""Trajectories of weights in memory: an array, or a state dict for each step."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Run
-from ulpfreeze.checkpoints.raw import RawCheckpoint
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.types import Updates
-from ulpfreeze.stream.chunks import CHUNK, Chunk, Group, Scope, Trajectory, pack
+from ulpfreeze.stream.chunks import CHUNK, Chunk, Group, Storage, Trajectory, pack
 from ulpfreeze.stream.precision import model_format
-from ulpfreeze.stream.tensor_names import TIED, left_out
-from ulpfreeze.support.arrays import as_floats, dtype_name, is_float, is_tensor
+from ulpfreeze.stream.tensor_names import Scope, leave_out_non_weights
+from ulpfreeze.support.arrays import Array, as_floats, dtype_name, is_float, is_tensor
 from ulpfreeze.support.lazy import LazyTensor
 
+Arrays = dict[str, Array]
+
 _TOO_SHORT = "a trajectory needs the weights before and after at least one step"
-_TELLING = 256  # coordinates; fewer may lie on a short grid because someone typed them
+_FEWEST_COORDINATES = 256  # coordinates; fewer may lie on a short grid because someone typed them
 
 
-def from_memory(source: Any, scope: Scope, reference: bool = True) -> Trajectory:
+def from_memory(source: object, scope: Scope, reference: bool = True) -> Trajectory:
     """A `reference` must be in full precision. Otherwise the result says what it is stored in."""
     if hasattr(source, "ndim"):
-        return _from_array(source, scope, reference)
+        return _from_array(cast(Array, source), scope, reference)
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(
             f"cannot predict from one {type(source).__name__}: pass paths, a recording, an array "
@@ -35,7 +34,7 @@ def from_memory(source: Any, scope: Scope, reference: bool = True) -> Trajectory
     return _from_states(source, scope, reference)
 
 
-def _from_array(source: Any, scope: Scope, reference: bool) -> Trajectory:
+def _from_array(source: Array, scope: Scope, reference: bool) -> Trajectory:
     """From an array or tensor of shape (steps + 1, coordinates...)."""
     if not is_float(source):
         raise InputError(f"the array holds {dtype_name(source)}: pass float32 or float64 weights")
@@ -44,7 +43,7 @@ def _from_array(source: Any, scope: Scope, reference: bool) -> Trajectory:
             f"the array has shape {tuple(source.shape)}, not (steps + 1, coordinates): {_TOO_SHORT}"
         )
     shapes = scope.select({"weights": tuple(source.shape[1:])}, {})
-    stored = _storage({"weights": source[0]}, {"weights": source[-1]}, reference)
+    storage = _storage({"weights": source[0]}, {"weights": source[-1]}, reference)
     group, steps = Group.whole(shapes), len(source) - 1
 
     def chunks() -> Iterator[Chunk]:
@@ -55,80 +54,54 @@ def _from_array(source: Any, scope: Scope, reference: bool) -> Trajectory:
             w = np.require(as_floats(source[start : start + rows + 1]), requirements=["C", "A"])
             yield _chunk(group, start + np.arange(1, len(w)), w.reshape(len(w), -1))
 
-    return Trajectory(shapes, chunks(), steps, stored=stored, where="row {} of the array".format)
+    return Trajectory(shapes, chunks(), steps, storage=storage, where="row {} of the array".format)
 
 
-def _from_states(source: Iterable[Any], scope: Scope, reference: bool) -> Trajectory:
+def _from_states(source: Iterable[object], scope: Scope, reference: bool) -> Trajectory:
     """From state dicts, or bare arrays, one for each step after the first weights."""
     states = map(_as_state, source, itertools.count())
-    first = next(states, None)
-    if first is None:
+    initial = next(states, None)
+    if initial is None:
         raise InputError(f"the source is empty: {_TOO_SHORT}")
-    reasons = non_weights(first)
-    shapes = scope.select(
-        {n: tuple(x.shape) for n, x in first.items() if n not in reasons}, reasons
-    )
-    known = set(first)
-    groups = pack(shapes, lambda name: dtype_name(first[name]) == "float64")
+    weights, left_out = state_weights(initial)
+    shapes = scope.select({name: tuple(x.shape) for name, x in weights.items()}, left_out)
+    initial_names = set(initial)
+    groups = pack(shapes, lambda name: dtype_name(initial[name]) == "float64")
 
-    def checked(state: dict[str, Any], i: int) -> dict[str, Any]:
-        if new := [name for name in state if name not in known and is_float(state[name])]:
+    def checked(state: Arrays, i: int) -> Arrays:
+        if new := [name for name in state if name not in initial_names and is_float(state[name])]:
             raise InputError(f"state dict {i} has {new[0]!r}, which the first lacks: use one model")
         for name, shape in shapes.items():
             if name not in state or state[name].shape != shape:
-                found = f"shape {tuple(state[name].shape)}" if name in state else "no such tensor"
+                difference = (
+                    f"shape {tuple(state[name].shape)}" if name in state else "no such tensor"
+                )
                 raise InputError(
-                    f"{name!r} has shape {shape} at first, but state dict {i} has {found}: "
+                    f"{name!r} has shape {shape} at first, but state dict {i} has {difference}: "
                     "use the states of one model"
                 )
         return {name: state[name] for name in shapes}
 
     rest = map(checked, states, itertools.count(1))
-    start = checked(first, 0)
+    start = checked(initial, 0)
     where = "state dict {}".format
     if not isinstance(source, list | tuple):
         chunks = _step_by_step(groups, start, rest, reference)
-        stored = None if reference else _storage(start, start, reference)
-        return Trajectory(shapes, chunks, None, reasons, stored=stored, where=where)
-    held = [start, *rest]
-    if len(held) < 2:
+        storage = None if reference else _storage(start, start, reference)
+        return Trajectory(shapes, chunks, None, left_out, storage=storage, where=where)
+    all_states = [start, *rest]
+    if len(all_states) < 2:
         raise InputError(f"the source has one state dict: {_TOO_SHORT}")
-    stored, steps = _storage(held[0], held[-1], reference), np.arange(len(held))
-    chunks = _group_by_group(groups, lambda i, name: as_floats(held[i][name]), steps)
-    return Trajectory(shapes, chunks, len(held) - 1, reasons, stored=stored, where=where)
-
-
-def has_every_step(run: Run) -> bool:
-    steps = [checkpoint.step for checkpoint in run.checkpoints]
-    return (
-        len(steps) > 1
-        and steps[0] is not None
-        and steps == [*range(steps[0], steps[0] + len(steps))]
-    )
-
-
-def from_run(run: Run, scope: Scope) -> Trajectory:
-    """From each checkpoint to the next. Only if `has_every_step` are those single updates."""
-    saved, last = run.checkpoints, run.checkpoints[-1]
-    reasons, steps = dict(last.left_out), np.array([checkpoint.step for checkpoint in saved])
-    shapes = scope.select({name: tensor.shape for name, tensor in last.weights.items()}, reasons)
-    groups = pack(shapes, lambda name: last.weights[name].dtype == "float64")
-    chunks = _group_by_group(groups, lambda i, n: saved[i].weights[n].read(), steps)
-    return Trajectory(
-        shapes,
-        chunks,
-        len(saved) - 1,
-        reasons,
-        list(run.notes),
-        where=lambda step: str(saved[np.searchsorted(steps, step, "right") - 1].path),
-    )
+    storage, steps = _storage(all_states[0], all_states[-1], reference), np.arange(len(all_states))
+    chunks = group_chunks(groups, lambda i, name: as_floats(all_states[i][name]), steps)
+    return Trajectory(shapes, chunks, len(all_states) - 1, left_out, storage=storage, where=where)
 
 
 def _chunk(group: Group, steps: np.ndarray, w: np.ndarray, last: bool = False) -> Chunk:
     return Chunk(group, steps, Updates(w[:-1], w[1:], group.parts), last=last)
 
 
-def _group_by_group(
+def group_chunks(
     groups: Sequence[Group], read: Callable[[int, str], np.ndarray], numbers: np.ndarray
 ) -> Iterator[Chunk]:
     """For weights that can be read in any order. Only one group is ever in memory."""
@@ -161,18 +134,20 @@ def _group_by_group(
 
 
 def _step_by_step(
-    groups: Sequence[Group], first: dict[str, Any], rest: Iterator[dict[str, Any]], reference: bool
+    groups: Sequence[Group], initial: Arrays, rest: Iterator[Arrays], reference: bool
 ) -> Iterator[Chunk]:
     """For states that come once. Each is copied at once: it may be the live model's memory."""
     height = max(1, min(CHUNK // sum(group.width for group in groups), 1 << 12))
-    buffers = [np.empty((height + 1, g.width), as_floats(first[g.names[0]]).dtype) for g in groups]
+    buffers = [
+        np.empty((height + 1, g.width), as_floats(initial[g.names[0]]).dtype) for g in groups
+    ]
 
-    def fill(row: int, state: dict[str, Any]) -> None:
+    def fill(row: int, state: Arrays) -> None:
         for group, w in zip(groups, buffers, strict=True):
             np.concatenate([as_floats(state[name]) for name in group.names], axis=None, out=w[row])
 
-    fill(0, first)
-    began, done, state = _grid_of(first), 0, first
+    fill(0, initial)
+    initial_format, done, state = _grid_of(initial), 0, initial
     while True:
         count = 0
         for count, state in enumerate(itertools.islice(rest, height), 1):
@@ -185,15 +160,15 @@ def _step_by_step(
         done += count
     if not done:
         raise InputError(f"the source has one state dict: {_TOO_SHORT}")
-    if reference and began and began == _grid_of(state):
-        raise _no_reference(began)
+    if reference and initial_format and initial_format == _grid_of(state):
+        raise _no_reference(initial_format)
 
 
-def _as_state(item: Any, index: int) -> dict[str, Any]:
+def _as_state(item: object, index: int) -> Arrays:
     if isinstance(item, Mapping):
         state = {str(k): v for k, v in item.items() if is_tensor(v) or hasattr(v, "dtype")}
     else:
-        state = {"weights": item if hasattr(item, "dtype") else np.asarray(item)}
+        state = {"weights": cast(Array, item) if hasattr(item, "dtype") else np.asarray(item)}
     if not any(map(is_float, state.values())):
         raise InputError(
             f"item {index} of the source ({type(item).__name__}) holds no floating-point tensors: "
@@ -202,42 +177,34 @@ def _as_state(item: Any, index: int) -> dict[str, Any]:
     return state
 
 
-def lazy_tensors(state: dict[str, Any]) -> dict[str, LazyTensor]:
-    return {
-        name: LazyTensor(tuple(x.shape), dtype_name(x), lambda x=x: as_floats(x))  # type: ignore[misc]
-        for name, x in state.items()
-    }
+def state_weights(state: Arrays) -> tuple[Arrays, dict[str, str]]:
+    """A state dict's weights, and why each other tensor is left out."""
+    left_out: dict[str, str] = {}
+    leave_out_non_weights(
+        {name: LazyTensor.of(x, _memory_of(x)) for name, x in state.items()}, left_out
+    )
+    return {name: x for name, x in state.items() if name not in left_out}, left_out
 
 
-def non_weights(state: dict[str, Any]) -> dict[str, str]:
-    owners: dict[object, str] = {}
-    ties = {}
-    for name, x in state.items():
-        place = (
-            (x.device, x.data_ptr(), x.stride()) if is_tensor(x) else x.__array_interface__["data"]
-        )
-        if x.shape and owners.setdefault((place, tuple(x.shape)), name) != name:
-            ties[name] = TIED + owners[place, tuple(x.shape)]
-    untied = lazy_tensors({name: x for name, x in state.items() if name not in ties})
-    return ties | left_out([RawCheckpoint(path=Path(), layout="memory", tensors=untied)])
+def _memory_of(x: Array) -> Hashable | None:
+    address = (x.device, x.data_ptr(), x.stride()) if is_tensor(x) else np.asarray(x).ctypes.data
+    return (address, tuple(x.shape)) if x.shape else None
 
 
-def _grid_of(state: dict[str, Any]) -> str | None:
-    weights = lazy_tensors(state)
-    declared = any(w.dtype not in ("float32", "float64") for w in weights.values())
-    if not declared and sum(w.size for w in weights.values()) < _TELLING:
+def _grid_of(state: Arrays) -> str | None:
+    weights = [LazyTensor.of(x) for x in state.values()]
+    declared = any(w.dtype not in ("float32", "float64") for w in weights)
+    if not declared and sum(w.size for w in weights) < _FEWEST_COORDINATES:
         return None
-    return model_format(weights.values())
+    return model_format(weights)
 
 
-def _storage(
-    first: dict[str, Any], last: dict[str, Any], reference: bool
-) -> tuple[str, str] | None:
+def _storage(initial: Arrays, last: Arrays, reference: bool) -> Storage | None:
     fmt = _grid_of(last)
     if not reference:
-        return fmt or "fp32", "nearest"
+        return Storage(fmt or "fp32")
     # A reference may well start from bf16 weights, so both ends must be on the grid.
-    if fmt and fmt == _grid_of(first):
+    if fmt and fmt == _grid_of(initial):
         raise _no_reference(fmt)
     return None
 

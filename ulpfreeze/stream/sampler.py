@@ -1,123 +1,96 @@
-"""Which coordinates a recording follows, and its frames as chunks."""
+"""The one sampler: a stretch of neighbours from each of a tensor's equal strata.
+
+Its uses differ only in the stretch's length, in how many they take, and in the seed.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
-from collections.abc import Collection
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ulpfreeze.kernels.types import Segments, Updates
-from ulpfreeze.stream.chunks import CHUNK, Chunk, Group
 from ulpfreeze.support.arrays import Shape
 
 BLOCK = 32  # neighbours along the last axis are taken together, so that block formats replay
+EXACT_UP_TO = 1 << 17  # coordinates in a model whose mantissa sweep takes them all
+_SWEEP_STRETCH = 128  # neighbours, since memory is read in cache lines
 _MODEL_BUDGET = 32  # times `per_tensor`, shared out by size, since large tensors decide the total
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Each tensor's shape, and the flat positions at which its blocks start; None for all of it."""
+def stratified(
+    sizes: np.ndarray, counts: np.ndarray, lengths: np.ndarray, seed: int | list[int]
+) -> np.ndarray:
+    """For each i in turn, the starts of `counts[i]` stretches of `lengths[i]` within `sizes[i]`."""
+    stratum = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    size, count, length = (np.repeat(values, counts) for values in (sizes, counts, lengths))
+    low, high = stratum * size // count, (stratum + 1) * size // count
+    return np.random.default_rng(seed).integers(low, high - length + 1)
 
-    shapes: dict[str, Shape]
-    starts: dict[str, np.ndarray | None]
+
+def _block_starts(
+    size: int, row: int, per_row: int, count: int, seed: int | list[int]
+) -> np.ndarray:
+    blocks, counts, lengths = np.array([[size // row * per_row], [count], [1]])
+    rows, columns = np.divmod(stratified(blocks, counts, lengths, seed), per_row)
+    return rows * row + columns * BLOCK
+
+
+def recorded_blocks(
+    name: str, shape: Shape, per_tensor: int, model_size: int, seed: int
+) -> np.ndarray | None:
+    """Where a recording's blocks start; None for all. One at a row's end may be short."""
+    size = math.prod(shape)
+    if size <= per_tensor:
+        return None
+    per_row = -(-shape[-1] // BLOCK)
+    blocks = size // shape[-1] * per_row
+    count = max(2, math.ceil(blocks * per_tensor * max(1 / size, _MODEL_BUDGET / model_size)))
+    if count >= blocks:
+        return None
+    return _block_starts(size, shape[-1], per_row, count, [seed, zlib.crc32(name.encode())])
+
+
+@functools.lru_cache(256)  # layers repeat their shapes
+def equal_blocks(size: int, row: int, wanted: int) -> tuple[np.ndarray, int]:
+    """About `wanted` flat positions, in blocks of one length, and that length."""
+    if size <= wanted:
+        return np.arange(size // row * row), row
+    block = min(row, BLOCK)
+    count = min(size // row * (row // block), -(-wanted // block))
+    starts = _block_starts(size, row, row // block, count, 0)
+    return (starts[:, None] + np.arange(block)).ravel(), block
+
+
+@dataclass(frozen=True)
+class SweepSample:
+    """The stretches of some tensors on which every mantissa length is tried."""
+
+    segments: Segments
+    first: np.ndarray  # each tensor's first stretch
+    scale: np.ndarray  # from a tensor's stretches to all of it
 
     @classmethod
-    def draw(cls, shapes: dict[str, Shape], per_tensor: int | None, seed: int) -> Sample:
-        """One block from each of a tensor's equal strata."""
-        total = sum(map(math.prod, shapes.values()))
-        starts: dict[str, np.ndarray | None] = dict.fromkeys(shapes)
-        for name, shape in shapes.items():
-            size = math.prod(shape)
-            if per_tensor is None or size <= per_tensor:
-                continue
-            per_row = -(-shape[-1] // BLOCK)
-            blocks = size // shape[-1] * per_row
-            count = max(2, math.ceil(blocks * per_tensor * max(1 / size, _MODEL_BUDGET / total)))
-            if count < blocks:
-                edges = np.arange(count + 1) * blocks // count
-                random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-                row, block = np.divmod(random.integers(edges[:-1], edges[1:]), per_row)
-                starts[name] = row * shape[-1] + block * BLOCK
-        return cls(shapes, starts)
+    def of(cls, spans: Segments, sizes: np.ndarray, model_size: int) -> SweepSample:
+        """`spans` are what is at hand of tensors of those `sizes`. A sample is taken whole."""
+        fraction = max(1 / 1024, (1 << 14) / model_size)
+        counts = np.maximum(np.ceil(spans.length * fraction / _SWEEP_STRETCH).astype(np.int64), 2)
+        take_all = model_size <= EXACT_UP_TO or (spans.length < sizes).any()
+        whole = (counts * _SWEEP_STRETCH >= spans.length) | take_all
+        counts[whole] = 1
+        lengths = np.where(whole, spans.length, _SWEEP_STRETCH)
+        starts = np.repeat(spans.start, counts) + stratified(spans.length, counts, lengths, 0)
+        segments = Segments(starts, np.repeat(lengths, counts), np.repeat(lengths, counts))
+        return cls(segments, np.cumsum(counts) - counts, sizes / (counts * lengths))
 
-    def _lengths(self, name: str) -> np.ndarray:
-        shape, starts = self.shapes[name], self.starts[name]
-        if starts is None:
-            return np.array([math.prod(shape)])
-        return np.minimum(BLOCK, shape[-1] - starts % shape[-1])
+    def narrow(self, updates: Updates) -> Updates:
+        return replace(updates, segments=self.segments, tensor_max=None)
 
-    def positions(self, name: str) -> np.ndarray | None:
-        """The flat positions followed in a tensor; None for all."""
-        if (starts := self.starts[name]) is None:
-            return None
-        offsets = np.arange(BLOCK)
-        return (starts[:, None] + offsets)[offsets < self._lengths(name)[:, None]]
-
-    @cached_property
-    def group(self) -> Group:
-        whole = Group.whole(self.shapes)
-        lengths = [self._lengths(name) for name in self.shapes]
-        sampled = np.array([starts is not None for starts in self.starts.values()])
-        counts = np.array([len(blocks) for blocks in lengths])
-        rows = np.where(sampled, np.minimum(whole.spans.row, BLOCK), whole.spans.row)
-        parts = np.concatenate(lengths)
-        return Group(
-            whole.names,
-            whole.sizes,
-            Segments.packed([blocks.sum() for blocks in lengths], rows),
-            Segments.packed(parts, np.minimum(np.repeat(rows, counts), parts)),
-            np.cumsum(counts) - counts,
-        )
-
-
-@dataclass(frozen=True)
-class Frame:
-    """One step of the followed coordinates."""
-
-    step: int
-    lr: float
-    before: np.ndarray
-    after: np.ndarray
-    largest: np.ndarray  # each whole tensor's largest magnitude, measured lately
-    has_gradient: np.ndarray | None = None
-
-
-class Batcher:
-    """Gathers frames into chunks, for the tensors in `names`."""
-
-    def __init__(self, sample: Sample, names: Collection[str]) -> None:
-        self._group, self._kept = sample.group.subset(names)
-        self._spans = sample.group.spans
-        self._frames: list[Frame] = []
-        self._height = max(1, min(CHUNK // 2 // sample.group.width, 1024))
-
-    def add(self, frame: Frame) -> Chunk | None:
-        self._frames.append(frame)
-        return self.flush() if len(self._frames) >= self._height else None
-
-    def flush(self) -> Chunk | None:
-        frames, self._frames = self._frames, []
-        if not frames:
-            return None
-
-        def rows(field: str) -> np.ndarray:
-            arrays = [getattr(frame, field) for frame in frames]
-            return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
-
-        group, before, after, known = self._group, rows("before"), rows("after"), None
-        if group.sampled:
-            # The sample may have outgrown the last measurement of the whole tensor.
-            seen = np.maximum.reduceat(np.abs(after), self._spans.start, axis=1)
-            largest = np.maximum(rows("largest"), seen)[:, self._kept]
-            known = group.spread(np.where(group.spans.length < group.sizes, largest, 0))
-        return Chunk(
-            group,
-            np.array([frame.step for frame in frames]),
-            Updates(before, after, group.parts, known),
-            lr=np.array([frame.lr for frame in frames]),
-            has_gradient=None if frames[0].has_gradient is None else rows("has_gradient"),
-        )
+    def by_tensor(self, sums: np.ndarray) -> np.ndarray:
+        """From (steps, stretches, k) to (steps, tensors, k)."""
+        if len(self.first) < len(self.segments):
+            sums = np.add.reduceat(sums, self.first, axis=1)
+        return sums * self.scale[:, None]

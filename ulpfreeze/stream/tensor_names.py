@@ -1,19 +1,28 @@
-"""Which of a run's tensors are weights: not integers, buffers or second names of tied tensors."""
+"""Tensors' names, and which tensors count: no buffers, no integers, and tied ones once."""
 
 from __future__ import annotations
 
+import fnmatch
+import math
 import re
-from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ulpfreeze.checkpoints.files.tensor import Extent
-from ulpfreeze.checkpoints.raw import RawCheckpoint
+from ulpfreeze.support.arrays import Shape, dtype_name
+
+if TYPE_CHECKING:
+    import torch
+
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.lazy import FLOATS, LazyTensor, identical
-from ulpfreeze.support.text import abbreviate_names
 
-TIED = "tied to "
+_WRAPPERS = re.compile(
+    r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
+)
 _BUFFER = re.compile(
     r"(^|\.)(running_mean|running_var|(original_)?inv_freq|masked_bias|position_ids|tril"
     r"|(cos|sin)_cached|freqs_(cis|cos|sin)|(causal|attn|attention)_mask)$"
@@ -23,76 +32,159 @@ _EMBEDDING = re.compile(r"shared|emb|wte|tok|^encoder\.weight")
 _HEAD = re.compile(r"head|output|embed_out|(decoder|out|proj|fc)\.(weight|bias)|predictions\.bias")
 
 
-def left_out(saves: list[RawCheckpoint]) -> dict[str, str]:
-    """The reason for each tensor that is no weight. The last save speaks for the run."""
-    last = saves[-1]
-    reasons = {name: reason for saved in saves for name, reason in saved.left_out.items()}
-    for name, tensor in {**saves[0].tensors, **last.tensors}.items():
+class Reason(StrEnum):
+    """Why a tensor is left out. Results and traces store the text, with `{}` filled in."""
+
+    BUFFER = "buffer"
+    TIED = "tied to {}"
+    NOT_FLOAT = "{}, not floating-point"
+    NOT_PLAIN = "not a plain tensor"
+    EMPTY = "empty"
+    EXCLUDED = "excluded"
+    NOT_TRAINED = "not trained"
+    LAYER_NOT_TRAINED = "not trained, going by its layer"
+    NO_GRADIENT = "no gradient"
+    NO_STATE = "no {} state to tell its updates by"
+    KEPT_IN_FP32 = "kept in fp32"
+
+    @classmethod
+    def parse(cls, text: str) -> Reason | None:
+        """The reason that a stored text stands for."""
+        return next((r for r in cls if fnmatch.fnmatchcase(text, r.format("*"))), None)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The tensors that `--include` and `--exclude` leave."""
+
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, include: str | Iterable[str] | None, exclude: str | Iterable[str] | None) -> Scope:
+        return cls(as_patterns(include), as_patterns(exclude))
+
+    def select(
+        self,
+        shapes: dict[str, Shape],
+        left_out: dict[str, str],
+        aliases: Mapping[str, str] | None = None,
+    ) -> dict[str, Shape]:
+        """The shapes in scope. The others are added to `left_out`.
+
+        A pattern may also match a name's alias: its wrapped name in a live model.
+        """
+
+        def named(name: str, patterns: Sequence[str]) -> bool:
+            return matches(name, patterns) or matches((aliases or {}).get(name, name), patterns)
+
+        for pattern in self.include:
+            if not any(named(name, [pattern]) for name in shapes):
+                raise InputError(
+                    f"include pattern {pattern!r} matches no tensor: "
+                    f"names look like {next(iter(shapes), '')!r}, and * matches any text"
+                )
+        selected = {}
+        for name, shape in shapes.items():
+            if (self.include and not named(name, self.include)) or named(name, self.exclude):
+                left_out[name] = Reason.EXCLUDED
+            elif not math.prod(shape):
+                left_out[name] = Reason.EMPTY
+            else:
+                selected[name] = shape
+        if not selected:
+            raise InputError(
+                "no floating-point tensor is in scope: check the source and the exclude patterns"
+            )
+        return selected
+
+
+def as_patterns(patterns: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def unwrapped(names: Iterable[str]) -> dict[str, str]:
+    """Each of a model's names without what torch.compile, DDP, FSDP and Fabric add to it."""
+    plain = {name: _WRAPPERS.sub("", name) for name in names}
+    while plain and all(name.startswith("module.") for name in plain.values()):
+        plain = {wrapped: name.removeprefix("module.") for wrapped, name in plain.items()}
+    return plain if len(set(plain.values())) == len(plain) else {name: name for name in plain}
+
+
+def find_ties(storages: Mapping[str, Hashable | None]) -> dict[str, str]:
+    """Each name whose storage an earlier name has, and that earlier name. None ties to nothing."""
+    owners: dict[Hashable, str] = {}
+    return {
+        name: owners[storage]
+        for name, storage in storages.items()
+        if storage is not None and owners.setdefault(storage, name) != name
+    }
+
+
+def module_names(model: torch.nn.Module) -> dict[str, str]:
+    """`unwrapped`, for a module's buffers and parameters."""
+    named = (*model.named_buffers(), *model.named_parameters(remove_duplicate=False))
+    return unwrapped(name for name, _ in named)
+
+
+def module_weights(
+    model: torch.nn.Module, trains: Callable[[torch.Tensor], bool]
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The parameters that count, by their plain names, and why each other tensor is left out."""
+    plain = module_names(model)
+    left_out: dict[str, str] = {plain[name]: Reason.BUFFER for name, _ in model.named_buffers()}
+    parameters = {plain[name]: p for name, p in model.named_parameters(remove_duplicate=False)}
+    ties = find_ties({name: id(p) for name, p in parameters.items()})
+    for name, p in parameters.items():
+        if name in ties:
+            left_out[name] = Reason.TIED.format(ties[name])
+        elif not trains(p):
+            left_out[name] = Reason.NOT_TRAINED
+        elif not p.is_floating_point():
+            left_out[name] = Reason.NOT_FLOAT.format(dtype_name(p))
+    return {name: p for name, p in parameters.items() if name not in left_out}, left_out
+
+
+def leave_out_non_weights(
+    tensors: Mapping[str, LazyTensor], left_out: dict[str, str]
+) -> dict[str, str]:
+    """Add a state dict's integers, buffers and tied names to `left_out`. Returns the ties."""
+    for name, tensor in tensors.items():
         if tensor.dtype not in FLOATS:
-            reasons[name] = f"{tensor.dtype}, not floating-point"
+            left_out[name] = Reason.NOT_FLOAT.format(tensor.dtype)
         elif _BUFFER.search(name) or (_MAYBE_MASK.search(name) and _is_mask(tensor)):
-            reasons[name] = "buffer"
-    tensors = {name: tensor for name, tensor in last.tensors.items() if name not in reasons}
-    return reasons | {name: TIED + first for name, first in _ties(tensors).items()}
+            left_out[name] = Reason.BUFFER
+    ties = find_ties({name: t.storage for name, t in tensors.items() if name not in left_out})
+    ties |= _copied_embeddings(
+        {n: t for n, t in tensors.items() if n not in left_out and n not in ties}
+    )
+    ties = {name: ties.get(owner, owner) for name, owner in ties.items()}
+    left_out |= {name: Reason.TIED.format(owner) for name, owner in ties.items()}
+    return ties
+
+
+def _copied_embeddings(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+    """Ties in containers that store both copies.
+
+    Cloned layers are equal too, so only a head or an embedding can be tied to an embedding.
+    """
+    named = [name for name in tensors if _EMBEDDING.search(name) or _HEAD.search(name)]
+    fingerprints = {
+        name: (tensors[name].shape, values.tobytes())
+        for name in sorted(named, key=lambda name: bool(_HEAD.search(name)))
+        if len(tensors[name].shape) == 2 and np.unique(values := tensors[name].peek(256)).size > 2
+    }
+    return {
+        name: owner
+        for name, owner in find_ties(fingerprints).items()
+        if _EMBEDDING.search(owner) and identical(tensors[owner], tensors[name])
+    }
 
 
 def _is_mask(tensor: LazyTensor) -> bool:
     values = tensor.peek()
     return len(tensor.shape) > 1 and bool((np.isin(values, (0, 1)) | (values <= -1e4)).all())
-
-
-def _ties(tensors: dict[str, LazyTensor]) -> dict[str, str]:
-    owners: dict[Extent, str] = {}
-    ties = {}
-    for name, tensor in tensors.items():
-        if isinstance(tensor.read, Extent) and owners.setdefault(tensor.read, name) != name:
-            ties[name] = owners[tensor.read]
-    # Other containers store both copies. Layers can be equal by chance of being cloned, so equal
-    # values count as a tie only between an embedding and a head or another embedding.
-    named = [n for n in tensors if n not in ties and (_EMBEDDING.search(n) or _HEAD.search(n))]
-    seen: dict[tuple[tuple[int, ...], bytes], str] = {}
-    for name in sorted(named, key=lambda n: bool(_HEAD.search(n))):
-        values = tensors[name].peek(256)
-        if len(tensors[name].shape) == 2 and np.unique(values).size > 2:
-            first = seen.setdefault((tensors[name].shape, values.tobytes()), name)
-            if (
-                first != name
-                and _EMBEDDING.search(first)
-                and identical(tensors[first], tensors[name])
-            ):
-                ties[name] = first
-    return {name: ties.get(first, first) for name, first in ties.items()}
-
-
-def agreeing(saves: list[RawCheckpoint], broken: list[InputError]) -> list[RawCheckpoint]:
-    """The saves with the most common names and shapes. Each other one adds to `broken`."""
-    forms = [frozenset(_shapes(saved).items()) for saved in saves]
-    usual = Counter(forms).most_common(1)[0][0]
-    model = saves[forms.index(usual)]
-    kept = []
-    for saved, form in zip(saves, forms, strict=True):
-        if form != usual and (difference := _difference(saved, model)):
-            broken.append(InputError(f"{difference}. Give the checkpoints of one model only."))
-        else:
-            kept.append(saved)
-    return kept
-
-
-def _shapes(saved: RawCheckpoint) -> dict[str, tuple[int, ...]]:
-    return {name: t.shape for name, t in saved.tensors.items() if t.dtype in FLOATS}
-
-
-def _difference(saved: RawCheckpoint, model: RawCheckpoint) -> str | None:
-    ignored = {n for s in (saved, model) for n, why in left_out([s]).items() if "point" not in why}
-    ours, theirs = (
-        {n: v for n, v in _shapes(s).items() if n not in ignored} for s in (saved, model)
-    )
-    if missing := [repr(name) for name in theirs if name not in ours]:
-        names = abbreviate_names(missing)
-        return f"{saved.path} lacks the floating-point {names}, which {model.path} has"
-    if extra := [repr(name) for name in ours if name not in theirs]:
-        return f"{saved.path} has {abbreviate_names(extra)}, which {model.path} lacks"
-    for name, shape in ours.items():
-        if shape != theirs[name]:
-            return f"{saved.path} has {name!r} with shape {shape}, but {model.path} {theirs[name]}"
-    return None

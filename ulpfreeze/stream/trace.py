@@ -1,4 +1,4 @@
-"""The trace file: a header, then one frame a step, only ever appended. See docs/trace.md."""
+"""The trace file: a header, then one frame a step, only appended. See docs/recording.md."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.stream.chunks import Chunk, Scope, Trajectory
-from ulpfreeze.stream.sampler import Batcher, Frame, Sample
+from ulpfreeze.stream.chunks import Storage, Trajectory
+from ulpfreeze.stream.frames import Batcher, Frame, Sample
+from ulpfreeze.stream.tensor_names import Scope
 
 MAGIC = b"ULPTRACE"
 VERSION = 1
@@ -31,7 +32,7 @@ class Header:
     sample: Sample
     dtype: str
     left_out: dict[str, str]
-    stored: tuple[str, str] | None  # a low-precision run's format and rounding
+    storage: Storage | None  # None for an fp32 reference
 
     def to_bytes(self) -> bytes:
         tensors = [
@@ -40,7 +41,7 @@ class Header:
                 self.sample.shapes.items(), self.sample.starts.values(), strict=True
             )
         ]
-        fields = {"dtype": self.dtype, "left_out": self.left_out, "stored": self.stored}
+        fields = {"dtype": self.dtype, "left_out": self.left_out, "stored": self.storage}
         text = json.dumps({"tensors": tensors, **fields}).encode()
         return _START.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
 
@@ -63,8 +64,8 @@ class Header:
                 raise ValueError("an impossible shape")
             if blocks is not None and not (shape and 0 <= blocks.min() <= blocks.max() < size):
                 raise ValueError("a block outside its tensor")
-        stored = fields["stored"] and (str(fields["stored"][0]), str(fields["stored"][1]))
-        return cls(Sample(shapes, starts), fields["dtype"], dict(fields["left_out"]), stored)
+        storage = fields["stored"] and Storage(str(fields["stored"][0]), str(fields["stored"][1]))
+        return cls(Sample(shapes, starts), fields["dtype"], dict(fields["left_out"]), storage)
 
 
 class Entry(NamedTuple):
@@ -106,7 +107,7 @@ class Trace:
         self._dtype = np.dtype(self.header.dtype).newbyteorder("<")
         self._row = group.width * self._dtype.itemsize
         self._largest = len(group.names) * self._dtype.itemsize
-        self._rest = self._largest + (-(-group.width // 8) if self.header.stored else 0)
+        self._rest = self._largest + (-(-group.width // 8) if self.header.storage else 0)
         self._scan(size)
         self._previous: np.ndarray | None = None
 
@@ -206,16 +207,11 @@ class Trace:
         header, left_out = self.header, dict(self.header.left_out)
         shapes = scope.select(header.sample.shapes, left_out)
 
-        def chunks() -> Iterator[Chunk]:
-            batcher = Batcher(header.sample, shapes)
-            yield from filter(None, map(batcher.add, self.frames()))
-            yield from filter(None, [batcher.flush()])
-
         return Trajectory(
             shapes,
-            chunks(),
+            Batcher(header.sample, shapes).chunks(self.frames()),
             len(self.entries),
             left_out,
-            stored=header.stored,
+            storage=header.storage,
             where=lambda step: f"{self.name}, step {step}",
         )

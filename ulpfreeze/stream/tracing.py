@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import gc
-import io
 import os
 import weakref
 from pathlib import Path
 from typing import BinaryIO
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.stream.tensor_names import unwrapped
 from ulpfreeze.stream.trace import Header, Trace
+from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.atomic import write_atomically
 
 _LOCKED: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
@@ -39,17 +40,13 @@ def peek_trace(path: Path, header: Header) -> Trace | None:
     return _matching(file, path, header, lock=False)
 
 
-def header_from(data: bytes) -> Header:
-    return Trace(io.BytesIO(data), "the recording").header
-
-
-def find_step(trace: Trace, weights: int, counted: int | None) -> int:
+def find_step(trace: Trace, weights_crc: int, counted: int | None) -> int:
     """The steps already taken, told by finding the weights' checksum in the trace."""
-    found = {e.step for e in trace.entries if e.after_crc == weights}
-    found |= {e.step - 1 for e in trace.entries if e.before_crc == weights}
-    if found:
+    steps = {e.step for e in trace.entries if e.after_crc == weights_crc}
+    steps |= {e.step - 1 for e in trace.entries if e.before_crc == weights_crc}
+    if steps:
         # Idle steps leave several equal states, between which only the optimizer can tell.
-        return min(found, key=lambda step: abs(step - (counted or 0)))
+        return min(steps, key=lambda step: abs(step - (counted or 0)))
     if counted is not None and counted > trace.entries[-1].step:
         return counted
     raise InputError(
@@ -69,8 +66,8 @@ def _matching(file: BinaryIO, path: Path, new: Header, lock: bool) -> Trace:
                 )
         trace = Trace(file, str(path))
         old = trace.header
-        same = list(old.sample.shapes.items()) == list(new.sample.shapes.items())
-        if not same or (old.dtype, old.stored) != (new.dtype, new.stored):
+        same = _plain_shapes(old) == _plain_shapes(new)
+        if not same or (old.dtype, old.storage) != (new.dtype, new.storage):
             raise InputError(
                 f"{path} is the trace of other tensors or another precision: choose a new path"
             )
@@ -78,6 +75,12 @@ def _matching(file: BinaryIO, path: Path, new: Header, lock: bool) -> Trace:
         file.close()
         raise
     return trace
+
+
+def _plain_shapes(header: Header) -> list[tuple[str, Shape]]:
+    """A version 1 trace may hold names with a wrapper's prefix, such as Fabric's."""
+    shapes = header.sample.shapes
+    return [(plain, shapes[name]) for name, plain in unwrapped(shapes).items()]
 
 
 def _lock(file: BinaryIO) -> bool:

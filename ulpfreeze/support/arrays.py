@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = "np.ndarray | torch.Tensor"
 Shape = tuple[int, ...]
+StateDict = dict[str, Any]  # as torch names it: tensors, numbers and more of the same
 
 
 def is_tensor(x: object) -> TypeGuard[torch.Tensor]:

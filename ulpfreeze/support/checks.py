@@ -1,33 +1,51 @@
-"""Checks of the optimizers' options."""
+"""Checks of users' arguments. Each returns the value, or raises an InputError that names it."""
 
 from __future__ import annotations
 
 import math
-from numbers import Integral
-from typing import Any, TypeVar
+from numbers import Integral, Real
+from typing import SupportsFloat, TypeVar
 
 from ulpfreeze.errors import InputError
 
 T = TypeVar("T")
 
 
-def check_count(name: str, value: Any, least: int) -> int:
+def check_count(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} is {value!r}: give a whole number, {least} or more")
     return int(value)
 
 
-def check_number(name: str, value: Any, *, zero: bool = True, most: float = math.inf) -> float:
+def check_number(name: str, value: object, *, zero: bool = True, most: float = math.inf) -> float:
     """`value` as a finite float from 0 to `most`; 0 itself only with `zero`."""
-    found = float(value) if hasattr(value, "__float__") else math.nan
-    if not (math.isfinite(found) and 0 <= found <= most and (zero or found > 0)):
+    number = float(value) if isinstance(value, SupportsFloat) else math.nan
+    if not (math.isfinite(number) and 0 <= number <= most and (zero or number > 0)):
         wanted = "0 or more" if zero else "above 0"
         wanted = f"from 0 to {most:g}" if most < math.inf else wanted
         raise InputError(f"{name} is {value!r}: give a finite number, {wanted}")
-    return found
+    return number
 
 
 def check_choice(name: str, value: T, options: tuple[str, ...]) -> T:
     if value not in options:
         raise InputError(f"{name} is {value!r}: choose from {', '.join(map(repr, options))}")
     return value
+
+
+def check_seed(seed: object) -> int:
+    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
+        raise InputError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}")
+    return int(seed)
+
+
+def check_fraction(name: str, value: object, example: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise InputError(f"{name} must be at least 0 and below 1, such as {example}, not {value!r}")
+    return float(value)
+
+
+def check_threshold(threshold: object) -> float:
+    if not isinstance(threshold, Real) or not 0 < float(threshold) <= 1:
+        raise InputError(f"threshold must be a share above 0 and at most 1, not {threshold!r}")
+    return float(threshold)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpfreeze.formats import FP8_DTYPES
-from ulpfreeze.support.arrays import Array, Shape, as_floats, dtype_name, is_tensor
+from ulpfreeze.support.arrays import Array, Shape, as_floats, dtype_name
 
 FLOATS = frozenset({"float64", "float32", "float16", "bfloat16", *FP8_DTYPES})
 _RUN = 256  # `peek` takes neighbours in runs of this many, to touch few pages
@@ -30,14 +30,8 @@ class LazyTensor:
     take: Callable[[np.ndarray], np.ndarray] | None = None  # flat positions, without a whole read
 
     @classmethod
-    def of(cls, x: Array) -> LazyTensor:
-        """A torch tensor or a NumPy array. Scalars are never taken to share memory."""
-        shape = tuple(x.shape)
-        if is_tensor(x):
-            address: Hashable = x.device, x.data_ptr(), x.stride()
-        else:
-            address = x.__array_interface__["data"]
-        return cls(shape, dtype_name(x), lambda: as_floats(x), (address, shape) if shape else None)
+    def of(cls, x: Array, storage: Hashable | None = None) -> LazyTensor:
+        return cls(tuple(x.shape), dtype_name(x), lambda: as_floats(x), storage)
 
     @property
     def size(self) -> int:

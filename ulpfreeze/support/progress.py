@@ -6,16 +6,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 _PATIENCE = 1.0  # seconds
+READING = "Reading the run"
+Advance = Callable[[float], None]
 
 
 @contextmanager
-def progress_bar(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
+def progress_bar(description: str, total: float | None) -> Iterator[Advance]:
     """Yields `advance(amount)`. The bar goes to standard error, and only to a terminal."""
     started, done = time.monotonic(), 0.0
-    bar: Any = None
+    bar = None
     wanted = sys.stderr is not None and sys.stderr.isatty()
 
     def advance(amount: float) -> None:

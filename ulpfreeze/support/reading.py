@@ -1,4 +1,4 @@
-"""The limits and checks that every container shares."""
+"""Opening users' files: limits on size and nesting, and errors that name the file."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from pickle import UnpicklingError
 from tokenize import TokenError
 from typing import Any, BinaryIO
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.arrays import StateDict
 
 MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
 MAX_DEPTH = 100
@@ -39,10 +40,6 @@ DAMAGE = (
 )
 
 
-class NotACheckpoint(InputError):
-    """The file holds no weights. In a run's folder it may be just a stray."""
-
-
 @contextmanager
 def as_input_error(path: Path) -> Iterator[None]:
     """Turn a failure to parse `path` into a message that names it."""
@@ -64,7 +61,7 @@ def as_input_error(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
+def open_input(path: Path) -> Iterator[BinaryIO]:
     with as_input_error(path):
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
             raise InputError(f"{path} is not a regular file. Save it to disk and give that path.")
@@ -90,10 +87,10 @@ def too_deep(path: Path) -> InputError:
     )
 
 
-def check_depth(path: Path, root: Any) -> None:
+def check_depth(path: Path, root: object) -> None:
     level, seen = [root], set()
     for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
+        below: list[object] = []
         for item in level:
             if isinstance(item, dict | list | tuple) and id(item) not in seen:
                 seen.add(id(item))
@@ -113,26 +110,10 @@ def parse_json(path: Path, text: bytes | str) -> Any:
     return value
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with reading(path) as file:
+def read_json(path: Path) -> StateDict:
+    with open_input(path) as file:
         check_header(path, os.fstat(file.fileno()).st_size)
         value = parse_json(path, file.read())
         if not isinstance(value, dict):
             raise ValueError("it is not a JSON object")
         return value
-
-
-def inside(index: Path, name: str) -> Path:
-    """The file that an index names, which must lie in the index's own folder."""
-    relative = PurePosixPath(name.replace("\\", "/"))
-    path = index.parent / relative
-    escapes = relative.is_absolute() or ".." in relative.parts or ":" in name
-    if not escapes:
-        home, real = index.parent.resolve(), path.resolve()
-        # The Hugging Face cache links every file of a snapshot, the index too, into one folder.
-        escapes = not real.is_relative_to(home) and real.parent != index.resolve().parent
-    if escapes:
-        raise InputError(
-            f"{index} points outside its folder, to {name!r}. Put the shards beside the index."
-        )
-    return path

@@ -15,7 +15,7 @@ import numpy as np
 
 import ulpfreeze
 from ulpfreeze.checkpoints.run import open_run
-from ulpfreeze.checkpoints.trajectories import from_state
+from ulpfreeze.checkpoints.trajectories import update_chunks, update_groups
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.results.freeze import freeze_step
 from validation.context import Context, rmse
@@ -115,7 +115,8 @@ def _baselines(paths: list[Path], schedule: ulpfreeze.Schedule, names: list[str]
     # The threshold is given the true last updates, so that only the rule is on trial.
     under = np.zeros(len(saves))
     shapes = {name: saves[0].weights[name].shape for name in names}
-    for chunk in from_state(saves, shapes, lambda tensor: tensor.read()).chunks:
+    groups = update_groups(saves, shapes)
+    for chunk in (c for g in groups for c in update_chunks(saves, g, lambda t: t.read())):
         before = weights_before(chunk.updates)
         small = np.abs(chunk.updates.after - before) < np.abs(before) / 256
         under[steps == chunk.steps[0]] += small.sum()

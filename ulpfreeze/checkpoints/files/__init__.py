@@ -7,9 +7,10 @@ from typing import Any
 
 from ulpfreeze.checkpoints.files.numpy_files import open_npy, open_npz
 from ulpfreeze.checkpoints.files.safetensors import open_safetensors
+from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.files.torch_file import is_torch_zip, open_torch
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.reading import NotACheckpoint, reading
+from ulpfreeze.support.reading import open_input
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".npz", ".pth.tar")
 METADATA = "__metadata__"
@@ -17,7 +18,7 @@ METADATA = "__metadata__"
 
 def open_file(path: Path) -> Any:
     """What the file holds. Its first bytes tell the container, whatever its suffix."""
-    with reading(path) as file:
+    with open_input(path) as file:
         start = file.read(64)
         file.seek(0)
         if not start:

@@ -10,11 +10,13 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
+from ulpfreeze.checkpoints.files.tensor import shard_path
 from ulpfreeze.checkpoints.files.torch_file import open_torch
 from ulpfreeze.checkpoints.files.unpickle import unpickle
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import LazyTensor
-from ulpfreeze.support.reading import MAX_DEPTH, check_header, inside, reading, too_deep
+from ulpfreeze.support.reading import MAX_DEPTH, check_header, open_input, too_deep
 
 
 class _Window(io.RawIOBase):
@@ -47,7 +49,7 @@ class _Slice:
     size: int
 
     def open(self) -> Any:
-        with reading(self.path) as file:
+        with open_input(self.path) as file:
             window = cast(BinaryIO, _Window(file, self.start, self.size))
             return open_torch(self.path, window, self.start)
 
@@ -75,15 +77,15 @@ class _Chunks:
         return whole
 
 
-def open_dcp(folder: Path) -> dict[Any, Any]:
+def open_dcp(folder: Path) -> StateDict:
     """The nested state dict that was saved. Lists come back as dicts keyed by position."""
     index = folder / ".metadata"
-    with reading(index) as file:
+    with open_input(index) as file:
         check_header(index, index.stat().st_size)
         metadata = unpickle(index, io.BytesIO(file.read()))
         slices = _slices(index, metadata["storage_data"])
         entries, routes = metadata["state_dict_metadata"], metadata.get("planner_data") or {}
-        tree: dict[Any, Any] = {}
+        tree: StateDict = {}
         for name in {**routes, **entries}:  # the routes keep the state dict's own order
             if name not in entries:
                 continue
@@ -107,7 +109,7 @@ def _slices(index: Path, storage: dict[Any, Any]) -> dict[tuple[str, Any], _Slic
         if info.get("transform_descriptors"):
             raise InputError(f"{index.parent} is compressed. Save it without stream extensions.")
         if (name := info["relative_path"]) not in files:
-            with reading(path := inside(index, name)) as file:
+            with open_input(path := shard_path(index, name)) as file:
                 files[name] = path, file.seek(0, 2)
         path, size = files[name]
         if info["offset"] + info["length"] > size:

@@ -10,10 +10,9 @@ from typing import IO, BinaryIO
 
 from numpy.lib import format as npy
 
-from ulpfreeze.checkpoints.files.tensor import Block, Extent, zip_block
+from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, zip_block
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.lazy import LazyTensor
-from ulpfreeze.support.reading import NotACheckpoint
 
 
 def open_npy(path: Path, file: BinaryIO) -> LazyTensor:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ulpfreeze.checkpoints.files.tensor import Block, Extent
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.reading import check_header, parse_json
 
 _DTYPES = {
@@ -24,7 +25,7 @@ _DTYPES = {
 }
 
 
-def open_safetensors(path: Path, file: BinaryIO) -> dict[str, Any]:
+def open_safetensors(path: Path, file: BinaryIO) -> StateDict:
     size = os.fstat(file.fileno()).st_size
     length = int.from_bytes(file.read(8), "little")
     check_header(path, length)

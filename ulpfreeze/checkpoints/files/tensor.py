@@ -8,17 +8,38 @@ import mmap
 import struct
 import zipfile
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 import numpy as np
 
+from ulpfreeze.errors import InputError
 from ulpfreeze.formats import FP8_DTYPES, get_format
 from ulpfreeze.support.lazy import LazyTensor
 from ulpfreeze.support.reading import as_input_error
 
 _CARRIERS = {"bfloat16": "uint16"} | dict.fromkeys(FP8_DTYPES, "uint8")
 _SMALL = 1 << 16  # under this many bytes a plain read is cheaper than a map
+
+
+class NotACheckpoint(InputError):
+    """The file holds no weights. In a run's folder it may be just a stray."""
+
+
+def shard_path(index: Path, name: str) -> Path:
+    """The file that an index names, which must lie in the index's own folder."""
+    relative = PurePosixPath(name.replace("\\", "/"))
+    path = index.parent / relative
+    escapes = relative.is_absolute() or ".." in relative.parts or ":" in name
+    if not escapes:
+        home, real = index.parent.resolve(), path.resolve()
+        # The Hugging Face cache links every file of a snapshot, the index too, into one folder.
+        escapes = not real.is_relative_to(home) and real.parent != index.resolve().parent
+    if escapes:
+        raise InputError(
+            f"{index} points outside its folder, to {name!r}. Put the shards beside the index."
+        )
+    return path
 
 
 @functools.cache

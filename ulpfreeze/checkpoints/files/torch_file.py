@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ulpfreeze.checkpoints.files.tensor import Block, Extent, carrier, zip_block
+from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, carrier, zip_block
 from ulpfreeze.checkpoints.files.unpickle import Name, StandIn, unpickle
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.reading import MAX_HEADER, NotACheckpoint, check_header
+from ulpfreeze.support.reading import MAX_HEADER, check_header
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _STORAGES = {

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.reading import MAX_DEPTH, check_depth, too_deep
 
 _MAX_TUPLE = 1_000_000  # items in a tuple and all those inside it, which hashing would visit
@@ -24,7 +25,7 @@ class Name:
     name: str
 
 
-class StandIn(dict[Any, Any]):
+class StandIn(StateDict):
     """In place of an object: its class's name, its arguments, and its attributes as items."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
@@ -166,3 +167,8 @@ def unpickle(
     value = _Reader(path, file, builders or {}).load()
     check_depth(path, value)
     return value
+
+
+def enum_value(value: object) -> object:
+    """A saved enum member's value; anything else as it is."""
+    return value.args[-1] if isinstance(value, StandIn) and value.args else value

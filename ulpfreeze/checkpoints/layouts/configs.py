@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
 
 import numpy as np
 
 from ulpfreeze.checkpoints.raw import RawCheckpoint
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Candidate, Schedule
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import as_count, as_number
 
 _PEAK = ("learning_rate", "lr", "max_lr", "peak_lr", "base_lr")
@@ -20,12 +20,12 @@ _FLOOR = ("min_lr", "lr_min", "eta_min", "final_lr", "end_lr")
 _SOURCE = "the saved config"
 
 
-def read(config: dict[Any, Any], saved: RawCheckpoint) -> None:
-    def first(keys: tuple[str, ...]) -> Any:
+def read(config: StateDict, saved: RawCheckpoint) -> None:
+    def setting(keys: tuple[str, ...]) -> object:
         return next((config[key] for key in keys if as_number(config.get(key)) is not None), None)
 
-    peak, total = as_number(first(_PEAK)), as_count(first(_TOTAL))
-    warmup, floor = as_count(first(_WARMUP)) or 0, as_number(first(_FLOOR)) or 0.0
+    peak, total = as_number(setting(_PEAK)), as_count(setting(_TOTAL))
+    warmup, floor = as_count(setting(_WARMUP)) or 0, as_number(setting(_FLOOR)) or 0.0
     betas = as_number(config.get("beta1")), as_number(config.get("beta2"))
     if betas[0] is not None and betas[1] is not None:
         saved.betas = betas[0], betas[1]
@@ -34,23 +34,26 @@ def read(config: dict[Any, Any], saved: RawCheckpoint) -> None:
     if nanogpt:
         saved.layout = "nanoGPT"
         for optimizer in saved.optimizers:
-            optimizer.decoupled = True
+            for group in optimizer.groups:
+                group.decoupled = True
     if not peak or not (length := nanogpt or total):
         return
     with contextlib.suppress(InputError):  # settings that make no schedule suggest none
         if nanogpt and config.get("decay_lr") is False:
             constant = Schedule(peak, total or length, "constant", source=_SOURCE)
-            saved.plans = [Candidate.of(constant, declared=True)]
+            saved.candidates = [Candidate.of(constant, declared=True)]
             return
         for kind in ("cosine",) if nanogpt else ("cosine", "linear"):
             shape = Schedule(peak, length, kind, warmup, floor, source=_SOURCE)
             steps = total or length
             named = shape if steps == length else None
-            saved.plans.append(Candidate(shape.rates, peak, steps, _SOURCE, bool(nanogpt), named))
+            saved.candidates.append(
+                Candidate(shape.rates, peak, steps, _SOURCE, bool(nanogpt), named)
+            )
             # Scripts warm up by i/W, (i+1)/(W+1) or (i+1)/W; nanoGPT has used the first two.
             for ramp in () if not warmup else (warmup + 1,) if nanogpt else (warmup + 1, warmup):
                 rates = functools.partial(_ramped, shape, ramp)
-                saved.plans.append(Candidate(rates, peak, steps, _SOURCE, bool(nanogpt)))
+                saved.candidates.append(Candidate(rates, peak, steps, _SOURCE, bool(nanogpt)))
 
 
 def _ramped(shape: Schedule, ramp: int, steps: np.ndarray) -> np.ndarray:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from ulpfreeze.checkpoints.files.dcp import open_dcp
 from ulpfreeze.checkpoints.layouts import dicts
 from ulpfreeze.checkpoints.raw import RawCheckpoint
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.arrays import StateDict
 
 
 def read(folder: Path) -> RawCheckpoint | None:
@@ -27,9 +27,9 @@ def read(folder: Path) -> RawCheckpoint | None:
     return dicts.read(folder, tree, "torch.distributed.checkpoint")
 
 
-def _unflattened(flat: dict[str, Any]) -> dict[str, Any] | None:
+def _unflattened(flat: StateDict) -> StateDict | None:
     """From keys such as `state.NAME.exp_avg` and `param_groups.NAME.lr`."""
-    parts: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    parts: dict[str, dict[str, StateDict]] = {"state": {}, "param_groups": {}}
     for key, value in flat.items():
         part, _, rest = str(key).partition(".")
         name, _, option = rest.rpartition(".")

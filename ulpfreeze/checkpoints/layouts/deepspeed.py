@@ -7,15 +7,17 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ulpfreeze.checkpoints.files import open_file
+from ulpfreeze.checkpoints.files.unpickle import enum_value
 from ulpfreeze.checkpoints.layouts import dicts, trainer
-from ulpfreeze.checkpoints.raw import Group, RawCheckpoint, SavedOptimizer, unwrapped
+from ulpfreeze.checkpoints.raw import RawCheckpoint, RawOptimizer
 from ulpfreeze.errors import InputError
-from ulpfreeze.schedules.hf_schedulers import option
+from ulpfreeze.rules.base import ParamGroup
+from ulpfreeze.stream.tensor_names import Reason, unwrapped
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import LazyTensor, as_count
 
 _RANK = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt$")
@@ -61,8 +63,8 @@ def read(path: Path) -> RawCheckpoint | None:
     return saved
 
 
-def _assemble(path: Path, model: dict[str, Any], ranks: list[dict[str, Any]]) -> RawCheckpoint:
-    interleaved = option(ranks[0].get("zero_stage")) == 3
+def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckpoint:
+    interleaved = enum_value(ranks[0].get("zero_stage")) == 3
     masters = [
         r["fp32_flat_groups" if interleaved else "single_partition_of_fp32_groups"] for r in ranks
     ]
@@ -70,9 +72,8 @@ def _assemble(path: Path, model: dict[str, Any], ranks: list[dict[str, Any]]) ->
     groups = model["param_shapes"]
     has_state = all(len(found) == 1 and len(found[0].groups) == len(groups) for found in inner)
     saved = RawCheckpoint(path, "", {}, as_count(model.get("global_steps")), every_optimizer=True)
-    optimizer = SavedOptimizer([], {}, {}, dicts.find_scheduler({"": model.get("lr_scheduler")}))
-    names = [name for shapes in groups for name in shapes]
-    short = dict(zip(names, unwrapped(names), strict=True))
+    state: dict[str, StateDict] = {}
+    plain = unwrapped(name for shapes in groups for name in shapes)
     keys = [[key for g in found[0].groups for key in g.keys] if found else [] for found in inner]
     states = [
         [found[0].state.get(key, {}) for key in own] for found, own in zip(inner, keys, strict=True)
@@ -83,7 +84,7 @@ def _assemble(path: Path, model: dict[str, Any], ranks: list[dict[str, Any]]) ->
         paddings = (ranks[0].get("param_alignment_paddings") or [[]] * len(groups))[index]
         offset = offset if interleaved else 0
         for place, (name, shape) in enumerate(shapes.items()):
-            size, name = math.prod(shape), short[name]
+            size, name = math.prod(shape), plain[name]
             if interleaved:  # every rank holds an equal share of each tensor
                 flat, pieces = _share(masters[0], offset, size, len(ranks))
                 offset += -(-size // len(ranks))
@@ -93,22 +94,24 @@ def _assemble(path: Path, model: dict[str, Any], ranks: list[dict[str, Any]]) ->
             join = functools.partial(_join, tuple(shape), pieces)
             saved.tensors[name] = join([m[flat] for m in masters])
             if has_state:
-                optimizer.names[name] = name
-                optimizer.state[name] = {
+                state[name] = {
                     what: join([own[flat][what] for own in states])
                     if isinstance(value, LazyTensor) and value.shape
                     else value
                     for what, value in states[0][flat].items()
                 }
-        if has_state:
-            options = inner[0][0].groups[index].options
-            optimizer.groups.append(Group(options, [short[name] for name in shapes]))
-    saved.optimizers = [optimizer] if has_state else []
-    saved.left_out |= dict.fromkeys(model.get("buffer_names") or (), "buffer")
-    saved.left_out |= dict.fromkeys(model.get("frozen_param_shapes") or (), "not trained")
+    if has_state:
+        pairs = zip(inner[0][0].groups, groups, strict=True)
+        named = [
+            ParamGroup(group.options, [plain[name] for name in shapes]) for group, shapes in pairs
+        ]
+        scheduler = dicts.find_scheduler({"": model.get("lr_scheduler")})
+        saved.optimizers = [RawOptimizer(named, state, {name: name for name in state}, scheduler)]
+    saved.left_out |= dict.fromkeys(model.get("buffer_names") or (), Reason.BUFFER)
+    saved.left_out |= dict.fromkeys(model.get("frozen_param_shapes") or (), Reason.NOT_TRAINED)
     for name, first in (model.get("shared_params") or {}).items():
         if name not in saved.tensors:
-            saved.left_out[name] = f"tied to {first}"
+            saved.left_out[name] = Reason.TIED.format(first)
     return saved
 
 

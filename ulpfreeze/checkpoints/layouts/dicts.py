@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ulpfreeze.checkpoints.files import METADATA
+from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.files.unpickle import StandIn
 from ulpfreeze.checkpoints.layouts import configs
-from ulpfreeze.checkpoints.raw import Group, RawCheckpoint, SavedOptimizer, unwrapped
+from ulpfreeze.checkpoints.raw import RawCheckpoint, RawOptimizer
 from ulpfreeze.errors import InputError
+from ulpfreeze.rules.base import ParamGroup
+from ulpfreeze.stream.tensor_names import Reason, unwrapped
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import FLOATS, LazyTensor, as_count
-from ulpfreeze.support.reading import NotACheckpoint
 from ulpfreeze.support.text import abbreviate_names
 
 _MODELS = (
@@ -29,7 +32,7 @@ _NOT_MODEL = re.compile(r"optim|sched|scaler|rng|random|dataloader|(^|_)ema($|_)
 _MOST_TENSORS = 1_000_000
 
 
-def read(path: Path, contents: Any, layout: str = "state dict") -> RawCheckpoint:
+def read(path: Path, contents: object, layout: str = "state dict") -> RawCheckpoint:
     if isinstance(contents, LazyTensor):
         contents = {"weights": contents}
     if not isinstance(contents, dict):
@@ -37,7 +40,7 @@ def read(path: Path, contents: Any, layout: str = "state dict") -> RawCheckpoint
     saved = RawCheckpoint(path, layout, {}, ordered=METADATA not in contents)
     model = _find_model(contents, saved)
     _collect(model, "", saved, [0])
-    saved.tensors = dict(zip(unwrapped(list(saved.tensors)), saved.tensors.values(), strict=True))
+    saved.tensors = {plain: saved.tensors[name] for name, plain in unwrapped(saved.tensors).items()}
     if not any(tensor.dtype in FLOATS for tensor in saved.tensors.values()):
         raise NotACheckpoint(
             f"{path} holds no floating-point weights that can be read as data. "
@@ -54,12 +57,12 @@ def read(path: Path, contents: Any, layout: str = "state dict") -> RawCheckpoint
             steps = (as_count(holder.get(key)) for key in _STEPS)
             saved.step = next((step for step in steps if step is not None), None)
     for key in _CONFIGS:
-        if isinstance(contents.get(key), dict) and not saved.plans:
+        if isinstance(contents.get(key), dict) and not saved.candidates:
             configs.read(contents[key], saved)
     return saved
 
 
-def _find_model(contents: dict[Any, Any], saved: RawCheckpoint) -> dict[Any, Any]:
+def _find_model(contents: StateDict, saved: RawCheckpoint) -> StateDict:
     if "_modules" in contents:
         return contents
     if "param_groups" in contents:
@@ -89,13 +92,13 @@ def _find_model(contents: dict[Any, Any], saved: RawCheckpoint) -> dict[Any, Any
     return loose | parts
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     return isinstance(value, LazyTensor) or (
         isinstance(value, StandIn) and value.name.startswith("torch._utils._rebuild")
     )
 
 
-def _has_weights(value: Any, depth: int = 3) -> bool:
+def _has_weights(value: object, depth: int = 3) -> bool:
     if not isinstance(value, dict) or "param_groups" in value:
         return False
     return "_modules" in value or any(
@@ -105,9 +108,9 @@ def _has_weights(value: Any, depth: int = 3) -> bool:
     )
 
 
-def _collect(tree: dict[Any, Any], prefix: str, saved: RawCheckpoint, visits: list[int]) -> None:
+def _collect(tree: StateDict, prefix: str, saved: RawCheckpoint, visits: list[int]) -> None:
     if "_modules" in tree:  # a pickled module, whose attributes are all that is needed
-        saved.left_out |= {f"{prefix}{name}": "buffer" for name in tree.get("_buffers", ())}
+        saved.left_out |= {f"{prefix}{name}": Reason.BUFFER for name in tree.get("_buffers", ())}
         tree = {**tree.get("_parameters", {}), **tree["_modules"]}
     visits[0] += len(tree)
     if visits[0] > _MOST_TENSORS:
@@ -118,19 +121,19 @@ def _collect(tree: dict[Any, Any], prefix: str, saved: RawCheckpoint, visits: li
         if isinstance(value, LazyTensor):
             saved.tensors[f"{prefix}{key}"] = value
         elif _is_tensor(value):
-            saved.left_out[f"{prefix}{key}"] = "not a plain tensor"
+            saved.left_out[f"{prefix}{key}"] = Reason.NOT_PLAIN
         elif isinstance(value, dict) and (type(value) is dict or "_modules" in value):
             _collect(value, f"{prefix}{key}.", saved, visits)
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[Any]:
     """A list's items. Distributed checkpoints give lists back as dicts keyed by position."""
     if isinstance(value, dict):
         return list(value.values())
     return list(value) if isinstance(value, list | tuple) else []
 
 
-def find_optimizers(tree: Any, depth: int = 3) -> list[SavedOptimizer]:
+def find_optimizers(tree: object, depth: int = 3) -> list[RawOptimizer]:
     if isinstance(tree, dict) and "param_groups" in tree and not isinstance(tree, StandIn):
         return [_optimizer(tree)]
     if not depth or isinstance(tree, StandIn):
@@ -139,22 +142,23 @@ def find_optimizers(tree: Any, depth: int = 3) -> list[SavedOptimizer]:
     return [found for item in nested for found in find_optimizers(item, depth - 1)]
 
 
-def _optimizer(tree: dict[str, Any]) -> SavedOptimizer:
-    state = {str(key): value for key, value in tree.get("state", {}).items()}
-    optimizer = SavedOptimizer([], {k: v for k, v in state.items() if isinstance(v, dict)}, {})
-    if isinstance(own := tree.get("low_precision"), dict):
-        optimizer.storage = own
+def _optimizer(tree: StateDict) -> RawOptimizer:
+    state = {str(key): v for key, v in tree.get("state", {}).items() if isinstance(v, dict)}
+    groups, param_names = [], {}
     for options in _items(tree["param_groups"]):
         params = _items(options.get("params"))
         keys = [str(param) for param in params]
-        optimizer.groups.append(Group(options, keys))
+        groups.append(ParamGroup(options, keys))
         names = _items(options.get("param_names")) or params
         if len(names) == len(keys) and all(isinstance(name, str) for name in names):
-            optimizer.names.update(zip(keys, names, strict=True))
-    return optimizer
+            param_names.update(dict(zip(keys, names, strict=True)))
+    settings = tree.get("low_precision")
+    return RawOptimizer(
+        groups, state, param_names, low_precision=settings if isinstance(settings, dict) else {}
+    )
 
 
-def find_scheduler(tree: dict[Any, Any], depth: int = 2) -> dict[str, Any] | None:
+def find_scheduler(tree: StateDict, depth: int = 2) -> StateDict | None:
     found = []
     for value in tree.values():
         if isinstance(value, dict) and ("last_epoch" in value or "_schedulers" in value):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
 
 from ulpfreeze.checkpoints.files import METADATA, SUFFIXES, open_file
+from ulpfreeze.checkpoints.files.tensor import shard_path
 from ulpfreeze.checkpoints.layouts import dicts
 from ulpfreeze.checkpoints.raw import RawCheckpoint
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.reading import as_input_error, inside, read_json
+from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.reading import as_input_error, read_json
 
 _STEMS = ("adapter_model", "model", "pytorch_model", "diffusion_pytorch_model")
 _WEIGHTS = [
@@ -36,14 +37,14 @@ def weights_file(folder: Path) -> Path | None:
     return None
 
 
-def open_weights(path: Path) -> Any:
+def open_weights(path: Path) -> object:
     return open_shards(path) if path.name.endswith(".index.json") else open_file(path)
 
 
-def open_shards(index: Path) -> dict[str, Any]:
+def open_shards(index: Path) -> StateDict:
     with as_input_error(index):
         homes = read_json(index)["weight_map"]
-        paths = {name: inside(index, name) for name in set(homes.values())}
+        paths = {name: shard_path(index, name) for name in set(homes.values())}
         shards = {name: open_file(path) for name, path in sorted(paths.items())}
         for tensor, home in homes.items():
             if tensor not in shards[home]:

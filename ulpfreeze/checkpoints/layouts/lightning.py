@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from ulpfreeze.checkpoints.layouts import dicts
 from ulpfreeze.checkpoints.raw import RawCheckpoint
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import as_count
 
 
-def read(path: Path, contents: Any) -> RawCheckpoint | None:
+def read(path: Path, contents: object) -> RawCheckpoint | None:
     if not isinstance(contents, dict) or "pytorch-lightning_version" not in contents:
         return None
     saved = dicts.read(path, contents, "Lightning")
@@ -30,7 +30,7 @@ def read(path: Path, contents: Any) -> RawCheckpoint | None:
     return saved
 
 
-def _periods(contents: dict[str, Any]) -> list[int] | None:
+def _periods(contents: StateDict) -> list[int] | None:
     """A scheduler is stepped after each step or after each epoch; the file does not say which."""
     try:
         loop = contents["loops"]["fit_loop"]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any
 
 from ulpfreeze.checkpoints.files import open_file
+from ulpfreeze.checkpoints.files.unpickle import enum_value
 from ulpfreeze.checkpoints.layouts import dcp, dicts, folder, trainer_order
 from ulpfreeze.checkpoints.raw import RawCheckpoint
-from ulpfreeze.schedules.hf_schedulers import option, trainer_plan
+from ulpfreeze.schedules.hf_schedulers import trainer_candidate
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import as_count, as_number
 from ulpfreeze.support.reading import as_input_error, read_json
 
@@ -54,13 +55,14 @@ def add_trainer_state(path: Path, saved: RawCheckpoint) -> None:
             step, rate = as_count(entry.get("step")), as_number(entry.get("learning_rate"))
             if step and rate is not None:
                 saved.logged[step] = rate
-    args: Any = {}
+    args: StateDict = {}
     if (args_file := path / "training_args.bin").exists():
         args = open_file(args_file)
     with as_input_error(args_file):
-        if saved.total_steps and (plan := trainer_plan(args, saved.total_steps)):
-            saved.plans = [plan]
-        adamw = str(option(args.get("optim"))).startswith("adamw")
+        args = {name: enum_value(value) for name, value in args.items()}
+        if saved.total_steps and (plan := trainer_candidate(args, saved.total_steps)):
+            saved.candidates = [plan]
+        adamw = str(args.get("optim")).startswith("adamw")
         betas = as_number(args.get("adam_beta1")), as_number(args.get("adam_beta2"))
     if adamw and betas[0] is not None and betas[1] is not None:
         saved.betas = betas[0], betas[1]

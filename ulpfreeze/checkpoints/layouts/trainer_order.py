@@ -13,12 +13,16 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ulpfreeze.checkpoints.raw import Order
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.lazy import LazyTensor
 from ulpfreeze.support.reading import read_json
+
+if TYPE_CHECKING:
+    import torch
 
 # Trainer.get_decay_parameter_names, transformers 5.27.
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
@@ -51,7 +55,7 @@ def recover(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
         )
 
 
-def _build(settings: dict[str, Any], head: str | None = None) -> Any:
+def _build(settings: StateDict, head: str | None = None) -> torch.nn.Module:
     import torch
     import transformers
 
@@ -84,7 +88,7 @@ def _quiet_and_offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE = offline
 
 
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+def _plain(settings: StateDict) -> StateDict:
     plain = {}
     for key, value in settings.items():
         if value and key in ("backbone", "use_pretrained_backbone"):
@@ -96,7 +100,7 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _model_order(model: Any, tensors: dict[str, LazyTensor]) -> Order:
+def _model_order(model: torch.nn.Module, tensors: dict[str, LazyTensor]) -> Order:
     import torch
 
     saved_as = _saved_names(model, tensors)
@@ -118,7 +122,7 @@ def _model_order(model: Any, tensors: dict[str, LazyTensor]) -> Order:
     return Order(shapes, groups, buffers & set(tensors))
 
 
-def _saved_names(model: Any, tensors: dict[str, LazyTensor]) -> dict[str, str]:
+def _saved_names(model: torch.nn.Module, tensors: dict[str, LazyTensor]) -> dict[str, str]:
     """The name under which each tensor is saved, where it is saved unchanged."""
     state = model.state_dict()
     same = {name: name for name in state}

@@ -1,0 +1,125 @@
+"""A forecast from one set of weights and a recipe, with no reference run."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.forecast import recipe
+from ulpfreeze.forecast.assemble import Forecast
+from ulpfreeze.forecast.evidence import Evidence, idle_notes, roles_of
+from ulpfreeze.forecast.samples import CheckpointSampler
+from ulpfreeze.forecast.timeline import Timeline
+from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.rules import ADAM
+from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.stream.tensor_names import Scope
+
+_LEAST = 4096  # coordinates of each tensor
+_GROWN = 0.1  # of the variance at the end, for growth to be worth a note
+
+
+def from_recipe(
+    run: Run,
+    schedule: Schedule,
+    options: Options,
+    scope: Scope,
+    *,
+    betas: tuple[float, float] | None,
+    weight_decay: float | None,
+    ema_decay: float | None,
+    from_step: int,
+) -> Analysis:
+    checkpoint, notes = _starting_point(run, schedule, from_step)
+    left_out = dict(checkpoint.left_out)
+    shapes = scope.select(checkpoint.shapes, left_out)
+    rule = ADAM
+    start, same_run = checkpoint.step or 0, bool(checkpoint.step and run.rule is rule)
+    decays = run.weight_decay if same_run and weight_decay is None else None
+    betas = betas or (run.betas if same_run else None)
+    notes.insert(0, f"The schedule: {schedule.describe()}.")
+    notes.append(_optimizer_note(betas, weight_decay, decays))
+    betas = betas or recipe.USUAL_BETAS
+    decay = recipe.USUAL_DECAY if weight_decay is None else weight_decay
+
+    sampler, roles = CheckpointSampler([checkpoint], shapes, _LEAST), roles_of(checkpoint.shapes)
+    samples = {name: sampler.take(name) for name in shapes}
+    timeline = Timeline.of([schedule], 1, schedule.steps, [start], [])
+    rates, motions = timeline.rates[schedule], {}
+    for name, shape in shapes.items():
+        tensor_decay = recipe.decay_of(shape, decay) if decays is None else decays.get(name, 0.0)
+        evidence = Evidence(name, [checkpoint], samples[name], rates, tensor_decay, betas[0])
+        motions[name] = evidence.from_rule(rule, roles.get(name), movement=False)
+
+    end, sizes = np.array([schedule.steps]), {n: math.prod(shape) for n, shape in shapes.items()}
+    grown = sum(sizes[name] * motion.grown(end)[0] for name, motion in motions.items())
+    if grown > _GROWN * sum(sizes.values()):
+        notes.append(
+            "The weights will grow at these rates. That is modelled as a random walk, and widens "
+            "the interval: a checkpoint from early in the run, with --from-step, narrows it."
+        )
+    notes += idle_notes({name: roles[name] for name in shapes if name in roles})
+    forecast = Forecast(
+        timeline, sampler, samples, options, timeline.steps, rates, None, betas[1], ema_decay
+    )
+    analysis = forecast.result(motions, "schedule", left_out, notes)
+    analysis.prediction.kind = "preflight"
+    return analysis
+
+
+def _starting_point(run: Run, schedule: Schedule, from_step: int) -> tuple[Checkpoint, list[str]]:
+    """The weights, at the step of the schedule that they are taken to be at, and the reasons."""
+    named = (saved for saved in run.checkpoints if from_step and saved.step == from_step)
+    saved, notes = next(named, run.checkpoints[-1]), []
+    if len(run.checkpoints) > 1:
+        notes.append(
+            f"Of {len(run.checkpoints):,} checkpoints only {saved.path.name} is used; "
+            "`ulpfreeze predict` uses them all, and their optimizer state."
+        )
+    step = saved.step
+    if from_step:
+        also = f", though their file says {step:,}" if step and step != from_step else ""
+        notes.append(f"The weights are taken to have had {from_step:,} of its steps{also}.")
+    elif step and _goes_on(run, saved, schedule):
+        from_step = step
+        notes.append(
+            f"The checkpoint's rate is this schedule's at its step, {step:,}, so its run is taken "
+            "to go on from there. For a new run from these weights, save them alone."
+        )
+    elif step:
+        remedy = f" If it is their own run, give --from-step {step}." * (step <= schedule.steps)
+        notes.append(
+            f"The weights are of step {step:,}, and the schedule is taken as a new run that starts "
+            f"from them.{remedy}"
+        )
+    return replace(saved, step=from_step, last_updates={}), notes
+
+
+def _goes_on(run: Run, saved: Checkpoint, schedule: Schedule) -> bool:
+    step = saved.step or 0
+    rates = [last.lr for last in saved.last_updates.values()]
+    if run.schedule is not None and run.schedule is not schedule and run.schedule != schedule:
+        rates.append(float(run.schedule.rates(step)))
+    near = schedule.rates([max(step - 1, 1), step, step + 1])  # scripts count differently
+    fits = any(near.min() * 0.98 <= rate <= near.max() * 1.02 for rate in rates)
+    return fits and step < schedule.steps
+
+
+def _optimizer_note(
+    betas: tuple[float, float] | None, decay: float | None, saved_decays: dict[str, float] | None
+) -> str:
+    beta1, beta2 = betas or recipe.USUAL_BETAS
+    note = f"Updates are modelled as AdamW's on noisy gradients, with betas {beta1:g} and {beta2:g}"
+    if saved_decays is not None:
+        note += " and the checkpoint's weight decay"
+    else:
+        note += f" and weight decay {recipe.USUAL_DECAY if decay is None else decay:g} on matrices"
+    missing = ["--betas"] * (betas is None) + ["--weight-decay"] * (
+        decay is None and saved_decays is None
+    )
+    note += f" (give {' and '.join(missing)} if yours differ)" if missing else ""
+    return note + "."

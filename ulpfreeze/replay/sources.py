@@ -1,0 +1,75 @@
+"""Counting a whole trajectory, here or in tasks that ranks can share."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+from ulpfreeze.checkpoints.checkpoint import Run
+from ulpfreeze.checkpoints.trajectories import from_weights, weight_chunks, weight_groups
+from ulpfreeze.errors import InputError
+from ulpfreeze.replay.audit import Audit
+from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.replay import Replay
+from ulpfreeze.replay.snapshots import GroupSnapshots
+from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.replay.tally import Sums
+from ulpfreeze.stream.chunks import Group, Trajectory, feed
+from ulpfreeze.stream.tensor_names import Scope
+from ulpfreeze.stream.trace import Trace
+from ulpfreeze.support.arrays import Shape
+from ulpfreeze.support.progress import Advance
+from ulpfreeze.support.work import Work
+
+ReplayPart = tuple[list[Sums], list[GroupSnapshots]]
+
+
+def counter_for(trajectory: Trajectory, options: Options) -> Replay | Audit:
+    """A run that itself stores its weights short is no reference: it gets an audit."""
+    return Audit(trajectory) if trajectory.storage else Replay(trajectory, options)
+
+
+def analyse(trajectory: Trajectory, options: Options) -> Analysis:
+    counter = counter_for(trajectory, options)
+    trajectory.feed(counter.add)
+    return counter.result(options)
+
+
+def analyse_trace(path: Path, options: Options, scope: Scope) -> Analysis:
+    try:
+        file = open(path, "rb", buffering=0)  # noqa: SIM115
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}; predict where the trace was written"
+        ) from None
+    with file:
+        return analyse(Trace(file, str(path)).trajectory(scope), options)
+
+
+def replay_run(run: Run, options: Options, scope: Scope) -> Work[ReplayPart, Analysis]:
+    """For checkpoints of every step. Each group of tensors is a task."""
+    trajectory = from_weights(run, scope)
+    groups = weight_groups(run, trajectory.shapes)
+
+    def count(group: Group, advance: Advance) -> ReplayPart:
+        replay = Replay(trajectory, options)
+        feed(weight_chunks(run, [group]), replay.add, advance)
+        return replay.tally.state(), replay.snapshots()
+
+    def finish(parts: list[ReplayPart]) -> Analysis:
+        replay = Replay(trajectory, options)
+        for sums, snapshots in parts:
+            replay.tally.merge(sums)
+            replay.merge_snapshots(snapshots)
+        return replay.result(options)
+
+    costs = [group.width * (len(run.checkpoints) - 1) for group in groups]
+    tasks = [functools.partial(count, group) for group in groups]
+    return Work(tasks, costs, finish, describe_inputs(run, trajectory.shapes, options))
+
+
+def describe_inputs(run: Run, shapes: dict[str, Shape], options: Options) -> str:
+    """All that decides a task's result. Paths and devices may differ from rank to rank."""
+    steps = [(checkpoint.step, len(checkpoint.last_updates)) for checkpoint in run.checkpoints]
+    return repr((steps, shapes, replace(options, device="")))

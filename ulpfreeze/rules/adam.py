@@ -1,0 +1,72 @@
+"""torch's Adam and AdamW. The kernels rebuild its update in the pass that counts it."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from ulpfreeze.analytic.adam import adam_update_size
+from ulpfreeze.rules.base import LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
+from ulpfreeze.support.lazy import LazyTensor, as_count, as_number
+
+_STATE_KEYS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+
+
+class Adam(UpdateRule):
+    name = "Adam"
+    scale = UpdateScale.NORMALIZED
+
+    def owns(self, group: ParamGroup) -> bool:
+        if group.optimizer_type is not None:
+            import torch
+
+            return issubclass(group.optimizer_type, torch.optim.Adam | torch.optim.AdamW)
+        # RAdam and LAMB save just what Adam does; only Adam has the option amsgrad.
+        return (
+            {"amsgrad", "betas", "eps"} <= group.options.keys()
+            and group.state_keys <= _STATE_KEYS
+            and not group.is_variant
+            and bool(group.options.get("bias_correction", True) and group.betas)
+        )
+
+    def weight_decay(self, group: ParamGroup) -> float | None:
+        options = group.options
+        if not (decay := as_number(options.get("weight_decay"))):
+            return 0.0
+        decoupled = options.get("decoupled_weight_decay", group.decoupled)
+        if decoupled is None and {"foreach", "maximize"} <= options.keys():
+            # Before that flag, torch's AdamW listed these two in this order, and Adam reversed.
+            decoupled = list(options).index("foreach") < list(options).index("maximize")
+        return None if decoupled is None else decay * bool(decoupled)
+
+    def obstacle(self, group: ParamGroup) -> str | None:
+        if self.weight_decay(group) is None:
+            return "the files do not say whether the weight decay is Adam's or AdamW's"
+        return None
+
+    def last_update(
+        self, group: ParamGroup, state: State, lr: float, momentum: float | None
+    ) -> LastUpdate | None:
+        # `maximize` needs nothing: torch negates the gradient before it enters the state.
+        exp_avg = state.get("exp_avg")
+        exp_avg_sq = state.get("max_exp_avg_sq" if group.options["amsgrad"] else "exp_avg_sq")
+        if not (isinstance(exp_avg, LazyTensor) and isinstance(exp_avg_sq, LazyTensor)):
+            return None
+        step, betas, eps = as_count(state.get("step")), group.betas, as_number(group.options["eps"])
+        if not (step and betas) or eps is None or exp_avg.shape != exp_avg_sq.shape:
+            return None
+        betas, decay = (momentum or betas[0], betas[1]), self.weight_decay(group) or 0.0
+        return LastUpdate(self, exp_avg, exp_avg_sq, lr, betas, step, eps, decay)
+
+    def update_size(self, steps: np.ndarray, beta1: float, signal: np.ndarray) -> np.ndarray:
+        """1 at the first step, falling to `analytic.adam_update_size` as the momentum fills."""
+        memory = beta1 ** np.maximum(steps, 1)
+        noise = momentum_gain(beta1) ** 2 * (1 + memory) / (1 - memory)
+        return np.sqrt(signal + (1 - signal) * noise)
+
+
+@functools.cache
+def momentum_gain(beta1: float) -> float:
+    """The RMS of a moving average of noise, over that of the noise."""
+    return float(adam_update_size(beta1))

@@ -1,0 +1,133 @@
+"""What the rest of the package asks of an optimizer."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.lazy import FLOATS, LazyTensor, as_number
+
+State = Mapping[str, object]  # one parameter's entry in an optimizer's `state`
+
+# State that has its parameter's shape, in the optimizers of torch and bitsandbytes.
+SHAPED_STATE = ("exp_avg", "momentum_buffer", "exp_avg_sq", "square_avg", "sum", "state1")
+# Options of optimizers that keep a known rule's state but step differently.
+_VARIANT = re.compile(r"trust|rectif|caution|momentum_decay|^eta$|ns_steps|lars|clip_thr|^delta$")
+_FAINT = 1e-4  # of Adam's full step: a moment that has decayed this far has had no gradient lately
+
+
+class UpdateScale(Enum):
+    """What sets the size of an update over the lr."""
+
+    NORMALIZED = auto()  # the rule itself: see `update_size`
+    GRADIENT = auto()  # the gradients, which no recipe tells
+    UNKNOWN = auto()
+
+
+@dataclass
+class ParamGroup:
+    """A saved or live parameter group."""
+
+    options: StateDict  # lr, betas, ...
+    keys: list[str] = field(default_factory=list)  # of its parameters in the saved state
+    state_keys: set[str] = field(default_factory=set)  # exp_avg, ...: all that they hold
+    decoupled: bool | None = None  # what the layout knows of its weight decay
+    optimizer_type: type | None = None  # of a live group; a checkpoint names no class
+
+    @property
+    def betas(self) -> tuple[float, float] | None:
+        saved = self.options.get("betas") or ()
+        values = [
+            as_number(beta) for beta in (saved.values() if isinstance(saved, dict) else saved)
+        ]
+        valid = [beta for beta in values if beta is not None and 0 <= beta < 1]
+        return (valid[0], valid[1]) if len(valid) == len(values) == 2 else None
+
+    @property
+    def is_variant(self) -> bool:
+        return any(_VARIANT.search(str(name)) and value for name, value in self.options.items())
+
+
+@dataclass(frozen=True)
+class LastUpdate:
+    """One tensor's last update: `-lr * exp_avg`, or Adam's where there is an `exp_avg_sq`.
+
+    A rule that is not elementwise gives, as `exp_avg`, a tensor whose `read` works its direction
+    out from the whole state.
+    """
+
+    rule: UpdateRule
+    exp_avg: LazyTensor
+    exp_avg_sq: LazyTensor | None
+    lr: float  # the rate that the step used, which is seldom the saved one
+    betas: tuple[float, float]  # as that step used them; SGD's are (momentum, 0)
+    step: int = 0  # the tensor's own count, for the bias correction
+    eps: float = 0.0
+    weight_decay: float = 0.0  # decoupled; the coupled kind is already in `exp_avg`
+
+    def coefficients(self, lr: float, float64: bool = False) -> tuple[float, float, float, float]:
+        """The numbers of the kernels' `Rebuild`, for this update at the rate `lr`."""
+        # torch multiplies by 1 - lr * weight_decay as a float32, which keeps few of its digits.
+        shrink = 1 - lr * self.weight_decay
+        decay = 1 - (shrink if float64 else float(np.float32(shrink)))
+        if self.exp_avg_sq is None:
+            return lr, 1.0, 0.0, decay
+        correction1, correction2 = (1 - beta**self.step for beta in self.betas)
+        return lr / correction1, 1 / math.sqrt(correction2), self.eps, decay
+
+
+class UpdateRule:
+    """One optimizer. The defaults are those of an optimizer that no rule knows."""
+
+    name = "another optimizer"
+    scale = UpdateScale.UNKNOWN
+
+    def owns(self, group: ParamGroup) -> bool:
+        return True
+
+    def is_stateless(self, group: ParamGroup) -> bool:
+        """Whether it trains the group with no state, so that having none says nothing."""
+        return False
+
+    def weight_decay(self, group: ParamGroup) -> float | None:
+        """The decoupled weight decay, or None if it may be the coupled kind."""
+        return 0.0
+
+    def obstacle(self, group: ParamGroup) -> str | None:
+        """Why the group's last update cannot be rebuilt from its state; None if it can."""
+        return "the optimizer is not torch's Adam, AdamW or SGD"
+
+    def last_update(
+        self, group: ParamGroup, state: State, lr: float, momentum: float | None
+    ) -> LastUpdate | None:
+        """None if the state is incomplete. `momentum` is the step's, if a scheduler cycles it."""
+        return None
+
+    def update_size(self, steps: np.ndarray, beta1: float, signal: np.ndarray) -> np.ndarray:
+        """The usual RMS of an update over the lr at each step; 1 unless it is NORMALIZED.
+
+        `signal` is the share of the gradient's mean square that is steady, and not noise.
+        """
+        return np.ones(np.shape(steps))
+
+    def has_gradient(self, state: State) -> LazyTensor | None:
+        """A mask of the coordinates that had a gradient lately, with the state's `dtype`."""
+        exp_avg, exp_avg_sq = (
+            state.get("exp_avg", state.get("momentum_buffer")),
+            state.get("exp_avg_sq"),
+        )
+        if not isinstance(exp_avg, LazyTensor) or exp_avg.dtype not in FLOATS:
+            return None
+
+        def read() -> np.ndarray:
+            if isinstance(exp_avg_sq, LazyTensor) and exp_avg_sq.shape == exp_avg.shape:
+                return np.abs(exp_avg.read()) > _FAINT * (np.sqrt(exp_avg_sq.read()) + 1e-8)
+            return np.abs(exp_avg.read()) > 0
+
+        return LazyTensor(exp_avg.shape, exp_avg.dtype, read)

@@ -1,0 +1,116 @@
+"""Which coordinates a recording follows, and its frames as chunks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ulpfreeze.kernels.types import Segments, Updates
+from ulpfreeze.stream.chunks import CHUNK, Chunk, Group
+from ulpfreeze.stream.sampler import BLOCK, recorded_blocks
+from ulpfreeze.support.arrays import Shape
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Each tensor's shape, and the flat positions at which its blocks start; None for all of it."""
+
+    shapes: dict[str, Shape]
+    starts: dict[str, np.ndarray | None]
+
+    @classmethod
+    def draw(cls, shapes: dict[str, Shape], per_tensor: int | None, seed: int) -> Sample:
+        total = sum(map(math.prod, shapes.values()))
+        starts = {
+            name: None
+            if per_tensor is None
+            else recorded_blocks(name, shape, per_tensor, total, seed)
+            for name, shape in shapes.items()
+        }
+        return cls(shapes, starts)
+
+    def _lengths(self, name: str) -> np.ndarray:
+        shape, starts = self.shapes[name], self.starts[name]
+        if starts is None:
+            return np.array([math.prod(shape)])
+        return np.minimum(BLOCK, shape[-1] - starts % shape[-1])
+
+    def positions(self, name: str) -> np.ndarray | None:
+        """The flat positions followed in a tensor; None for all."""
+        if (starts := self.starts[name]) is None:
+            return None
+        offsets = np.arange(BLOCK)
+        return (starts[:, None] + offsets)[offsets < self._lengths(name)[:, None]]
+
+    @cached_property
+    def group(self) -> Group:
+        whole = Group.whole(self.shapes)
+        lengths = [self._lengths(name) for name in self.shapes]
+        sampled = np.array([starts is not None for starts in self.starts.values()])
+        counts = np.array([len(blocks) for blocks in lengths])
+        rows = np.where(sampled, np.minimum(whole.spans.row, BLOCK), whole.spans.row)
+        parts = np.concatenate(lengths)
+        return Group(
+            whole.names,
+            whole.sizes,
+            Segments.packed([blocks.sum() for blocks in lengths], rows),
+            Segments.packed(parts, np.minimum(np.repeat(rows, counts), parts)),
+            np.cumsum(counts) - counts,
+        )
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One step of the followed coordinates."""
+
+    step: int
+    lr: float
+    before: np.ndarray
+    after: np.ndarray
+    largest: np.ndarray  # each whole tensor's largest magnitude, measured lately
+    has_gradient: np.ndarray | None = None
+
+
+class Batcher:
+    """Gathers frames into chunks, for the tensors in `names`."""
+
+    def __init__(self, sample: Sample, names: Collection[str]) -> None:
+        self._group, self._chosen = sample.group.subset(names)
+        self._spans = sample.group.spans
+        self._frames: list[Frame] = []
+        self._height = max(1, min(CHUNK // 2 // sample.group.width, 1024))
+
+    def add(self, frame: Frame) -> Chunk | None:
+        self._frames.append(frame)
+        return self.flush() if len(self._frames) >= self._height else None
+
+    def chunks(self, frames: Iterable[Frame]) -> Iterator[Chunk]:
+        yield from filter(None, map(self.add, frames))
+        yield from filter(None, [self.flush()])
+
+    def flush(self) -> Chunk | None:
+        frames, self._frames = self._frames, []
+        if not frames:
+            return None
+
+        def rows(field: str) -> np.ndarray:
+            arrays = [getattr(frame, field) for frame in frames]
+            return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
+
+        group, before, after, tensor_max = self._group, rows("before"), rows("after"), None
+        if group.sampled:
+            # The sample may have outgrown the last measurement of the whole tensor.
+            sample_max = np.maximum.reduceat(np.abs(after), self._spans.start, axis=1)
+            largest = np.maximum(rows("largest"), sample_max)[:, self._chosen]
+            tensor_max = group.spread(np.where(group.spans.length < group.sizes, largest, 0))
+        return Chunk(
+            group,
+            np.array([frame.step for frame in frames]),
+            Updates(before, after, group.parts, tensor_max),
+            lr=np.array([frame.lr for frame in frames]),
+            has_gradient=None if frames[0].has_gradient is None else rows("has_gradient"),
+        )

@@ -1,0 +1,49 @@
+"""The only inspection of stack frames. Each question here has no public hook that answers it."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_DCP_STATE_DICT = "torch.distributed.checkpoint.state_dict"
+
+
+def in_dcp_state_dict() -> bool:
+    """Whether torch.distributed.checkpoint's `get_state_dict` or `set_state_dict` is running.
+
+    They keep only part of a `state_dict()`, and call `step()` with an lr of 0 to create the state.
+    An optimizer's hooks see both as ordinary calls.
+    """
+    return _DCP_STATE_DICT in sys.modules and any(
+        frame.f_globals.get("__name__") == _DCP_STATE_DICT for frame in _callers()
+    )
+
+
+def call_depth(code: CodeType, instance: object) -> int:
+    """How many calls of a method on `instance` are under way.
+
+    No optimizer hook runs when a step raises, so hooks alone cannot tell the next step from a
+    nested `super().step()`.
+    """
+    return sum(f.f_code is code and f.f_locals.get("self") is instance for f in _callers())
+
+
+def calling_instance(kind: type[T]) -> T | None:
+    """The nearest object of that class whose method is running.
+
+    Trainer gives a callback no way to its CallbackHandler, which holds the callbacks' order.
+    """
+    instances = (frame.f_locals.get("self") for frame in _callers())
+    return next((instance for instance in instances if isinstance(instance, kind)), None)
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
