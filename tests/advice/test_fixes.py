@@ -1,55 +1,111 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import ulpfreeze
-from tests.helpers import network, train
+from tests.helpers import network, train, weights
 from ulpfreeze import predict, record
 
 STEPS = 60
+MODEL_PROGRESS, TENSOR_PROGRESS = 0.99, 0.9  # what "suffices" means in docs/remedies.md
 
 
-def run(code=""):
+def run(code="", each_step=""):
+    """Runs `code` before the first step, and `each_step` before every one."""
     model = network()
-    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 2e-4)}
+    names = {"model": model, "optimizer": torch.optim.AdamW(model.named_parameters(), 2e-4)}
     exec(code, {"ulpfreeze": ulpfreeze}, names)
-    optimizer = names["optimizer"]
+    optimizer, states = names["optimizer"], [weights(model)]
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS, 1e-5)
     with record(model, optimizer, sample=None) as recording:
         for step in range(STEPS):
-            train(model, optimizer, [step])
+            exec(each_step, {}, names)
+            states.append(train(model, optimizer, [step])[-1])
             scheduler.step()
-    return optimizer, recording
+    return SimpleNamespace(optimizer=optimizer, recording=recording, states=states)
 
 
 @pytest.fixture(scope="module")
-def recording():
-    return run()[1]
+def reference():
+    return run()
+
+
+@pytest.fixture(scope="module")
+def recording(reference):
+    return reference.recording
 
 
 def fixes(prediction, fmt="bf16"):
     return {fix.kind: fix for fix in prediction[fmt].advice.fixes}
 
 
-@pytest.mark.parametrize("kind", ["stochastic", "kahan", "fp32-tensors", "fp32-budget", "master"])
-def test_a_fixs_code_runs_and_has_the_predicted_effect(recording, kind):
-    fix = fixes(predict(recording, budget="1kB"))[kind]
-    measured = run(fix.code)[0].measured()
-    if kind in ("stochastic", "kahan"):  # these apply an update later, or on average
-        assert measured.freeze_step is None
-        assert fix.suffices
-    elif kind != "master":  # the kept tensors are no longer measured, and the rest lose little
-        assert measured.tensors.keys().isdisjoint(fix.tensors)
-        assert "1.weight" in fix.tensors
-        worst = min(tensor.delivered_progress for tensor in measured.tensors.values())
-        assert worst == pytest.approx(fix.worst_tensor_progress, abs=0.05)
+def nearest(fmt):
+    return f"optimizer = ulpfreeze.optim.LowPrecision(optimizer, {fmt!r})"
+
+
+def real_progress(reference, measured):
+    """The model's and the worst tensor's. A tensor that is not measured is fp32, and loses none."""
+    states, progress, intended = reference.states, [], []
+    for name in states[0]:
+        tensor = measured.tensors.get(name)
+        progress.append(1 if tensor is None else tensor.delivered_progress)
+        intended.append(np.square(np.diff([state[name] for state in states], axis=0)).sum())
+    return np.average(progress, weights=intended), min(progress)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "kind", "suffices"),
+    [
+        ("bf16", "none", False),
+        ("bf16", "lr-floor", False),
+        ("bf16", "fp32-budget", False),
+        ("bf16", "fp32-tensors", True),
+        ("bf16", "mantissa", True),
+        ("bf16", "master", True),  # from step 1
+        ("fp16", "none", False),
+        ("fp16", "lr-floor", False),
+        ("fp16", "fp32-budget", True),
+        ("fp16", "fp32-tensors", True),
+        ("fp16", "master", True),  # from a later step
+        ("m18", "none", True),
+    ],
+)
+def test_a_fix_has_the_predicted_effect(reference, fmt, kind, suffices):
+    fix = fixes(predict(reference.recording, fmt, budget="1kB"), fmt)[kind]
+    if kind == "lr-floor":
+        fixed = run(nearest(fmt), each_step=fix.code)
+    elif kind == "mantissa":  # its code is for fp32, which would hide a mantissa that is too short
+        fixed = run(f"{fix.code}\n{nearest(fix.format)}")
     else:
-        assert measured.delivered_progress == pytest.approx(fix.delivered_progress, abs=0.02)
-        assert (
-            min(t.delivered_progress for t in measured.tensors.values()) > 0.9 or not fix.suffices
-        )
+        fixed = run(fix.code or nearest(fmt))
+    measured = fixed.optimizer.measured()
+    assert measured.tensors.keys() == reference.states[0].keys() - set(fix.tensors or ())
+    overall, worst = real_progress(reference, measured)
+    assert overall == pytest.approx(fix.delivered_progress, abs=0.02)
+    assert worst == pytest.approx(fix.worst_tensor_progress, abs=0.02)
+    assert fix.suffices == (overall >= MODEL_PROGRESS and worst >= TENSOR_PROGRESS) == suffices
+
+
+def test_master_weights_from_a_step_later_fall_short(reference):
+    fix = fixes(predict(reference.recording, "fp16"), "fp16")["master"]
+    assert fix.step > 1
+    late = run(fix.code.replace(f"master_from={fix.step}", f"master_from={fix.step + 1}"))
+    assert real_progress(reference, late.optimizer.measured())[1] < TENSOR_PROGRESS
+
+
+@pytest.mark.parametrize("kind", ["stochastic", "kahan"])
+def test_a_remedys_rounding_undoes_the_freeze(reference, kind):
+    fix = fixes(predict(reference.recording))[kind]
+    measured = run(fix.code).optimizer.measured()
+    overall, worst = real_progress(reference, measured)
+    assert fix.suffices and measured.freeze_step is None
+    # These apply an update on average, or later: so short a run ends with some still owed.
+    assert overall == pytest.approx(fix.delivered_progress, abs=0.05)
+    assert worst == pytest.approx(fix.worst_tensor_progress, abs=0.1)
+    assert f'rounding="{kind}"' in fix.code  # either would pass the checks above
 
 
 def test_the_cheapest_that_suffices_is_recommended(recording):
@@ -57,7 +113,6 @@ def test_the_cheapest_that_suffices_is_recommended(recording):
     enough = [fix for fix in advice.fixes if fix.suffices]
     assert advice.recommended == enough[0].kind == "stochastic"
     assert enough[0].bytes_per_parameter == min(fix.bytes_per_parameter for fix in enough) == 2
-    assert not fixes(predict(recording))["lr-floor"].suffices  # it cannot move the gains
     assert predict(recording, "m18")["m18"].advice.recommended == "none"
 
 
