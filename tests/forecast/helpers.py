@@ -1,4 +1,9 @@
-"""Real torch optimizers on drawn gradients, with the bf16 shares that ml_dtypes gives each step."""
+"""Runs, with the bf16 shares that ml_dtypes gives each step.
+
+`noise_run` feeds real torch optimizers the independent Gaussian gradients that the forecast
+assumes. It serves tests of mechanics and of that model's own arithmetic, and says nothing about
+accuracy on a real model: test_accuracy.py measures that, on real gradients.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,14 +38,14 @@ def adamw(named):
 
 
 @dataclass
-class Noise:
+class Run:
     folder: Path
     states: list  # the weights after each step, from 0
     counts: dict  # frozen at each step, from 1, by tensor
 
     def files(self, part, steps=None):
-        found = sorted((self.folder / part).iterdir(), key=lambda path: int(path.stem[5:]))
-        return [path for path in found if steps is None or int(path.stem[5:]) in steps]
+        paths = sorted((self.folder / part).iterdir(), key=lambda path: int(path.stem[5:]))
+        return [path for path in paths if steps is None or int(path.stem[5:]) in steps]
 
     def share(self, name=None):
         names = [name] if name else self.counts
@@ -64,7 +69,7 @@ def noise_run(folder, schedule=SCHEDULE, *, weights=None, optimizer=adamw, every
     def now():
         return {name: p.detach().numpy().copy() for name, p in named}
 
-    run = Noise(Path(folder), [now()], {name: [] for name, _ in named})
+    run = Run(Path(folder), [now()], {name: [] for name, _ in named})
     for step in range(1, schedule.steps + 1):
         for group, factor in zip(optimizer.param_groups, factors, strict=True):
             group["lr"] = factor * float(schedule.rates(step))
@@ -92,3 +97,11 @@ def curve_error(prediction, truth, name=None, fmt="bf16", after=0):
 
 def holds(shares, step):
     return shares.freeze_interval[0] <= step <= shares.freeze_interval[1]
+
+
+def assert_counted(prediction, run):
+    result = prediction["bf16"]
+    assert result.tensors.keys() == run.counts.keys()
+    for name, shares in result.tensors.items():
+        truth = np.array(run.counts[name])[result.steps - 1]
+        np.testing.assert_allclose(shares.frozen_share * shares.size, truth, atol=1.001)
