@@ -12,19 +12,22 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from tests.checkpoints.makers import TinyLM
-from tests.forecast.helpers import SCHEDULE, attention_weights, curve_error, noise_run
+from tests.forecast.helpers import SCHEDULE, attention_weights, curve_error, holds, noise_run
 from ulpfreeze import InputError, Schedule, analytic, preflight
 from ulpfreeze.cli.commands import app
 
 FLAT = Schedule(2e-5, 200, "constant")
 
 
-def test_a_fresh_model_is_forecast_at_every_step():
+def test_a_fresh_model_against_its_run(adam_run):
     prediction = preflight(attention_weights(), SCHEDULE, weight_decay=0.1)
     result = prediction["bf16"]
     assert (prediction.kind, prediction.evidence) == ("preflight", "schedule")
     assert result.steps.tolist() == list(range(1, 401))
     np.testing.assert_array_equal(result.frozen_share, result.forecast_share)
+    assert abs(result.freeze_step - adam_run.freeze_step()) <= 8
+    assert holds(result, adam_run.freeze_step())
+    assert curve_error(prediction, adam_run.share()) < 0.02
     assert any("grow" in note for note in prediction.notes)
 
 
@@ -106,6 +109,7 @@ def test_a_checkpoints_own_step(adam_run):
 
     (weights,), (state,) = (adam_run.files(part, [120]) for part in ("weights", "state"))
     resumed, _ = says(weights, from_step=120, weight_decay=0.1)
+    assert abs(resumed - adam_run.freeze_step()) <= 8
     step, notes = says(state)
     assert step == resumed and "go on from there" in notes
     step, notes = says(weights, weight_decay=0.1)

@@ -16,6 +16,7 @@ from tests.forecast.helpers import (
     assert_counted,
     attention_weights,
     curve_error,
+    holds,
     noise_run,
 )
 from ulpfreeze import InputError, Schedule, predict
@@ -23,10 +24,12 @@ from ulpfreeze import InputError, Schedule, predict
 
 def test_shown_steps_are_counted_and_the_rest_forecast(adam_run):
     prediction = predict(adam_run.files("state"), schedule=SCHEDULE)
-    result = prediction["bf16"]
+    result, truth = prediction["bf16"], adam_run.freeze_step()
     assert (prediction.evidence, prediction.method) == ("optimizer-state", "projected")
     assert result.steps.tolist() == list(range(40, 401, 40))
     assert_counted(prediction, adam_run)
+    assert abs(result.freeze_step - truth) <= 8 and holds(result, truth)
+    assert curve_error(prediction, adam_run.share()) < 0.015
     on_curve = result.forecast_share[np.isin(prediction.forecast_steps, result.steps)]
     np.testing.assert_allclose(on_curve, result.frozen_share, atol=1e-9)
     np.testing.assert_array_equal(prediction.lr, SCHEDULE.rates(result.steps))
@@ -39,6 +42,7 @@ def test_the_other_figures_match_the_replay_of_every_step(adam_run):
         predict(adam_run.states),
     )
     ours, theirs = prediction["bf16"], replay["bf16"]
+    assert ours.delivered_progress == pytest.approx(theirs.delivered_progress, abs=0.01)
     assert ours.equivalent_lr == pytest.approx(ours.delivered_progress * SCHEDULE.lr)
     assert ours.critical_lr == pytest.approx(SCHEDULE.rates(theirs.freeze_step), rel=0.08)
     np.testing.assert_allclose(ours.moving_window, theirs.moving_window, atol=8)
@@ -60,10 +64,12 @@ def test_every_kind_of_format(adam_run, fmt, part):
 
 
 @pytest.mark.parametrize("step", [80, 400])
-def test_one_checkpoint_gives_a_wider_interval(adam_run, step):
+def test_one_checkpoint_is_enough(adam_run, step):
     lone = predict(adam_run.files("state", [step]), schedule=SCHEDULE)["bf16"]
     ten = predict(adam_run.files("state"), schedule=SCHEDULE)["bf16"]
     assert lone.steps.tolist() == [step]
+    assert abs(lone.freeze_step - adam_run.freeze_step()) <= 12
+    assert holds(lone, adam_run.freeze_step())
     assert np.ptp(lone.freeze_interval) > np.ptp(ten.freeze_interval)
 
 

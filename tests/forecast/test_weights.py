@@ -8,15 +8,17 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from tests.forecast.helpers import SCHEDULE, holds, noise_run
+from tests.forecast.helpers import SCHEDULE, curve_error, holds, noise_run
 from ulpfreeze import InputError, predict
 
 
 def test_weights_and_a_schedule(adam_run):
     prediction = predict(adam_run.files("weights"), schedule=SCHEDULE)
-    result = prediction["bf16"]
+    result, truth = prediction["bf16"], adam_run.freeze_step()
     assert (prediction.evidence, prediction.method) == ("schedule", "forecast")
     assert result.steps.tolist() == list(range(40, 401, 40))
+    assert abs(result.freeze_step - truth) <= 8 and holds(result, truth)
+    assert curve_error(prediction, adam_run.share()) < 0.015
     assert any("assumed" in note and "--betas" in note for note in prediction.notes)
 
 
@@ -33,7 +35,8 @@ def test_weights_alone_give_a_wide_interval_and_the_flags(adam_run):
     prediction = predict(adam_run.files("weights"))
     result = prediction["bf16"]
     assert prediction.evidence == "weights-only"
-    assert np.ptp(result.freeze_interval) > 80
+    assert holds(result, adam_run.freeze_step()) and np.ptp(result.freeze_interval) > 80
+    assert abs(result.freeze_step - adam_run.freeze_step()) < 40
     assert prediction.lr is result.critical_lr is result.equivalent_lr is result.stalls is None
     assert any("--lr" in note for note in prediction.notes)
     assert "may freeze between" in str(prediction)
@@ -67,7 +70,7 @@ def test_sgd_without_state_is_not_taken_for_adam(tmp_path, part):
 
 def test_one_set_of_weights_needs_a_schedule(adam_run):
     (path,) = adam_run.files("weights", [120])
-    assert predict(path, schedule=SCHEDULE).evidence == "schedule"
+    assert holds(predict(path, schedule=SCHEDULE)["bf16"], adam_run.freeze_step())
     with pytest.raises(InputError, match=r"step_120.pt.*--lr"):
         predict(path)
 
