@@ -8,7 +8,7 @@ from pathlib import Path
 
 from papers import page
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.atomic import write_atomically
+from ulpfreeze.support.files import write_atomically
 
 HERE = Path(__file__).resolve().parent
 

@@ -1,15 +1,8 @@
-"""A tiny real training run, and the definitions counted by brute force."""
+"""A tiny real training run, and a random walk."""
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import nn
-
-
-def frozen_mask(before, after, dtype=ml_dtypes.bfloat16):
-    before, after = np.asarray(before), np.asarray(after)
-    q = before.astype(dtype)
-    return (q.astype(np.float32) + (after - before)).astype(dtype) == q
 
 
 def decaying_walk(steps=30, size=2000, seed=0):
@@ -52,9 +45,3 @@ def weights(model):
 
 def same_weights(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
-
-
-def shares(states, name=None, dtype=ml_dtypes.bfloat16):
-    names = [name] if name else list(states[0])
-    w = np.array([np.concatenate([np.ravel(s[n].numpy()) for n in names]) for s in states])
-    return frozen_mask(w[:-1], w[1:], dtype).mean(axis=1)

@@ -63,8 +63,8 @@ def _entry(heading: str, name: str, function: Callable[..., object]) -> str:
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
     text = f"{heading} `{name}{inspect.Signature(bare)}`\n\n{inspect.getdoc(function)}"
-    result = getattr(analytic, str(signature.return_annotation), None)
+    kind = getattr(signature.return_annotation, "__name__", str(signature.return_annotation))
+    result = getattr(analytic, kind, None)
     if fields := getattr(result, "_fields", None):
-        kind = signature.return_annotation
         text += f"\n\nReturns `{kind}({', '.join(fields)})`. {inspect.getdoc(result)}"
     return text

@@ -1,7 +1,5 @@
 """Predict when weights stored in bf16, fp8 or any short format stop changing."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

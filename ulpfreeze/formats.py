@@ -1,7 +1,5 @@
 """Number formats as frozen data, and their names."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import re
@@ -34,6 +32,8 @@ class Format:
     scaled: each tensor is divided by the smallest power of two that brings it within range.
     block: the number of neighbours along the last axis that share a scale; 0 for none.
     block_scale: the format of that scale.
+    Raises InputError if `exponent_bits`, `mantissa_bits` or `bias` leave float64's range. `name` is
+    its key in results; without `subnormals`, values under the smallest normal one go to it or 0.
     """
 
     name: str
@@ -144,8 +144,6 @@ ALIASES = {
     "mxfp4_e2m1": "mxfp4",
 }
 
-# The 8-bit dtypes that checkpoints hold, by torch's names.
-FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _OPTIONS: dict[str, dict[str, Any]] = {
     "scaled": {"scaled": True},
     "saturate": {"overflow": "saturate"},
@@ -159,6 +157,7 @@ def get_format(spec: object) -> Format:
     """The format that `spec` names: a `Format`, a torch or ml_dtypes type, or a string.
 
     Options follow a colon: `e4m3:scaled`, `e5m2:saturate`, `fp16:nosub`.
+    Raises InputError for an unknown name or option, and suggests the nearest.
     """
     if isinstance(spec, Format):
         return spec
@@ -181,10 +180,10 @@ def get_format(spec: object) -> Format:
 def get_formats(specs: object) -> list[Format]:
     """One format or several, in order and without repeats."""
     several = isinstance(specs, Iterable) and not isinstance(specs, str | type)
-    found = {f.name: f for f in map(get_format, specs if several else [specs])}  # type: ignore[call-overload]
-    if not found:
+    by_name = {f.name: f for f in map(get_format, specs if several else [specs])}  # type: ignore[call-overload]
+    if not by_name:
         raise InputError("no format was given: name at least one, such as 'bf16'")
-    return list(found.values())
+    return list(by_name.values())
 
 
 def _named(name: str) -> Format:

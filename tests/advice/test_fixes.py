@@ -123,6 +123,7 @@ def test_the_predicted_noise_is_the_replayed_one(recording):
     )
 
 
+@pytest.mark.slow
 def test_noise_that_swamps_the_weights_is_no_fix():
     steps = np.random.default_rng(0).normal(0, 2e-3, (2000, 640))
     w = np.cumsum([np.random.default_rng(1).normal(size=640), *steps], axis=0)

@@ -22,6 +22,8 @@ from theory.proof import Formula, Lemma
 from ulpfreeze import analytic
 from ulpfreeze.analytic import Histogram, Schedule
 
+pytestmark = pytest.mark.slow
+
 DERIVATIONS = [derivation for topic in theory.TOPICS.values() for derivation in topic]
 
 # Weights of bf16 that are not powers of two.

@@ -169,6 +169,7 @@ def test_rates_set_by_hand_get_no_forecast_and_their_warm_up_no_warning(tmp_path
     assert (callback.result()["bf16"].frozen_share[:6] > 0.5).all()
 
 
+@pytest.mark.slow
 def test_each_framework_loads_only_when_used_and_its_absence_names_the_extra():
     script = """
 import sys

@@ -24,6 +24,8 @@ from tests.callbacks.helpers import (
 from ulpfreeze.callbacks import TrainerCallback
 from ulpfreeze.optim import LowPrecision
 
+pytestmark = pytest.mark.slow
+
 
 class Witness(transformers.TrainerCallback):
     """Keeps the weights after each step, and may crash."""

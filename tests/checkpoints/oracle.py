@@ -1,17 +1,14 @@
 """Frozen counts by ml_dtypes' rounding: measured live, and rebuilt from a checkpoint."""
 
-import ml_dtypes
 import numpy as np
 
 import ulpfreeze
+from tests.oracle import frozen_mask
 
 
 def frozen(before, after):
     """How many coordinates this step would leave unchanged in bf16."""
-    before, after = np.asarray(before, np.float32), np.asarray(after, np.float32)
-    stored = before.astype(ml_dtypes.bfloat16)
-    moved = (stored.astype(np.float32) + (after - before)).astype(ml_dtypes.bfloat16)
-    return int((moved == stored).sum())
+    return int(frozen_mask(np.asarray(before, np.float32), np.asarray(after, np.float32)).sum())
 
 
 def weights_before(checkpoint, name):

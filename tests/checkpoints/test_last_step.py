@@ -101,6 +101,7 @@ SCHEDULERS = {
 
 @pytest.mark.parametrize("save_first", [False, True])
 @pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.slow
 def test_schedulers_and_a_rate_for_each_group(tmp_path, name, save_first):
     used = []
 

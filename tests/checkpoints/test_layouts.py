@@ -111,6 +111,7 @@ def distributed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("form", ["named", "flat", "numbered"])
+@pytest.mark.slow
 def test_dcp_from_two_ranks(distributed, form):
     folder, live = distributed
     assert len(list((folder / form / "step-4").glob("*.distcp"))) == 2

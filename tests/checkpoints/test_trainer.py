@@ -10,9 +10,11 @@ from tests.checkpoints.makers import hf_model, trainer_run
 from tests.checkpoints.oracle import assert_predicted, assert_rebuilt
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.schedules.hf_schedulers import trainer_candidate
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedulers import trainer_plan
 from ulpfreeze.stream.precision import model_format
+
+pytestmark = pytest.mark.slow
 
 transformers = pytest.importorskip("transformers")
 
@@ -206,5 +208,5 @@ def test_schedules_equal_transformers(kind, options):
     scheduler = transformers.get_scheduler(kind, optimizer, 7, 40, dict(options))
     expected = [1e-3 * scheduler.lr_lambdas[0](done) for done in range(41)]
     args = {"learning_rate": 1e-3, "lr_scheduler_type": kind, "warmup_steps": 0.16}
-    plan = trainer_candidate(args | {"lr_scheduler_kwargs": options}, 40)
+    plan = trainer_plan(args | {"lr_scheduler_kwargs": options}, 40)
     np.testing.assert_allclose(plan.rates(np.arange(1, 42)), expected, atol=1e-15)

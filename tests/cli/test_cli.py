@@ -122,6 +122,7 @@ def test_what_is_not_imported(folder, command, heavy):
     assert heavy not in imported
 
 
+@pytest.mark.slow
 def test_the_demo_predicts_a_real_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, out, _ = cli("demo", "--json", "--steps", 100)

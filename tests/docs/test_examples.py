@@ -50,6 +50,7 @@ def tiny_gpt2(folder):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tiny_gpt2(tmp_path / "tiny")

@@ -19,6 +19,8 @@ from validation.data import help_topics
 from validation.loop import train
 from validation.recipes import DECODER, SMALL_GPT
 
+pytestmark = pytest.mark.slow
+
 STEPS, QUARTER = 1000, 250
 TEN = range(100, STEPS + 1, 100)
 RECIPES = {

@@ -199,6 +199,7 @@ def test_a_mistyped_path_stays_off_the_network(hub, tmp_path, path):
     assert not hub.asked
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     save_file({n: w.half() for n, w in attention_weights().items()}, tmp_path / "w.safetensors")
     flags = ["--lr", "2e-5", "--steps", "5000", "--ema-decay", "0.999", "--format", "mxfp8"]

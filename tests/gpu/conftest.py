@@ -10,7 +10,6 @@ import os
 import pytest
 import torch
 
-from ulpfreeze.kernels import device as devices
 from ulpfreeze.kernels import tensors
 from ulpfreeze.kernels.device import eager
 
@@ -25,7 +24,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["interpreter"] if INTERPRETING else ["torch", *CUDA])
 def backend(request, monkeypatch):
-    """A `Backend`, whose kernels also serve every tensor for the length of the test."""
+    """A `DeviceBackend`, whose kernels also serve every tensor for the length of the test."""
     kernels = eager
     if not request.param.endswith("torch"):
         pytest.importorskip("triton")
@@ -35,9 +34,10 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(kernels, "STRIP_TILE", 1 << 13)
         monkeypatch.setattr(kernels, "STRIPS", 1)
         _hurry_the_interpreter(monkeypatch)
-    for module in (devices, tensors):
-        monkeypatch.setattr(module, "kernels_for", lambda _: kernels)
-    return devices.Backend(torch.device("cuda:0" if "cuda" in request.param else "cpu"), kernels)
+    monkeypatch.setattr(tensors, "kernels_for", lambda _: kernels)
+    return tensors.DeviceBackend(
+        torch.device("cuda:0" if "cuda" in request.param else "cpu"), kernels
+    )
 
 
 def _hurry_the_interpreter(monkeypatch):

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import ulpfreeze
-from tests.gpu.cases import assert_same_counts, trajectory
+from tests.kernels.cases import assert_same_counts, trajectory
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import backend as backend_on
 from ulpfreeze.kernels import cpu, tensors
-from ulpfreeze.kernels.device import count_tensors, streaming
+from ulpfreeze.kernels.device import passes
+from ulpfreeze.kernels.tensors import count_tensors
 from ulpfreeze.kernels.types import Rebuild, Segments, Updates
 from ulpfreeze.optim import LowPrecision
 
@@ -82,7 +83,7 @@ def test_counting_tensors_never_waits_and_repeats_itself():
 
 
 def test_copies_never_overtake_the_counting(monkeypatch):
-    monkeypatch.setattr(streaming, "SLAB", 1 << 18)
+    monkeypatch.setattr(passes, "SLAB", 1 << 18)
     w, formats = trajectory(np.float32, size=1 << 22), get_formats(["bf16", "mxfp4", "e4m3:scaled"])
     updates = Updates(w[:-1], w[1:], Segments.packed([1 << 22], [1024]))
     torch.cuda._sleep(10**9)  # so that the host runs ahead

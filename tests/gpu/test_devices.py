@@ -8,15 +8,16 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.gpu.cases import assert_same_bits, corners, trajectory
+from tests.kernels.cases import assert_same_bits, corners, trajectory
 from ulpfreeze import InputError, predict
 from ulpfreeze.formats import Format, get_format, get_formats
-from ulpfreeze.kernels import device, reference, tensors
-from ulpfreeze.kernels.device import Backend, eager, ops, streaming
+from ulpfreeze.kernels import reference, tensors
+from ulpfreeze.kernels.device import eager, ops, passes
+from ulpfreeze.kernels.tensors import DeviceBackend
 from ulpfreeze.kernels.types import Key, Segments, Updates
 from ulpfreeze.optim import LowPrecision
 
-CPU = Backend(torch.device("cpu"), eager)
+CPU = DeviceBackend(torch.device("cpu"), eager)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:x", "cuda:99", "meta", "xla", ""])
@@ -31,6 +32,7 @@ def test_a_block_that_the_kernels_cannot_take_is_refused():
         CPU.count(Updates(w[:-1], w[1:], Segments.packed([6000])), [fmt])
 
 
+@pytest.mark.slow
 def test_the_torch_path_does_not_import_triton():
     code = (
         "import sys, torch, ulpfreeze; ulpfreeze.quantize(torch.empty(3, device='meta'));"
@@ -48,7 +50,7 @@ def test_cuda_takes_triton_where_it_can_start(monkeypatch):
         monkeypatch.setattr(torch.version, "cuda", version)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(gpu, "start", start)
-        return device.kernels_for.__wrapped__(torch.device("cuda:0"))
+        return tensors.kernels_for.__wrapped__(torch.device("cuda:0"))
 
     def no_compiler():
         raise RuntimeError("no C compiler")
@@ -102,7 +104,7 @@ def test_float32_needs_no_float64_until_the_sums(monkeypatch):
     assert sums[1] == (new == old).sum()
     np.testing.assert_array_equal(counts.frozen, reference.count(updates, [fmt]).frozen)
 
-    monkeypatch.setattr(device, "sums_device", lambda _: None)
+    monkeypatch.setattr(tensors, "sums_device", lambda _: None)
     with pytest.raises(InputError, match="no float64"):
         CPU.count(Updates(w[:-1].astype(float), w[1:].astype(float), updates.segments), [fmt])
 
@@ -123,10 +125,10 @@ def test_rounding_is_exact_where_subnormals_are_flushed(name):
 
 
 def test_device_memory_does_not_grow_with_the_input(monkeypatch):
-    monkeypatch.setattr(streaming, "SLAB", 1024)
+    monkeypatch.setattr(passes, "SLAB", 1024)
     w = trajectory(np.float32, size=20_000)
     updates = Updates(w[:-1], w[1:], Segments.packed([20_000]))
-    slabs = list(streaming.Stream(updates, get_formats("e4m3:scaled"), torch.device("cpu")))
+    slabs = list(passes.Stream(updates, get_formats("e4m3:scaled"), torch.device("cpu")))
     held = {x.untyped_storage().data_ptr(): x.untyped_storage() for s in slabs for x in s.arrays}
     assert sum(slab.arrays[0].numel() for slab in slabs) == w[1:].size
     assert sum(map(len, held.values())) == 2 * 2 * 1024 * 4  # buffers, arrays, SLAB, bytes
@@ -134,5 +136,5 @@ def test_device_memory_does_not_grow_with_the_input(monkeypatch):
 
 def test_the_cpu_keeps_its_own_kernels():
     x = torch.tensor([0.3])
-    assert device.kernels_for(x.device) is None
+    assert tensors.kernels_for(x.device) is None
     assert tensors.round_tensor(x, get_format("e5m2")).item() == 0.3125

@@ -5,11 +5,18 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.cases import EVERY_KIND, assert_same_bits, assert_same_counts, corners, trajectory
+from tests.kernels.cases import (
+    EVERY_KIND,
+    assert_same_bits,
+    assert_same_counts,
+    corners,
+    trajectory,
+)
 from ulpfreeze import predict, quantize
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import reference, tensors
-from ulpfreeze.kernels.device import count_tensors, eager, streaming
+from ulpfreeze.kernels.device import eager, passes
+from ulpfreeze.kernels.tensors import count_tensors
 from ulpfreeze.kernels.types import Counts, Key, Rebuild, Segments, Updates, kahan_format
 
 DTYPES = [np.float32, np.float64]
@@ -145,8 +152,8 @@ def test_sampled_segments_take_their_tensors_scale(backend):
 @pytest.mark.parametrize("kept", [0, 16])
 def test_slabs_change_nothing(backend, kept, monkeypatch, tmp_path):
     """Rows longer than a slab, segments out of order, and a read-only memory map."""
-    monkeypatch.setattr(streaming, "SLAB", 1024)
-    monkeypatch.setattr(streaming, "KEPT", kept)
+    monkeypatch.setattr(passes, "SLAB", 1024)
+    monkeypatch.setattr(passes, "RESIDENT", kept)
     np.save(tmp_path / "w.npy", trajectory(np.float32, steps=1, size=4000))
     w = np.load(tmp_path / "w.npy", mmap_mode="r")
     segments = Segments.packed([2200, 1350, 5, 40], [1100, 45, 5, 8]).take(np.array([3, 0, 2, 1]))
@@ -154,7 +161,7 @@ def test_slabs_change_nothing(backend, kept, monkeypatch, tmp_path):
 
 
 def test_many_steps_of_few_coordinates(backend, monkeypatch):
-    monkeypatch.setattr(streaming, "SLAB", 512)
+    monkeypatch.setattr(passes, "SLAB", 512)
     w = trajectory(np.float32, steps=300, size=5)
     check_counts(backend, Updates(w[:-1], w[1:], Segments.packed([2, 3])), ["bf16"])
 

@@ -13,11 +13,14 @@ import pytest
 import torch
 
 from ulpfreeze.formats import get_format, get_formats
-from ulpfreeze.kernels import device
+from ulpfreeze.kernels import tensors
 from ulpfreeze.kernels.types import Key, Rebuild, Segments
 
 triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif("TRITON_INTERPRET" in os.environ, reason="needs Triton's compiler")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("TRITON_INTERPRET" in os.environ, reason="needs Triton's compiler"),
+]
 
 # What the interpreter cannot show: instructions that round otherwise than NumPy does.
 INEXACT = re.compile(
@@ -61,7 +64,7 @@ def compiled_for(capability):
     with (
         mock.patch.object(jit, "driver", SimpleNamespace(active=absent)),
         mock.patch.object(jit.JITFunction, "run", compile_only),
-        mock.patch.object(device, "kernels_for", lambda _: gpu),
+        mock.patch.object(tensors, "kernels_for", lambda _: gpu),
     ):
         yield gpu, kernels
 
@@ -73,12 +76,12 @@ def empty(*shape, dtype=torch.float32):
 
 def adam_and_sweep(gpu):
     w = empty(1, 2**20)
-    device.count_tensors(Rebuild(w, w, 1e-3), w, Segments.packed([2**20]), get_formats("m7"), True)
+    tensors.count_tensors(Rebuild(w, w, 1e-3), w, Segments.packed([2**20]), get_formats("m7"), True)
 
 
 def scales_in_float64(gpu):
     w, segments = empty(2, 60, dtype=torch.float64), Segments.packed([30, 30], [15, 30])
-    device.count_tensors(Rebuild(w, w, 1e-3), w, segments, get_formats("nvfp4:scaled"))
+    tensors.count_tensors(Rebuild(w, w, 1e-3), w, segments, get_formats("nvfp4:scaled"))
 
 
 def kahan_on_ragged_rows(gpu):

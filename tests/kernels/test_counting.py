@@ -3,8 +3,7 @@ import numba
 import numpy as np
 import pytest
 
-from tests.gpu.cases import assert_same_counts
-from tests.kernels.oracles import assert_same_bits, awkward_steps
+from tests.kernels.cases import assert_same_bits, assert_same_counts, awkward_steps
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import cpu, reference
 from ulpfreeze.kernels.types import Carry, Key, Rebuild, Segments, Updates, kahan_format
@@ -74,12 +73,13 @@ def walk(dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
 @pytest.mark.parametrize("name", ["bf16", "e5m2", "e2m1:scaled", "mxfp6", "nvfp4:scaled"])
-def test_carried_replay_equals_a_plain_loop(name, rounding, dtype):
+@pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "numba"])
+def test_carried_replay_equals_a_plain_loop(backend, name, rounding, dtype):
     w, fmt = walk(dtype), get_format(name)
     flat, segments = w.reshape(9, -1), Segments.packed([w[0].size], [75])
     carry = Carry(flat[0], rounding, seed=3, tensor=2)
-    cpu.replay(Updates(flat[:3], flat[1:4], segments), fmt, carry)
-    got = cpu.replay(Updates(flat[3:-1], flat[4:], segments), fmt, carry)
+    backend.replay(Updates(flat[:3], flat[1:4], segments), fmt, carry)
+    got = backend.replay(Updates(flat[3:-1], flat[4:], segments), fmt, carry)
 
     q, buffer, unmoved = reference.round_to(w[0], fmt), np.zeros_like(w[0]), True
     for t, d in enumerate(np.diff(w, axis=0), 1):
@@ -97,7 +97,8 @@ def test_carried_replay_equals_a_plain_loop(name, rounding, dtype):
 
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
 @pytest.mark.parametrize("name", ["bf16", "e4m3:scaled", "mxfp4"])
-def test_store_equals_a_plain_step(name, rounding):
+@pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "numba"])
+def test_store_equals_a_plain_step(backend, name, rounding):
     w, fmt, key = walk(np.float32), get_format(name), Key(1, 2, 3, 5)
     old = reference.round_to(w[0], fmt)
     new = old + (w[1] - w[0])
@@ -106,7 +107,7 @@ def test_store_equals_a_plain_step(name, rounding):
     if rounding != "kahan":  # old + d need not give `new` back
         random = reference.random_fractions(key, new.size) if rounding == "stochastic" else None
         want = reference.round_to(new, fmt, random)
-    sums = cpu.store(
+    sums = backend.store(
         old,
         new,
         fmt,
@@ -117,3 +118,23 @@ def test_store_equals_a_plain_step(name, rounding):
     assert_same_bits(buffer, want_buffer)
     assert list(sums[1:3]) == [np.sum(want == old), np.sum(d == 0)]
     assert sums[3:] == pytest.approx([np.sum((want - old) * d), np.sum(d * d)], rel=1e-4)
+
+
+@pytest.mark.parametrize("rounding", [None, "nearest", "stochastic", "kahan"])
+@pytest.mark.parametrize("name", ["bf16", "e5m2", "e2m1", "e4m3:scaled", "mxfp6", "nvfp4:scaled"])
+def test_every_sum_of_a_replay_equals_the_reference(name, rounding):
+    w, fmt = walk(np.float32).reshape(9, -1)[:, :6000], get_format(name)
+    tensor_max = np.random.default_rng(0).choice([0.0, 40.0], (8, len(SEGMENTS)))
+    results = []
+    for backend in (cpu, reference):
+        carry = rounding and Carry(w[0], rounding, seed=3, tensor=2)
+        backend.replay(Updates(w[:3], w[1:4], SEGMENTS, tensor_max[:3]), fmt, carry)
+        sums = backend.replay(Updates(w[3:-1], w[4:], SEGMENTS, tensor_max[3:]), fmt, carry)
+        results.append((sums, carry))
+    (got, got_carry), (want, want_carry) = results
+    np.testing.assert_array_equal(got.frozen, want.frozen)
+    for what, values in vars(got).items():
+        np.testing.assert_allclose(values, getattr(want, what), 1e-5, 1e-9, err_msg=what)
+    if rounding:
+        assert_same_bits(got_carry.stored, want_carry.stored)
+        assert_same_bits(got_carry.extra, want_carry.extra)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from gfloat import formats as gf
 
-from tests.kernels.oracles import GFLOAT, ML_DTYPES, assert_same_bits, corners, ieee, random_bits
+from tests.kernels.cases import assert_same_bits
+from tests.kernels.oracles import GFLOAT, ML_DTYPES, corners, ieee, random_bits
 from ulpfreeze import InputError, get_format, quantize
 from ulpfreeze.formats import FORMATS
 from ulpfreeze.kernels import cpu, reference
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def check(x, name, want):
     assert_same_bits(quantize(x, name), want.astype(x.dtype))
-    assert_same_bits(reference.round_nearest(x, get_format(name)), want.astype(x.dtype))
+    assert_same_bits(reference.round_array(x, get_format(name)), want.astype(x.dtype))
 
 
 @pytest.mark.parametrize("name", ML_DTYPES)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import backward, network, same_weights, shares, train
+from tests.helpers import backward, network, same_weights, train
+from tests.oracle import shares
 from ulpfreeze import InputError, audit, predict, record
 from ulpfreeze.optim import LowPrecision
 

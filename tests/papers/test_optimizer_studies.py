@@ -17,6 +17,8 @@ from validation.recipes import SMALL_GPT, Recipe
 from validation.studies import cdrge_bptt, gaf_freeze, gaf_grid, gaf_language
 from validation.studies._gaf import MLP
 
+pytestmark = pytest.mark.slow
+
 RESULTS = HERE / "results/cpu"
 TINY_GPT = {"width": 8, "layers": 1, "heads": 2, "context": 8}
 

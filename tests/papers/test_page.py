@@ -11,6 +11,8 @@ from papers.claims import CLAIMS
 from papers.section import Finding, spread
 from papers.studies._pairs import Pair
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def results(tmp_path):

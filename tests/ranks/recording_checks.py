@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from tests.helpers import shares
+from tests.oracle import shares
 from tests.ranks.common import assert_same, backward, mesh, network, spread, train, whole
 from ulpfreeze import InputError, predict, record
 from ulpfreeze.optim import LowPrecision

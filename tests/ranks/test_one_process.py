@@ -55,8 +55,8 @@ def test_the_lock_outlasts_a_reader(tmp_path):
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     other = (
-        "import sys, pathlib; from ulpfreeze.stream import tracing; "
-        "tracing.open_trace(pathlib.Path(sys.argv[1]), None)"
+        "import sys, pathlib; from ulpfreeze.stream import trace; "
+        "trace.open_trace(pathlib.Path(sys.argv[1]), None)"
     )
     with record(model, optimizer, path=tmp_path / "t") as recording:
         train(model, optimizer, [0])

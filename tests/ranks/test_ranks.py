@@ -9,6 +9,8 @@ import torch.distributed as dist
 from tests.ranks import recording_checks, storage_checks
 from validation.processes import as_ranks
 
+pytestmark = pytest.mark.slow
+
 CHECKS = recording_checks.CHECKS | storage_checks.CHECKS
 
 

@@ -27,6 +27,8 @@ from ulpfreeze.cli import run_as_rank
 from ulpfreeze.forecast.samples import CheckpointSampler
 from ulpfreeze.ranks.job import Job
 
+pytestmark = pytest.mark.slow
+
 STEPS = 3
 thread = threading.local()
 

@@ -44,6 +44,7 @@ def with_cause(result, cause):
     return {name for name, tensor in result["bf16"].tensors.items() if tensor.cause == cause}
 
 
+@pytest.mark.slow
 def test_a_trainer_run_names_its_gains_and_not_the_frozen_layer(trainer_run, tmp_path):
     result = audit(trainer_run)
     assert with_cause(result, "rounded away") == GAINS

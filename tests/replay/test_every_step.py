@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from tests.helpers import decaying_walk, frozen_mask, network, shares, train
+from tests.helpers import decaying_walk, network, train
+from tests.oracle import frozen_mask, shares
 from ulpfreeze import InputError, Prediction, predict, quantize
 from ulpfreeze.stream import in_memory
 

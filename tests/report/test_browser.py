@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from tests.report.helpers import HOSTILE, KINDS, built, hostile, replayed, shares_of
+from ulpfreeze.errors import printable
 from ulpfreeze.report import words
-from ulpfreeze.support.text import printable
+
+pytestmark = pytest.mark.slow
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 if CHROMIUM is None:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.report.helpers import HOSTILE, built, hostile, replayed, shares_of
 from ulpfreeze import Prediction
-from ulpfreeze.report import thin, words
+from ulpfreeze.report import page_data, words
 from ulpfreeze.report.page import as_page
 
 
@@ -48,7 +48,7 @@ def test_thinning_keeps_every_lone_spike_and_invents_no_point():
     values = rng.uniform(0.4, 0.6, len(steps))
     spikes = np.arange(500, 100_000, 1000) + rng.integers(0, 100, 100)
     values[spikes], values[spikes[:9] + 1] = np.resize([0.0, 1.0], 100), np.nan
-    x, y = thin.extremes(steps, values, 1200)
+    x, y = page_data.extremes(steps, values, 1200)
     assert len(x) <= 1200
     assert {steps[0], *steps[spikes], steps[-1]} <= set(x)
     assert (values[steps.searchsorted(x)] == y).all()
@@ -56,7 +56,14 @@ def test_thinning_keeps_every_lone_spike_and_invents_no_point():
 
 def test_a_cell_is_0_or_100_only_when_it_is_exactly_so():
     shares = np.array([0, 1e-4, 0.9999, 1, np.nan, np.nan, 0.3, 0.1])
-    assert thin.highest_percent(shares, np.arange(6)).tolist() == [0, 1, 99, 100, thin.IDLE, 30]
+    assert page_data.highest_percent(shares, np.arange(6)).tolist() == [
+        0,
+        1,
+        99,
+        100,
+        page_data.IDLE_CELL,
+        30,
+    ]
 
 
 def test_data_that_does_not_compress_still_gives_a_file_of_a_few_megabytes():

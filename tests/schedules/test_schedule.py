@@ -142,3 +142,20 @@ def test_ambiguous_files_are_refused(tmp_path, text, cause):
 
 def test_a_column_can_be_chosen(tmp_path):
     assert read(tmp_path, lines("step,lr-a,lr-b", "{},0.1,{}"), column="lr-b") == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("encoding", "title"),
+    [
+        *((name, "Größe") for name in ("utf-8-sig", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
+        *(("cp1251", "Скорость"), ("shift_jis", "学習率のログ"), ("gbk", "学习率")),
+    ],
+)
+def test_the_encoding_makes_no_difference(tmp_path, encoding, title):
+    assert read(tmp_path, f"{title}\n{lines('step,lr', '{},{}')}".encode(encoding)) == CLEAN
+
+
+def test_excels_own_encoding_keeps_a_columns_name_and_its_spaces(tmp_path):
+    text = "step;taux élevé\r\n500;0,001\r\n1\xa0000;0,0005\r\n1\xa0500;2,0E-05\r\n"
+    (tmp_path / "lr.csv").write_bytes(text.encode("cp1252"))
+    assert Schedule.from_file(tmp_path / "lr.csv", column="taux élevé") == CLEAN

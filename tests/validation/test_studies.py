@@ -14,6 +14,8 @@ from pytest import approx
 from validation import results, studies
 from validation.__main__ import main
 
+pytestmark = pytest.mark.slow
+
 
 def named(runs, prefix):
     """The runs whose names start with `prefix`, by the rest of the name. There must be some."""

@@ -1,7 +1,5 @@
 """What a change of format, rounding or rate would do to the sampled updates."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np
@@ -62,8 +60,8 @@ class Effects:
             variance = np.abs((total - near).astype(float) * (far - total))
             # A buffer must pass half the gap to move its weight, so its last binade decides.
             buffer = cpu.round_array(np.copysign(0.375 * np.abs(far - near), d), kahan_format(fmt))
-            kept = cpu.round_array(buffer + d, kahan_format(fmt)) - buffer
-            return self._sum(variance), self._sum(kept.astype(float) * d)
+            applied = cpu.round_array(buffer + d, kahan_format(fmt)) - buffer
+            return self._sum(variance), self._sum(applied.astype(float) * d)
 
     def _round(self, x: np.ndarray, fmt: Format, random: float | None) -> np.ndarray:
         def rounded(part: np.ndarray, row: int, largest: float) -> np.ndarray:

@@ -1,7 +1,5 @@
 """The fixes for a freeze, and the cheapest that suffices. docs/remedies.md gives the rules."""
 
-from __future__ import annotations
-
 import glob
 import re
 from collections.abc import Iterator
@@ -15,7 +13,7 @@ from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import MANTISSAS, kahan_format
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.snapshots import Snapshots
-from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction, defer_advice
 from ulpfreeze.stream.tensor_names import matches
 
@@ -94,15 +92,14 @@ class _Adviser:
     ) -> Fix:
         overall = float(self.weight @ progress) if overall is None else overall
         viable = not self.overflows.any() if viable is None else viable
+        worst = float(progress.min())
         return Fix(
             kind=kind,
             description=description,
             bytes_per_parameter=float(cost),
             delivered_progress=overall,
-            worst_tensor_progress=float(progress.min()),
-            suffices=bool(
-                viable and overall >= MODEL_PROGRESS and progress.min() >= TENSOR_PROGRESS
-            ),
+            worst_tensor_progress=worst,
+            suffices=bool(viable and overall >= MODEL_PROGRESS and worst >= TENSOR_PROGRESS),
             code=code,
             **details,
         )
@@ -120,11 +117,10 @@ class _Adviser:
         noise = float(
             np.sqrt(_ratio(variance.sum(axis=1).mean() * length, self.effects.norm[-1].sum()))
         )
+        amount = f"{noise * 100:.2g}%" if noise < 0.1 else f"{noise:.0%}"
         yield self._fix(
             "stochastic",
-            f"stochastic rounding (its noise sums to {noise * 100:.2g}% of the weights)"
-            if noise < 0.1
-            else f"stochastic rounding (its noise sums to {noise:.0%} of the weights)",
+            f"stochastic rounding (its noise sums to {amount} of the weights)",
             self.bytes,
             np.ones_like(self.progress),
             self._code('rounding="stochastic"'),
@@ -238,14 +234,12 @@ class _Adviser:
         applied, intended = self.effects.nearest([self.fmt]).applied[..., 0], self.effects.intended
         for k in reversed(range(len(applied))):
             step = int(self.effects.steps[k]) if k else 1
-            fix = self._fix(
-                "master",
+            progress = self._by_tensor(np.concatenate([applied[:k], intended[k:]]))
+            description, code = (
                 f"master weights from step {step:,}",
-                self.bytes + _MASTER,
-                self._by_tensor(np.concatenate([applied[:k], intended[k:]])),
                 self._code(f"master_from={step}"),
-                step=step,
             )
+            fix = self._fix("master", description, self.bytes + _MASTER, progress, code, step=step)
             if fix.suffices:
                 break
         return fix

@@ -1,21 +1,18 @@
 """Checks of the helpers' arguments. Each returns its argument as a float64 array."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
+from ulpfreeze.support.arrays import is_tensor
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: ArrayLike) -> np.ndarray:
     """Real numbers in their own dtype, from anything array-like, a torch tensor included."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
+    if is_tensor(value):
         narrow = value.is_floating_point() and value.element_size() < 4
-        value = (value.float() if narrow else value).numpy()
+        value = (value.float() if narrow else value).numpy(force=True)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):
@@ -32,33 +29,33 @@ def require(name: str, values: np.ndarray, valid: np.ndarray, wanted: str) -> np
     return values
 
 
-def finite(name: str, value: Any) -> np.ndarray:
+def finite(name: str, value: ArrayLike) -> np.ndarray:
     values = as_array(name, value).astype(np.float64, copy=False)
     return require(name, values, np.isfinite(values), "finite")
 
 
-def positive(name: str, value: Any) -> np.ndarray:
+def positive(name: str, value: ArrayLike) -> np.ndarray:
     values = finite(name, value)
     return require(name, values, values > 0, "above 0")
 
 
-def not_negative(name: str, value: Any) -> np.ndarray:
+def not_negative(name: str, value: ArrayLike) -> np.ndarray:
     values = finite(name, value)
     return require(name, values, values >= 0, "0 or more")
 
 
-def limit(name: str, value: Any) -> np.ndarray:
+def limit(name: str, value: ArrayLike) -> np.ndarray:
     """0 or more, where infinity has a meaning."""
     values = as_array(name, value).astype(np.float64, copy=False)
     return require(name, values, values >= 0, "0 or more")
 
 
-def beta(name: str, value: Any) -> np.ndarray:
+def beta(name: str, value: ArrayLike) -> np.ndarray:
     values = finite(name, value)
     return require(name, values, (values >= 0) & (values < 1), "at least 0 and below 1")
 
 
-def count(name: str, value: Any) -> np.ndarray:
+def count(name: str, value: ArrayLike) -> np.ndarray:
     values = finite(name, value)
     whole = (values >= 1) & (values == np.floor(values))
     return require(name, values, whole, "a whole number, at least 1")

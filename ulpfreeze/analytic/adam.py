@@ -1,7 +1,5 @@
 """The size of Adam's update, in units of the learning rate. Its epsilon is taken as 0."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,6 +12,7 @@ def adam_update_size(beta1: ArrayLike = 0.9, *, snr: ArrayLike = 0.0) -> np.ndar
     `snr` is the gradient's mean over its standard deviation. Assumes independent gradients and a
     second moment at its mean: on Gaussian noise it is within 1% for beta2 of 0.99 or more, and up
     to 2.5% high at 0.95. Rare or heavy-tailed gradients, such as an embedding's, give other sizes.
+    Raises InputError unless 0 <= `beta1` < 1 and `snr` >= 0.
     """
     b1, ratio = check.together(beta1=check.beta("beta1", beta1), snr=check.limit("snr", snr))
     return np.sqrt(1 - 2 * b1 / (1 + b1) / (1 + ratio**2))
@@ -24,8 +23,9 @@ def adam_step_bound(
 ) -> np.ndarray:
     """The largest update over the lr that any gradients can give at `step`, bias-corrected.
 
-    Gradients that grow by `beta2 / beta1` a step reach it. With no `step` it is the limit of a
-    long run: 7.27 at the default betas, and infinite if `beta1^2 >= beta2`.
+    Gradients that grow by `beta2 / beta1` a step reach it. With no `step` it is the limit of a long
+    run: 7.27 at the default betas, and infinite if `beta1^2 >= beta2`. Raises InputError unless
+    `beta1` and `beta2` are in [0, 1).
     """
     b1, b2, t = check.together(
         beta1=check.beta("beta1", beta1),
@@ -44,7 +44,8 @@ def adam_step_after_silence(
 ) -> np.ndarray:
     """The update over the lr after `steps` equal gradients that follow a long run of zeros.
 
-    At the default betas it peaks at 6.57, after 12 steps: the lr is no bound on a step.
+    At the default betas it peaks at 6.57, after 12 steps: the lr is no bound on a step. Raises
+    InputError unless `beta1` and `beta2` are in [0, 1), and `steps` is 1 or more.
     """
     k, b1, b2 = check.together(
         steps=check.count("steps", steps),

@@ -1,7 +1,5 @@
 """The gaps around a stored weight, and the updates that cross them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from ulpfreeze.analytic import _arguments as check
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.reference import round_nearest, spacing
+from ulpfreeze.kernels.reference import round_to, spacing
 
 
 class Thresholds(NamedTuple):
@@ -24,7 +22,8 @@ class Thresholds(NamedTuple):
 def ulp(weight: ArrayLike, fmt: str | Format = "bf16") -> np.ndarray:
     """The gap from the stored weight to the next value away from zero.
 
-    Among subnormals it is constant. At the largest value it is the gap that would follow.
+    Among subnormals it is constant. At the largest value it is the gap that would follow. Raises
+    InputError for a `weight` that `fmt` cannot hold.
     """
     grid = check.plain_format(fmt)
     return gaps(stored("weight", weight, grid), grid)[1][()]
@@ -34,7 +33,8 @@ def thresholds(weight: ArrayLike, fmt: str | Format = "bf16") -> Thresholds:
     """The exact downward and upward updates that the stored weight must exceed to move.
 
     Each is half the gap on its side, so at a power of two the one toward zero is half the other.
-    The outward one is infinite at the largest value of a format that saturates.
+    The outward one is infinite at the largest value of a format that saturates. Raises InputError
+    for a `weight` that `fmt` cannot hold.
     """
     grid = check.plain_format(fmt)
     down, up, ties_stay = limits(stored("weight", weight, grid), grid)
@@ -42,7 +42,10 @@ def thresholds(weight: ArrayLike, fmt: str | Format = "bf16") -> Thresholds:
 
 
 def is_frozen(weight: ArrayLike, update: ArrayLike, fmt: str | Format = "bf16") -> np.ndarray:
-    """Whether adding the signed `update` leaves the stored weight as it was."""
+    """Whether adding the signed `update` leaves the stored weight as it was.
+
+    Raises InputError for a `weight` that `fmt` cannot hold, or an update that is not finite.
+    """
     grid = check.plain_format(fmt)
     q, d = stored("weight", weight, grid), check.finite("update", update)
     check.together(weight=q, update=d)
@@ -55,7 +58,8 @@ def critical_lr(
     """The learning rate below which the stored weight moves in neither direction.
 
     `update_per_lr` is the update's size at rate 1: the gradient's magnitude for SGD, 1 for
-    sign-like optimizers, `adam_update_size` for Adam.
+    sign-like optimizers, `adam_update_size` for Adam. Raises InputError unless it is above 0, and
+    `fmt` holds `weight`.
     """
     down, up, _ = thresholds(weight, fmt)
     size = check.positive("update_per_lr", update_per_lr)
@@ -68,7 +72,8 @@ def largest_moving_weight(
 ) -> np.ndarray:
     """The largest stored magnitude that an update of `lr * update_per_lr` moves; 0 if none.
 
-    As a rule it is a power of two, which moves toward zero only.
+    As a rule it is a power of two, which moves toward zero only. Raises InputError unless both
+    factors are above 0, and `fmt` has no scale.
     """
     grid = check.plain_format(fmt)
     rate, size = check.together(
@@ -86,7 +91,8 @@ def largest_moving_weight(
 def mantissa_needed(weight: ArrayLike, update: ArrayLike) -> np.ndarray:
     """The fewest stored mantissa bits, at least 1, at which `update` exceeds both thresholds.
 
-    Assumes that the exponent's range holds the weight as a normal number. bf16 has 7 bits.
+    Assumes that the exponent's range holds the weight as a normal number. bf16 has 7 bits. Raises
+    InputError for an update of 0, or a `weight` that is not finite.
     """
     w, d = check.together(
         weight=check.finite("weight", weight), update=check.finite("update", update)
@@ -106,6 +112,7 @@ def rho(weight: ArrayLike, update: ArrayLike, fmt: str | Format = "bf16") -> np.
 
     A normal weight stays at 1/2 or less and moves above 1. In between, and for subnormals, rho
     cannot tell and `is_frozen` can. It is infinite for a zero weight, and 0 for a zero update.
+    Raises InputError for a `weight` that `fmt` cannot hold.
     """
     grid = check.plain_format(fmt)
     q, d = check.together(
@@ -125,7 +132,7 @@ def stored(name: str, value: ArrayLike, fmt: Format) -> np.ndarray:
 
 
 def nearest(values: np.ndarray, fmt: Format) -> np.ndarray:
-    return round_nearest(np.ravel(values), fmt).reshape(np.shape(values))
+    return round_to(np.ravel(values), fmt).reshape(np.shape(values))
 
 
 def saturating(fmt: Format) -> Format:

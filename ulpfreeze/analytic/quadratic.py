@@ -1,7 +1,5 @@
 """Gradient descent on a quadratic, with the weight rounded after each step."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -31,11 +29,12 @@ def quadratic_freeze(
 ) -> QuadraticFreeze:
     """Descent on `curvature * (w - optimum)^2 / 2` from `start`, for `lr * curvature <= 1`.
 
-    `weight` is exactly where the rounded run stops, and `loss` its floor. `step` is the run's
-    first frozen step, to within about two steps for each power of two that it passes.
-    `reference_step` is the first step at which unrounded descent has as small an update: it is
-    later as a rule, since the rounded run's last updates round up. A diagonal quadratic is an
-    array of these. To vary the mantissa length, use the formats `"m1"` to `"m23"`.
+    `weight` is exactly where the rounded run stops, and `loss` its floor. `step` is the run's first
+    frozen step, to within about two steps for each power of two that it passes. `reference_step` is
+    the first step at which unrounded descent has as small an update: it is later as a rule, since
+    the rounded run's last updates round up. A diagonal quadratic is an array of these. To vary the
+    mantissa length, use the formats `"m1"` to `"m23"`. Raises InputError if descent overshoots, or
+    `fmt` cannot hold either end.
     """
     grid = check.plain_format(fmt)
     stored("optimum", optimum, grid)

@@ -1,7 +1,5 @@
 """What stochastic rounding and Kahan summation deliver."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +29,8 @@ def stochastic_step(
 
     The bias is 0 for ideal random numbers. With `random_bits`, that many are added below the
     mantissa and the sum is cut, which leans toward zero. Past its largest value a format that
-    saturates is biased too, and any other is refused.
+    saturates is biased too, and any other is refused. Raises InputError unless `fmt` holds
+    `weight`, and `update` is finite.
     """
     grid = check.plain_format(fmt)
     q, d, bits = check.together(
@@ -64,8 +63,9 @@ def stochastic_snr(
 ) -> np.ndarray:
     """The distance that `steps` equal updates travel, over its standard deviation.
 
-    It reaches 1 about when the updates add up to one gap. Assumes that the gap stays the same
-    on the way. It is infinite where nothing is rounded, and 0 where nothing moves.
+    It reaches 1 about when the updates add up to one gap. Assumes that the gap stays the same on
+    the way. It is infinite where nothing is rounded, and 0 where nothing moves. Raises InputError
+    as `stochastic_step` does for `weight`, `update` and `fmt`.
     """
     chance, _, variance = stochastic_step(weight, update, fmt)
     _, d, n = check.together(
@@ -78,7 +78,7 @@ def stochastic_snr(
 def kahan_buffer_limit(update: ArrayLike, fmt: str | Format = "bf16") -> np.ndarray:
     """The magnitude at which a sum of equal updates, kept in `fmt` from 0, stops growing.
 
-    It is infinite where the sum overflows first.
+    It is infinite where the sum overflows first. Raises InputError if `update` is not finite.
     """
     grid = check.plain_format(fmt)
     d = np.abs(check.finite("update", update))
@@ -93,9 +93,10 @@ def kahan_thresholds(
 ) -> Thresholds:
     """The steady updates at or below which Kahan summation never moves the stored weight.
 
-    The buffer, in `fmt` unless `buffer` names another format, starts at 0 and freezes before it
-    has reached the weight's threshold. For a bf16 buffer these are 1/256 of `thresholds`, or
-    1/512 for an odd weight, which then moves once.
+    The buffer, in `fmt` unless `buffer` names another format, starts at 0 and freezes before it has
+    reached the weight's threshold. For a bf16 buffer these are 1/256 of `thresholds`, or 1/512 for
+    an odd weight, which then moves once. Raises InputError if `weight` or its threshold is out of
+    range.
     """
     grid = check.plain_format(fmt)
     store = grid if buffer is None else check.plain_format(buffer)

@@ -1,7 +1,5 @@
 """The steps at which a schedule passes a critical learning rate."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +24,9 @@ class Window(NamedTuple):
 def freeze_step(schedule: Schedule, critical_lr: ArrayLike) -> np.ndarray:
     """The first step from which the rate stays at or below `critical_lr`; infinite if none.
 
-    Steps count from 1, and those at rate 0 are passed over. Assumes that the critical rate
-    holds through the run: weights that grow raise it, and freeze sooner.
+    Steps count from 1, and those at rate 0 are passed over. Assumes that the critical rate holds
+    through the run: weights that grow raise it, and freeze sooner. Raises InputError as
+    `moving_window` does for `schedule` and the rate.
     """
     last = np.nan_to_num(moving_window(schedule, critical_lr).last)
     if schedule.kind == "points":
@@ -40,7 +39,8 @@ def freeze_step(schedule: Schedule, critical_lr: ArrayLike) -> np.ndarray:
 def moving_window(schedule: Schedule, critical_lr: ArrayLike) -> Window:
     """The first and the last step whose rate is above `critical_lr`.
 
-    A schedule given as points has no closed form, and is searched.
+    A schedule given as points has no closed form, and is searched. Raises InputError if `schedule`
+    is no `Schedule`, or the rate is negative.
     """
     if not isinstance(schedule, Schedule):
         raise InputError(

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ulpfreeze.analytic import _arguments as check
-from ulpfreeze.analytic import _bins, _progress
-from ulpfreeze.analytic.grid import limits
+from ulpfreeze.analytic.grid import binade, gaps, limits, nearest, saturating, stored
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
+from ulpfreeze.kernels.reference import tensor_scale
 
 Updates = Literal["gaussian", "sign"]
+# Values further than this many gaps from a power of two share two bins, an even and an odd one.
+# They have the same thresholds, so shares stay exact, and fp32 needs no more bins than bf16.
+_RIM = 64
+_CHUNK = 1 << 18
+_REACH = 6  # standard deviations
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,17 +44,21 @@ class Histogram:
         """The histogram of one array or tensor, of any shape and real dtype.
 
         With a tensor scale (`"e4m3:scaled"`), the scale is that of these weights and stays so.
+        Raises InputError if `weights` is empty, or `fmt` cannot hold them.
         """
         grid = check.plain_format(fmt, scaled_too=True)
         array = check.as_array("weights", weights)
         if not array.size:
             raise InputError("weights is empty: give at least one weight")
-        values, counts, scale = _bins.of_array(array, grid)
+        values, counts, scale = of_array(array, grid)
         return cls(grid, values, counts / array.size, np.asarray(scale))
 
     @classmethod
     def gaussian(cls, std: ArrayLike, fmt: str | Format = "bf16") -> Histogram:
-        """The exact histogram of N(0, std^2) weights, in the shape of `std`."""
+        """The exact histogram of N(0, std^2) weights, in the shape of `std`.
+
+        Raises InputError unless `std` is above 0, and its weights do not overflow `fmt`.
+        """
         grid = check.plain_format(fmt)
         spread = check.positive("std", std)
         if not spread.size:
@@ -57,11 +66,14 @@ class Histogram:
         if grid.overflow != "saturate":
             wanted = f"at most a sixth of {grid.largest:g}, past which {grid.name} overflows"
             check.require("std", spread, spread <= grid.largest / 6, wanted)
-        return cls(grid, *_bins.of_gaussian(spread, grid), np.ones(spread.shape))
+        return cls(grid, *of_gaussian(spread, grid), np.ones(spread.shape))
 
     @classmethod
     def stack(cls, histograms: Iterable[Histogram]) -> Histogram:
-        """Histograms of one format and shape, along a new first axis: they share the work."""
+        """Histograms of one format and shape, along a new first axis: they share the work.
+
+        Raises InputError if `histograms` is empty, or they differ in either.
+        """
         parts = list(histograms) if isinstance(histograms, Iterable) else []
         if not parts or not all(isinstance(part, Histogram) for part in parts):
             raise InputError("histograms must be a list of one Histogram or more")
@@ -81,20 +93,24 @@ class Histogram:
         return f"Histogram({self._format.name}, shape={self.shape})"
 
     def frozen_share(self, size: ArrayLike, *, updates: Updates = "gaussian") -> np.ndarray:
-        """The expected share of the weights that one update of RMS `size` leaves as they were."""
+        """The expected share of the weights that one update of RMS `size` leaves as they were.
+
+        Raises InputError for a negative size, or an unknown kind of `updates`.
+        """
         return _share(*self._edges(updates), self._in_units(size), updates)[()]
 
     def delivered_progress(self, size: ArrayLike, *, updates: Updates = "gaussian") -> np.ndarray:
         """`E[applied * update] / E[update^2]`; times the lr, it is the equivalent lr.
 
-        It can exceed 1, as updates round up too. It is 0 at size 0. A step past the largest
-        value counts as ending there. Sums are cut short, at a cost of under 0.001 (0.004 for sign
-        updates with more than 7 mantissa bits).
+        It can exceed 1, as updates round up too. It is 0 at size 0. A step past the largest value
+        counts as ending there. Sums are cut short, at a cost of under 0.001 (0.004 for sign updates
+        with more than 7 mantissa bits). Raises InputError as `frozen_share` does for `size` and
+        `updates`.
         """
         check.choice("updates", updates, "gaussian", "sign")
         sizes = self._in_units(size)
-        progress = _progress.gaussian if updates == "gaussian" else _progress.sign
-        grid = _bins.element_format(self._format)
+        progress = gaussian_progress if updates == "gaussian" else sign_progress
+        grid = element_format(self._format)
         rows = self._shares.reshape(-1, len(self._values))
         distinct, column = np.unique(sizes, return_inverse=True)
         table = np.zeros((len(distinct), len(rows)))
@@ -108,6 +124,7 @@ class Histogram:
         """The largest RMS update at which the frozen share is `threshold` or more.
 
         Divided by the update's size at rate 1, it is the critical lr that `freeze_step` takes.
+        Raises InputError for a share that those `updates` never give.
         """
         share = check.positive("threshold", threshold)
         # Gaussian updates of any size move a few weights.
@@ -132,7 +149,7 @@ class Histogram:
     def _edges(self, updates: Updates) -> tuple[np.ndarray, np.ndarray]:
         """The distinct largest updates that leave a weight in place, and the share of each."""
         check.choice("updates", updates, "gaussian", "sign")
-        down, up, ties_stay = limits(self._values, _bins.element_format(self._format))
+        down, up, ties_stay = limits(self._values, element_format(self._format))
         sides = np.stack([down, up])
         if updates == "sign":
             sides = np.where(ties_stay, sides, np.nextafter(sides, 0))
@@ -160,7 +177,10 @@ def frozen_share(
     *,
     updates: Updates = "gaussian",
 ) -> np.ndarray:
-    """`Histogram.of(weights, fmt).frozen_share(size)`: one share of all weights for each size."""
+    """`Histogram.of(weights, fmt).frozen_share(size)`: one share of all weights for each size.
+
+    Raises InputError as those two do. `updates` is as for `Histogram`.
+    """
     return Histogram.of(weights, fmt).frozen_share(size, updates=updates)
 
 
@@ -171,5 +191,140 @@ def delivered_progress(
     *,
     updates: Updates = "gaussian",
 ) -> np.ndarray:
-    """`Histogram.of(weights, fmt).delivered_progress(size)`: one figure for each size."""
+    """`Histogram.of(weights, fmt).delivered_progress(size)`: one figure for each size.
+
+    Raises InputError as those two do. `updates` is as for `Histogram`.
+    """
     return Histogram.of(weights, fmt).delivered_progress(size, updates=updates)
+
+
+def element_format(fmt: Format) -> Format:
+    """The grid in units of the scale. Its top is open, as a scale grows with the weights."""
+    if not fmt.scaled:
+        return fmt
+    return replace(fmt, scaled=False, exponent_bits=9, specials="ieee", overflow="inf")
+
+
+def of_array(weights: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray, float]:
+    """The bins' magnitudes in units of the scale, their counts, and the scale."""
+    flat = weights.ravel(order="K")
+    scale = 1.0
+    if fmt.scaled:
+        ends = check.finite("weights", np.array([flat.min(), flat.max()]))
+        scale = tensor_scale(float(np.abs(ends).max()), fmt)
+    grid = element_format(fmt)
+
+    def binned(part: np.ndarray, counts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        q = stored("weights", check.finite("weights", part) / scale, grid)
+        return _tally(_merged(np.abs(q), grid), counts)
+
+    if flat.dtype.kind not in "iu" and flat.itemsize <= 4 and fmt.mantissa_bits <= 10:
+        return *binned(*_by_leading_bits(flat, fmt.mantissa_bits)), scale
+    parts = [binned(flat[at : at + _CHUNK]) for at in range(0, flat.size, _CHUNK)]
+    return *_tally(*map(np.concatenate, zip(*parts, strict=True))), scale
+
+
+def of_gaussian(std: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
+    """The bins' magnitudes, and the chance of each for every `std`."""
+    from scipy.special import erfc
+
+    # The outermost bins take the tails, which hold under 1e-12.
+    top = math.frexp(min(8 * float(std.max()), fmt.largest))[1]
+    top = min(max(top, fmt.min_exponent), fmt.max_exponent)
+    bottom = min(max(math.frexp(float(std.min()))[1] - 42, fmt.min_exponent), top)
+    starts = np.ldexp(1.0, np.arange(bottom, top + 1))
+    widths, length = np.ldexp(starts, -fmt.mantissa_bits), 2**fmt.mantissa_bits
+    if bottom == fmt.min_exponent and fmt.subnormals:
+        starts, widths = np.append(0.0, starts), np.append(widths[0], widths)
+    places = np.arange(min(length, _RIM + 2))
+    places = np.union1d(places, length - 1 - places[:_RIM])
+    values = np.union1d(starts[:, None] + widths[:, None] * places, [0.0])
+    values = values[values <= fmt.largest]
+
+    lower = np.append(0.0, values[1:] - limits(values[1:], fmt).down)
+    beyond = erfc(np.append(lower, np.inf) / (math.sqrt(2) * std[..., None]))
+    shares = beyond[..., :-1] - beyond[..., 1:]
+    if length > 2 * _RIM:
+        # The odd inner bin has taken all that lies between the rims. Half of that is even.
+        odd = np.searchsorted(values, starts + widths * (_RIM + 1))
+        shares[..., odd] = shares[..., odd - 1] = (shares[..., odd] + shares[..., odd - 1]) / 2
+        values[odd - 1] = starts + widths * (length // 2)
+        values[odd] = values[odd - 1] + widths
+    return values, shares
+
+
+def _merged(q: np.ndarray, fmt: Format) -> np.ndarray:
+    length = 2**fmt.mantissa_bits
+    if length <= 2 * _RIM:
+        return q
+    start = np.where(q < fmt.smallest_normal, 0.0, binade(q))
+    gap = gaps(q, fmt)[1]
+    place = (q - start) / gap
+    inner = (place >= _RIM) & (place < length - _RIM)
+    return np.where(inner, start + gap * (length // 2 + place % 2), q)
+
+
+def _tally(values: np.ndarray, counts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    distinct, index = np.unique(values, return_inverse=True)
+    return distinct, np.bincount(index, counts)
+
+
+def _by_leading_bits(flat: np.ndarray, mantissa_bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """A few float32 values that round as the weights do, and how many each stands for.
+
+    Rounding needs only the kept bits, the next one, and whether any later one is set.
+    """
+    shift = np.uint32(22 - mantissa_bits)
+    rest = np.uint32((1 << int(shift)) - 1)
+    counts = np.zeros(1 << (mantissa_bits + 11), np.int64)
+    for at in range(0, flat.size, _CHUNK):
+        bits = flat[at : at + _CHUNK].astype(np.float32, copy=False).view(np.uint32)
+        bits = bits & np.uint32(0x7FFFFFFF)
+        chunk_counts = np.bincount((bits >> shift) + ((bits + rest) >> shift))
+        counts[: len(chunk_counts)] += chunk_counts
+    keys = np.flatnonzero(counts)
+    bits = np.minimum(keys << (int(shift) - 1), 0x7FC00000).astype(np.uint32)
+    return bits.view(np.float32), counts[keys]
+
+
+def sign_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarray:
+    grid = saturating(fmt)
+    return (nearest(values + size, grid) - nearest(values - size, grid)) / (2 * size)
+
+
+def gaussian_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarray:
+    """The sum, over the grid's gaps, of each gap times the update's density at its midpoint."""
+    # Gaps far below the update all deliver it whole, so a uniform grid stands in for them.
+    # That bounds the number of terms, however many values crowd around zero.
+    stand_in = float(binade(np.asarray(size / 8)))
+    finest = max(stand_in, math.ldexp(1.0, fmt.min_exponent - fmt.mantissa_bits))
+    uniform_up_to = min(finest * 2 ** (fmt.mantissa_bits + 1), fmt.largest)
+    whole = (values + _REACH * size <= uniform_up_to) & (fmt.smallest <= stand_in)
+
+    q = values[~whole]
+    lowest = np.floor(_code(q - _REACH * size, finest, fmt))
+    terms = (np.ceil(_code(q + _REACH * size, finest, fmt)) - lowest).astype(np.int64)
+    owner = np.repeat(np.arange(len(q)), terms)
+    codes = lowest[owner] + (np.arange(len(owner)) - (np.cumsum(terms) - terms)[owner])
+    low, high = _value(codes, finest, fmt), _value(codes + 1, finest, fmt)
+    z = np.clip(((low - q[owner]) + (high - q[owner])) / (2 * size), -40, 40)
+    delivered = (high - low) * np.exp(-z * z / 2) / (size * math.sqrt(2 * math.pi))
+
+    progress = np.ones(len(values))
+    progress[~whole] = np.bincount(owner, delivered, len(q))
+    return progress
+
+
+def _code(x: np.ndarray, finest: float, fmt: Format) -> np.ndarray:
+    """How many gaps lie between 0 and x, with its sign, when none is below `finest`."""
+    units = np.abs(x) / finest
+    doublings = np.maximum(np.frexp(units)[1] - 1 - fmt.mantissa_bits, 0)
+    return np.copysign(np.ldexp(units, -doublings) + doublings * 2.0**fmt.mantissa_bits, x)
+
+
+def _value(code: np.ndarray, finest: float, fmt: Format) -> np.ndarray:
+    length = 2.0**fmt.mantissa_bits
+    doublings = np.maximum(np.floor(np.abs(code) / length) - 1, 0)
+    size = np.ldexp((np.abs(code) - doublings * length) * finest, doublings.astype(np.int32))
+    value = np.copysign(np.minimum(size, fmt.largest), code)
+    return value if fmt.subnormals else nearest(value, fmt)

@@ -1,7 +1,5 @@
 """When weight decay, Adam's second moment and a moving average stop changing."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -23,7 +21,8 @@ def decay_stalls(value: ArrayLike, rate: ArrayLike, fmt: str | Format = "bf16") 
     """Whether `value * (1 - rate)` rounds back to the stored value.
 
     `rate` is `lr * weight_decay` for decoupled weight decay, and `1 - beta` for a moment with no
-    gradient. The decay is rounded by itself, as torch's AdamW does unless it is fused.
+    gradient. The decay is rounded by itself, as torch's AdamW does unless it is fused. Raises
+    InputError unless it is in [0, 1], and `fmt` holds `value`.
     """
     grid = check.plain_format(fmt)
     q, r = stored("value", value, grid), check.not_negative("rate", rate)
@@ -35,7 +34,7 @@ def decay_limits(fmt: str | Format = "bf16") -> DecayLimits:
     """The rates between which `decay_stalls` depends on the value: 0.00195 and 0.00388 in bf16.
 
     A tensor scale does not change them. The smallest normal value and the subnormals are the
-    exception: they stall at higher rates too.
+    exception: they stall at higher rates too. Raises InputError if `fmt` has a block scale.
     """
     bits = check.plain_format(fmt, scaled_too=True).mantissa_bits
     return DecayLimits(2.0 ** -(bits + 2), 1 / (2.0 ** (bits + 1) + 2))
@@ -53,8 +52,9 @@ def second_moment_stall_chance(
 
     The gradient is Gaussian with mean 0 and variance `ratio * moment`, and the step is rounded
     once. With no `moment`, it is a normal number with the mean significand, 1/ln 2. Where
-    `decay_stalls(moment, 1 - beta2)`, the moment can rise and never fall: `ratio` then sinks
-    during a run, and the chance nears 1.
+    `decay_stalls(moment, 1 - beta2)`, the moment can rise and never fall: `ratio` then sinks during
+    a run, and the chance nears 1. `rounding` is that of the step. Raises InputError for a moment
+    that is 0 in `fmt`.
     """
     from scipy.special import gammainc
 
@@ -88,7 +88,8 @@ def second_moment_stall_chance(
 def ema_dead_zone(average: ArrayLike, decay: ArrayLike, fmt: str | Format = "bf16") -> Thresholds:
     """How far below and above the stored average its target can be without moving it.
 
-    The step `average + (1 - decay) * (target - average)` is rounded once.
+    The step `average + (1 - decay) * (target - average)` is rounded once. Raises InputError unless
+    `decay` is in [0, 1), and `fmt` holds `average`.
     """
     grid = check.plain_format(fmt)
     q, keep = check.together(
@@ -101,7 +102,10 @@ def ema_dead_zone(average: ArrayLike, decay: ArrayLike, fmt: str | Format = "bf1
 def ema_stalls(
     average: ArrayLike, target: ArrayLike, decay: ArrayLike, fmt: str | Format = "bf16"
 ) -> np.ndarray:
-    """Whether `target` lies in the stored average's `ema_dead_zone`."""
+    """Whether `target` lies in the stored average's `ema_dead_zone`.
+
+    Raises InputError as that does for `average`, `decay` and `fmt`.
+    """
     grid = check.plain_format(fmt)
     q, goal, keep = check.together(
         average=stored("average", average, grid),

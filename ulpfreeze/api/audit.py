@@ -1,14 +1,11 @@
 """`audit`: which tensors of a low-precision run stopped, since when, and why."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from ulpfreeze.api.predict import as_paths, find_trace, is_recording, predict
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.replay.audit import Audit
-from ulpfreeze.replay.audit_checkpoints import audit_run
+from ulpfreeze.replay.audit import Audit, audit_run
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.stream.in_memory import from_memory
@@ -26,6 +23,9 @@ def audit(
     """Measure what stopped in a run whose weights really were stored short.
 
     source: checkpoints, a recording or its trace, or the weights of each step as for `predict`.
+    threshold, include, exclude, skip_broken: as for `predict`.
+    Returns a `Prediction` in the run's own format. Raises InputError for an unreadable or diverged
+    run, and for a recording of fp32 weights.
     """
     options, scope = Options.of("bf16", threshold=threshold), Scope.of(include, exclude)
     paths = as_paths(source)

@@ -13,16 +13,17 @@ from ulpfreeze.advice.fixes import with_advice
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.from_checkpoints import from_checkpoints
+from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.sources import analyse, analyse_trace, replay_run
-from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.in_memory import from_memory
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.stream.trace import is_trace
-from ulpfreeze.support.work import Work, undivided
+from ulpfreeze.support.progress import Work, undivided
 
 if TYPE_CHECKING:
     from ulpfreeze.live.recording import Recording
@@ -51,31 +52,32 @@ def predict(
         iterable of state dicts that starts with the initial weights.
     formats, method, rounding, seed: `["bf16"]`, `projected`, `nearest` and 0 by default; for a
         recording, what `record` was given.
+    threshold: the frozen share that counts as a freeze.
+    include, exclude: glob patterns of tensors' names.
     schedule, betas, weight_decay: the recipe, where sparse checkpoints do not hold it.
     budget: extra bytes, or a size such as "200MB", for the advice to spend on fp32 tensors.
+    skip_broken: go on without checkpoints that cannot be read.
+    device: where to count: `cpu`, or a torch device.
+    Returns a `Prediction`. Raises InputError if the source is unreadable, has diverged, or does not
+    show how large its updates are.
     """
     recording = source if is_recording(source) else None
     if recording:
         from ulpfreeze.live.recording import analyse_recording, recorded_options
     usual = recorded_options(recording) if recording else Options.of("bf16")
-    options = Options.of(
-        usual.formats if formats is None else formats,
-        usual.method if method is None else method,
-        usual.rounding if rounding is None else rounding,
-        threshold,
-        usual.seed if seed is None else seed,
-        device,
-        budget,
-    )
+    formats = usual.formats if formats is None else formats
+    method = usual.method if method is None else method
+    rounding = usual.rounding if rounding is None else rounding
+    seed = usual.seed if seed is None else seed
+    options = Options.of(formats, method, rounding, threshold, seed, device, budget)
     scope = Scope.of(include, exclude)
     if schedule is not None and not isinstance(schedule, Schedule):
         raise InputError(f"schedule is a {type(schedule).__name__}: pass an ulpfreeze.Schedule")
     if recording:
         return with_advice(analyse_recording(recording, options, scope), options)
     if (paths := as_paths(source)) is not None:
-        return predict_files(
-            paths, options, scope, schedule, betas, weight_decay, skip_broken
-        ).run()
+        recipe = Recipe(betas, weight_decay)
+        return predict_files(paths, options, scope, schedule, recipe, skip_broken).run()
     return _finish(options, schedule, analyse(from_memory(source, scope), options))
 
 
@@ -84,8 +86,7 @@ def predict_files(
     options: Options,
     scope: Scope,
     schedule: Schedule | None,
-    betas: tuple[float, float] | None,
-    weight_decay: float | None,
+    recipe: Recipe,
     skip_broken: bool,
 ) -> Work[Any, Prediction]:
     """`predict` for paths, as work that the command line can divide among ranks."""
@@ -94,8 +95,7 @@ def predict_files(
     run = open_run(paths, schedule=schedule, skip_broken=skip_broken)
     if run.has_every_step and not model_format(run.checkpoints[-1].weights.values()):
         return replay_run(run, options, scope).then(partial(_finish, options, run.schedule))
-    work = from_checkpoints(run, options, scope, betas=betas, weight_decay=weight_decay)
-    return work.then(partial(_finish, options, None))
+    return from_checkpoints(run, options, scope, recipe).then(partial(_finish, options, None))
 
 
 def _finish(options: Options, schedule: Schedule | None, analysis: Analysis) -> Prediction:

@@ -1,20 +1,17 @@
 """`preflight`: a forecast from one set of weights and a recipe, with no reference run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from numbers import Integral
 
 from ulpfreeze.advice.fixes import with_advice
 from ulpfreeze.checkpoints.weights import open_weights
 from ulpfreeze.errors import InputError
-from ulpfreeze.forecast import recipe
 from ulpfreeze.forecast.from_recipe import from_recipe
+from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.tensor_names import Scope
-from ulpfreeze.support.checks import check_fraction
 
 
 def preflight(
@@ -34,32 +31,23 @@ def preflight(
     """Forecast when `weights`, stored in `formats` and trained by AdamW, would freeze.
 
     weights: a path, a Hugging Face model id, a torch module or a state dict, of any dtype.
+    schedule: the run's rates.
+    threshold, include, exclude: as for `predict`.
     betas, weight_decay: by default those of a checkpoint whose run goes on, else torch's.
         The decay applies to matrices.
     ema_decay: also check a moving average of the weights, kept in the same format.
     from_step: how many of the schedule's steps the weights have had. At 0, a checkpoint's own
         step is taken if its saved rate is the schedule's at that step.
     budget: extra bytes, or a size such as "200MB", for the advice to spend on fp32 tensors.
+    Returns a `Prediction`. Raises InputError for unreadable weights, or an impossible recipe.
     """
     options = Options.of(formats, threshold=threshold, budget=budget)
     scope = Scope.of(include, exclude)
-    betas, weight_decay = recipe.check_betas(betas), recipe.check_decay(weight_decay)
-    if ema_decay is not None:
-        ema_decay = check_fraction("ema_decay", ema_decay, "0.999")
+    recipe = Recipe(betas, weight_decay, ema_decay).checked()
     _check(schedule, from_step)
 
     run = open_weights(weights, schedule)
-    analysis = from_recipe(
-        run,
-        schedule,
-        options,
-        scope,
-        betas=betas,
-        weight_decay=weight_decay,
-        ema_decay=ema_decay,
-        from_step=int(from_step),
-    )
-    return with_advice(analysis, options)
+    return with_advice(from_recipe(run, schedule, int(from_step), options, scope, recipe), options)
 
 
 def _check(schedule: object, from_step: object) -> None:

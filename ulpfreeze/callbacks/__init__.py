@@ -1,7 +1,5 @@
 """One-line callbacks for Hugging Face's Trainer and for Lightning. See docs/callbacks.md."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

@@ -1,17 +1,15 @@
 """Telling the user, once, that a freeze is forecast or has begun."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Callable
 
 import numpy as np
 
+from ulpfreeze.errors import printable
 from ulpfreeze.report import words
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.support.text import printable
 
 _PATIENCE = 3  # looks in a row that find the share at the threshold
 _EARLY = 0.1  # of the run: a freeze this far ahead of its forecast is news
@@ -26,10 +24,10 @@ _WHAT_IF = (
 
 
 class Alarm:
-    """Every rank follows the shares, so that they agree; only one `speaks`."""
+    """Every rank follows the shares, so that they agree; only the main one warns."""
 
-    def __init__(self, threshold: float, at_risk: bool, speaks: bool) -> None:
-        self._threshold, self._at_risk, self._speaks = threshold, at_risk, speaks
+    def __init__(self, threshold: float, at_risk: bool, is_main: bool) -> None:
+        self._threshold, self._at_risk, self._is_main = threshold, at_risk, is_main
         self._expected_from = math.inf  # a freeze from this step on has been warned of
         self._streaks: dict[str, int] = {}
         self._lr, self._patience = 0.0, _PATIENCE
@@ -85,18 +83,15 @@ class Alarm:
             return
         self.begun, name = True, min(frozen, key=frozen.__getitem__)
         if frozen[name] < self._expected_from:
-            self._warn(
-                f"{name} has been frozen since step {frozen[name]:,}. At step "
-                f"{words.last_step(prediction):,}, {words.percent(words.at_end(prediction[name]))} "
-                "of the weights lose their update.",
-                name,
-            )
+            share, step = words.percent(words.at_end(prediction[name])), words.last_step(prediction)
+            news = f"{name} has been frozen since step {frozen[name]:,}. At step {step:,}, {share}"
+            self._warn(f"{news} of the weights lose their update.", name)
 
     def _lost(self, frozen: float, idle: float) -> bool:
         """Idle weights, such as unused embeddings, count as frozen but have nothing to lose."""
         return frozen - idle >= self._threshold * (1 - idle)
 
     def _warn(self, news: str, name: str) -> None:
-        if self._speaks:
+        if self._is_main:
             risk = (_AT_RISK if self._at_risk else _WHAT_IF).format(name)
             warnings.warn(printable(f"ulpfreeze: {news} {risk}"), RuntimeWarning, 2)

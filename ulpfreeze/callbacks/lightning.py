@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulpfreeze.callbacks.watch import Watch
-from ulpfreeze.schedules.live_scheduler import Cadence
+from ulpfreeze.callbacks.monitor import RunMonitor
+from ulpfreeze.schedules.schedulers import Cadence
 from ulpfreeze.support.arrays import StateDict
 
 if TYPE_CHECKING:
@@ -31,8 +31,11 @@ def _bases() -> list[type]:
     return bases
 
 
-class LightningCallback(Watch, *_bases()):  # type: ignore[misc]
-    """`Trainer(callbacks=[LightningCallback()])` records the run and warns of a freeze."""
+class LightningCallback(RunMonitor, *_bases()):  # type: ignore[misc]
+    """`Trainer(callbacks=[LightningCallback()])` records the run and warns of a freeze.
+
+    Its arguments and errors (InputError) are those of `RunMonitor`; `result()` gives the run.
+    """
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.optimizers:
@@ -44,26 +47,18 @@ class LightningCallback(Watch, *_bases()):  # type: ignore[misc]
         folder = trainer.log_dir or root
         if "://" in str(folder):  # a trace is appended to, which a bucket does not allow
             folder = root = "."
-        self._begin(
-            module,
-            optimizer,
-            scheduler,
-            cadence,
-            step=lambda: trainer.global_step + 1,
-            folder=Path(folder),
-            root=Path(root),
-            speaks=trainer.is_global_zero,
-        )
+        step, main = lambda: trainer.global_step + 1, trainer.is_global_zero
+        self._begin(module, optimizer, scheduler, cadence, step, Path(folder), Path(root), main)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, *_: object, **__: object
     ) -> None:
         if not self._running or trainer.global_step == self._last:  # gradients are accumulating
             return
-        first, self._last = self._last + 1, trainer.global_step
-        self._watch(first)
+        step, self._last = self._last + 1, trainer.global_step
+        self._watch(step)
         # As Lightning's own monitors log. `module.log` would repeat a value at a skipped step.
-        if trainer._logger_connector.should_update_logs and (figures := self._to_log(first)):
+        if trainer._logger_connector.should_update_logs and (figures := self._to_log(step)):
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 

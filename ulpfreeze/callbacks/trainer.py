@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.frames import calling_instance
 
 try:
@@ -15,8 +16,8 @@ except ImportError as error:
         'TrainerCallback needs transformers: install ulpfreeze with its "trainer" extra'
     ) from error
 
-from ulpfreeze.callbacks.watch import Watch
-from ulpfreeze.schedules.live_scheduler import Cadence
+from ulpfreeze.callbacks.monitor import RunMonitor
+from ulpfreeze.schedules.schedulers import Cadence
 
 if TYPE_CHECKING:
     from transformers import TrainerControl as Control
@@ -26,24 +27,20 @@ if TYPE_CHECKING:
 _KEY = "ulpfreeze"
 
 
-class TrainerCallback(Watch, trainer_callback.TrainerCallback):
-    """`Trainer(..., callbacks=[TrainerCallback()])` records the run and warns of a freeze."""
+class TrainerCallback(RunMonitor, trainer_callback.TrainerCallback):
+    """`Trainer(..., callbacks=[TrainerCallback()])` records the run and warns of a freeze.
+
+    Its arguments and errors (InputError) are those of `RunMonitor`; `result()` gives the run.
+    """
 
     def on_train_begin(self, args: Arguments, state: State, control: Control, **parts: Any) -> None:
         self._go_before_the_loggers()
         self._saved = state.stateful_callbacks.get(_KEY)
         self._figures: dict[str, float] = {}
-        scheduler, folder = parts["lr_scheduler"], Path(args.output_dir)
-        self._begin(
-            parts["model"],
-            parts["optimizer"],
-            scheduler,
-            Cadence(state.global_step, state.max_steps),
-            step=lambda: state.global_step + 1,
-            folder=folder,
-            root=folder,
-            speaks=state.is_world_process_zero,
-        )
+        training = parts["model"], parts["optimizer"], parts["lr_scheduler"]
+        cadence, folder = Cadence(state.global_step, state.max_steps), Path(args.output_dir)
+        main = state.is_world_process_zero
+        self._begin(*training, cadence, lambda: state.global_step + 1, folder, folder, main)
         state.stateful_callbacks[_KEY] = self._state()  # saved in each trainer_state.json
 
     def _go_before_the_loggers(self) -> None:
@@ -58,8 +55,8 @@ class TrainerCallback(Watch, trainer_callback.TrainerCallback):
             # those that are yet to be called where they are.
             place = callbacks.index(self)
             flow = trainer_callback.DefaultFlowCallback
-            first = max((i + 1 for i in range(place) if isinstance(callbacks[i], flow)), default=0)
-            callbacks.insert(first, callbacks.pop(place))
+            front = max((i + 1 for i in range(place) if isinstance(callbacks[i], flow)), default=0)
+            callbacks.insert(front, callbacks.pop(place))
 
     # The figures are fetched here and not in on_log, which one rank may reach alone.
     def on_step_end(self, args: Arguments, state: State, control: Control, **_: object) -> None:
@@ -74,7 +71,7 @@ class TrainerCallback(Watch, trainer_callback.TrainerCallback):
         args: Arguments,
         state: State,
         control: Control,
-        logs: dict[str, float] | None = None,
+        logs: StateDict | None = None,
         **_: object,
     ) -> None:
         if self._running and self._figures and logs and "loss" in logs:

@@ -1,6 +1,4 @@
-"""Find and read the checkpoints under some paths, and put them in step order."""
-
-from __future__ import annotations
+"""Finding the checkpoints under some paths, and their steps, from their names or contents."""
 
 import re
 from collections import Counter
@@ -9,33 +7,40 @@ from pathlib import Path
 
 import numpy as np
 
-from ulpfreeze.checkpoints import naming
+from ulpfreeze.checkpoints.checkpoint import RawCheckpoint
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.layouts import read_file, read_folder
 from ulpfreeze.checkpoints.layouts.folder import SHARD
-from ulpfreeze.checkpoints.raw import RawCheckpoint
-from ulpfreeze.errors import InputError
-from ulpfreeze.support.lazy import FLOATS
-from ulpfreeze.support.reading import as_input_error
-from ulpfreeze.support.text import abbreviate_names
+from ulpfreeze.errors import InputError, abbreviate_names
+from ulpfreeze.support.arrays import FLOATS
+from ulpfreeze.support.files import as_input_error
 
 # What trainers save beside the weights.
 _SIDE_FILE = re.compile(
     r"(optim(izer)?|(lr_)?scheduler|scaler|rng_state|random_states|training_args)(?![a-z]).*"
 )
 _DEEPEST = 3  # Lightning's is lightning_logs/version_0/checkpoints
+_COUNT = r"(\d+)(k(?![a-z]))?"
+_STEP = re.compile(rf"(?:step|(?<![a-z])(?:iter(?:ation|_num)?|it|update))s?[-_= ]?{_COUNT}")
+_STEP_AFTER = re.compile(rf"(?<![\d.a-z]){_COUNT}[-_]?(?:steps|iters)$")
+_SAVE = re.compile(rf"(?:^|(?:checkpoint|ckpt|chkpt|snapshot|^model|^weights)[-_= .]?){_COUNT}$")
+_EPOCH = re.compile(r"(?:epoch|(?<![a-z])(?:ep|e))s?[-_= ]?\d+|\d+[-_]?epochs?(?![-_= ]?\d)")
+# A version, a metric, a rate, a date, or a labelled number that counts something else.
+_OTHER = re.compile(
+    r"-v\d+$|\d+(?:\.\d+)?e-\d+|\d+\.\d+|\d{4}-\d\d-\d\d|(?:seed|rank|fold|run|trial|version)[-_=]?\d+"
+)
 
 
 class Finder:
     """Collects checkpoints, with the files that were passed over and those that are broken."""
 
     def __init__(self) -> None:
-        self.strays: list[Path] = []
+        self.skipped: list[Path] = []
         self.broken: list[InputError] = []
 
     def find(self, paths: Sequence[Path]) -> list[RawCheckpoint]:
-        found = []
+        saves = []
         for path in dict.fromkeys(paths):
             if not path.exists():
                 raise InputError(f"{path} does not exist. Check the path.")
@@ -49,14 +54,11 @@ class Finder:
                 continue
             if not here and len(self.broken) == before:
                 empty = "is empty" if not any(path.iterdir()) else "holds no checkpoints"
-                self.broken.append(
-                    InputError(
-                        f"{path} {empty}. Give the folder that the run saved into, with "
-                        "checkpoint folders or .safetensors, .pt, .ckpt, .npy or .npz files."
-                    )
-                )
-            found += here
-        return found
+                kinds = "checkpoint folders or .safetensors, .pt, .ckpt, .npy or .npz files"
+                remedy = f"Give the folder that the run saved into, with {kinds}."
+                self.broken.append(InputError(f"{path} {empty}. {remedy}"))
+            saves += here
+        return saves
 
     def folder(self, path: Path, depth: int) -> list[RawCheckpoint]:
         with as_input_error(path):
@@ -67,18 +69,18 @@ class Finder:
         files = [p for p in files if not _SIDE_FILE.fullmatch(p.name)]
         # Trainer saves the final model into the run's own folder, so numbered saves come first.
         saves = [p for p in (*folders, *files) if not SHARD.search(p.name)]
-        numbered = sum(step is not None for step in naming.named_steps(saves))
+        numbered = sum(step is not None for step in named_steps(saves))
         is_run, is_step = numbered > 0, numbered == 1 and _numbered(path)
         if (is_step or not is_run) and (saved := read_folder(path)):
             return [saved]
-        self.strays += side
+        self.skipped += side
         if is_run:
             files = [p for p in files if not SHARD.search(p.name)]
-        found = self.entries([*folders, *files])
-        if not found and is_run and (saved := read_folder(path)):
+        checkpoints = self.entries([*folders, *files])
+        if not checkpoints and is_run and (saved := read_folder(path)):
             return [saved]
-        if found or not depth:
-            return found
+        if checkpoints or not depth:
+            return checkpoints
         before = len(self.broken)
         below = {p: inner for p in folders if (inner := self.folder(p, depth - 1))}
         if len(below) > 1:
@@ -90,7 +92,7 @@ class Finder:
         return next(iter(below.values()), [])
 
     def entries(self, paths: list[Path]) -> list[RawCheckpoint]:
-        found: list[RawCheckpoint] = []
+        saves: list[RawCheckpoint] = []
         unread: list[tuple[Path, InputError | None]] = []
         for path in paths:
             try:
@@ -100,37 +102,37 @@ class Finder:
             except InputError as error:
                 self.broken.append(error)
             else:
-                found.append(saved) if saved else unread.append((path, None))
-        found = self.without_strangers(found)
-        families = {naming.family(saved.path) for saved in found}
+                saves.append(saved) if saved else unread.append((path, None))
+        saves = self.without_side_arrays(saves)
+        families = {family(saved.path) for saved in saves}
         for path, cause in unread:
-            if naming.family(path) in families or (cause and not found and _numbered(path)):
+            if family(path) in families or (cause and not saves and _numbered(path)):
                 empty = f"{path} holds no weights: its save was cut short. Copy it again."
                 self.broken.append(cause or InputError(empty))
             elif cause and len(paths) == 1:
                 self.broken.append(cause)
             elif cause:
-                self.strays.append(path)
-        return found
+                self.skipped.append(path)
+        return saves
 
-    def without_strangers(self, found: list[RawCheckpoint]) -> list[RawCheckpoint]:
+    def without_side_arrays(self, saves: list[RawCheckpoint]) -> list[RawCheckpoint]:
         """Arrays such as losses.npy: named unlike the run's saves, with none of their tensors."""
-        counts = Counter(naming.family(saved.path) for saved in found)
+        counts = Counter(family(saved.path) for saved in saves)
         usual = max(
-            found,
-            key=lambda s: (counts[naming.family(s.path)] > 1, len(s.tensors), _numbered(s.path)),
+            saves,
+            key=lambda s: (counts[family(s.path)] > 1, len(s.tensors), _numbered(s.path)),
             default=None,
         )
         if usual is None or not (usual.step is not None or _numbered(usual.path)):
-            return found
-        kept = []
-        for saved in found:
-            alike = naming.family(saved.path) == naming.family(usual.path)
+            return saves
+        of_the_run = []
+        for saved in saves:
+            alike = family(saved.path) == family(usual.path)
             if alike or not usual.tensors.keys().isdisjoint(saved.tensors):
-                kept.append(saved)
+                of_the_run.append(saved)
             else:
-                self.strays.append(saved.path)
-        return kept
+                self.skipped.append(saved.path)
+        return of_the_run
 
     def step_folder(self, path: Path) -> RawCheckpoint | None:
         if saved := read_folder(path):
@@ -150,20 +152,20 @@ class _SeveralRuns(InputError):
 
 
 def _numbered(path: Path) -> bool:
-    return naming.named_step(path) is not None
+    return named_step(path) is not None
 
 
-def in_step_order(found: list[RawCheckpoint], notes: list[str]) -> list[RawCheckpoint]:
+def in_step_order(saves: list[RawCheckpoint], notes: list[str]) -> list[RawCheckpoint]:
     """Settle each step, and pass over what has none or repeats another."""
-    for saved, named in zip(found, naming.named_steps([s.path for s in found]), strict=True):
+    for saved, named in zip(saves, named_steps([s.path for s in saves]), strict=True):
         saved.step = _step(saved, named)
-    if len(found) == 1:
-        return found
-    placed = [saved for saved in found if saved.step is not None]
-    unplaced = [saved.path for saved in found if saved.step is None]
-    families = [naming.family(path) for path in unplaced]
+    if len(saves) == 1:
+        return saves
+    placed = [saved for saved in saves if saved.step is not None]
+    unplaced = [saved.path for saved in saves if saved.step is None]
+    families = [family(path) for path in unplaced]
     if not placed or len(set(families)) < len(families):
-        by_epoch = any(naming.counts_epochs(s.path) or s.epoch is not None for s in found)
+        by_epoch = any(counts_epochs(s.path) or s.epoch is not None for s in saves)
         cause = "count epochs, not optimizer steps" if by_epoch else "do not say their step"
         raise InputError(
             f"{abbreviate_names(unplaced)} {cause}. Name each by its optimizer step, such as "
@@ -176,11 +178,11 @@ def in_step_order(found: list[RawCheckpoint], notes: list[str]) -> list[RawCheck
     repeats = []
     # Of two saves of one step, keep the one with optimizer state, then the one named for it.
     for saved in sorted(placed, key=lambda s: (not s.optimizers, not _numbered(s.path))):
-        kept = by_step.setdefault(saved.step or 0, saved)
-        if kept is not saved:
-            if not _same_weights(kept, saved):
+        original = by_step.setdefault(saved.step or 0, saved)
+        if original is not saved:
+            if not _same_weights(original, saved):
                 raise InputError(
-                    f"{kept.path} and {saved.path} are both of step {saved.step}, but their "
+                    f"{original.path} and {saved.path} are both of step {saved.step}, but their "
                     "weights differ. Give the checkpoints of one run only."
                 )
             repeats.append(saved.path.name)
@@ -199,7 +201,7 @@ def _step(saved: RawCheckpoint, named: int | None) -> int | None:
         return count if count == saved.step + 1 else saved.step
     if count:
         return count
-    if saved.epoch is not None and naming.labelled_step(saved.path) is None:
+    if saved.epoch is not None and labelled_step(saved.path) is None:
         return None if named in (saved.epoch - 1, saved.epoch, saved.epoch + 1) else named
     return named
 
@@ -210,3 +212,55 @@ def _same_weights(a: RawCheckpoint, b: RawCheckpoint) -> bool:
         np.array_equal(a.tensors[name].peek(), b.tensors[name].peek(), equal_nan=True)
         for name in shared
     )
+
+
+def stem(path: Path) -> str:
+    name = path.name or path.resolve().name
+    return next((name[: -len(s)] for s in SUFFIXES if name.endswith(s)), name).lower()
+
+
+def family(path: Path) -> str:
+    """The name with its numbers blanked: the same for all the saves of one script."""
+    return re.sub(r"\d+(\.\d+)?", "#", path.name)
+
+
+def labelled_step(path: Path) -> int | None:
+    """A number that the name itself calls a step."""
+    name = stem(path)
+    match = _STEP.search(name) or _STEP_AFTER.search(name)
+    return _value(*match.groups()) if match else None
+
+
+def counts_epochs(path: Path) -> bool:
+    return bool(_EPOCH.search(stem(path)))
+
+
+def named_step(path: Path) -> int | None:
+    """The step that a name gives by itself. `gpt2` and `resnet-50` give none."""
+    if (step := labelled_step(path)) is not None:
+        return step
+    match = _SAVE.search(_OTHER.sub("", stem(path)).rstrip("-_"))
+    return _value(*match.groups()) if match else None
+
+
+def named_steps(paths: list[Path]) -> list[int | None]:
+    """Each name's step: the labelled one, else the one number that differs between like names."""
+    steps = [named_step(path) for path in paths]
+    families: dict[str, list[int]] = {}
+    for i, path in enumerate(paths):
+        if steps[i] is None:
+            families.setdefault(family(path), []).append(i)
+    for members in families.values():
+        names = [_OTHER.sub("#", _EPOCH.sub("#", stem(paths[i]))) for i in members]
+        numbers = [[_value(*parts) for parts in re.findall(_COUNT, name)] for name in names]
+        if len({len(row) for row in numbers}) > 1:
+            continue
+        varying = [column for column in zip(*numbers, strict=True) if len(set(column)) > 1]
+        if len(varying) == 1:
+            for i, step in zip(members, varying[0], strict=True):
+                steps[i] = step
+    return steps
+
+
+def _value(digits: str, thousands: str | None) -> int:
+    return int(digits) * (1000 if thousands else 1)

@@ -5,8 +5,6 @@ matched when every way to fit the groups' shapes into that order gives it the sa
 run has several checkpoints, the way the tensors moved fills gaps and can refute the order.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Sequence
@@ -14,16 +12,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulpfreeze.checkpoints.raw import Order, RawCheckpoint
+from ulpfreeze.checkpoints.checkpoint import Order, RawCheckpoint
 from ulpfreeze.rules import rule_for
 from ulpfreeze.rules.base import SHAPED_STATE
 from ulpfreeze.stream.precision import stored_format
 from ulpfreeze.stream.tensor_names import unwrapped
-from ulpfreeze.support.arrays import Shape, StateDict
-from ulpfreeze.support.lazy import LazyTensor, as_number, identical
+from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number, identical
 
 _GAPS = 4
 _FEW = 0.15
+_SIGMAS = 6.0  # what chance does not reach
+_LEAD = 2.0  # times the runner-up: layers on one residual stream have like gradients
 
 
 @dataclass(frozen=True)
@@ -79,14 +78,11 @@ def match(
     order = last.order() if last.order else Order({})
     if last.ordered and not order.shapes:
         order = Order({name: tensor.shape for name, tensor in last.tensors.items()})
-    sequence = {
-        ties.get(name, name): shape
-        for name, shape in order.shapes.items()
-        if ties.get(name, name) in shapes or name not in last.tensors
-    }
+    listed = (n for n in order.shapes if ties.get(n, n) in shapes or n not in last.tensors)
+    sequence = {ties.get(name, name): order.shapes[name] for name in listed}
     hints = _by_motion(slots, saves, run, shapes)
     # A key's momentum can resemble its query's movement. So the values settle a shape only when
-    # they pair off all of its entries; short of that, they can only cast doubt.
+    # they pair off all of its entries; short of that, they can only dispute the order.
     unsettled = {slot.shape for slot in slots if slot not in hints}
     pins = {slot: name for slot, name in hints.items() if slot.shape not in unsettled} | named
     result = None
@@ -103,24 +99,24 @@ def match(
 def _by_name(
     slots: list[Slot], saved: RawCheckpoint, shapes: dict[str, Shape], ties: dict[str, str]
 ) -> dict[Slot, str]:
-    found: dict[Slot, str] = {}
+    matched: dict[Slot, str] = {}
     for index, optimizer in enumerate(saved.optimizers):
         plain = unwrapped(optimizer.names.values())
         names = {key: plain[name] for key, name in optimizer.names.items()}
-        own = [s for s in slots if s.optimizer == index and s.key in names and s.live]
-        if not own or len({names[slot.key] for slot in own}) < len(own):
+        named = [s for s in slots if s.optimizer == index and s.key in names and s.live]
+        if not named or len({names[slot.key] for slot in named}) < len(named):
             continue
         # The optimizer may have been given a submodule's parameters, under their shorter names.
-        first = names[own[0].key]
+        head = names[named[0].key]
         fits = []
-        for prefix in {n[: -len(first)] for n in saved.tensors if f".{n}".endswith(f".{first}")}:
-            full = {s: ties.get(prefix + names[s.key], prefix + names[s.key]) for s in own}
+        for prefix in {n[: -len(head)] for n in saved.tensors if f".{n}".endswith(f".{head}")}:
+            full = {s: ties.get(prefix + names[s.key], prefix + names[s.key]) for s in named}
             if all(n in shapes and s.shape in (None, shapes[n]) for s, n in full.items()):
                 fits.append((prefix, full))
         fits = [fit for fit in fits if not fit[0]] or fits
         if len(fits) == 1:
-            found |= fits[0][1]
-    return found if len(set(found.values())) == len(found) else {}
+            matched |= fits[0][1]
+    return matched if len(set(matched.values())) == len(matched) else {}
 
 
 def _by_motion(
@@ -170,16 +166,10 @@ def _by_order(
 
     def solve(allowed: np.ndarray) -> np.ndarray | None:
         split = order.groups
-        if (
-            split is None
-            and len(groups) == 2
-            and not as_number(groups[1].options.get("weight_decay"))
-        ):
-            biases = {name for name in names if name.endswith("bias")}
-            if len(biases) == len(groups[1].keys) and as_number(
-                groups[0].options.get("weight_decay")
-            ):
-                split = [set(names) - biases, biases]
+        decays = [bool(as_number(group.options.get("weight_decay"))) for group in groups]
+        biases = {name for name in names if name.endswith("bias")}
+        if split is None and decays == [True, False] and len(biases) == len(groups[1].keys):
+            split = [set(names) - biases, biases]
         if split and len(split) == len(groups):
             member = np.array([[name in part for name in names] for part in split])
             usual = _narrow(allowed & member[[slot.group for slot in slots]], slots)
@@ -218,7 +208,7 @@ def _in_frozen_layers(
 
     Standing still does not tell those from vectors whose updates are rounded away.
     """
-    layers = [found[0] if (found := re.match(r".*\.\d+\.", name)) else None for name in names]
+    layers = [prefix[0] if (prefix := re.match(r".*\.\d+\.", name)) else None for name in names]
     tensors = [last.tensors.get(name) for name in names]
     matrices = [i for i, tensor in enumerate(tensors) if tensor and len(tensor.shape) > 1]
     frozen = {layers[i] for i in matrices} - {layers[i] for i in matrices if candidate[i]} - {None}
@@ -298,12 +288,8 @@ def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pins: dict[Slot
 
 def never_moves(name: str, run: list[RawCheckpoint]) -> bool:
     """In full precision, that is: a short format can hold a trained tensor still."""
-    first, last = run[0].tensors.get(name), run[-1].tensors.get(name)
-    return bool(first and last and stored_format(last) is None and identical(first, last))
-
-
-_SIGMAS = 6.0  # what chance does not reach
-_LEAD = 2.0  # times the runner-up: layers on one residual stream have like gradients
+    oldest, newest = run[0].tensors.get(name), run[-1].tensors.get(name)
+    return bool(oldest and newest and stored_format(newest) is None and identical(oldest, newest))
 
 
 def clear_pairs(
@@ -319,14 +305,14 @@ def clear_pairs(
         return np.zeros(size) if tensor is None else np.sign(np.nan_to_num(tensor.peek()))
 
     ends = range(len(weights[0]))
-    pulls = _centred([[-signs(m[i]) for i in ends] for m in momenta])
+    descents = _centred([[-signs(m[i]) for i in ends] for m in momenta])
     with np.errstate(invalid="ignore", over="ignore"):
         moves = _centred(
             [[np.sign(w[i + 1].peek() - w[i].peek()) for i in ends[::2]] for w in weights]
         )
-    # Each end's momentum is a witness of its own: (end, state, tensor).
-    sums = np.array([pulls[:, i] @ moves[:, i // 2].T for i in ends])
-    variance = sum(pulls[:, i] ** 2 @ (moves[:, i // 2] ** 2).T for i in ends)
+    # The momentum at each end of a gap is separate evidence: (end, state, tensor).
+    sums = np.array([descents[:, i] @ moves[:, i // 2].T for i in ends])
+    variance = sum(descents[:, i] ** 2 @ (moves[:, i // 2] ** 2).T for i in ends)
     scores = sums.sum(axis=0) / np.sqrt(np.maximum(variance, 1))
     pairs = []
     for row, column in enumerate(scores.argmax(axis=1)):

@@ -1,20 +1,16 @@
 """Join a run's optimizer state, matched to its tensors, with the rates that its steps used."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
-from ulpfreeze.checkpoints.group_rates import FLAGS, GroupId, group_rates
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, Run
 from ulpfreeze.checkpoints.matching import Match, match
-from ulpfreeze.checkpoints.rates import GroupRates
-from ulpfreeze.checkpoints.raw import RawCheckpoint
+from ulpfreeze.checkpoints.rates import FLAGS, GroupId, GroupRates, group_rates
+from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.rules import ADAM, UNKNOWN, rounding_in, rule_for
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.tensor_names import Reason
-from ulpfreeze.support.lazy import as_count, as_number, identical
-from ulpfreeze.support.reading import as_input_error
-from ulpfreeze.support.text import abbreviate_names
+from ulpfreeze.support.arrays import as_count, as_number, identical
+from ulpfreeze.support.files import as_input_error
 
 
 def add_recipe(run: Run, saves: list[RawCheckpoint], given: Schedule | None) -> None:
@@ -91,10 +87,10 @@ def _leave_out_untrained(run: Run, saves: list[RawCheckpoint], matches: list[Mat
     if not matches:
         return
     reasons = dict.fromkeys(matches[-1].buffers, Reason.BUFFER)
-    for name in set.intersection(*(found.untrained for found in matches)):
-        first, last = run.checkpoints[0].weights.get(name), run.checkpoints[-1].weights[name]
+    for name in set.intersection(*(matched.untrained for matched in matches)):
+        old, new = run.checkpoints[0].weights.get(name), run.checkpoints[-1].weights[name]
         # A script may have saved only one of its optimizers.
-        if saves[-1].every_optimizer or first is None or len(saves) == 1 or identical(first, last):
+        if saves[-1].every_optimizer or old is None or len(saves) == 1 or identical(old, new):
             reasons[name] = Reason.NOT_TRAINED
     if reasons.keys() >= run.checkpoints[-1].weights.keys():
         return

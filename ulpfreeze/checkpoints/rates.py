@@ -1,25 +1,26 @@
-"""One parameter group's schedule, and the rate that each saved step used, from the files.
+"""Each parameter group's schedule, and the rate that each saved step used.
 
-A saved rate is usually the next step's, so it is never taken for the last step's without a reason.
+They come from the files first, and else from the user. A saved rate is usually the next step's, so
+it is never taken for the last step's without a reason.
 """
 
-from __future__ import annotations
-
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulpfreeze.checkpoints.checkpoint import Coverage
-from ulpfreeze.checkpoints.raw import RawOptimizer
+from ulpfreeze.checkpoints.checkpoint import Coverage, RawCheckpoint, RawOptimizer
 from ulpfreeze.errors import InputError
-from ulpfreeze.schedules import torch_schedulers
-from ulpfreeze.schedules.schedule import Candidate, Schedule, scaled
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.lazy import as_number
+from ulpfreeze.schedules import schedulers
+from ulpfreeze.schedules.schedule import Schedule, SchedulePlan, delayed, scaled
+from ulpfreeze.support.arrays import StateDict, as_number
 
 _MOST_SKIPPED = 50  # steps that fp16's loss scaler may have withheld from the scheduler
+GroupId = tuple[int, int]  # optimizer, group
+FLAGS = "--lr, --steps, --schedule and --warmup, or --lr-file"
+_SLACK = 0.02  # for rates that were rounded in an export, or interpolated
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class LrObservation:
 
     @property
     def count(self) -> int | None:
-        return torch_schedulers.count_of(self.optimizer.scheduler)
+        return schedulers.count_of(self.optimizer.scheduler)
 
     @property
     def position(self) -> int:
@@ -67,38 +68,40 @@ def from_scheduler(
     track: list[LrObservation], group: int, last: int, total: int | None
 ) -> GroupRates | None:
     state = track[-1].optimizer.scheduler
-    counts = [seen.count for seen in track]
-    found = state and torch_schedulers.rebuild(state, track[-1].options, group)
-    if not found or None in counts:
+    counts = [point.count for point in track]
+    curves = state and schedulers.rebuild(state, track[-1].options, group)
+    if not curves or None in counts:
         return None
-    saved = np.array([seen.lr for seen in track])
-    if not close(found.rate(np.array(counts, float)), saved, saved.max()).all():
+    saved = np.array([point.lr for point in track])
+    if not close(curves.rate(np.array(counts, float)), saved, saved.max()).all():
         return None
     clocks = _clocks(track)
     result = GroupRates()
-    for seen in track:
-        ticks = {(seen.position - 1) * per // every for per, every in clocks}
+    for point in track:
+        ticks = {(point.position - 1) * per // every for per, every in clocks}
         if len(ticks) == 1:
             tick = np.array(list(ticks), float)
-            result.used[seen.step] = float(found.rate(tick)[0])
-            if found.momentum:
-                result.momentum[seen.step] = float(found.momentum(tick)[0])
+            result.used[point.step] = float(curves.rate(tick)[0])
+            if curves.momentum:
+                result.momentum[point.step] = float(curves.momentum(tick)[0])
     if len(clocks) != 1:
         return replace(from_points(track, {}, last), used=result.used, momentum=result.momentum)
     ((per, every),) = clocks
-    steps = total or (found.length and found.length * every // per)
-    rate = found.rate
-    plan = Candidate(lambda at: rate((at - 1) * per // every), 0, steps, f"the saved {found.name}")
+    steps = total or (curves.length and curves.length * every // per)
+    rate = curves.rate
+    plan = SchedulePlan(
+        lambda at: rate((at - 1) * per // every), 0, steps, f"the saved {curves.name}"
+    )
     result.schedule = plan.schedule(last)
     result.coverage = Coverage.WHOLE_RUN if steps else Coverage.FROM_START
     if not steps:
-        result.note = f"The saved {found.name} does not say how long the run is"
+        result.note = f"The saved {curves.name} does not say how long the run is"
     return result
 
 
 def _clocks(track: list[LrObservation]) -> list[tuple[int, int]]:
     """The paces that fit, as (scheduler's steps, per so many of the optimizer's)."""
-    pairs = [(seen.position, seen.count or 0) for seen in track]
+    pairs = [(point.position, point.count or 0) for point in track]
     per = pairs[-1][1] // pairs[-1][0]
     if per > 1 and all(count == per * step for step, count in pairs):
         return [(per, 1)]  # Accelerate steps it once for each process
@@ -115,15 +118,18 @@ def _clocks(track: list[LrObservation]) -> list[tuple[int, int]]:
     return [(1, period) for period in fitting or ({low, high} if low <= high else ())]
 
 
-def fitting_plans(
-    plans: list[Candidate], track: list[LrObservation], logged: dict[int, float], ratio: float = 1
-) -> list[tuple[Candidate, float]]:
+def plans_that_fit(
+    plans: list[SchedulePlan],
+    track: list[LrObservation],
+    logged: dict[int, float],
+    ratio: float = 1,
+) -> list[tuple[SchedulePlan, float]]:
     """The plans that give every saved and logged rate, each with the group's multiple of it."""
-    saved = np.array([seen.lr for seen in track])
-    at = np.array([seen.position for seen in track], float)
+    saved = np.array([point.lr for point in track])
+    at = np.array([point.position for point in track], float)
     shifts = [np.array([guess if s.ahead is None else s.ahead for s in track]) for guess in (0, 1)]
     steps, rates = np.array(list(logged), float), np.array(list(logged.values()))
-    found = []
+    fits = []
     for plan in plans:
         initial = as_number(track[-1].options.get("initial_lr")) if track else None
         factor = ratio if initial is None else initial / plan.peak
@@ -135,62 +141,57 @@ def fitting_plans(
             expected = plan.rates(np.maximum(steps[unexplained] - lag, 1)) * factor
             unexplained[unexplained] = ~close(expected, rates[unexplained], peak)
         if not unexplained.any() and (plan.declared or not close(saved, peak, peak).all()):
-            found.append((plan, factor))
-    return found
+            fits.append((plan, factor))
+    return fits
 
 
 def from_plans(
-    found: list[tuple[Candidate, float]], track: list[LrObservation], last: int
+    fits: list[tuple[SchedulePlan, float]], track: list[LrObservation], last: int
 ) -> GroupRates | None:
-    if not found:
+    if not fits:
         return None
-    plan, factor = found[0]
+    plan, factor = fits[0]
     schedule = plan.schedule(last)
     decay = np.linspace(min(schedule.warmup + 2, schedule.steps), schedule.steps, 101).round()
-    if not all(close(p.rates(decay), plan.rates(decay), plan.peak).all() for p, _ in found):
+    if not all(close(p.rates(decay), plan.rates(decay), plan.peak).all() for p, _ in fits):
         return None
     result = GroupRates(scaled(schedule, factor), Coverage.WHOLE_RUN)
-    at = np.array([seen.position for seen in track], float)
+    at = np.array([point.position for point in track], float)
     used = plan.rates(at)
-    agreed = np.all([close(other.rates(at), used, plan.peak) for other, _ in found], axis=0)
-    for seen, rate, sure in zip(track, used, agreed, strict=True):
+    agreed = np.all([close(other.rates(at), used, plan.peak) for other, _ in fits], axis=0)
+    for point, rate, sure in zip(track, used, agreed, strict=True):
         if sure:
-            result.used[seen.step] = float(rate * factor)
+            result.used[point.step] = float(rate * factor)
     return result
 
 
-def fitted_plans(track: list[LrObservation], logged: dict[int, float]) -> list[Candidate]:
+def infer_plans(track: list[LrObservation], logged: dict[int, float]) -> list[SchedulePlan]:
     """Warm-up and decay of whole numbers of steps through the saved rates: LambdaLR saves no more.
 
     Two rates fix both lengths. That they come out whole, and give every other rate, is the proof.
     """
     peak = as_number(track[-1].options.get("initial_lr")) if track else None
-    if not peak or any(seen.ahead is None for seen in track):
+    if not peak or any(point.ahead is None for point in track):
         return []
-    points = {seen.position + (seen.ahead or 0) - 1: seen.lr for seen in track}
-    points = {step - 1: rate for step, rate in logged.items()} | points
+    by_count = {point.position + (point.ahead or 0) - 1: point.lr for point in track}
+    by_count = {step - 1: rate for step, rate in logged.items()} | by_count
     plans = []
     for floor in sorted({0.0, peak / 100, peak / 10, min(track[-1].lr, peak / 2)}):
-        inner = sorted(done for done, rate in points.items() if floor * 1.000001 < rate < peak)
+        inner = sorted(done for done, rate in by_count.items() if floor * 1.000001 < rate < peak)
         for kind, needed in (("cosine", 2), ("linear", 3)):
             if len(inner) < needed:
                 continue
-            left = np.array([(points[done] - floor) / (peak - floor) for done in inner[-2:]])
+            left = np.array([(by_count[done] - floor) / (peak - floor) for done in inner[-2:]])
             part = np.arccos(2 * left - 1) / np.pi if kind == "cosine" else 1 - left
             if part[1] <= part[0]:
                 continue
             length = (inner[-1] - inner[-2]) / (part[1] - part[0])
             warmup = inner[-1] - part[1] * length
             if max(abs(length - round(length)), abs(warmup - round(warmup))) < 1e-5:
-                try:
+                with suppress(InputError):
                     steps, source = round(warmup + length), "an exact fit to the saved rates"
-                    plans.append(
-                        Candidate.of(
-                            Schedule(peak, steps, kind, round(warmup), floor, source=source)
-                        )
-                    )
-                except InputError:
-                    continue
+                    schedule = Schedule(peak, steps, kind, round(warmup), floor, source=source)
+                    plans.append(SchedulePlan.of(schedule))
     return plans
 
 
@@ -202,25 +203,25 @@ def from_points(
     # Older Trainers logged the rate after the scheduler's step, as the checkpoint saves it.
     both = [close(logged[s.step], s.lr, s.lr) for s in track if s.step in logged]
     late = bool(both) and all(both)
-    points = {step + late: rate for step, rate in logged.items()}
-    constant = len({seen.lr for seen in track} | set(logged.values())) == 1
+    by_step = {step + late: rate for step, rate in logged.items()}
+    constant = len({point.lr for point in track} | set(logged.values())) == 1
     if len(track) == 1 and not logged:  # a loop may set the rate itself; a constant one is typed
         constant = math.isclose(track[0].lr, peak or float(f"{track[0].lr:.3g}"), rel_tol=1e-7)
-    for i, seen in enumerate(track):
-        scheduler = seen.optimizer.scheduler or {}
-        unscheduled = "initial_lr" not in seen.options and not scheduler
-        if seen.step in points:
-            result.used[seen.step] = points[seen.step]
+    for i, point in enumerate(track):
+        scheduler = point.optimizer.scheduler or {}
+        unscheduled = "initial_lr" not in point.options and not scheduler
+        if point.step in by_step:
+            result.used[point.step] = by_step[point.step]
         elif (
-            seen.ahead == 0
-            or (unscheduled and (constant or seen.optimizer.unscheduled))
+            point.ahead == 0
+            or (unscheduled and (constant or point.optimizer.unscheduled))
             or (constant and len(track) > 1)
-            or (i and track[i - 1].lr == seen.lr)
+            or (i and track[i - 1].lr == point.lr)
             or as_number(scheduler.get("num_bad_epochs"))  # ReduceLROnPlateau has not just cut it
         ):
-            result.used[seen.step] = points[seen.step] = seen.lr
-        points.setdefault(seen.step + (seen.ahead or 0), seen.lr)
-    known = len({seen.step for seen in track} | set(logged))
+            result.used[point.step] = by_step[point.step] = point.lr
+        by_step.setdefault(point.step + (point.ahead or 0), point.lr)
+    known = len({point.step for point in track} | set(logged))
     if constant and track and track[-1].lr and (known > 1 or track[-1].optimizer.unscheduled):
         result.schedule = Schedule(track[-1].lr, last, "constant", source="the saved rates")
         result.coverage = Coverage.FROM_START
@@ -228,10 +229,167 @@ def from_points(
     elif known > 1:
         source = "the logged rates" if logged else "the saved rates"
         result.schedule = Schedule.from_points(
-            list(points), np.clip(list(points.values()), 0, None), total_steps=last, source=source
+            list(by_step), np.clip(list(by_step.values()), 0, None), total_steps=last, source=source
         )
         result.coverage = Coverage.FROM_START if logged else Coverage.BETWEEN_CHECKPOINTS
         result.note = f"The files give the rate at {known:,} steps only, and lines join them"
     elif result.used:
         result.note = "No scheduler was saved, so the saved rate is taken as the last step's"
     return result
+
+
+def group_rates(
+    saves: list[RawCheckpoint], given: Schedule | None, notes: list[str]
+) -> dict[GroupId, GroupRates]:
+    """The first entry is the first group's, and is there even if no optimizer was saved."""
+    tracks = _tracks(saves) or {(0, 0): []}
+    main = next(iter(tracks.values()))
+    last = max(saves[-1].step or 1, 1)
+    total = next((saved.total_steps for saved in reversed(saves) if saved.total_steps), None)
+    logged = {step: rate for saved in saves for step, rate in saved.logged.items()}
+    plans = next((saved.plans for saved in reversed(saves) if saved.plans), [])
+    fitting = [plan for plan, _ in plans_that_fit(plans, main, logged)]
+    if plans and plans[0].declared and not fitting:
+        notes.append(f"The saved rates do not follow {plans[0].source}, which is set aside.")
+
+    def from_files(group: int, track: list[LrObservation]) -> GroupRates:
+        ratio = _ratio(track, main)
+        log = logged if track is main else {}
+        if track is not main and all(_follows(track, main, ratio)):
+            log = {step: rate * ratio for step, rate in logged.items()}
+        by_group = from_scheduler(track, group, last, total) if track else None
+        for candidates in (fitting, infer_plans(track, log)):
+            matches = [] if by_group else plans_that_fit(candidates, track, log, ratio)
+            by_group = by_group or from_plans(matches, track, last)
+        return by_group or from_points(track, log, last, plans[0].peak * ratio if plans else None)
+
+    by_group: dict[GroupId, GroupRates] = {}
+    alike: dict[object, GroupRates] = {}  # a run can have a group for each tensor
+    for key, track in tracks.items():
+        marks = key[0], *((s.step, s.lr, as_number(s.options.get("initial_lr"))) for s in track)
+        by_group[key] = alike[marks] = alike.get(marks) or from_files(key[1], track)
+    if given is not None:
+        by_group = _with_given(by_group, tracks, logged, given, last, notes)
+    for result in by_group.values():
+        if result.note:
+            reach = "Nothing is known past the last checkpoint"
+            notes.append(f"{result.note}. {reach}; for the whole schedule, give {FLAGS}.")
+    return by_group
+
+
+def _with_given(
+    by_group: dict[GroupId, GroupRates],
+    tracks: dict[GroupId, list[LrObservation]],
+    logged: dict[int, float],
+    given: Schedule,
+    last: int,
+    notes: list[str],
+) -> dict[GroupId, GroupRates]:
+    main, main_rates = next(iter(tracks.values())), next(iter(by_group.values()))
+    if main_rates.coverage is Coverage.WHOLE_RUN and main_rates.schedule is not None:
+        if differs(given, main_rates.schedule):
+            notes.append(
+                f"The schedule that you gave ({given.describe()}) contradicts the run's own "
+                f"({main_rates.schedule.describe()}), which is used instead."
+            )
+        return by_group
+
+    def against(track: list[LrObservation], factor: float = 1) -> str | None:
+        shrunk = [replace(point, lr=point.lr / factor) for point in track] if factor else []
+        log = logged if track is main and factor == 1 else {}
+        return contradiction(given, shrunk, log)
+
+    # The user may have described any of the groups.
+    reference = next((track for track in tracks.values() if not against(track)), None)
+    if reference is None:
+        notes.append(
+            f"The schedule that you gave contradicts the saved rates ({against(main)}), so it is "
+            "set aside. Check its peak, length and warm-up."
+        )
+        return by_group
+    if given.steps < last:
+        notes.append(
+            f"The schedule that you gave ends at step {given.steps:,}, before the checkpoint of "
+            f"step {last:,}; its last rate is held from there. Check its length."
+        )
+    given = aligned(given, reference)
+    for key, track in tracks.items():
+        factor = _ratio(track, reference)
+        if by_group[key].coverage is not Coverage.WHOLE_RUN and not against(track, factor):
+            by_group[key] = filled(by_group[key], given, factor, track)
+    return by_group
+
+
+def _tracks(saves: list[RawCheckpoint]) -> dict[GroupId, list[LrObservation]]:
+    tracks: dict[GroupId, list[LrObservation]] = {}
+    for saved in saves:
+        for index, optimizer in enumerate(saved.optimizers):
+            for place, group in enumerate(optimizer.groups):
+                lr = as_number(group.options.get("lr"))
+                if saved.step and lr is not None and group.keys:
+                    point = LrObservation(
+                        saved.step, lr, group.options, optimizer, saved.epoch is not None
+                    )
+                    tracks.setdefault((index, place), []).append(point)
+    return tracks
+
+
+def _ratio(track: list[LrObservation], reference: list[LrObservation]) -> float:
+    if track is reference:
+        return 1
+    ours, theirs = (as_number(t[-1].options.get("initial_lr")) for t in (track, reference))
+    if ours is not None and theirs:
+        return ours / theirs
+    saved = {point.step: point.lr for point in reference}
+    return next((point.lr / saved[point.step] for point in track if saved.get(point.step)), 1)
+
+
+def _follows(
+    track: list[LrObservation], reference: list[LrObservation], ratio: float
+) -> list[bool]:
+    saved = {point.step: point.lr * ratio for point in reference}
+    return [bool(close(s.lr, saved.get(s.step, -1), s.lr)) for s in track]
+
+
+def contradiction(
+    given: Schedule, track: list[LrObservation], logged: dict[int, float]
+) -> str | None:
+    """The worst disagreement, in words. A step either way is allowed: scripts count differently."""
+    points = logged | {point.position: point.lr for point in track}
+    # A table that stops at step t does not know the next step's rate, which is the one saved.
+    points = {t: lr for t, lr in points.items() if t < given.steps or given.kind != "points"}
+    if not points:
+        return None
+    steps, rates = np.array(list(points), float), np.array(list(points.values()))
+    near = np.array([given.rates(steps + shift) for shift in (-1, 0, 1, 2)])
+    miss = np.maximum(near.min(axis=0) - rates, rates - near.max(axis=0))
+    miss -= _SLACK * rates + 1e-4 * given.lr
+    worst = int(miss.argmax())
+    if miss[worst] <= 0:
+        return None
+    return f"at step {steps[worst]:,.0f} it has {near[2, worst]:.3g}, they {rates[worst]:.3g}"
+
+
+def aligned(given: Schedule, track: list[LrObservation]) -> Schedule:
+    """A log written after the scheduler's step has each rate one step early: move it back."""
+    known = [point for point in track if point.ahead == 1 and point.step <= given.steps]
+    if given.kind != "points" or not known:
+        return given
+    at, saved = np.array([s.position for s in known], float), np.array([s.lr for s in known])
+    early, right = (close(given.rates(at + shift), saved, given.lr).all() for shift in (0, 1))
+    return delayed(given) if early and not right else given
+
+
+def filled(
+    rates: GroupRates, given: Schedule, factor: float, track: list[LrObservation]
+) -> GroupRates:
+    schedule = scaled(given, factor)
+    used = {s.step: float(schedule.rates(s.position)) for s in track if s.step <= schedule.steps}
+    return GroupRates(schedule, Coverage.WHOLE_RUN, used | rates.used, rates.momentum)
+
+
+def differs(given: Schedule, saved: Schedule) -> bool:
+    at = np.linspace(1, saved.steps, 200).round()
+    return abs(given.steps - saved.steps) > 1 or not np.allclose(
+        given.rates(at), saved.rates(at), rtol=_SLACK, atol=_SLACK * saved.lr
+    )

@@ -1,24 +1,17 @@
 """Open a run: its checkpoints in order, and what their files say of its recipe."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, Run
 from ulpfreeze.checkpoints.discover import Finder, in_step_order
 from ulpfreeze.checkpoints.optimizer_state import add_recipe
-from ulpfreeze.checkpoints.raw import RawCheckpoint
-from ulpfreeze.errors import InputError
+from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.tensor_names import Reason, leave_out_non_weights
-from ulpfreeze.support.arrays import Shape
-from ulpfreeze.support.lazy import FLOATS
-from ulpfreeze.support.text import abbreviate_names
-
-__all__ = ["open_run"]
+from ulpfreeze.support.arrays import FLOATS, Shape
 
 
 def open_run(
@@ -59,11 +52,11 @@ def _read(paths: list[Path], skip_broken: bool, notes: list[str]) -> list[RawChe
     if not saves:
         raise finder.broken[0]
     if finder.broken and not skip_broken:
-        first = finder.broken[0]
-        raise InputError(f"{first} To go on without it, pass --skip-broken.") from first
+        cause = finder.broken[0]
+        raise InputError(f"{cause} To go on without it, pass --skip-broken.") from cause
     notes += [f"Skipped: {error}" for error in finder.broken]
-    if finder.strays:
-        names = abbreviate_names(path.name for path in finder.strays)
+    if finder.skipped:
+        names = abbreviate_names(path.name for path in finder.skipped)
         notes.append(f"Passed over, holding none of the weights: {names}.")
     return saves
 
@@ -77,11 +70,7 @@ def _non_weights(saves: list[RawCheckpoint]) -> tuple[dict[str, str], dict[str, 
 
 
 def _checkpoint(saved: RawCheckpoint, left_out: dict[str, str]) -> Checkpoint:
-    weights = {
-        name: tensor
-        for name, tensor in saved.tensors.items()
-        if name not in left_out and tensor.dtype in FLOATS
-    }
+    weights = {n: t for n, t in saved.tensors.items() if n not in left_out and t.dtype in FLOATS}
     return Checkpoint(saved.path, saved.step, saved.layout, weights, left_out=dict(left_out))
 
 
@@ -90,13 +79,13 @@ def _agreeing(saves: list[RawCheckpoint], broken: list[InputError]) -> list[RawC
     forms = [frozenset(_shapes(saved).items()) for saved in saves]
     usual = Counter(forms).most_common(1)[0][0]
     model = saves[forms.index(usual)]
-    kept = []
+    agreeing = []
     for saved, form in zip(saves, forms, strict=True):
         if form != usual and (difference := _difference(saved, model)):
             broken.append(InputError(f"{difference}. Give the checkpoints of one model only."))
         else:
-            kept.append(saved)
-    return kept
+            agreeing.append(saved)
+    return agreeing
 
 
 def _shapes(saved: RawCheckpoint) -> dict[str, Shape]:

@@ -1,7 +1,5 @@
 """A run's checkpoints as a stream: from each to the next, or each one's last update rebuilt."""
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections import defaultdict
@@ -14,14 +12,13 @@ from ulpfreeze.kernels.types import Rebuild, Updates
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory, pack
 from ulpfreeze.stream.in_memory import group_chunks
 from ulpfreeze.stream.tensor_names import Scope
-from ulpfreeze.support.arrays import Shape
-from ulpfreeze.support.lazy import LazyTensor
+from ulpfreeze.support.arrays import LazyTensor, Shape
 
 Read = Callable[[LazyTensor], np.ndarray]
 
 
-def weight_groups(run: Run, shapes: dict[str, Shape]) -> list[Group]:
-    return pack(shapes, lambda name: run.checkpoints[-1].weights[name].dtype == "float64")
+def weight_groups(checkpoint: Checkpoint, shapes: dict[str, Shape]) -> list[Group]:
+    return pack(shapes, lambda name: checkpoint.weights[name].dtype == "float64")
 
 
 def weight_chunks(run: Run, groups: Sequence[Group]) -> Iterator[Chunk]:
@@ -33,7 +30,7 @@ def weight_chunks(run: Run, groups: Sequence[Group]) -> Iterator[Chunk]:
 def from_weights(run: Run, scope: Scope) -> Trajectory:
     checkpoints, left_out = run.checkpoints, dict(run.checkpoints[-1].left_out)
     shapes = scope.select(checkpoints[-1].shapes, left_out)
-    chunks = weight_chunks(run, weight_groups(run, shapes))
+    chunks = weight_chunks(run, weight_groups(checkpoints[-1], shapes))
     return Trajectory(
         shapes, chunks, len(checkpoints) - 1, left_out, run.notes, where=path_at(checkpoints)
     )
@@ -49,17 +46,9 @@ def with_state(
     checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]
 ) -> tuple[list[Checkpoint], dict[str, Shape]]:
     """The tensors of the checkpoint with the most state, and every checkpoint that has as much."""
-    with_updates = [
-        {name for name in shapes if name in saved.last_updates} for saved in checkpoints
-    ]
-    most = max(
-        reversed(with_updates), key=lambda names: sum(math.prod(shapes[name]) for name in names)
-    )
-    chosen = [
-        saved
-        for saved, names in zip(checkpoints, with_updates, strict=True)
-        if most and most <= names
-    ]
+    covered = [{name for name in shapes if name in saved.last_updates} for saved in checkpoints]
+    most = max(reversed(covered), key=lambda names: sum(math.prod(shapes[name]) for name in names))
+    chosen = [c for c, names in zip(checkpoints, covered, strict=True) if most and most <= names]
     return chosen, {name: shape for name, shape in shapes.items() if name in most}
 
 
@@ -71,11 +60,7 @@ def update_groups(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -
         alike[tuple((u.rule, u.step, u.lr, u.betas, u.eps, u.weight_decay) for u in updates)][
             name
         ] = shape
-    return [
-        group
-        for members in alike.values()
-        for group in pack(members, lambda name: checkpoints[-1].weights[name].dtype == "float64")
-    ]
+    return [group for part in alike.values() for group in weight_groups(checkpoints[-1], part)]
 
 
 def update_chunks(checkpoints: Sequence[Checkpoint], group: Group, read: Read) -> Iterator[Chunk]:

@@ -1,7 +1,5 @@
 """One set of weights, wherever it is: in files, on the Hugging Face Hub or in memory."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping
@@ -17,8 +15,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.in_memory import Arrays, state_weights
 from ulpfreeze.stream.tensor_names import module_weights, unwrapped
-from ulpfreeze.support.arrays import Array, is_float, is_tensor
-from ulpfreeze.support.lazy import LazyTensor
+from ulpfreeze.support.arrays import Array, LazyTensor, is_float, is_tensor
 
 if TYPE_CHECKING:
     import torch

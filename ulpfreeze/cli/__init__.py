@@ -10,8 +10,7 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulpfreeze.errors import InputError
-from ulpfreeze.support.text import printable
+from ulpfreeze.errors import InputError, printable
 
 if TYPE_CHECKING:
     from ulpfreeze.ranks.job import Job

@@ -1,17 +1,15 @@
 """The commands."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import ulpfreeze
 from ulpfreeze.cli import flags
-from ulpfreeze.cli.outputs import Outputs
+from ulpfreeze.cli.flags import Outputs
 from ulpfreeze.errors import InputError
 
 app = typer.Typer(
@@ -49,89 +47,71 @@ def demo(
 ) -> None:
     """Predict a small GPT's freeze, then measure it in bf16."""
     Outputs(as_json, plot).check([])
-    from ulpfreeze.demo import show
-    from ulpfreeze.demo.run import compare
+    from ulpfreeze.demo import run
 
     if not as_json:
-        show.introduction(steps)
-    comparison = compare(steps, seed, (lambda _: None) if as_json else show.prediction)
-    show.plot(comparison, plot)
+        run.show_introduction(steps)
+    comparison = run.compare(steps, seed, (lambda _: None) if as_json else run.show_prediction)
+    run.plot_comparison(comparison, plot)
     if as_json:
         print(json.dumps(comparison.to_dict()))
     else:
-        show.comparison(comparison, plot)
+        run.show_comparison(comparison, plot)
 
 
 @app.command()
 def formats() -> None:
     """List the storage formats."""
-    from ulpfreeze.report.format_list import show_formats
+    from ulpfreeze.report.terminal import show_formats
 
     show_formats()
 
 
 @app.command()
+@flags.grouped
 def predict(
     context: typer.Context,
     paths: flags.Paths,
+    *,
     formats: flags.Formats = None,
     method: Annotated[str, Option(metavar="M", help="projected or carried.")] = "projected",
     rounding: Annotated[str, Option(metavar="R", help="nearest, stochastic or kahan.")] = "nearest",
     seed: Annotated[int, Option(metavar="N", help="For stochastic rounding.")] = 0,
-    threshold: flags.Threshold = 0.5,
-    include: flags.Include = None,
-    exclude: flags.Exclude = None,
-    lr: flags.Lr = None,
-    steps: flags.Steps = None,
-    kind: flags.Kind = None,
-    warmup: flags.Warmup = None,
-    min_lr: flags.MinLr = None,
-    decay_steps: flags.DecaySteps = None,
-    lr_file: flags.LrFile = None,
-    lr_column: flags.LrColumn = None,
+    selection: flags.Selection,
+    schedule_flags: flags.ScheduleFlags,
     betas: flags.Betas = None,
     weight_decay: flags.WeightDecay = None,
     budget: flags.Budget = None,
     skip_broken: flags.SkipBroken = False,
     device: Annotated[str, Option(metavar="D", help="cpu, cuda or another torch device.")] = "cpu",
-    as_json: flags.Json = False,
-    plot: flags.Plot = None,
-    report: flags.Report = None,
-    csv: flags.Csv = None,
-    fail_on_freeze: flags.FailOnFreeze = False,
+    outputs: Outputs,
 ) -> None:
     """Predict the freeze from an fp32 run's files."""
     from ulpfreeze.api.predict import predict_files
+    from ulpfreeze.forecast.recipe import Recipe
     from ulpfreeze.replay.options import Options
     from ulpfreeze.stream.tensor_names import Scope
 
-    job, outputs = context.obj, Outputs(as_json, plot, report, csv, fail_on_freeze)
+    job, threshold = context.obj, selection.threshold
     if not (job and job.rank):  # only rank 0 writes, perhaps on another machine
-        outputs.check([*paths, lr_file])
-    schedule = flags.schedule_from(lr, steps, kind, warmup, min_lr, decay_steps, lr_file, lr_column)
+        outputs.check([*paths, schedule_flags.lr_file])
+    schedule = schedule_flags.read()
     device = job.device(device) if job else device
     options = Options.of(formats or "bf16", method, rounding, threshold, seed, device, budget)
-    scope = Scope.of(include, exclude)
-    work = predict_files(paths, options, scope, schedule, betas, weight_decay, skip_broken)
+    scope = Scope.of(selection.include, selection.exclude)
+    work = predict_files(paths, options, scope, schedule, Recipe(betas, weight_decay), skip_broken)
     if (prediction := job.divide(work) if job else work.run()) is not None:
         outputs.emit(prediction)
 
 
 @app.command()
+@flags.grouped
 def preflight(
     weights: Annotated[str, Argument(help="A file, a folder or a Hugging Face model id.")],
+    *,
     formats: flags.Formats = None,
-    threshold: flags.Threshold = 0.5,
-    include: flags.Include = None,
-    exclude: flags.Exclude = None,
-    lr: flags.Lr = None,
-    steps: flags.Steps = None,
-    kind: flags.Kind = None,
-    warmup: flags.Warmup = None,
-    min_lr: flags.MinLr = None,
-    decay_steps: flags.DecaySteps = None,
-    lr_file: flags.LrFile = None,
-    lr_column: flags.LrColumn = None,
+    selection: flags.Selection,
+    schedule_flags: flags.ScheduleFlags,
     betas: flags.Betas = None,
     weight_decay: flags.WeightDecay = None,
     ema_decay: Annotated[float | None, Option(metavar="X", help="Check an EMA too.")] = None,
@@ -139,52 +119,27 @@ def preflight(
         int, Option(metavar="N", help="The steps of the schedule that the weights have had.")
     ] = 0,
     budget: flags.Budget = None,
-    as_json: flags.Json = False,
-    plot: flags.Plot = None,
-    report: flags.Report = None,
-    csv: flags.Csv = None,
-    fail_on_freeze: flags.FailOnFreeze = False,
+    outputs: Outputs,
 ) -> None:
     """Forecast the freeze from weights and a recipe alone."""
-    outputs = Outputs(as_json, plot, report, csv, fail_on_freeze)
-    outputs.check([Path(weights), lr_file])
-    schedule = flags.schedule_from(lr, steps, kind, warmup, min_lr, decay_steps, lr_file, lr_column)
+    outputs.check([Path(weights), schedule_flags.lr_file])
+    schedule = schedule_flags.read()
     if schedule is None:
         raise InputError("preflight needs a schedule: give --lr and --steps, or --lr-file")
-    prediction = ulpfreeze.preflight(
-        weights,
-        schedule,
-        formats or ["bf16"],
-        threshold=threshold,
-        include=include,
-        exclude=exclude,
-        betas=betas,
-        weight_decay=weight_decay,
-        ema_decay=ema_decay,
-        from_step=from_step,
-        budget=budget,
-    )
-    outputs.emit(prediction)
+    keywords: dict[str, Any] = vars(selection) | {"betas": betas, "weight_decay": weight_decay}
+    keywords |= {"ema_decay": ema_decay, "from_step": from_step, "budget": budget}
+    outputs.emit(ulpfreeze.preflight(weights, schedule, formats or ["bf16"], **keywords))
 
 
 @app.command()
+@flags.grouped
 def audit(
     paths: flags.Paths,
-    threshold: flags.Threshold = 0.5,
-    include: flags.Include = None,
-    exclude: flags.Exclude = None,
+    *,
+    selection: flags.Selection,
     skip_broken: flags.SkipBroken = False,
-    as_json: flags.Json = False,
-    plot: flags.Plot = None,
-    report: flags.Report = None,
-    csv: flags.Csv = None,
-    fail_on_freeze: flags.FailOnFreeze = False,
+    outputs: Outputs,
 ) -> None:
     """Find the tensors that stopped in a low-precision run."""
-    outputs = Outputs(as_json, plot, report, csv, fail_on_freeze)
     outputs.check(paths)
-    outputs.emit(
-        ulpfreeze.audit(
-            paths, threshold=threshold, include=include, exclude=exclude, skip_broken=skip_broken
-        )
-    )
+    outputs.emit(ulpfreeze.audit(paths, **vars(selection), skip_broken=skip_broken))

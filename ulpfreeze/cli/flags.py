@@ -1,13 +1,19 @@
-"""The flags that commands share."""
+"""The flags that commands share, and what they stand for."""
 
-from __future__ import annotations
-
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
 from typer import Argument, Option
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.files import write_atomically
 
 if TYPE_CHECKING:
     from ulpfreeze.schedules.schedule import Schedule
@@ -22,29 +28,8 @@ Formats = Annotated[
     list[str] | None,
     Option("--format", "-f", metavar="F", help="A storage format; repeat for more. Default: bf16."),
 ]
-Threshold = Annotated[float, Option(metavar="X", help="The frozen share that counts as a freeze.")]
-Include = Annotated[
-    list[str] | None, Option(metavar="GLOB", help="Only these tensors; repeatable.")
-]
-Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors; repeatable.")]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="Go on without unreadable checkpoints.")]
 
-Lr = Annotated[float | None, Option(metavar="X", help="The peak learning rate.")]
-Steps = Annotated[int | None, Option(metavar="N", help="The run's length in optimizer steps.")]
-Kind = Annotated[
-    str | None,
-    Option(
-        "--schedule", metavar="KIND", help="cosine (default), linear, constant, wsd, exponential."
-    ),
-]
-Warmup = Annotated[int | None, Option(metavar="N", help="Steps of linear warm-up.")]
-MinLr = Annotated[float | None, Option(metavar="X", help="The final learning rate. Default: 0.")]
-DecaySteps = Annotated[int | None, Option(metavar="N", help="wsd's decay. Default: the last 20%.")]
-LrFile = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="The rates as CSV or JSON, in place of --lr and --steps."),
-]
-LrColumn = Annotated[str | None, Option(metavar="NAME", help="The column of --lr-file to use.")]
 Betas = Annotated[tuple[float, float] | None, Option(metavar="B1 B2", help="Adam's betas.")]
 WeightDecay = Annotated[float | None, Option(metavar="X", help="Decoupled weight decay.")]
 Budget = Annotated[
@@ -53,41 +38,157 @@ Budget = Annotated[
 ]
 
 Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
-Plot = Annotated[Path | None, Option(metavar="FILE", help="Save a plot: .png, .svg or .pdf.")]
-Report = Annotated[Path | None, Option(metavar="FILE", help="Save a self-contained HTML page.")]
-Csv = Annotated[Path | None, Option(metavar="FILE", help="Save a row for each format and tensor.")]
-FailOnFreeze = Annotated[
-    bool, Option("--fail-on-freeze", help="Exit 1 if the model, or any of its tensors, freezes.")
-]
+if TYPE_CHECKING:
+    from ulpfreeze.results.prediction import Prediction
+_WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".npz", ".distcp", ".ulptrace")
 
 
-def schedule_from(
-    lr: float | None,
-    steps: int | None,
-    kind: str | None,
-    warmup: int | None,
-    min_lr: float | None,
-    decay_steps: int | None,
-    lr_file: Path | None,
-    lr_column: str | None,
-) -> Schedule | None:
-    from ulpfreeze.schedules.schedule import Schedule
+@dataclass(frozen=True)
+class Selection:
+    threshold: Annotated[
+        float, Option(metavar="X", help="The frozen share that counts as a freeze.")
+    ] = 0.5
+    include: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Only these tensors; repeatable.")
+    ] = None
+    exclude: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Not these tensors; repeatable.")
+    ] = None
 
-    described = any(flag is not None for flag in (lr, steps, kind, warmup, min_lr, decay_steps))
-    if lr_file is not None:
-        if described:
+
+@dataclass(frozen=True)
+class ScheduleFlags:
+    lr: Annotated[float | None, Option(metavar="X", help="The peak learning rate.")] = None
+    steps: Annotated[
+        int | None, Option(metavar="N", help="The run's length in optimizer steps.")
+    ] = None
+    kind: Annotated[
+        str | None,
+        Option(
+            "--schedule",
+            metavar="KIND",
+            help="cosine (default), linear, constant, wsd, exponential.",
+        ),
+    ] = None
+    warmup: Annotated[int | None, Option(metavar="N", help="Steps of linear warm-up.")] = None
+    min_lr: Annotated[
+        float | None, Option(metavar="X", help="The final learning rate. Default: 0.")
+    ] = None
+    decay_steps: Annotated[
+        int | None, Option(metavar="N", help="wsd's decay. Default: the last 20%.")
+    ] = None
+    lr_file: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The rates as CSV or JSON, in place of --lr and --steps."),
+    ] = None
+    lr_column: Annotated[
+        str | None, Option(metavar="NAME", help="The column of --lr-file to use.")
+    ] = None
+
+    def read(self) -> "Schedule | None":
+        from ulpfreeze.schedules.schedule import Schedule
+
+        shape = self.lr, self.steps, self.kind, self.warmup, self.min_lr, self.decay_steps
+        described = any(flag is not None for flag in shape)
+        if self.lr_file is not None and described:
             raise InputError(
                 "--lr-file holds the whole schedule: drop --lr, --steps and their like"
             )
-        return Schedule.from_file(lr_file, column=lr_column)
-    if lr_column is not None:
-        raise InputError("--lr-column picks a column of --lr-file: give that file too")
-    if not described:
-        return None
-    if lr is None or steps is None:
-        raise InputError(
-            f"a schedule needs --lr and --steps: add {'--lr' if lr is None else '--steps'}"
+        if self.lr_file is not None:
+            return Schedule.from_file(self.lr_file, column=self.lr_column)
+        if self.lr_column is not None:
+            raise InputError("--lr-column picks a column of --lr-file: give that file too")
+        if not described:
+            return None
+        if self.lr is None or self.steps is None:
+            missing = "--lr" if self.lr is None else "--steps"
+            raise InputError(f"a schedule needs --lr and --steps: add {missing}")
+        defaulted = self.kind or "cosine", self.warmup or 0, self.min_lr or 0.0
+        return Schedule(self.lr, self.steps, *defaulted, decay_steps=self.decay_steps)
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each dataclass argument's fields, as flags in that argument's place."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
+    }
+    flat = [
+        flag
+        for name, p in parameters.items()
+        for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [p])
+    ]
+
+    @functools.wraps(command)
+    def run(**values: object) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in fields(group)})
+        command(**values)
+
+    flat = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flat]
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    return run
+
+
+@dataclass(frozen=True)
+class Outputs:
+    as_json: Json = False
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Save a plot: .png, .svg or .pdf.")
+    ] = None
+    report: Annotated[
+        Path | None, Option(metavar="FILE", help="Save a self-contained HTML page.")
+    ] = None
+    csv: Annotated[
+        Path | None, Option(metavar="FILE", help="Save a row for each format and tensor.")
+    ] = None
+    fail_on_freeze: Annotated[
+        bool,
+        Option("--fail-on-freeze", help="Exit 1 if the model, or any of its tensors, freezes."),
+    ] = False
+
+    def check(self, inputs: Sequence[Path | None]) -> None:
+        """Refuse, before the long work, a file that could not or must not be written."""
+        sources = [path.resolve() for path in inputs if path is not None]
+        targets = [path for path in (self.plot, self.report, self.csv) if path is not None]
+        for path in targets:
+            real = path.resolve()
+            inside = real.is_file() and any(source in real.parents for source in sources)
+            if real in sources or (inside and real.suffix in (*_WEIGHTS, ".json", "")):
+                raise InputError(f"{path} is one of the inputs: choose another name for the output")
+            if real.suffix in _WEIGHTS and real.exists():
+                raise InputError(
+                    f"{path} looks like a checkpoint: choose another name for the output"
+                )
+            if real.is_dir() or not real.parent.is_dir():
+                cause = "it is a folder" if real.is_dir() else "its folder does not exist"
+                raise InputError(f"cannot write {path}: {cause}; choose another path")
+            if not os.access(real if real.exists() else real.parent, os.W_OK):
+                raise InputError(f"cannot write {path}: permission denied; choose another path")
+        if len({path.resolve() for path in targets}) < len(targets):
+            raise InputError("two outputs have the same file: give each its own")
+        if self.plot is not None:
+            from ulpfreeze.report.plot import image_kind
+
+            image_kind(self.plot)
+
+    def emit(self, prediction: "Prediction") -> None:
+        if self.as_json:
+            print(json.dumps(prediction.to_dict()))
+        else:
+            from ulpfreeze.report import terminal
+
+            terminal.show(prediction, terminal.console())
+        if self.plot is not None:
+            prediction.plot(self.plot)
+        if self.report is not None:
+            prediction.report(self.report)
+        if self.csv is not None:
+            from ulpfreeze.report.rows import as_csv
+
+            write_atomically(self.csv, as_csv(prediction))
+        everything = (
+            s for result in prediction.values() for s in (result, *result.tensors.values())
         )
-    return Schedule(
-        lr, steps, kind or "cosine", warmup or 0, min_lr or 0.0, decay_steps=decay_steps
-    )
+        if self.fail_on_freeze and any(shares.freeze_step is not None for shares in everything):
+            raise typer.Exit(1)

@@ -1,10 +1,9 @@
-"""The demo's two training runs, and the prediction between them."""
-
-from __future__ import annotations
+"""The demo's two training runs, the prediction between them, and what it shows of them."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -13,8 +12,11 @@ from torch.nn import functional as F
 
 from ulpfreeze.api.predict import predict
 from ulpfreeze.demo.model import CharGPT
+from ulpfreeze.errors import printable
 from ulpfreeze.live.recording import record
 from ulpfreeze.optim.low_precision import LowPrecision
+from ulpfreeze.report import plot as plotting
+from ulpfreeze.report import terminal
 from ulpfreeze.results.prediction import SCHEMA, FormatResult, Prediction
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.progress import progress_bar
@@ -103,3 +105,36 @@ def compare(steps: int, seed: int, on_prediction: Callable[[Prediction], None]) 
     real.optimizer = optimizer = LowPrecision(real.optimizer, "bf16", model=real.model)
     bf16_loss = real.run("Training in bf16")
     return Comparison(prediction, optimizer.measured(), {"fp32": fp32_loss, "bf16": bf16_loss})
+
+
+def show_introduction(steps: int) -> None:
+    terminal.console().print(
+        f"1. Training a character GPT in fp32 for {steps:,} steps, on Python's own help text.\n"
+    )
+
+
+def show_prediction(predicted: Prediction) -> None:
+    out = terminal.console()
+    terminal.show(predicted, out)
+    out.print("\n2. Training it again from the same start, with the weights stored in bf16.\n")
+
+
+def show_comparison(compared: Comparison, plot_path: Path) -> None:
+    out, figures = terminal.console(), compared.to_dict()
+    for which in ("predicted", "measured"):
+        step = figures[f"{which}_freeze_step"]
+        out.print(f"{which.capitalize() + ' freeze step:':23}{step or 'none'}", style="bold")
+    out.print(f"The two share curves differ by an RMSE of {figures['rmse']:.4f}.")
+    out.print("Held-out loss: {fp32:.3f} in fp32, {bf16:.3f} in bf16.".format(**compared.losses))
+    out.print(f"The plot is in {printable(str(plot_path))}.")
+
+
+def plot_comparison(compared: Comparison, path: Path) -> None:
+    predicted = compared.prediction
+    figure, (shares, rates) = plotting.share_axes(predicted.threshold, with_lr=True)
+    plotting.draw(shares, compared.measured, "measured in bf16", "C1")
+    plotting.draw(shares, predicted["bf16"], "predicted from fp32", "C0")
+    shares.set_title("A small GPT with its weights stored in bf16")
+    if predicted.lr is not None:
+        rates.plot(compared.measured.steps, predicted.lr, color="0.3")
+    plotting.finish(figure, path)

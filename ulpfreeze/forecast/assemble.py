@@ -1,7 +1,5 @@
 """From each tensor's motion to the result: summaries one by one, then their sum."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -11,14 +9,14 @@ from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.motion import Motion
 from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
 from ulpfreeze.forecast.stalls import Stalls
-from ulpfreeze.forecast.summary import Curve, Probed, Summary
+from ulpfreeze.forecast.summary import Curve, Summary, TensorProbe
 from ulpfreeze.forecast.timeline import Rates, Timeline
 from ulpfreeze.forecast.timing import LIMIT, Timing, margins
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels.types import MANTISSAS
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import overflow_notes, swept_length
-from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.freeze import shortest_mantissa
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 from ulpfreeze.support.progress import progress_bar
@@ -56,7 +54,7 @@ class Forecast:
         with progress_bar("Forecasting", len(motions)) as advance:
             for name, motion in motions.items():
                 size, largest = math.prod(self.sampler.shapes[name]), self.samples[name].largest
-                probed = Probed(motion, timeline, size, largest)
+                probed = TensorProbe(motion, timeline, size, largest)
                 for fmt, total in merged.items():
                     exact = self.exact[fmt.name].tensors.get(name) if self.exact else None
                     known = (self.shown, exact.frozen_share) if exact else None
@@ -73,11 +71,9 @@ class Forecast:
         for fmt, total in merged.items():
             whole = self.exact is not None and self.exact[fmt.name].size == total.size
             model = self._shares(total, self.exact[fmt.name] if self.exact and whole else None)
+            stalled = (stalls[fmt].result() or None) if nearest and self.rates else None
             formats[fmt.name] = FormatResult(
-                **vars(model),
-                steps=self.shown,
-                tensors=tensors[fmt],
-                stalls=(stalls[fmt].result() or None) if nearest and self.rates else None,
+                **vars(model), steps=self.shown, tensors=tensors[fmt], stalls=stalled
             )
         peaks = {name: self.samples[name].largest for name in motions}
         lengths = self._mantissas(reference, formats)
@@ -108,7 +104,7 @@ class Forecast:
         timing, level = self._timing(summary, counted)
         at = np.searchsorted(timeline.steps, self.shown)
         share = np.clip(summary.mean("frozen"), 0, 1)
-        intended = float(curves["intended"] @ timeline.spans)
+        applied, intended = (float(curves[c] @ timeline.spans) for c in ("applied", "intended"))
         with np.errstate(invalid="ignore", divide="ignore"):
             progress = (curves["applied"] / curves["intended"])[at]
         shares = Shares(
@@ -116,9 +112,7 @@ class Forecast:
             freeze_step=timing.freeze_step(),
             freeze_interval=self._interval(summary, timing),
             moving_window=timing.window(),
-            delivered_progress=float(curves["applied"] @ timeline.spans) / intended
-            if intended
-            else None,
+            delivered_progress=applied / intended if intended else None,
             frozen_share=exact.frozen_share if exact else share[at],
             idle_share=exact.idle_share if exact else summary.mean("idle")[at],
             progress=exact.progress if exact else progress,

@@ -1,24 +1,26 @@
-"""A tensor's `Motion`, from the best evidence that there is for it."""
+"""Each tensor's `Motion`, from the best evidence that there is for it, with notes that say so."""
 
-from __future__ import annotations
-
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.rates import FLAGS
+from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws, usual_size
-from ulpfreeze.forecast.samples import TensorSample
+from ulpfreeze.forecast.recipe import USUAL_BETAS, Recipe, decay_of
+from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
 from ulpfreeze.forecast.timeline import Rates
 from ulpfreeze.results.freeze import Z90
-from ulpfreeze.rules import UNKNOWN
+from ulpfreeze.rules import ADAM, UNKNOWN
 from ulpfreeze.rules.base import UpdateRule, UpdateScale
+from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import Shape
-from ulpfreeze.support.text import abbreviate_names
 
 _HEAD = re.compile(r"head|output|embed_out|decoder\.weight")
 _EMBEDDING = re.compile(r"shared|emb|wte|tok")
@@ -39,11 +41,8 @@ def roles_of(shapes: dict[str, Shape]) -> dict[str, Role]:
     tied = not roles and not any(map(_OTHER_TASK.search, shapes))
     tables = [name for name in tall if name not in roles and _EMBEDDING.search(name)]
     plain = () if any(map(_TRANSFORMER.search, shapes)) else shapes
-    return (
-        dict.fromkeys(plain, Role.NO_ATTENTION)
-        | roles
-        | dict.fromkeys(tables, Role.HEAD if tied else Role.INPUT)
-    )
+    roles |= dict.fromkeys(tables, Role.HEAD if tied else Role.INPUT)
+    return dict.fromkeys(plain, Role.NO_ATTENTION) | roles
 
 
 @dataclass
@@ -147,11 +146,8 @@ class Evidence:
         # Had the weights gone straight, their steps were this much smaller still.
         straight = float(np.log(n / stretch).mean()) / 2
         early = np.hypot(tuned.WALK_SIGMA, _persistence(walked) * straight / Z90)
-        motion.log_sigma, motion.drift, motion.seen_steps = (
-            (early, tuned.WALK_SIGMA),
-            tuned.GRADIENT_DRIFT,
-            self.steps,
-        )
+        motion.log_sigma, motion.drift = (early, tuned.WALK_SIGMA), tuned.GRADIENT_DRIFT
+        motion.seen_steps = self.steps
         return motion
 
     def moves_unlike_adam(self) -> bool:
@@ -170,8 +166,8 @@ class Evidence:
     def _walked(self) -> np.ndarray:
         """Each gap's movement beyond the decay, in units of a random walk at the gap's rates."""
         start, stop = self.steps[self.gaps - 1], self.steps[self.gaps]
-        kept = self.rates.kept(start, stop, self.decay)[:, None]
-        moved = self.weights[self.gaps] - self.weights[self.gaps - 1] * kept
+        shrink = self.rates.decay_factor(start, stop, self.decay)[:, None]
+        moved = self.weights[self.gaps] - self.weights[self.gaps - 1] * shrink
         return moved / self._reach()
 
     def _reach(self) -> np.ndarray:
@@ -209,3 +205,126 @@ def idle_notes(roles: dict[str, Role]) -> list[str]:
             "freeze step. `ulpfreeze predict` on a checkpoint with optimizer state counts them."
         )
     return notes
+
+
+@dataclass
+class Choice:
+    run: Run
+    sampler: CheckpointSampler
+    samples: dict[str, TensorSample]
+    recipe: Recipe
+    has_schedule: bool
+    movement: bool  # whether the differences between checkpoints are the run's own
+    notes: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    evidence: str = ""
+    beta2: float | None = None  # of Adam, where it is known to be the optimizer
+
+    @property
+    def _rule(self) -> UpdateRule:
+        return self.run.rule or ADAM
+
+    def motions(self, rates: dict[str, Rates]) -> dict[str, Motion]:
+        """For each tensor that does not end up in `left_out`."""
+        run, motions, stateless = self.run, {}, {}
+        betas = run.betas or self.recipe.betas
+        self.beta2 = betas[1] if betas and self._rule.scale is UpdateScale.NORMALIZED else None
+        follows_gradient = self._rule.scale is UpdateScale.GRADIENT
+        usual = (tuned.UNSAVED_MOMENTUM, 0) if follows_gradient else USUAL_BETAS
+        for name, tensor_rates in rates.items():
+            sample, beta1 = self.samples[name], (betas or usual)[0]
+            evidence = Evidence(name, self.sampler.checkpoints, sample, tensor_rates, 0.0, beta1)
+            evidence.decay = self._decay(evidence)
+            if (motion := evidence.from_state()) is None:
+                stateless[name] = evidence
+            elif motion.decay or motion.directions.any() or self._has_momentum(name):
+                motions[name] = motion
+            else:
+                self.left_out[name] = Reason.NOT_TRAINED
+        if motions and follows_gradient and not (self.movement and len(run.checkpoints) > 1):
+            self.left_out |= dict.fromkeys(stateless, Reason.NO_STATE.format(self._rule.name))
+            stateless = {}
+        counted_share = self._size(motions) / self._size(rates)
+        self.evidence = "schedule" if self.has_schedule else "weights-only"
+        if motions and (not stateless or counted_share >= 0.5):
+            self.evidence = "optimizer-state"
+        if motions and stateless:
+            self.notes.append(
+                f"The shares of {abbreviate_names(stateless)} "
+                f"({self._size(stateless) / self._size(rates):.1%} of the weights) are modelled, "
+                "for want of optimizer state; the others' are counted."
+            )
+        if stateless:
+            motions |= self._modelled(stateless)
+        return {name: motions[name] for name in rates if name in motions}
+
+    def _modelled(self, tensors: dict[str, Evidence]) -> dict[str, Motion]:
+        run = self.run
+        if not self.has_schedule:
+            self.notes.append(
+                "With no schedule and no optimizer state, the updates' size is a rough estimate "
+                "from how the weights wandered, and nothing is known past the last checkpoint. "
+                f"To narrow the interval, give {FLAGS}, with --betas; or save the optimizer too."
+            )
+            return {name: evidence.from_movement() for name, evidence in tensors.items()}
+        with_gaps = [
+            name for name, evidence in tensors.items() if self.movement and len(evidence.gaps)
+        ]
+        unlike = [name for name in with_gaps if tensors[name].moves_unlike_adam()]
+        if self._rule.scale is UpdateScale.GRADIENT and not with_gaps:
+            raise InputError(
+                f"{run.checkpoints[-1].path}: {self._rule.name}'s updates depend on the gradients, "
+                "which these files do not show; give two fp32 checkpoints or more, or use "
+                "record()"
+            )
+        other = self._rule.scale is not UpdateScale.NORMALIZED
+        if other or (run.rule is None and self._size(unlike) > self._size(tensors) / 2):
+            unlike = with_gaps
+        if unlike:
+            names = abbreviate_names(unlike)
+            which = "The weights" if len(unlike) == len(tensors) else f"Weights of {names}"
+            why = "have another optimizer than Adam" if other else "did not move as Adam moves them"
+            self.notes.append(
+                f"{which} {why}, so their updates' size is a rough estimate from how they "
+                "wandered. Saved optimizer state, or record(), would narrow the interval."
+            )
+        motions = {name: tensors[name].from_movement() for name in unlike}
+        roles = roles_of(self.sampler.shapes)
+        modelled = [name for name in tensors if name not in motions]
+        for name in modelled:
+            motions[name] = tensors[name].from_rule(
+                ADAM if other else self._rule, roles.get(name), self.movement
+            )
+            if other:
+                motions[name].log_sigma = (tuned.UNKNOWN_RULE_SIGMA, tuned.UNKNOWN_RULE_SIGMA)
+        if modelled:
+            beta1 = tensors[modelled[0]].beta1
+            given = "" if run.betas or self.recipe.betas else " (assumed: give --betas)"
+            rough = ", though the optimizer is another" if other else ""
+            self.notes.append(
+                f"Updates are modelled as Adam's on noisy gradients, with beta1 {beta1:g}{given}"
+                f"{rough}. Saved optimizer state would narrow the interval."
+            )
+            unseen = {
+                name: roles[name] for name in modelled if name in roles and name not in with_gaps
+            }
+            self.notes += idle_notes(unseen)
+        return motions
+
+    def _decay(self, evidence: Evidence) -> float:
+        name, shape = evidence.name, self.sampler.shapes[evidence.name]
+        if name in self.run.weight_decay:
+            return self.run.weight_decay[name]
+        if any(name in saved.last_updates for saved in self.sampler.checkpoints):
+            return 0.0
+        shown = evidence.shown_decay() if self.movement else 0.0
+        given = self.recipe.weight_decay if self.has_schedule else None
+        return shown or decay_of(shape, given or 0.0)
+
+    def _has_momentum(self, name: str) -> bool:
+        """Anywhere: a sample of a large embedding can miss every row that has had a gradient."""
+        states = [s.last_updates[name] for s in self.sampler.checkpoints if name in s.last_updates]
+        return any(state.exp_avg.read().any() for state in states)
+
+    def _size(self, names: Iterable[str]) -> int:
+        return sum(math.prod(self.sampler.shapes[name]) for name in names)

@@ -1,7 +1,5 @@
 """Predicting from checkpoints with gaps between them, by the best evidence that they hold."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
@@ -9,41 +7,33 @@ from functools import partial
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Coverage, Run
-from ulpfreeze.checkpoints.group_rates import FLAGS
+from ulpfreeze.checkpoints.rates import FLAGS
 from ulpfreeze.checkpoints.trajectories import path_at, update_chunks, update_groups, with_state
 from ulpfreeze.errors import InputError
-from ulpfreeze.forecast import recipe
 from ulpfreeze.forecast.assemble import Forecast
-from ulpfreeze.forecast.choice import Choice
+from ulpfreeze.forecast.evidence import Choice
+from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.forecast.samples import MOST_CHECKPOINTS, CheckpointSampler, TensorSample, spread
 from ulpfreeze.forecast.timeline import Timeline
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import Replay, replayed_shares
 from ulpfreeze.replay.sources import describe_inputs
-from ulpfreeze.replay.summary import Analysis
-from ulpfreeze.replay.tally import Sums, Tally
+from ulpfreeze.replay.tally import Analysis, Sums, Tally
 from ulpfreeze.schedules.schedule import Schedule, scaled
 from ulpfreeze.stream.chunks import Group, Trajectory, feed
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Reason, Scope
-from ulpfreeze.support.arrays import Shape
-from ulpfreeze.support.lazy import identical
-from ulpfreeze.support.progress import Advance
-from ulpfreeze.support.work import Work
+from ulpfreeze.support.arrays import Shape, identical
+from ulpfreeze.support.progress import Advance, Work
 
 _COUNTED, _MODELLED = 512, 2048  # the least sample of a tensor, with exact counts and without
 _Part = tuple[list[Sums], dict[str, TensorSample]]
 
 
 def from_checkpoints(
-    run: Run,
-    options: Options,
-    scope: Scope,
-    *,
-    betas: tuple[float, float] | None = None,
-    weight_decay: float | None = None,
+    run: Run, options: Options, scope: Scope, recipe: Recipe
 ) -> Work[_Part, Analysis]:
-    betas, weight_decay = recipe.check_betas(betas), recipe.check_decay(weight_decay)
+    recipe = recipe.checked()
     last, notes = run.checkpoints[-1], list(run.notes)
     if options.method == "carried":
         raise InputError(
@@ -95,7 +85,7 @@ def from_checkpoints(
         sampled_steps = [checkpoint.step or 0 for checkpoint in sampler.checkpoints]
         in_use = {main, *(schedules[name] for name in shapes)}
         timeline = Timeline.of(in_use, min(first_step, steps[0]), end, sampled_steps, steps)
-        choice = Choice(run, sampler, samples, betas, weight_decay, schedule is not None, not short)
+        choice = Choice(run, sampler, samples, recipe, schedule is not None, not short)
         motions = choice.motions({name: timeline.rates[schedules[name]] for name in shapes})
         _without(shapes, left_out | choice.left_out, last)
         rates = timeline.rates[main] if schedule else None
@@ -168,9 +158,9 @@ def _used_rates(shown: list[Checkpoint], rebuilt: dict[str, Shape]) -> Schedule 
     """For want of a schedule, the rates of the steps that were rebuilt."""
     if not shown:
         return None
-    name = max(rebuilt, key=lambda name: math.prod(rebuilt[name]))
+    largest = max(rebuilt, key=lambda largest: math.prod(rebuilt[largest]))
     return Schedule.from_points(
-        [s.step or 1 for s in shown], [s.last_updates[name].lr for s in shown]
+        [s.step or 1 for s in shown], [s.last_updates[largest].lr for s in shown]
     )
 
 

@@ -1,20 +1,18 @@
 """A forecast from one set of weights and a recipe, with no reference run."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
-from ulpfreeze.forecast import recipe
 from ulpfreeze.forecast.assemble import Forecast
 from ulpfreeze.forecast.evidence import Evidence, idle_notes, roles_of
+from ulpfreeze.forecast.recipe import USUAL_BETAS, USUAL_DECAY, Recipe, decay_of
 from ulpfreeze.forecast.samples import CheckpointSampler
 from ulpfreeze.forecast.timeline import Timeline
 from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.summary import Analysis
+from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.rules import ADAM
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.tensor_names import Scope
@@ -24,16 +22,9 @@ _GROWN = 0.1  # of the variance at the end, for growth to be worth a note
 
 
 def from_recipe(
-    run: Run,
-    schedule: Schedule,
-    options: Options,
-    scope: Scope,
-    *,
-    betas: tuple[float, float] | None,
-    weight_decay: float | None,
-    ema_decay: float | None,
-    from_step: int,
+    run: Run, schedule: Schedule, from_step: int, options: Options, scope: Scope, recipe: Recipe
 ) -> Analysis:
+    betas, weight_decay, ema_decay = recipe
     checkpoint, notes = _starting_point(run, schedule, from_step)
     left_out = dict(checkpoint.left_out)
     shapes = scope.select(checkpoint.shapes, left_out)
@@ -43,15 +34,15 @@ def from_recipe(
     betas = betas or (run.betas if same_run else None)
     notes.insert(0, f"The schedule: {schedule.describe()}.")
     notes.append(_optimizer_note(betas, weight_decay, decays))
-    betas = betas or recipe.USUAL_BETAS
-    decay = recipe.USUAL_DECAY if weight_decay is None else weight_decay
+    betas = betas or USUAL_BETAS
+    decay = USUAL_DECAY if weight_decay is None else weight_decay
 
     sampler, roles = CheckpointSampler([checkpoint], shapes, _LEAST), roles_of(checkpoint.shapes)
     samples = {name: sampler.take(name) for name in shapes}
     timeline = Timeline.of([schedule], 1, schedule.steps, [start], [])
     rates, motions = timeline.rates[schedule], {}
     for name, shape in shapes.items():
-        tensor_decay = recipe.decay_of(shape, decay) if decays is None else decays.get(name, 0.0)
+        tensor_decay = decay_of(shape, decay) if decays is None else decays.get(name, 0.0)
         evidence = Evidence(name, [checkpoint], samples[name], rates, tensor_decay, betas[0])
         motions[name] = evidence.from_rule(rule, roles.get(name), movement=False)
 
@@ -112,12 +103,12 @@ def _goes_on(run: Run, saved: Checkpoint, schedule: Schedule) -> bool:
 def _optimizer_note(
     betas: tuple[float, float] | None, decay: float | None, saved_decays: dict[str, float] | None
 ) -> str:
-    beta1, beta2 = betas or recipe.USUAL_BETAS
+    beta1, beta2 = betas or USUAL_BETAS
     note = f"Updates are modelled as AdamW's on noisy gradients, with betas {beta1:g} and {beta2:g}"
     if saved_decays is not None:
         note += " and the checkpoint's weight decay"
     else:
-        note += f" and weight decay {recipe.USUAL_DECAY if decay is None else decay:g} on matrices"
+        note += f" and weight decay {USUAL_DECAY if decay is None else decay:g} on matrices"
     missing = ["--betas"] * (betas is None) + ["--weight-decay"] * (
         decay is None and saved_decays is None
     )

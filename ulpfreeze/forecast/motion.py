@@ -1,7 +1,5 @@
 """A tensor's sampled weights and updates at any step, from those at a few."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -25,9 +23,9 @@ def _normal_levels() -> np.ndarray:
 
 
 def magnitude_ranks(values: np.ndarray) -> np.ndarray:
-    found = np.empty(len(values), np.int32)
-    found[np.argsort(np.abs(values), kind="stable")] = np.arange(len(values))
-    return found
+    ranks = np.empty(len(values), np.int32)
+    ranks[np.argsort(np.abs(values), kind="stable")] = np.arange(len(values))
+    return ranks
 
 
 def normal_draws(order: np.ndarray, rows: int = 1, stride: int = _UPDATES) -> np.ndarray:
@@ -68,10 +66,10 @@ class Motion:
         order = magnitude_ranks(self.weights[-1])
         real = weights.dtype.type
         if (later := steps - 1 > self.steps[-1]).any():
-            kept = self.rates.kept(self.steps[-1], steps[later] - 1, self.decay)
+            shrink = self.rates.decay_factor(self.steps[-1], steps[later] - 1, self.decay)
             shifts = normal_draws(order, 1, _WALK) * (self.directions[-1] != 0)
             walked = np.sqrt(self._gained(steps[later]))
-            weights[later] = weights[later] * kept[:, None] + walked[:, None] * shifts
+            weights[later] = weights[later] * shrink[:, None] + walked[:, None] * shifts
         if (earlier := steps < self.steps[0]).any() and (variance := self.weights[0].var()):
             left = np.maximum(1 - self._gained(steps[earlier]) / variance, tuned.LEAST_VARIANCE)
             mean = self.weights[0].mean()
@@ -80,8 +78,10 @@ class Motion:
             draws = normal_draws(order, len(steps))
             # The second moment holds the gradient itself, which makes the first step a sign.
             # The last factor keeps the RMS at 1.
-            own = (1 / steps).astype(np.float32)[:, None]
-            directions *= draws / np.sqrt(own * draws**2 + 1 - own) * (1 + own * (1 - own))
+            newest = (1 / steps).astype(np.float32)[:, None]
+            directions *= (
+                draws / np.sqrt(newest * draws**2 + 1 - newest) * (1 + newest * (1 - newest))
+            )
         directions *= usual_size(self.rule, steps, self.beta1, self.snr).astype(real)[:, None]
         return weights, -(directions + real(self.decay) * weights)
 
@@ -125,12 +125,12 @@ class Motion:
 
     def _gained(self, steps: np.ndarray) -> np.ndarray:
         """The variance that the weights gain between each step and the anchors, if outside them."""
-        first, last = self.steps[0], self.steps[-1]
+        start, end = self.steps[0], self.steps[-1]
         walk = functools.partial(self.rates.walk, decay=self.decay)
-        ahead = walk(last, np.maximum(steps - 1, last)) * self._gradient_scale(-1) ** 2
-        behind = np.maximum(walk(0, first) - walk(0, steps), 0) * self._gradient_scale(0) ** 2
-        return (tuned.GROWTH if last else tuned.GROWTH_AT_FIRST) * np.where(
-            steps < first, behind, ahead
+        ahead = walk(end, np.maximum(steps - 1, end)) * self._gradient_scale(-1) ** 2
+        behind = np.maximum(walk(0, start) - walk(0, steps), 0) * self._gradient_scale(0) ** 2
+        return (tuned.GROWTH if end else tuned.GROWTH_AT_FIRST) * np.where(
+            steps < start, behind, ahead
         )
 
     def _gradient_scale(self, anchor: int) -> float:

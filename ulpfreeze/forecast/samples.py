@@ -1,7 +1,5 @@
 """The same few coordinates of a tensor from each checkpoint, and of its optimizer state."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +9,7 @@ import numpy as np
 from ulpfreeze.checkpoints.checkpoint import Checkpoint
 from ulpfreeze.errors import InputError
 from ulpfreeze.stream.sampler import equal_blocks
-from ulpfreeze.support.arrays import Shape
-from ulpfreeze.support.lazy import LazyTensor
+from ulpfreeze.support.arrays import LazyTensor, Shape
 
 MOST_CHECKPOINTS = 10  # that are sampled, so that memory does not grow with the run
 _IN_ALL = 1 << 17  # coordinates, shared out by size

@@ -1,7 +1,5 @@
 """Whether weight decay, Adam's second moment and a moving average would be lost too."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -42,11 +40,8 @@ class Stalls:
             # The average trails by as far as a weight goes in its memory: at most, at the peak.
             memory = min(1 / (1 - self.ema_decay), rates.at[-1])
             start = min(rates.at[rates.lr.argmax()], rates.at[-1] - memory)
-            lag = (
-                normal_draws(magnitude_ranks(weights))[0]
-                * motion.reach(start, start + memory)
-                / scale
-            )
+            draws = normal_draws(magnitude_ranks(weights))[0]
+            lag = draws * motion.reach(start, start + memory) / scale
             self._count("ema", size, ema_stalls(weights, weights + lag, self.ema_decay, grid))
 
     def result(self) -> dict[str, Stall]:

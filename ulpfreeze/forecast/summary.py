@@ -1,20 +1,143 @@
-"""One tensor's forecast as sums over its coordinates, so that tensors merge by adding."""
+"""What a format does to a tensor's sampled steps, as sums, so that tensors merge by adding."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ulpfreeze.forecast import response
 from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws
-from ulpfreeze.forecast.response import Steps
 from ulpfreeze.forecast.timeline import Rates, Timeline
-from ulpfreeze.formats import Format
+from ulpfreeze.formats import FORMATS, Format
+from ulpfreeze.kernels import cpu, reference
+from ulpfreeze.kernels.types import Segments, Updates, kahan_format
 from ulpfreeze.replay.snapshots import Snapshots
 
+# A table's columns are the float32 values with 6 mantissa bits, so that bits give the column.
+_DROPPED = 17
+_LOWEST, _HIGHEST = (int(np.float32(2.0**e).view(np.int32)) >> _DROPPED for e in (-32, 24))
+COLUMNS = _HIGHEST - _LOWEST + 1
 _SNAPSHOT = 256  # coordinates
 _FLAT = 2e-3  # keeps the ratio of two slopes finite where a share is 0 or 1
+_NOTHING = np.zeros(0, int), np.zeros(0)
+
+
+class SampledSteps(NamedTuple):
+    """Steps of one tensor's sample, (steps, coordinates)."""
+
+    weights: np.ndarray
+    update_at_peak_lr: np.ndarray
+    walked: np.ndarray | None  # since the run began; only Kahan's buffer needs it
+    row: int
+    largest: float
+
+    def take(self, rows: np.ndarray) -> SampledSteps:
+        walked = None if self.walked is None else self.walked[rows]
+        return self._replace(
+            weights=self.weights[rows],
+            update_at_peak_lr=self.update_at_peak_lr[rows],
+            walked=walked,
+        )
+
+
+class StepMeans(NamedTuple):
+    """Means over the sample, at each step."""
+
+    frozen: np.ndarray
+    applied: np.ndarray  # applied * d
+    unchanged: np.ndarray | None = None
+    noise: np.ndarray | None = None  # (applied - d) ** 2
+
+
+def share_table(steps: SampledSteps, fmt: Format, rounding: str) -> np.ndarray:
+    """The frozen share at each step and rate, (steps, COLUMNS): read it with `columns`."""
+    with np.errstate(all="ignore"):
+        critical = np.abs(_lost_below(steps, fmt, rounding) / steps.update_at_peak_lr).astype(
+            np.float32
+        )
+    rows, width = critical.shape
+    column = np.clip(critical.view(np.int32) >> _DROPPED, _LOWEST, _HIGHEST) - _LOWEST
+    column += np.arange(rows, dtype=np.int32)[:, None] * COLUMNS
+    counts = np.bincount(column.ravel(), minlength=rows * COLUMNS).reshape(rows, COLUMNS)
+    return np.cumsum(counts[:, ::-1], axis=1)[:, ::-1] * (1 / width)
+
+
+def table_columns(rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For rates over the peak: a table's column, and how far each lies toward the next."""
+    bits = np.minimum(rates, 1e30).astype(np.float32).view(np.int32)
+    place = np.clip(bits / (1 << _DROPPED) - _LOWEST, 0, COLUMNS - 1 - 1e-6)
+    low = place.astype(int)
+    return low, place - low
+
+
+def step_means(steps: SampledSteps, rates: np.ndarray, fmt: Format, rounding: str) -> StepMeans:
+    """Each step at its rate over the peak. The remedies' figures are expected values."""
+    d = steps.update_at_peak_lr * rates.astype(steps.update_at_peak_lr.dtype)[:, None]
+    if rounding == "nearest":
+        width = d.shape[1]
+        whole = Segments.packed([width], [steps.row])
+        updates = Updates(
+            steps.weights, steps.weights + d, whole, np.full((len(d), 1), steps.largest)
+        )
+        counts = cpu.count(updates, [fmt])
+        return StepMeans(counts.frozen[:, 0, 0] / width, counts.applied[:, 0, 0] / width)
+    stored, scale = _stored(steps.weights, fmt, steps)
+    if rounding == "stochastic":
+        applied = (stored * scale + d) - stored * scale
+    else:
+        buffer = _buffer(steps, fmt)
+        applied = cpu.round_array(buffer + d, _saturating(kahan_format(fmt))) - buffer
+    applied, gap = applied.astype(float), _gap(stored, d, fmt) * scale
+    gaps = np.abs(applied) / gap
+    part = gaps % 1
+    return StepMeans(
+        np.mean(applied == 0, axis=1),
+        np.mean(applied * d, axis=1),
+        np.mean(np.maximum(1 - gaps, 0), axis=1),
+        np.mean(part * (1 - part) * np.where(part, gap, 0) ** 2 + (applied - d) ** 2, axis=1),
+    )
+
+
+def _lost_below(steps: SampledSteps, fmt: Format, rounding: str) -> np.ndarray:
+    """The update, in its own direction, up to which it is lost."""
+    if rounding == "kahan":
+        return _gap(_buffer(steps, fmt), steps.update_at_peak_lr, kahan_format(fmt)) / 2
+    if rounding == "stochastic":  # it loses only what the sum has lost before it
+        return _gap(steps.weights, steps.update_at_peak_lr, FORMATS["fp32"]) / 2
+    stored, scale = _stored(steps.weights, fmt, steps)
+    return _gap(stored, steps.update_at_peak_lr, fmt) * (scale / 2)
+
+
+def _buffer(steps: SampledSteps, fmt: Format) -> np.ndarray:
+    """Kahan's: what the stored weight has yet to get of the way that it has come."""
+    start = np.multiply(*_stored(steps.weights, fmt, steps))
+    now = np.multiply(*_stored(start + steps.walked, fmt, steps))
+    return cpu.round_array(steps.walked - (now - start), _saturating(kahan_format(fmt)))
+
+
+def _stored(weights: np.ndarray, fmt: Format, steps: SampledSteps) -> tuple[np.ndarray, np.ndarray]:
+    """The stored weights in units of their scale, and that scale."""
+    scale = np.asarray(reference.tensor_scale(steps.largest, fmt))
+    if fmt.block:
+        magnitudes = np.abs(weights).reshape(-1, steps.row)
+        scale = reference.block_scales(magnitudes, fmt, float(scale)).reshape(weights.shape)
+    scale = scale.astype(weights.dtype)
+    return cpu.round_array(weights / scale, _saturating(fmt)), scale
+
+
+def _saturating(fmt: Format) -> Format:
+    return replace(fmt, scaled=False, block=0, overflow="saturate")
+
+
+def _gap(stored: np.ndarray, direction: np.ndarray, fmt: Format) -> np.ndarray:
+    """The distance to the next value in `direction`."""
+    inward = np.signbit(stored) != np.signbit(direction)
+    nudge = np.finfo(stored.dtype).eps
+    gap = reference.spacing(stored - stored * inward * nudge, fmt)
+    if fmt.overflow == "saturate" and not (fmt.scaled and not fmt.block):
+        gap[~inward & (np.abs(stored) >= np.float64(fmt.largest))] = np.inf
+    return gap
 
 
 @dataclass
@@ -48,36 +171,38 @@ class Curve:
         self._misses, self._slopes = np.zeros(len(at)), np.ones(len(at))
         index = np.searchsorted(at, steps)
         if (active := self.rate[index] > 0).any():
-            own = self._tabled(1.0)[index][active]
-            self._misses = np.interp(at, steps[active], shares[active] - own)
-            self._slopes = np.interp(at, steps[active], own * (1 - own) + _FLAT)
+            tabled = self._tabled(1.0)[index][active]
+            self._misses = np.interp(at, steps[active], shares[active] - tabled)
+            self._slopes = np.interp(at, steps[active], tabled * (1 - tabled) + _FLAT)
 
     def shares(self, factor: np.ndarray | float = 1.0) -> np.ndarray:
-        own = self._tabled(factor)
+        tabled = self._tabled(factor)
         # A miss where the curve is flat says little of where it is steep, so it never grows.
-        mended = own + self._misses * np.minimum((own * (1 - own) + _FLAT) / self._slopes, 1)
+        mended = tabled + self._misses * np.minimum(
+            (tabled * (1 - tabled) + _FLAT) / self._slopes, 1
+        )
         return np.where(self.rate > 0, np.clip(mended, 0, 1), 1.0)
 
     def _tabled(self, factor: np.ndarray | float) -> np.ndarray:
         before, after, toward = self._summary.timeline.between_knots
         total = np.zeros(len(before))
         for rates, table in self._summary.tables.items():
-            column, part = response.columns(self._rates[rates] * factor)
+            column, part = table_columns(self._rates[rates] * factor)
             for knot, weight in ((before, 1 - toward), (after, toward)):
                 low = table[knot, column]
                 total += weight * (low + part * (table[knot, column + 1] - low))
         return total / self._summary.size
 
 
-class Probed:
-    """One tensor's sample, played out at the timeline's probes."""
+class TensorProbe:
+    """One tensor's sample, replayed at the timeline's probes."""
 
     def __init__(self, motion: Motion, timeline: Timeline, size: int, largest: float) -> None:
         self._motion, self._timeline, self._size = motion, timeline, size
         rates, probes = motion.rates, timeline.probes
         weights, update = motion.at(probes)
         update_at_peak_lr = update * weights.dtype.type(rates.peak)
-        self.steps = Steps(
+        self.steps = SampledSteps(
             weights, update_at_peak_lr, None, motion.row, max(largest, np.abs(weights).max())
         )
         self._rates, self._all_rates = (
@@ -103,20 +228,20 @@ class Probed:
         """`exact` holds the whole tensor's frozen shares at some steps: (steps, shares)."""
         timeline, steps = self._timeline, self._with_walk() if rounding == "kahan" else self.steps
         knots = steps.take(np.searchsorted(timeline.probes, timeline.knots))
-        table = response.table(knots, fmt, rounding) * self._size
+        table = share_table(knots, fmt, rounding) * self._size
         summary = Summary(timeline, self._size, {self._motion.rates: table})
-        played = response.play(steps, self._rates, fmt, rounding)
+        means = step_means(steps, self._rates, fmt, rounding)
         # A table takes a block's scale as fixed. The kernels do not.
-        known = exact or ((timeline.probes, played.frozen) if fmt.block else _NOTHING)
+        known = exact or ((timeline.probes, means.frozen) if fmt.block else _NOTHING)
         curves = self._curves | {"frozen": Curve(summary, *known).shares()}
         intended = np.maximum(self._power * self._rates**2, 1e-300)
-        curves["applied"] = curves["intended"] * self._spread(played.applied / intended)
-        if played.unchanged is not None and played.noise is not None:
+        curves["applied"] = curves["intended"] * self._spread(means.applied / intended)
+        if means.unchanged is not None and means.noise is not None:
             # The chance to move, and with it the noise, is in proportion to the rate.
             rates = np.maximum(self._rates, 1e-300)
-            moving = self._spread((1 - played.unchanged) / rates) * self._all_rates
+            moving = self._spread((1 - means.unchanged) / rates) * self._all_rates
             curves["unchanged"] = np.maximum(1 - moving, curves["frozen"])
-            curves["noise"] = self._spread(played.noise / rates) * self._all_rates
+            curves["noise"] = self._spread(means.noise / rates) * self._all_rates
         summary.curves = {name: values * self._size for name, values in curves.items()}
         return summary
 
@@ -138,7 +263,7 @@ class Probed:
             return np.zeros(len(timeline.steps))
         return np.interp(timeline.steps, timeline.probes[active], values[active])
 
-    def _with_walk(self) -> Steps:
+    def _with_walk(self) -> SampledSteps:
         weights = self.steps.weights
         reach = self._motion.reach(0, self._timeline.probes - 1)
         walked = (
@@ -147,6 +272,3 @@ class Probed:
             * (self.steps.update_at_peak_lr != 0)
         )
         return self.steps._replace(walked=walked.astype(weights.dtype))
-
-
-_NOTHING = np.zeros(0, int), np.zeros(0)

@@ -30,7 +30,7 @@ class Rates:
         self._sum = np.cumsum(self.lr * self._widths)
         self._walks: dict[float, np.ndarray] = {}
 
-    def kept(self, start: Steps, stop: Steps, decay: float) -> np.ndarray:
+    def decay_factor(self, start: Steps, stop: Steps, decay: float) -> np.ndarray:
         """What weight decay leaves of a weight, from after step `start` to after `stop`."""
         return np.exp(-decay * (self.total(stop) - self.total(start)))
 
@@ -46,7 +46,7 @@ class Rates:
                 terms = np.log(self.lr**2 * self._widths) + fade
             self._walks[decay] = np.exp(np.logaddexp.accumulate(terms) - fade)
         before, after = (np.interp(at, self.at, self._walks[decay]) for at in (start, stop))
-        return np.maximum(after - before * self.kept(start, stop, decay) ** 2, 0)
+        return np.maximum(after - before * self.decay_factor(start, stop, decay) ** 2, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,26 +62,26 @@ class Timeline:
     def of(
         cls,
         schedules: Iterable[Schedule],
-        first: int,
+        start: int,
         end: int,
         sampled: Sequence[int],
         shown: Sequence[int],
     ) -> Timeline:
-        """From step `first` to `end`, with checkpoints at the steps `sampled` and `shown`."""
+        """From step `start` to `end`, with checkpoints at the steps `sampled` and `shown`."""
         rates = {schedule: Rates(schedule, end) for schedule in schedules}
-        length = end - first + 1
+        length = end - start + 1
         # Updates shrink and weights leave zero fastest at the start.
         doubling = 2 ** np.arange(max(6, (end // _FAR).bit_length()))
-        far = np.linspace(first, end, _FAR + 1).round()
+        far = np.linspace(start, end, _FAR + 1).round()
         far = far[(far < min(sampled)) | (far > max(sampled))]
-        knots = _within(first, end, doubling, far, sampled, [first, end])
-        even = _within(first, end, first + (np.arange(_EVEN) + 0.5) * length // _EVEN)
-        curve = np.arange(first, end + 1) if length <= 2 * _CURVE else _curve(rates, first, end)
-        return cls(_within(first, end, curve, knots, even, shown), knots, even, rates)
+        knots = _within(start, end, doubling, far, sampled, [start, end])
+        even = _within(start, end, start + (np.arange(_EVEN) + 0.5) * length // _EVEN)
+        curve = np.arange(start, end + 1) if length <= 2 * _CURVE else _curve(rates, start, end)
+        return cls(_within(start, end, curve, knots, even, shown), knots, even, rates)
 
     @cached_property
     def probes(self) -> np.ndarray:
-        """Where a step is played out on the sample."""
+        """Where a step is replayed on the sample."""
         return np.union1d(self.knots, self.even)
 
     @cached_property
@@ -98,16 +98,16 @@ class Timeline:
         return low, np.minimum(low + 1, len(self.knots) - 1), place - low
 
 
-def _within(first: int, end: int, *steps: Iterable[float]) -> np.ndarray:
+def _within(start: int, end: int, *steps: Iterable[float]) -> np.ndarray:
     joined = np.unique(np.concatenate([np.asarray(part, np.int64) for part in steps]))
-    return joined[(joined >= first) & (joined <= end)]
+    return joined[(joined >= start) & (joined <= end)]
 
 
-def _curve(rates: dict[Schedule, Rates], first: int, end: int) -> np.ndarray:
+def _curve(rates: dict[Schedule, Rates], start: int, end: int) -> np.ndarray:
     """Half of the steps spread over time, and half over the changes of the log of the rate."""
-    moving = [own for own in rates.values() if own.peak]
-    change = sum(np.abs(np.diff(np.log(own.lr / own.peak + _NEGLIGIBLE))) for own in moving)
-    even = np.linspace(first, end, _CURVE // 2).round()
+    moving = [each for each in rates.values() if each.peak]
+    change = sum(np.abs(np.diff(np.log(each.lr / each.peak + _NEGLIGIBLE))) for each in moving)
+    even = np.linspace(start, end, _CURVE // 2).round()
     if not np.any(change):
         return even
     travelled = np.cumsum(change)

@@ -61,12 +61,12 @@ class Timing:
         size: int,
     ) -> Timing:
         shown = np.flatnonzero(np.isin(steps, counted))
-        told = shown[np.abs(margin[shown]) < LIMIT / 2]
-        if len(told) < tuned.FEWEST_COUNTED:
+        bounded = shown[np.abs(margin[shown]) < LIMIT / 2]
+        if len(bounded) < tuned.FEWEST_COUNTED:
             noise = math.hypot(tuned.NOISE, 1 / math.sqrt(size))
             return cls(steps, spans, margin, margin, shown, noise, False)
         # The critical rate changes slowly, so what is left of it about a smooth line is noise.
-        at, level = steps[told].astype(float), margin[told] + np.log(rate[told])
+        at, level = steps[bounded].astype(float), margin[bounded] + np.log(rate[bounded])
         noise = _roughness(at, level)
         # A few points can be smooth by luck, but not that much.
         usual = min(tuned.NOISE, 3 * noise)
@@ -90,16 +90,16 @@ class Timing:
 
     def interval(self, early: np.ndarray, late: np.ndarray) -> tuple[int, int] | None:
         """The middle 90% of the freeze steps, for these sigmas of the margin to either side."""
-        own = 0.0
+        sampling = 0.0
         if len(self.shown):  # one step's updates are a noisy sample of their usual size
-            own = self.noise * (min(1, math.sqrt(4 / len(self.shown))) if self.measured else 1)
-        shifts = _DRAWS * np.hypot(np.where(_DRAWS > 0, early, late), own)
+            sampling = self.noise * (min(1, math.sqrt(4 / len(self.shown))) if self.measured else 1)
+        shifts = _DRAWS * np.hypot(np.where(_DRAWS > 0, early, late), sampling)
         chance = self._chance_frozen((self.trend + shifts) / _NOISE_DRAWS).mean(axis=0)
-        first, step = self._first(chance, _TAIL), self.freeze_step()
-        if first is None and step is None:
+        earliest, step = self._first(chance, _TAIL), self.freeze_step()
+        if earliest is None and step is None:
             return None
-        last = self._first(chance, 1 - _TAIL) or int(self.steps[-1])
-        return min(first or last, step or last), max(last, step or last)
+        latest = self._first(chance, 1 - _TAIL) or int(self.steps[-1])
+        return min(earliest or latest, step or latest), max(latest, step or latest)
 
     def window(self) -> tuple[int, int] | None:
         step, steps = self.freeze_step(), self.steps
@@ -147,6 +147,6 @@ def _smoothed(at: np.ndarray, level: np.ndarray, width: float) -> np.ndarray:
     """Local straight lines, under a Gaussian window."""
     offset = (at - at[:, None]) / max(width, 1e-3)
     weight = np.exp(-(offset**2) / 2)
-    first, second = ((weight * offset**k).sum(axis=1, keepdims=True) for k in (1, 2))
-    weight *= second + 1e-9 - offset * first
+    moment1, moment2 = ((weight * offset**k).sum(axis=1, keepdims=True) for k in (1, 2))
+    weight *= moment2 + 1e-9 - offset * moment1
     return weight @ level / weight.sum(axis=1)

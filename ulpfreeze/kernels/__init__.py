@@ -1,16 +1,16 @@
 """Rounding and counting: a plain NumPy reference, and the back ends that must equal it."""
 
-from __future__ import annotations
-
 from typing import Any
 
+from ulpfreeze.kernels.types import Backend
 
-def backend(device: str) -> Any:
-    """What counts on `device`: an object with `count(updates, formats, sweep)`."""
+
+def backend(device: str) -> Backend[Any]:
+    # Each is imported only when it is asked for: Numba and torch both take long.
     if device not in ("cpu", "cpu:0"):
-        from ulpfreeze.kernels.device import Backend
+        from ulpfreeze.kernels.tensors import DeviceBackend
 
-        return Backend.on(device)
+        return DeviceBackend.on(device)
     from ulpfreeze.kernels import cpu
 
     return cpu

@@ -1,11 +1,10 @@
 """`quantize`: arrays and tensors onto a format's grid."""
 
-from __future__ import annotations
-
 import secrets
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
@@ -22,6 +21,7 @@ def quantize(
 
     rounding: `nearest` (ties to even) or `stochastic`.
     seed: fixes the stochastic draw; None takes a fresh one. No global generator is touched.
+    Raises InputError if `x` holds no floats, or its dtype cannot hold the format's values.
     """
     fmt = get_format(format)
     if rounding == "kahan":
@@ -58,6 +58,6 @@ def check_holds(dtype: str, fmt: Format) -> None:
         raise InputError(f"{dtype} cannot hold every {fmt.name} value: convert to float32 first")
 
 
-def _python_numbers(x: Any) -> np.ndarray:
+def _python_numbers(x: ArrayLike) -> np.ndarray:
     values = np.asarray(x)
     return values.astype(np.float64) if values.dtype.kind in "iu" else values

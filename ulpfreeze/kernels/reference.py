@@ -1,6 +1,4 @@
-"""Rounding and counting in plain NumPy: slow, readable, and what every back end must equal."""
-
-from __future__ import annotations
+"""The `Backend` in plain NumPy: slow, readable, and what every other must equal."""
 
 from collections.abc import Sequence
 
@@ -10,10 +8,14 @@ from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import (
     MANTISSAS,
     RANDOM_BITS,
+    Carry,
     Counts,
     Key,
     Rebuild,
+    Replayed,
     Updates,
+    kahan_format,
+    overflow_value,
 )
 
 PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -40,9 +42,10 @@ def random_fractions(key: Key, size: int) -> np.ndarray:
     return (words[key.offset % 4 :][:size] >> (32 - RANDOM_BITS)) * 2.0**-RANDOM_BITS
 
 
-def round_nearest(x: np.ndarray, fmt: Format) -> np.ndarray:
-    """`x` on the format's grid, to nearest with ties to even."""
-    return round_to(x, fmt)
+def round_array(
+    x: np.ndarray, fmt: Format, key: Key | None = None, tensor_max: float = 0.0
+) -> np.ndarray:
+    return round_to(x, fmt, None if key is None else random_fractions(key, x.size), tensor_max)
 
 
 def round_to(
@@ -51,7 +54,7 @@ def round_to(
     """`x` on the format's grid: to nearest, or away from zero where fraction + `random` >= 1."""
     x = np.asarray(x)
     with np.errstate(all="ignore"):
-        magnitude = np.where(np.isfinite(x), np.abs(x), x.dtype.type(0))
+        magnitude = np.abs(_finite(x))
         scale = tensor_scale(max(float(magnitude.max(initial=0)), tensor_max), fmt)
         if not fmt.block:
             return (_round_elements(x.astype(float) / scale, fmt, random) * scale).astype(x.dtype)
@@ -86,8 +89,7 @@ def _round_elements(x: np.ndarray, fmt: Format, random: np.ndarray | None) -> np
         units = np.rint(units)
     else:
         units = np.floor(units) + (units - np.floor(units) >= 1 - random.reshape(x.shape))
-    overflow = {"inf": np.inf, "nan": np.nan, "saturate": fmt.largest}[fmt.overflow]
-    rounded = np.copysign(np.where(units * ulp > fmt.largest, overflow, units * ulp), x)
+    rounded = np.copysign(np.where(units * ulp > fmt.largest, overflow_value(fmt), units * ulp), x)
     return rounded + 0.0 if fmt.specials == "fnuz" else rounded  # -0 + 0 is +0
 
 
@@ -115,14 +117,13 @@ def weights_before(updates: Updates) -> np.ndarray:
         return state
     real = after.dtype.type
     with np.errstate(all="ignore"):
-        update = real(state.step_size) * state.first
-        if state.second is not None:
-            update = update / (np.sqrt(state.second) * real(state.root) + real(state.eps))
+        update = real(state.step_size) * state.exp_avg
+        if state.exp_avg_sq is not None:
+            update = update / (np.sqrt(state.exp_avg_sq) * real(state.root) + real(state.eps))
         return after + (update + real(state.decay) * after) * real(1 / (1 - state.decay))
 
 
 def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
-    """Projected replay."""
     before, after, segments = weights_before(updates), updates.after, updates.segments
     swept = [get_format(f"m{m + 1}") for m in range(MANTISSAS * sweep)]
     shape = (len(after), len(segments))
@@ -131,7 +132,7 @@ def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> C
     known = updates.tensor_max
     with np.errstate(all="ignore"):
         for t, k in np.ndindex(shape):
-            span = slice(segments.start[k], segments.start[k] + segments.length[k])
+            span = segments.span(k)
             w = before[t, span].reshape(-1, segments.row[k])
             d = after[t, span].reshape(w.shape) - w
             idle[t, k] = np.count_nonzero(d == 0)
@@ -148,3 +149,79 @@ def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> C
     return Counts(
         idle, intended, largest, frozen[..., :asked], applied[..., :asked], frozen[..., asked:]
     )
+
+
+def store(
+    old: np.ndarray,
+    new: np.ndarray,
+    fmt: Format,
+    key: Key | None = None,
+    buffer: np.ndarray | None = None,
+) -> np.ndarray:
+    d = new - old
+    if buffer is None:
+        new[...] = round_array(new, fmt, key)
+        frozen = new == old if key is None else d == 0
+    else:
+        new[...], frozen = _kahan_step(old, d, buffer, fmt)
+    terms = frozen, new == old, d == 0, (new.astype(float) - old) * d, d.astype(float) ** 2
+    return np.array([term.sum() for term in terms])
+
+
+def _kahan_step(
+    q: np.ndarray, d: np.ndarray, buffer: np.ndarray, fmt: Format, tensor_max: float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """The new weights, and where they and `buffer` both stood still. Updates `buffer`."""
+    pending = round_to(buffer + d, kahan_format(fmt))
+    rounded = round_to(q + pending, fmt, None, tensor_max)
+    frozen = (rounded == q) & (pending == buffer)
+    buffer[...] = round_to(pending - (rounded - q), kahan_format(fmt))
+    return rounded, frozen
+
+
+def _stay_chance(q: np.ndarray, d: np.ndarray, fmt: Format, scale: float) -> np.ndarray:
+    """The chance that stochastic rounding of q + d gives q."""
+    x = (q + d).astype(float) / scale
+    down, up = (_round_elements(x, fmt, np.full(x.shape, u)) * scale for u in (0.0, 1.0))
+    fraction = np.abs(x) / spacing(x, fmt) % 1
+    return (down == q) * (1 - fraction) + (up == q) * fraction
+
+
+@np.errstate(all="ignore")
+def replay(updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
+    before, after, segments = weights_before(updates), updates.after, updates.segments
+    sums = np.zeros((7, len(after), len(segments)))
+    for t in range(len(after)):
+        state = carry or Carry(after[0], "nearest", 0, 0)  # projected: each step is a first one
+        state.key = state.key._replace(step=state.key.step + 1)
+        for k in range(len(segments)):
+            top = 0.0 if updates.tensor_max is None else float(updates.tensor_max[t, k])
+            arrays = before[t], after[t], state.stored, state.unmoved, state.extra
+            w0, w1, q, unmoved, extra = (
+                x[segments.span(k)].reshape(-1, segments.row[k]) for x in arrays
+            )
+            d, stochastic = w1 - w0, state.rounding == "stochastic"
+            if state.key.step == 1:
+                q[...] = round_to(w0, fmt, None, top)
+                if stochastic:
+                    extra[...] = q
+            if state.rounding == "kahan":
+                rounded, frozen = _kahan_step(q, d, extra, fmt, top)
+            else:
+                key = state.key._replace(offset=int(segments.start[k])) if stochastic else None
+                rounded = round_array(q + d, fmt, key, top)
+                frozen = (q + d if stochastic else rounded) == q
+            unchanged = still_first = rounded == q
+            if stochastic and not fmt.block:
+                scale = tensor_scale(max(top, float(np.abs(_finite(q + d)).max())), fmt)
+                unchanged, still_first = (_stay_chance(x, d, fmt, scale) for x in (q, extra))
+            unmoved *= still_first if carry else 0
+            moved, wide = rounded.astype(float) - q, w1.astype(float)
+            errors = _finite(moved - d) ** 2, (rounded - wide) ** 2, wide**2
+            terms = frozen, unchanged, unmoved, _finite(moved) * d, *errors
+            sums[:, t, k], q[...] = [term.sum(dtype=float) for term in terms], rounded
+    return Replayed(*sums)
+
+
+def _finite(x: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(x), x, x.dtype.type(0))

@@ -1,49 +1,155 @@
-"""Rounding torch tensors, by the back end of their device. On CUDA nothing here waits for it."""
+"""Tensors on any device: Triton on CUDA, Numba on the CPU, else torch. CUDA is never waited for."""
 
 from __future__ import annotations
 
-import torch
+import functools
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import cpu
-from ulpfreeze.kernels.device import kernels_for
+from ulpfreeze.kernels.device import eager, passes
 from ulpfreeze.kernels.device.ops import sums_device
-from ulpfreeze.kernels.types import STORE_SUMS, Key
+from ulpfreeze.kernels.device.passes import DeviceKernels
+from ulpfreeze.kernels.types import (
+    STORE_SUMS,
+    Carry,
+    Counts,
+    Key,
+    Rebuild,
+    Replayed,
+    Segments,
+    Updates,
+)
 from ulpfreeze.support.arrays import as_floats
 
-__all__ = ["round_tensor", "store", "sums_device"]
+
+@functools.cache
+def kernels_for(device: torch.device) -> DeviceKernels | None:
+    """None for the CPU, which has Numba."""
+    if device.type == "cpu":
+        return None
+    # The Triton kernels' instructions have been checked for NVIDIA's sm_80 and later only.
+    nvidia = device.type == "cuda" and torch.version.cuda
+    if not nvidia or torch.cuda.get_device_capability(device) < (8, 0):
+        return eager
+    if importlib.util.find_spec("triton") is None:
+        return eager
+    try:
+        from ulpfreeze.kernels import gpu
+
+        gpu.start()
+    except Exception as error:  # most often, no C compiler for Triton's launcher
+        message = f"ulpfreeze: Triton cannot start ({error}), so {device} takes a slower path."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return eager
+    return gpu
 
 
-def round_tensor(x: torch.Tensor, fmt: Format, key: Key | None = None) -> torch.Tensor:
-    """A new tensor like `x`, on the format's grid."""
-    if (kernels := kernels_for(x.device)) is None:
-        return torch.from_numpy(cpu.round_array(as_floats(x), fmt, key)).to(x.dtype)
-    wide = (x.detach() if x.dtype == torch.float64 else x.detach().float()).contiguous()
-    out = torch.empty_like(wide)
-    if x.numel():
-        kernels.store(wide, out, None, None, fmt, key)
-    return out.to(x.dtype)
+@dataclass(frozen=True)
+class DeviceBackend:
+    """The `Backend` of a torch device. It counts host arrays by streaming them through it."""
+
+    device: torch.device
+    kernels: DeviceKernels
+
+    @classmethod
+    def on(cls, name: str) -> DeviceBackend:
+        try:
+            device = torch.device(name)
+        except RuntimeError:
+            raise InputError(
+                f"unknown device {name!r}: use cpu, or a torch device such as cuda, cuda:1 or mps"
+            ) from None
+        try:
+            probe = torch.zeros(1, device=device)
+            probe.cpu()
+        except Exception as error:  # each kind of device fails in its own way
+            cause = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
+            raise InputError(f"device {name!r} is not available ({cause}): use cpu") from None
+        return cls(probe.device, kernels_for(probe.device) or eager)
+
+    def round_array(self, x: Tensor, fmt: Format, key: Key | None = None) -> Tensor:
+        wide = (x.detach() if x.dtype == torch.float64 else x.detach().float()).contiguous()
+        out = torch.empty_like(wide)
+        if x.numel():
+            self.kernels.store(wide, out, None, None, fmt, key)
+        return out.to(x.dtype)
+
+    def store(
+        self,
+        old: Tensor,
+        new: Tensor,
+        fmt: Format,
+        key: Key | None = None,
+        buffer: Tensor | None = None,
+    ) -> Tensor:
+        like = (new.dtype, new.shape, new.device, True)
+        for x in (old, new, buffer):  # the kernels walk bare addresses
+            if x is not None and (x.dtype, x.shape, x.device, x.is_contiguous()) != like:
+                raise TypeError("expected contiguous tensors of one dtype, shape and device")
+        if not new.numel():
+            return torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=sums_device(new.device))
+        return cast(Tensor, self.kernels.store(new, new, old, buffer, fmt, key))
+
+    def replay(self, updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
+        return cpu.replay(updates, fmt, carry)  # a `Carry` is on the host
+
+    def count(self, updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
+        if updates.after.dtype == np.float64 and sums_device(self.device) != self.device:
+            raise InputError(f"device '{self.device}' has no float64, as this run needs: use cpu")
+        slabs = passes.Stream(updates, formats, self.device)
+        shape = (len(updates.after), len(updates.segments))
+        sums = passes.run(
+            self.kernels, slabs, self.device, shape, formats, sweep, updates.tensor_max
+        )
+        return passes.as_counts(sums.cpu().numpy(), len(formats))
+
+
+def count_tensors(
+    before: Tensor | Rebuild,
+    after: Tensor,
+    segments: Segments,
+    formats: Sequence[Format],
+    sweep: bool = False,
+) -> Counts:
+    """Projected replay of tensors where they are, each (steps, coordinates) with contiguous rows.
+
+    A `Rebuild` holds tensors too, and so does the result. On CUDA nothing waits for the device.
+    """
+    arrays, factors = passes.operands(before, after)
+    for x in arrays:  # the kernels walk bare addresses
+        if (x.dtype, x.shape, x.device) != (after.dtype, after.shape, after.device):
+            raise TypeError("expected tensors of one dtype, shape and device")
+        if x.ndim != 2 or (x.shape[1] > 1 and x.stride(1) != 1):
+            raise TypeError("expected (steps, coordinates), with contiguous rows")
+    passes.check_within(segments, after.shape[1])
+    slab = passes.Slab(arrays, factors, segments, slice(None), slice(None))
+    kernels, shape = kernels_for(after.device) or eager, (len(after), len(segments))
+    sums = passes.run(kernels, [slab], after.device, shape, formats, sweep, None)
+    return passes.as_counts(sums, len(formats))
+
+
+def round_tensor(x: Tensor, fmt: Format, key: Key | None = None) -> Tensor:
+    """`Backend.round_array`, by the back end of the tensor's device."""
+    if kernels := kernels_for(x.device):
+        return DeviceBackend(x.device, kernels).round_array(x, fmt, key)
+    return torch.from_numpy(cpu.round_array(as_floats(x), fmt, key)).to(x.dtype)
 
 
 def store(
-    old: torch.Tensor,
-    new: torch.Tensor,
-    fmt: Format,
-    key: Key | None = None,
-    buffer: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Round `new` in place, as the result of a step from `old`, with Kahan's `buffer` if given.
-
-    All are contiguous, of one dtype (float32 or float64) and on one device. Returns the sums that
-    `STORE_SUMS` names, as float64, on `sums_device`: that device, or the host if it has no float64.
-    """
-    if (kernels := kernels_for(new.device)) is None:
-        kahan = None if buffer is None else buffer.numpy()
-        return torch.from_numpy(cpu.store(old.numpy(), new.numpy(), fmt, key, kahan))
-    like = (new.dtype, new.shape, new.device, True)
-    for x in (old, new, buffer):  # the kernels walk bare addresses
-        if x is not None and (x.dtype, x.shape, x.device, x.is_contiguous()) != like:
-            raise TypeError("expected contiguous tensors of one dtype, shape and device")
-    if not new.numel():
-        return torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=sums_device(new.device))
-    return kernels.store(new, new, old, buffer, fmt, key)
+    old: Tensor, new: Tensor, fmt: Format, key: Key | None = None, buffer: Tensor | None = None
+) -> Tensor:
+    """`Backend.store` likewise, for contiguous float32 or float64. Sums are on `sums_device`."""
+    if kernels := kernels_for(new.device):
+        return DeviceBackend(new.device, kernels).store(old, new, fmt, key, buffer)
+    kahan = None if buffer is None else buffer.numpy()
+    return torch.from_numpy(cpu.store(old.numpy(), new.numpy(), fmt, key, kahan))

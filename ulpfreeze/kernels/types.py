@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import FORMATS, Format
 
+Values = TypeVar("Values")
 Rounding = Literal["nearest", "stochastic", "kahan"]
 ROUNDINGS: tuple[str, ...] = get_args(Rounding)
 MANTISSAS = 23
@@ -31,6 +33,25 @@ def kahan_format(fmt: Format) -> Format:
     return fmt if fmt.bits >= 16 else FORMATS["bf16"]
 
 
+def overflow_value(fmt: Format) -> float:
+    return {"inf": np.inf, "nan": np.nan, "saturate": fmt.largest}[fmt.overflow]
+
+
+def magic_rounding(fmt: Format, dtype: np.dtype) -> tuple[float, float]:
+    """For rounding by adding a number whose last bit is worth one ULP, and taking it away again.
+
+    Gives that number for a value of 1, and the bound under which neither it nor q + d can
+    overflow. The bound is 0 for a format that cannot be rounded so.
+    """
+    info = np.finfo(dtype)
+    spare = info.nmant - fmt.mantissa_bits
+    plain = fmt.subnormals and not (fmt.scaled or fmt.block)
+    usable = spare >= 2 and plain and fmt.min_exponent >= info.minexp
+    return 1.5 * 2.0**spare, min(
+        fmt.largest / 2, 2.0 ** (info.maxexp - spare - 4)
+    ) if usable else 0.0
+
+
 class Key(NamedTuple):
     """Which random bits a rounding uses. Element i takes those at position `offset + i`."""
 
@@ -44,16 +65,20 @@ class Key(NamedTuple):
 class Rebuild:
     """Optimizer state that gives the weights before a step from those after it.
 
-    The update was `step_size * first / (sqrt(second) * root + eps)`, or `step_size * first` with
-    no second moment, after the weights had been multiplied by `1 - decay`.
+    The update was `step_size * exp_avg / (sqrt(exp_avg_sq) * root + eps)`, or with no `exp_avg_sq`
+    just `step_size * exp_avg`, after the weights had been multiplied by `1 - decay`.
     """
 
-    first: np.ndarray
-    second: np.ndarray | None
+    exp_avg: np.ndarray
+    exp_avg_sq: np.ndarray | None
     step_size: float
     root: float = 1.0
     eps: float = 0.0
     decay: float = 0.0
+
+    @property
+    def factors(self) -> list[float]:
+        return [self.step_size, self.root, self.eps, self.decay, 1 / (1 - self.decay)]
 
 
 @dataclass(frozen=True)
@@ -128,3 +153,29 @@ class Carry:
         self.unmoved = np.ones_like(like)  # the chance that it has never moved
         # Kahan's buffer, or under stochastic rounding the first stored value
         self.extra = np.zeros_like(like, shape=0 if rounding == "nearest" else like.shape)
+
+
+class Backend(Protocol[Values]):
+    """`reference`, `cpu` (Numba) or a `DeviceBackend` (Triton or torch). All give the same bits.
+
+    `Values` are arrays for the first two, and tensors on its device for the third.
+    """
+
+    def round_array(self, x: Values, fmt: Format, key: Key | None = None) -> Values:
+        """`x` on the format's grid: to nearest, or stochastically with the bits of `key`."""
+
+    def store(
+        self,
+        old: Values,
+        new: Values,
+        fmt: Format,
+        key: Key | None = None,
+        buffer: Values | None = None,
+    ) -> Values:
+        """Round `new` in place, as a step from `old` with Kahan's `buffer`. Gives STORE_SUMS."""
+
+    def count(self, updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
+        """Projected replay of several formats, and with `sweep` of every mantissa length."""
+
+    def replay(self, updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
+        """Replay of one format: carried if `carry` is given, which is then advanced."""

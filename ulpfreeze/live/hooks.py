@@ -1,19 +1,29 @@
-"""Watching a torch optimizer's steps without changing them."""
+"""Watching an optimizer's steps, and copying the sample out without waiting for the device."""
 
-from __future__ import annotations
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from collections.abc import Callable
-
+import numpy as np
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
+from ulpfreeze.kernels.device.tables import upload
 from ulpfreeze.optim.wrapper import chain
+from ulpfreeze.ranks.shards import local
+from ulpfreeze.stream.frames import Frame
+from ulpfreeze.stream.sampler import BLOCK
+from ulpfreeze.stream.trace import Header
 from ulpfreeze.support.frames import call_depth, in_dcp_state_dict
 
 # The function of torch's that runs an optimizer's hooks around its step.
 _DISPATCHER = torch.optim.Optimizer.profile_hook_step(len).__code__  # type: ignore[attr-defined]
+_MEASURE_EVERY = 64  # steps between readings of a whole tensor, for its scale
+_Plan = tuple[Tensor | None, Tensor | None]
 
 
-def steps_taken(optimizer: torch.optim.Optimizer) -> int | None:
+def steps_taken(optimizer: Optimizer) -> int | None:
     """The optimizer's own count of its steps, if it keeps one."""
     states = [*optimizer.state.values(), *optimizer.param_groups]
     return max(
@@ -26,7 +36,7 @@ class StepHooks:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer,
         before: Callable[[], None],
         after: Callable[[], None],
         saving: Callable[[], None],
@@ -42,7 +52,7 @@ class StepHooks:
         for handle in self._handles:
             handle.remove()
 
-    def _enter(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _enter(self, optimizer: Optimizer, *_: object) -> None:
         if in_dcp_state_dict():
             self._depth = 0
             return
@@ -55,3 +65,108 @@ class StepHooks:
         depth, self._depth = self._depth, max(self._depth - 1, 0)
         if depth == 1:
             self._after()
+
+
+class Gatherer:
+    """Takes the sample before and after each step, and hands over frames as they reach the host.
+
+    `positions` are flat, within this rank's part of each parameter; None stands for all of it.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, parameters: Sequence[Tensor], positions: Sequence[np.ndarray | None], header: Header
+    ) -> None:
+        self._parameters, self._gradients = parameters, header.storage is not None
+        shards = list(zip(map(local, parameters), positions, strict=True))
+        lengths = [p.numel() if at is None else len(at) for p, at in shards]
+        dtype = getattr(torch, header.dtype)
+        self._row = torch.empty(sum(lengths), dtype=dtype, device=parameters[0].device)
+        self._targets = self._row.split(lengths)
+        self._plans = [_plan(p, at) for p, at in shards]
+        self._pending: deque[tuple[list[Tensor], torch.cuda.Event | None, int]] = deque()
+        self._places: list[int] = []
+        self._from_weights: list[Callable[[], object]] = []
+        self._before, self._largest, self._taken = self._row, self._row, 0
+
+    def _copies(self, tensors: Sequence[Tensor | None]) -> list[Callable[[], object]]:
+        return list(map(_copy, tensors, self._targets, self._plans))
+
+    def _gather(self, copies: list[Callable[[], object]]) -> Tensor:
+        for copy in copies:
+            copy()
+        return self._row.clone()
+
+    def _weights(self) -> Tensor:
+        # Making the views costs more than copying through them, so they last while the memory does.
+        places = [local(p).data_ptr() for p in self._parameters]
+        if places != self._places:
+            self._places, self._from_weights = places, self._copies(self._parameters)
+        return self._gather(self._from_weights)
+
+    @torch.no_grad()
+    def before(self) -> Tensor:
+        self._before = self._weights()
+        return self._before
+
+    @torch.no_grad()
+    def after(self, optimizer: Optimizer, step: int) -> None:
+        after = self._weights()
+        if self._taken % _MEASURE_EVERY == 0:
+            nonempty = (p if p.numel() else p.new_zeros(1) for p in map(local, self._parameters))
+            ranges = [torch.stack(p.aminmax()).to(after) for p in nonempty]
+            self._largest = torch.stack(ranges).abs().amax(dim=1)
+        self._taken += 1
+        # A fused optimizer runs its hooks even for a step that the gradient scaler skips.
+        scalars = (optimizer.param_groups[0].get("lr"), getattr(optimizer, "found_inf", None))
+        parts = [self._before, after, self._largest, *map(_scalar, scalars)]
+        if self._gradients:
+            dense = [None if p.grad is None else local(p.grad).to_dense() for p in self._parameters]
+            parts.append(self._gather(self._copies(dense)) != 0)
+        event = None
+        if after.is_cuda:
+            parts = [part.to("cpu", non_blocking=True) for part in parts]
+            event = torch.cuda.current_stream(after.device).record_event()
+        self._pending.append((parts, event, step))
+
+    def arrived(self, wait: bool) -> Iterator[Frame]:
+        """The frames that are on the host."""
+        while self._pending and (wait or (event := self._pending[0][1]) is None or event.query()):
+            parts, event, step = self._pending.popleft()
+            if event is not None:
+                event.synchronize()
+            before, after, largest, lr, skipped, *rest = (p.numpy(force=True) for p in parts)
+            if not skipped > 0:
+                yield Frame(step, float(lr), before, after, largest, *rest)
+
+
+def _copy(tensor: Tensor | None, target: Tensor, plan: _Plan) -> Callable[[], object]:
+    """What puts the followed coordinates of `tensor` in `target`."""
+    if tensor is None or not len(target):
+        return target.zero_
+    tensor, (index, rows) = local(tensor), plan
+    if index is None:
+        return partial(target.view(tensor.shape).copy_, tensor, target.is_cuda)
+    if (tensor.dtype, tensor.device) != (target.dtype, target.device):
+        return lambda: target.copy_(tensor.take(index), non_blocking=target.is_cuda)
+    if rows is not None and tensor.is_contiguous():
+        blocks = tensor.detach().view(-1, BLOCK)
+        return partial(torch.index_select, blocks, 0, rows, out=target.view(-1, BLOCK))
+    return partial(torch.take, tensor, index, out=target)
+
+
+def _scalar(value: Tensor | float | None) -> Tensor:
+    if isinstance(value, Tensor):
+        return local(value).detach().reshape(()).clone()
+    return torch.tensor(np.nan if value is None else value, dtype=torch.float64, device="cpu")
+
+
+def _plan(p: Tensor, positions: np.ndarray | None) -> _Plan:
+    """The flat index, and the index of whole blocks where those are quicker to copy."""
+    if positions is None:
+        return None, None
+    index = upload(positions, p.device)
+    # A shard of a vector can begin within a block, and then its blocks are not the sample's.
+    blocks = positions[::BLOCK, None] // BLOCK * BLOCK + np.arange(BLOCK)
+    whole = p.shape[-1] % BLOCK == 0 and np.array_equal(positions, blocks.ravel())
+    return index, index[::BLOCK] // BLOCK if whole else None

@@ -12,28 +12,28 @@ from typing import BinaryIO, cast
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.live.gather import Gatherer
-from ulpfreeze.live.hooks import StepHooks, steps_taken
-from ulpfreeze.optim.storage import kept_in_fp32, storage_of
+from ulpfreeze.live.hooks import Gatherer, StepHooks, steps_taken
+from ulpfreeze.optim.low_precision import kept_in_fp32, storage_of
 from ulpfreeze.optim.wrapper import chain, parameters_of
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.sources import analyse, analyse_trace, counter_for
-from ulpfreeze.replay.summary import Analysis
-from ulpfreeze.stream import tracing
+from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.stream.chunks import Chunk, Trajectory
 from ulpfreeze.stream.frames import Batcher, Frame, Sample
 from ulpfreeze.stream.tensor_names import Reason, Scope, module_names, module_weights
-from ulpfreeze.stream.trace import Header, Trace, checksum
+from ulpfreeze.stream.trace import Header, Trace, checksum, find_step, open_trace, peek_trace
 
 _SPOOL_LIMIT = 1 << 30  # bytes of temporary trace, where the user named no path
 
 
 def record(
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizer,
     formats: object = ("bf16",),
     path: str | os.PathLike[str] | None = None,
     *,
@@ -51,9 +51,13 @@ def record(
     formats, method, rounding: what is counted as the run goes.
     path: a trace to write, or to continue, which `predict` can replay for any format.
     sample: coordinates followed in each tensor, and more in the largest; None follows all.
+    seed: fixes that sample, and stochastic rounding.
+    include, exclude: glob patterns of the names in `model`.
     step: gives the number of the step being taken, where a trainer keeps its own count.
     distributed: False if this rank's run is its own. By default ranks share one, and rank 0
         writes. Under FSDP2 all of them must call `record`, `latest`, `close` and `predict`.
+    Returns the `Recording`. Raises InputError if the optimizer holds none of the model, or `path`
+    is unwritable or another run's trace.
     """
     options = Options.of(formats, method, rounding, seed=seed)
     if sample is not None and (not isinstance(sample, int) or sample < 1):
@@ -84,8 +88,8 @@ def record(
 
 
 def trained_parameters(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer
-) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    model: torch.nn.Module, optimizer: Optimizer
+) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The optimizer's parameters by the model's names, and why each other tensor is left out."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(
@@ -110,8 +114,8 @@ class Recording:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
-        parameters: list[torch.Tensor],
+        optimizer: Optimizer,
+        parameters: list[Tensor],
         header: Header,
         options: Options,
         path: str | os.PathLike[str] | None,
@@ -134,9 +138,9 @@ class Recording:
 
     def _start(self) -> None:
         if self._path and self._writes:
-            self._trace = self._resumed_trace = tracing.open_trace(self._path, self._header)
+            self._trace = self._resumed_trace = open_trace(self._path, self._header)
         elif self._path:  # replicas have the same weights, so each can count alone
-            self._resumed_trace, self._path = tracing.peek_trace(self._path, self._header), None
+            self._resumed_trace, self._path = peek_trace(self._path, self._header), None
         if self._resumed_trace:
             self._header = self._resumed_trace.header  # a resumed run follows the same coordinates
         header, shapes = self._header, self._header.sample.shapes
@@ -205,7 +209,7 @@ class Recording:
         counted = self._steps_counted()
         if trace is None or not trace.entries:
             return counted or 0
-        in_trace = tracing.find_step(trace, checksum(weights), counted)
+        in_trace = find_step(trace, checksum(weights), counted)
         return self._step_number() - 1 if self._step_number else in_trace
 
     def _resume(self, weights: np.ndarray) -> int:

@@ -1,7 +1,5 @@
 """A recording of a model whose parameters are split among the ranks."""
 
-from __future__ import annotations
-
 import itertools
 import secrets
 import sys
@@ -15,18 +13,17 @@ import torch
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import FORMATS
-from ulpfreeze.live.gather import Gatherer
+from ulpfreeze.live.hooks import Gatherer
 from ulpfreeze.live.recording import Recording
 from ulpfreeze.ranks import shards
 from ulpfreeze.ranks.collectives import HostGroup
 from ulpfreeze.ranks.counting import Portion, ShardCounter
 from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.summary import Analysis
-from ulpfreeze.stream import tracing
+from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.stream.chunks import Chunk, Trajectory
 from ulpfreeze.stream.frames import Batcher, Frame, Sample
 from ulpfreeze.stream.tensor_names import Scope
-from ulpfreeze.stream.trace import Header, Trace
+from ulpfreeze.stream.trace import Header, Trace, open_trace
 from ulpfreeze.support.arrays import Shape
 
 _BATCH = 32  # steps whose coordinates travel together,
@@ -89,7 +86,7 @@ class ShardedRecording(Recording):
 
     def _open_file(self) -> tuple[Path | None, Header]:
         if self._path:
-            self._shared_trace = tracing.open_trace(self._path, self._header)
+            self._shared_trace = open_trace(self._path, self._header)
         return self._path, self._shared_trace.header if self._shared_trace else self._header
 
     def _refuse(self, options: Options, names: Collection[str]) -> None:

@@ -1,7 +1,5 @@
 """The running sum of the gradients that agree."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -28,10 +26,10 @@ class Piece(NamedTuple):
         return flat if self.stop - self.start == flat.numel() else flat[self.start : self.stop]
 
 
-def cut(sizes: Sequence[int], blocks: Blocks, held: Sequence[range]) -> Iterator[Piece]:
-    """Pieces that each lie in one tensor and one block, counted from the start of `held[i]`."""
+def cut(sizes: Sequence[int], blocks: Blocks, spans: Sequence[range]) -> Iterator[Piece]:
+    """Pieces that each lie in one tensor and one block, counted from the start of `spans[i]`."""
     length, offset = -(-sum(sizes) // (1 if blocks == "tensor" else blocks)), 0
-    for tensor, (size, span) in enumerate(zip(sizes, held, strict=True)):
+    for tensor, (size, span) in enumerate(zip(sizes, spans, strict=True)):
         start = span.start
         while start < span.stop:
             block, stop = tensor, min(span.stop, start + PIECE)
@@ -59,12 +57,8 @@ class Agreement:
         metric: Metric,
         all_reduce_sum: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
-        self.pieces, self.threshold, self.metric, self.all_reduce_sum = (
-            pieces,
-            threshold,
-            metric,
-            all_reduce_sum,
-        )
+        self.pieces, self.threshold, self.metric = pieces, threshold, metric
+        self.all_reduce_sum = all_reduce_sum
         self.sums: Gradient = [None] * tensors
         self.counts = [0] * blocks
         self.offered = 0
@@ -93,12 +87,12 @@ class Agreement:
 
     def mean(self) -> tuple[Gradient, list[bool]]:
         """The mean, zero where nothing agreed with the pivot, and which tensors it is kept for."""
-        kept = [False] * len(self.sums)
+        agreed = [False] * len(self.sums)
         by_count: dict[int, list[Tensor]] = {}
         for piece, part in zip(self.pieces, self._parts, strict=True):
             if part is not None:
                 by_count.setdefault(self.counts[piece.block], []).append(part)
-                kept[piece.tensor] |= self.counts[piece.block] > 1
+                agreed[piece.tensor] |= self.counts[piece.block] > 1
         for count, parts in by_count.items():
             if count > 1:
                 torch._foreach_div_(parts, count)
@@ -106,8 +100,8 @@ class Agreement:
                 torch._foreach_zero_(parts)
         self._parts = []
         return self.sums, (
-            self.all_reduce_sum(np.array(kept)) > 0
-        ).tolist() if self.all_reduce_sum else kept
+            self.all_reduce_sum(np.array(agreed)) > 0
+        ).tolist() if self.all_reduce_sum else agreed
 
     def _cut(self, flats: Gradient) -> Gradient:
         return [None if (flat := flats[p.tensor]) is None else p.of(flat) for p in self.pieces]
@@ -116,14 +110,14 @@ class Agreement:
         """part.part in each block, and part.other."""
         triples = zip(self.pieces, parts, others, strict=True)
         rows = [(piece, part, other) for piece, part, other in triples if part is not None]
-        found = self._dots(rows, torch.float32)
-        safe = [TINY < square < math.inf and math.isfinite(both) for square, both in found]
+        dots = self._dots(rows, torch.float32)
+        safe = [TINY < square < math.inf and math.isfinite(both) for square, both in dots]
         if again := [i for i, ok in enumerate(safe) if not ok]:  # outside float32's range, perhaps
             wide = self._dots([rows[i] for i in again], torch.float64)
             for i, pair in zip(again, wide, strict=True):
-                found[i] = pair
+                dots[i] = pair
         table = [[0.0] * len(self.counts) for _ in range(2)]
-        for (piece, _, _), (square, both) in zip(rows, found, strict=True):
+        for (piece, _, _), (square, both) in zip(rows, dots, strict=True):
             table[0][piece.block] += square
             table[1][piece.block] += both
         return self.all_reduce_sum(np.array(table)).tolist() if self.all_reduce_sum else table

@@ -1,7 +1,5 @@
 """A closure evaluated at many sets of weights at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial

@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ulpfreeze.errors import InputError
@@ -17,8 +18,6 @@ from ulpfreeze.optim.batched import losses_at
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import check_count, check_number
-
-__all__ = ["CDRGE"]
 
 Closure = Callable[[], Tensor | float]
 STATE_VERSION = 1
@@ -33,14 +32,17 @@ class _Probed:
     weight_decay: float
 
 
-class CDRGE(torch.optim.Optimizer):
+class CDRGE(Optimizer):
     """Train from losses alone: `g = mean[(L(w + eps*p) - L(w - eps*p)) / (2*eps) * p]`.
 
+    params, lr: as for torch's optimizers.
     epsilon: the size of a probe; None ties it to the learning rate, as that changes.
     probes: the random directions p of one step. Each costs two forward passes.
     weight_decay: decoupled, as AdamW's.
+    seed: fixes the probes, with the step's number.
     batch: evaluate this many probes at once, by `torch.vmap`. Above 1, it needs `model`.
     distributed: True for the default process group if there is one, a group, or False.
+    Raises InputError for an option out of range.
     """
 
     def __init__(
@@ -57,11 +59,8 @@ class CDRGE(torch.optim.Optimizer):
         distributed: bool | torch.distributed.ProcessGroup = True,
     ) -> None:
         self.probes, self.seed = check_count("probes", probes, 1), check_count("seed", seed, 0)
-        self.batch, self.model, self.distributed = (
-            check_count("batch", batch, 1),
-            model,
-            distributed,
-        )
+        self.batch = check_count("batch", batch, 1)
+        self.model, self.distributed = model, distributed
         self.steps = 0
         self._round: Callable[[Tensor, Tensor], Tensor] | None = None
         self._ranks_checked = False
@@ -79,6 +78,7 @@ class CDRGE(torch.optim.Optimizer):
         """Step, and return the mean loss over the probes.
 
         `closure` returns the loss of one and the same batch at each call, and calls no backward().
+        Raises InputError, with the weights as they were, if a loss is not one finite number.
         """
         if closure is None:
             raise InputError(
@@ -90,11 +90,11 @@ class CDRGE(torch.optim.Optimizer):
         ranks = find_ranks(self.distributed, probed[0].param.device)
         if ranks and not self._ranks_checked:
             self._check_ranks(ranks, probed)
-        mine = range(ranks.rank, self.probes, ranks.size) if ranks else range(self.probes)
+        local = range(ranks.rank, self.probes, ranks.size) if ranks else range(self.probes)
         evaluate = self._many_at_once if self.batch > 1 else self._one_by_one
         losses = np.zeros((self.probes, 2))
-        if found := evaluate(_repeatable(closure, probed), probed, mine):
-            losses[mine] = torch.cat(found).view(-1, 2).tolist()
+        if evaluated := evaluate(_repeatable(closure, probed), probed, local):
+            losses[local] = torch.cat(evaluated).view(-1, 2).tolist()
         losses = ranks.all_reduce_sum(losses) if ranks else losses
         if not np.isfinite(losses).all():
             raise InputError(
@@ -106,23 +106,24 @@ class CDRGE(torch.optim.Optimizer):
         return float(losses.mean())
 
     def state_dict(self) -> StateDict:
-        own = {"version": STATE_VERSION, "seed": self.seed, "steps": self.steps}
-        return {**super().state_dict(), "cdrge": own}
+        counters = {"version": STATE_VERSION, "seed": self.seed, "steps": self.steps}
+        return {**super().state_dict(), "cdrge": counters}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         inner = dict(state_dict)
-        own = inner.pop("cdrge", {})
-        if own.get("version") != STATE_VERSION:
+        state = inner.pop("cdrge", {})
+        if state.get("version") != STATE_VERSION:
             raise InputError(
                 f"this is not a CDRGE state of version {STATE_VERSION}: "
                 "load one that CDRGE.state_dict() of this ulpfreeze saved"
             )
         super().load_state_dict(inner)
-        self.seed, self.steps, self._ranks_checked = own["seed"], own["steps"], False
+        self.seed, self.steps, self._ranks_checked = state["seed"], state["steps"], False
 
     def __getstate__(self) -> StateDict:
-        own = "probes", "seed", "batch", "model", "distributed", "steps", "_round", "_ranks_checked"
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+        options = "probes", "seed", "batch", "model", "distributed"
+        names = (*options, "steps", "_round", "_ranks_checked")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in names}}
 
     def _probed(self) -> list[_Probed]:
         probed = []
@@ -165,13 +166,13 @@ class CDRGE(torch.optim.Optimizer):
         return self._round(one.param, values) if self._round else values.to(origin.dtype)
 
     def _one_by_one(
-        self, closure: Callable[[], Tensor], probed: list[_Probed], mine: range
+        self, closure: Callable[[], Tensor], probed: list[_Probed], probes: range
     ) -> list[Tensor]:
         # Adding a probe and taking it off again would not give the same bits back.
         origins = [one.param.clone() for one in probed]
         losses = []
         try:
-            for probe in mine:
+            for probe in probes:
                 for side in (1, -1):
                     directions = self._signs(range(probe, probe + 1), probed)
                     for one, origin, sign in zip(probed, origins, directions, strict=True):
@@ -183,7 +184,7 @@ class CDRGE(torch.optim.Optimizer):
         return losses
 
     def _many_at_once(
-        self, closure: Callable[[], Tensor], probed: list[_Probed], mine: range
+        self, closure: Callable[[], Tensor], probed: list[_Probed], probes: range
     ) -> list[Tensor]:
         names = self._names(probed)
         assert self.model is not None
@@ -193,8 +194,8 @@ class CDRGE(torch.optim.Optimizer):
             for one in probed
         ]
         losses = []
-        for start in range(0, len(mine), self.batch):
-            directions = self._signs(mine[start : start + self.batch], probed)
+        for start in range(0, len(probes), self.batch):
+            directions = self._signs(probes[start : start + self.batch], probed)
             weights = {
                 name: torch.where(torch.stack([sign > 0, sign < 0], 1).flatten(0, 1), up, down)
                 for name, (up, down), sign in zip(names, ends, directions, strict=True)

@@ -5,30 +5,28 @@ optimizer's state. So whatever is to survive lies with a parameter, and has the 
 every step.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from ulpfreeze.support.arrays import StateDict
 
 _NOTE = 256  # bytes
 
 
-def write_note(fields: StateDict, device: torch.device) -> torch.Tensor:
+def write_note(fields: StateDict, device: torch.device) -> Tensor:
     text = json.dumps(fields).encode().ljust(_NOTE)
     return torch.tensor(list(text), dtype=torch.uint8, device=device)
 
 
-def read_note(note: torch.Tensor) -> StateDict:
+def read_note(note: Tensor) -> StateDict:
     return json.loads(bytes(note.tolist()))
 
 
-def attach(
-    optimizer: torch.optim.Optimizer, state: StateDict, extras: dict[torch.Tensor, StateDict]
-) -> StateDict:
+def attach(optimizer: Optimizer, state: StateDict, extras: dict[Tensor, StateDict]) -> StateDict:
     """`state` with each parameter's extras among its own."""
     keys = _keys(optimizer, state)
     merged = {keys[p]: state["state"].get(keys[p], {}) | extra for p, extra in extras.items()}
@@ -39,8 +37,8 @@ def attach(
 
 
 def detach(
-    optimizer: torch.optim.Optimizer, state: StateDict, names: Iterable[str]
-) -> tuple[StateDict, dict[torch.Tensor, StateDict]]:
+    optimizer: Optimizer, state: StateDict, names: Iterable[str]
+) -> tuple[StateDict, dict[Tensor, StateDict]]:
     """The inverse of `attach`."""
     rest, extras = dict(state["state"]), {}
     for p, key in _keys(optimizer, state).items():
@@ -52,13 +50,13 @@ def detach(
     return {**state, "state": rest}, extras
 
 
-def forget(optimizer: torch.optim.Optimizer, names: Iterable[str]) -> None:
+def forget(optimizer: Optimizer, names: Iterable[str]) -> None:
     """Take out of the live state what `attach` left: an optimizer starts from an empty one."""
     for p, entry in list(optimizer.state.items()):
         if isinstance(entry, dict) and [entry.pop(n) for n in names if n in entry] and not entry:
             del optimizer.state[p]
 
 
-def _keys(optimizer: torch.optim.Optimizer, state: StateDict) -> dict[torch.Tensor, int | str]:
+def _keys(optimizer: Optimizer, state: StateDict) -> dict[Tensor, int | str]:
     groups = zip(optimizer.param_groups, state["param_groups"], strict=True)
     return {p: key for a, b in groups for p, key in zip(a["params"], b["params"], strict=True)}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim.agreement import Agreement, Blocks, Gradient, Metric, cut
@@ -19,8 +20,6 @@ from ulpfreeze.ranks.collectives import Ranks, find_ranks
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import check_choice, check_count, check_number
 from ulpfreeze.support.frames import in_dcp_state_dict
-
-__all__ = ["GAF"]
 
 T = TypeVar("T")
 STATE_VERSION = 1
@@ -45,12 +44,13 @@ class GAF(Wrapper):
     micro-gradient with a NaN or an infinity is dropped whole, at distance NaN.
 
     `distances` holds the last step's: a row for each micro-gradient but the pivot, with a column
-    for each block if there are several. `history` holds each step's mean finite distance.
+    for each block if there are several. `history` holds each step's mean finite distance. Raises
+    InputError for an option out of range. `seed` fixes the draws of a random pivot.
     """
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer,
         threshold: float = 0.97,
         *,
         pivot: Literal["first", "random"] = "first",
@@ -86,7 +86,7 @@ class GAF(Wrapper):
         return self.skipped / max(1, len(self.history))
 
     def order(self, micro_batches: Iterable[T]) -> list[T]:
-        """This step's micro-batches with the pivot in front. One buffer cannot wait for it."""
+        """`micro_batches` with this step's pivot in front, where the running sum must start."""
         ordered = list(micro_batches)
         if self.pivot == "random" and ordered:
             ordered.insert(0, ordered.pop(self._draw(len(ordered), stream=0)))
@@ -125,24 +125,25 @@ class GAF(Wrapper):
                 "step() found gradients that were never compared: "
                 "call accumulate() after the last backward() too"
             )
-        means, kept = agreement.mean()
+        means, agreed = agreement.mean()
         for index, param in enumerate(params):
             mean, means[index] = means[index], None
-            if mean is not None and kept[index]:
+            if mean is not None and agreed[index]:
                 whole_mean = self._ranks.all_gather(mean, param.numel()) if self._ranks else mean
                 _give(param, whole_mean)
         table = np.array(agreement.distances)
         finite = table[np.isfinite(table)]
         self.distances = table[:, 0] if self.blocks == 1 else table
         self.history.append(float(finite.mean()) if finite.size else math.nan)
-        self._agreement, self._agreed = None, any(kept)
+        self._agreement, self._agreed = None, any(agreed)
         self.skipped += not self._agreed
         return self._agreed
 
     def step(self, closure: Callable[[], object] | None = None) -> bool:  # type: ignore[override]
         """True if it stepped. If not, the inner optimizer and its state are untouched.
 
-        `closure` is called first; it may run the last micro-batches and `accumulate` them.
+        `closure` is called first; it may run the last micro-batches and `accumulate` them. Raises
+        InputError with under two micro-gradients, or one that was not accumulated.
         """
         if in_dcp_state_dict():
             self.optimizer.step()
@@ -168,21 +169,21 @@ class GAF(Wrapper):
         """The inner optimizer's, with the counts. Save between steps: a pending sum is left out."""
         if in_dcp_state_dict():
             warnings.warn(_LEFT_OUT, RuntimeWarning, stacklevel=2)
-        own = {"seed": self.seed, "skipped": self.skipped, "history": list(self.history)}
-        return {**super().state_dict(), "gaf": {"version": STATE_VERSION, **own}}
+        counters = {"seed": self.seed, "skipped": self.skipped, "history": list(self.history)}
+        return {**super().state_dict(), "gaf": {"version": STATE_VERSION, **counters}}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load a state of GAF's, or of the inner optimizer alone."""
+        """Load GAF's `state_dict` or the inner optimizer's. Another version raises InputError."""
         inner = dict(state_dict)
         fresh = {"version": STATE_VERSION, "seed": self.seed, "skipped": 0, "history": []}
-        own = inner.pop("gaf", fresh)
-        if own.get("version") != STATE_VERSION:
+        gaf = inner.pop("gaf", fresh)
+        if gaf.get("version") != STATE_VERSION:
             raise InputError(
-                f"the GAF state has version {own.get('version')}, not {STATE_VERSION}: "
+                f"the GAF state has version {gaf.get('version')}, not {STATE_VERSION}: "
                 "load it with the ulpfreeze that saved it"
             )
         super().load_state_dict(inner)
-        self.seed, self.skipped, self.history = own["seed"], own["skipped"], list(own["history"])
+        self.seed, self.skipped, self.history = gaf["seed"], gaf["skipped"], list(gaf["history"])
         self._agreement, self._agreed, self._ordered = None, None, False
 
     def _draw(self, count: int, stream: int) -> int:
@@ -196,17 +197,17 @@ class GAF(Wrapper):
                 "loop over `gaf.order(micro_batches)` in each step"
             )
         sizes = [param.numel() for param in params]
-        held = [ranks.span(size) if ranks else range(size) for size in sizes]
+        spans = [ranks.span(size) if ranks else range(size) for size in sizes]
         count = len(sizes) if self.blocks == "tensor" else self.blocks
-        pieces = list(cut(sizes, self.blocks, held))
+        pieces = list(cut(sizes, self.blocks, spans))
         all_reduce_sum = ranks.all_reduce_sum if ranks else None
         return Agreement(pieces, len(sizes), count, self.threshold, self.metric, all_reduce_sum)
 
     def _exchange(self, params: list[Tensor], ranks: Ranks) -> list[Gradient]:
         """Trade this rank's whole gradient for its share of every rank's, with the pivot first."""
         drawn = self.pivot == "random" and self._agreement is None
-        first = self._draw(ranks.size, stream=1) if drawn else 0
-        header = ranks.all_gather_rows([first, *(param.grad is not None for param in params)])
+        pivot = self._draw(ranks.size, stream=1) if drawn else 0
+        header = ranks.all_gather_rows([pivot, *(param.grad is not None for param in params)])
         gradients: list[Gradient] = [[None] * len(params) for _ in range(ranks.size)]
         differ = nonzero = False
         for index, (param, given) in enumerate(zip(params, header.T[1:], strict=True)):

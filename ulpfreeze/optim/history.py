@@ -1,11 +1,10 @@
 """What a low-precision run measured at each step. Only reading it waits for the device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.device.ops import sums_device
@@ -22,10 +21,10 @@ class History:
     `missed` counts the steps before the table's first, which a checkpoint did not keep.
     """
 
-    def __init__(self, table: torch.Tensor | None = None, missed: int = 0) -> None:
+    def __init__(self, table: Tensor | None = None, missed: int = 0) -> None:
         self.missed = missed
         self._pages = [] if table is None or not len(table) else [table.cpu()]
-        self._recent: list[torch.Tensor] = []
+        self._recent: list[Tensor] = []
         self._copied: torch.cuda.Event | None = None
         self._length = 0 if table is None else len(table)
         self._tally, self._tallied_steps, self._tallied_names = Tally(), 0, dict[int, str]()
@@ -35,16 +34,16 @@ class History:
         """How many the run has taken."""
         return self.missed + self._length
 
-    def __reduce__(self) -> tuple[type, tuple[torch.Tensor, int]]:
+    def __reduce__(self) -> tuple[type, tuple[Tensor, int]]:
         return History, (self.table(), self.missed)
 
     @staticmethod
-    def idle(p: torch.Tensor) -> torch.Tensor:
+    def idle(p: Tensor) -> Tensor:
         sums = torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=sums_device(p.device))
         sums[:_COUNTS].fill_(p.numel())
         return sums
 
-    def add(self, sums: Sequence[torch.Tensor]) -> None:
+    def add(self, sums: Sequence[Tensor]) -> None:
         row = torch.stack([s.to(sums[0].device) for s in sums])
         if len(self._recent) == _PAGE or (self._recent and self._recent[-1].shape != row.shape):
             self._turn_page()
@@ -57,7 +56,7 @@ class History:
         if page.is_cuda:
             self._copied = torch.cuda.current_stream(page.device).record_event()
 
-    def table(self, start: int = 0) -> torch.Tensor:
+    def table(self, start: int = 0) -> Tensor:
         """The steps after the first `start`, on the host."""
         if self._copied is not None:
             self._copied.synchronize()
@@ -89,5 +88,5 @@ class History:
         return self._tally
 
 
-def _widened(page: torch.Tensor, tensors: int) -> torch.Tensor:
+def _widened(page: Tensor, tensors: int) -> Tensor:
     return torch.nn.functional.pad(page, (0, 0, 0, tensors - page.shape[1]), value=np.nan)

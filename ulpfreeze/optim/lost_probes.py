@@ -1,7 +1,5 @@
 """Zero-order training's second freeze: a probe too small to change the stored weight."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,8 +11,6 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.quantize import quantize
 from ulpfreeze.support.checks import check_number
-
-__all__ = ["ProbeFreeze", "probe_freeze", "smallest_epsilon"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,7 @@ def probe_freeze(weights: object, fmt: object, epsilon: float) -> ProbeFreeze:
     """How much of a probe of size `epsilon` survives in `fmt`.
 
     weights: a module (its trained parameters), a mapping of names to tensors, or one tensor.
+    Returns a `ProbeFreeze`. Raises InputError if no weight trains, or one is not finite in `fmt`.
     """
     fmt, epsilon = get_format(fmt), check_number("epsilon", epsilon, zero=False)
     tensors, totals = {}, np.zeros(4)
@@ -53,7 +50,8 @@ def probe_freeze(weights: object, fmt: object, epsilon: float) -> ProbeFreeze:
 def smallest_epsilon(weights: object, fmt: object, *, lost_share: float = 0.0) -> float:
     """The smallest float32 epsilon whose probes are lost at no more than `lost_share` of `weights`.
 
-    Weights grow in training, so ask it of the largest that the run will hold.
+    Weights grow in training, so ask it of the largest that the run will hold. Its `fmt` and errors
+    (InputError) are those of `probe_freeze`.
     """
     fmt, lost_share = get_format(fmt), check_number("lost_share", lost_share, most=1)
     tensors = list(_stored(weights, fmt).values())

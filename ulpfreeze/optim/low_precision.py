@@ -1,12 +1,12 @@
 """`LowPrecision`: training with the weights stored in a short format."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
@@ -14,12 +14,12 @@ from ulpfreeze.kernels.quantize import check_holds
 from ulpfreeze.kernels.types import Key, check_rounding, kahan_format
 from ulpfreeze.optim import dcp_state, widening
 from ulpfreeze.optim.history import History
-from ulpfreeze.optim.wrapper import Wrapper, parameters_of
+from ulpfreeze.optim.wrapper import Wrapper, chain, parameters_of
 from ulpfreeze.ranks import shards
-from ulpfreeze.ranks.rounding import all_reduce_sum, round_like, store
-from ulpfreeze.replay.summary import summarize
-from ulpfreeze.replay.tally import Tally
+from ulpfreeze.replay.tally import Tally, summarize
 from ulpfreeze.results.prediction import FormatResult
+from ulpfreeze.rules import rounding_in
+from ulpfreeze.stream.chunks import Storage
 from ulpfreeze.stream.tensor_names import Reason, as_patterns, matches
 from ulpfreeze.support.arrays import StateDict, dtype_name
 from ulpfreeze.support.checks import check_seed, check_threshold
@@ -46,12 +46,13 @@ class LowPrecision(Wrapper):
     master_from: the step from which all of them do.
     model: gives the tensors their names, if the optimizer was not given named parameters.
 
-    Under DDP and FSDP2, give every rank the same arguments.
+    Under DDP and FSDP2, give every rank the same arguments. Raises InputError if a parameter's
+    dtype cannot hold the `format`, or a pattern matches no tensor.
     """
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer,
         format: str | Format = "bf16",
         rounding: str = "nearest",
         seed: int = 0,
@@ -69,10 +70,10 @@ class LowPrecision(Wrapper):
         if model is not None and any(map(shards.is_sharded, parameters_of(self))):
             shards.reshard(model)
         named = model.named_parameters() if model is not None else ()
-        self._names: dict[torch.Tensor, str] = {p: name for name, p in named}
-        self._kept: set[torch.Tensor] = set()
-        self._kahan: dict[torch.Tensor, torch.Tensor] = {}
-        self._masters: dict[torch.Tensor, torch.Tensor] = {}
+        self._names: dict[Tensor, str] = {p: name for name, p in named}
+        self._kept: set[Tensor] = set()
+        self._kahan: dict[Tensor, Tensor] = {}
+        self._masters: dict[Tensor, Tensor] = {}
         self._history, self._attached = History(), False
         self._adopt(self.param_groups, every_pattern=True)
         self._on_grid = False  # weights may yet be loaded into the model
@@ -110,10 +111,11 @@ class LowPrecision(Wrapper):
         """Count a step that a wrapper did not take, so that the steps keep the loop's numbers."""
         parameters = parameters_of(self)
         self._history.add(
-            all_reduce_sum(parameters, [History.idle(shards.local(p)) for p in parameters])
+            shards.all_reduce_sum(parameters, [History.idle(shards.local(p)) for p in parameters])
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Step the inner optimizer, and round. Returns what `closure` does, if there is one."""
         parameters = parameters_of(self)
         self._detach()
         if in_dcp_state_dict():
@@ -132,24 +134,22 @@ class LowPrecision(Wrapper):
             self._check_native()
             with torch.enable_grad():
                 loss = None if closure is None else closure()
-            with torch.no_grad(), widening.OneAtATime(self.optimizer) as stepper:
+            with torch.no_grad(), widening.Float32Stepper(self.optimizer) as stepper:
                 sums = [self._step_native(stepper, i, p) for i, p in enumerate(parameters)]
-        self._history.add(all_reduce_sum(parameters, sums))
+        self._history.add(shards.all_reduce_sum(parameters, sums))
         return loss
 
     @torch.no_grad()
-    def _make_state(self, parameters: list[torch.Tensor]) -> None:
+    def _make_state(self, parameters: list[Tensor]) -> None:
         if not any(map(widening.is_short, parameters)):
             self.optimizer.step()
             return
-        with widening.OneAtATime(self.optimizer) as stepper:
+        with widening.Float32Stepper(self.optimizer) as stepper:
             for p in parameters:
                 if p.grad is not None:
                     stepper.step(p, widening.widen(p).contiguous().clone())
 
-    def _step_native(
-        self, stepper: widening.OneAtATime, index: int, p: torch.Tensor
-    ) -> torch.Tensor:
+    def _step_native(self, stepper: widening.Float32Stepper, index: int, p: Tensor) -> Tensor:
         if p.grad is None:
             return self._history.idle(shards.local(p))
         old = self._masters[p] if p in self._masters else widening.widen(p).contiguous()
@@ -159,23 +159,23 @@ class LowPrecision(Wrapper):
             self._masters[p] = new
         return self._store(index, p, old, new)
 
-    def _store(
-        self, index: int, p: torch.Tensor, old: torch.Tensor, new: torch.Tensor
-    ) -> torch.Tensor:
+    def _store(self, index: int, p: Tensor, old: Tensor, new: Tensor) -> Tensor:
         old, new = shards.local(old), shards.local(new).detach().contiguous()
         if self._is_kept(p):
             self._kahan.pop(p, None)
-            sums = store(p, old, new, _FP64 if new.dtype == torch.float64 else _FP32)
+            sums = shards.store(p, old, new, _FP64 if new.dtype == torch.float64 else _FP32)
         elif self.rounding == "kahan":
-            held = self._kahan.get(p)
-            buffer = torch.zeros_like(new) if held is None else shards.local(held).to(new)
-            sums = store(p, old, new, self.format, buffer=buffer)
+            kahan = self._kahan.get(p)
+            buffer = torch.zeros_like(new) if kahan is None else shards.local(kahan).to(new)
+            sums = shards.store(p, old, new, self.format, buffer=buffer)
             self._kahan[p] = shards.like(p, buffer.to(self._buffer_dtype(new.dtype)))
         else:
             key = Key(self._seed, self._history.steps + 1, index)
-            sums = store(p, old, new, self.format, key if self.rounding != "nearest" else None)
-        if new.data_ptr() != (own := shards.local(p)).data_ptr():
-            own.copy_(new)
+            sums = shards.store(
+                p, old, new, self.format, key if self.rounding != "nearest" else None
+            )
+        if new.data_ptr() != (shard := shards.local(p)).data_ptr():
+            shard.copy_(new)
         return sums
 
     def _buffer_dtype(self, wide: torch.dtype) -> torch.dtype:
@@ -183,15 +183,15 @@ class LowPrecision(Wrapper):
             kahan_format(self.format).name, wide
         )
 
-    def _is_kept(self, p: torch.Tensor) -> bool:
+    def _is_kept(self, p: Tensor) -> bool:
         late = self._master_from is not None and self._history.steps + 1 >= self._master_from
         return late or p in self._kept
 
-    def _round(self, p: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        return values if self._is_kept(p) else round_like(p, values, self.format)
+    def _round(self, p: Tensor, values: Tensor) -> Tensor:
+        return values if self._is_kept(p) else shards.round_like(p, values, self.format)
 
     @torch.no_grad()
-    def _snap(self, parameters: Iterable[torch.Tensor]) -> None:
+    def _snap(self, parameters: Iterable[Tensor]) -> None:
         for p in parameters:
             p.copy_(self._round(p, p.detach()))
 
@@ -250,7 +250,7 @@ class LowPrecision(Wrapper):
             self._attached = True
             extras = {p: self._extras(p, settings) for p in parameters if p.requires_grad}
             return dcp_state.attach(self, super().state_dict(), extras)
-        own = {
+        state = {
             **settings,
             "shapes": [list(p.shape) for p in parameters],
             "history": self._history.table(),
@@ -260,34 +260,34 @@ class LowPrecision(Wrapper):
                 i: self._masters[p] for i, p in enumerate(parameters) if p in self._masters
             },
         }
-        return {**super().state_dict(), STATE_KEY: own}
+        return {**super().state_dict(), STATE_KEY: state}
 
-    def _extras(self, p: torch.Tensor, settings: StateDict) -> dict[str, torch.Tensor]:
+    def _extras(self, p: Tensor, settings: StateDict) -> dict[str, Tensor]:
         """What `p` has or may come to have, for torch.distributed.checkpoint."""
         note = {**settings, "missed": self._history.steps, "mastered": p in self._masters}
         extras = {_NOTE: dcp_state.write_note(note, p.device)}
         if self.rounding == "kahan" and p not in self._kept:
             dtype = self._buffer_dtype(torch.promote_types(p.dtype, torch.float32))
-            held = self._kahan.get(p)
-            extras[_KAHAN] = torch.zeros_like(p, dtype=dtype).contiguous() if held is None else held
+            live = self._kahan.get(p)
+            extras[_KAHAN] = torch.zeros_like(p, dtype=dtype).contiguous() if live is None else live
         if widening.is_short(p) and (p in self._kept or self._master_from is not None):
-            held = self._masters.get(p)
-            extras[_MASTER] = widening.widen(p).contiguous() if held is None else held
+            live = self._masters.get(p)
+            extras[_MASTER] = widening.widen(p).contiguous() if live is None else live
         return extras
 
-    def _from_extras(self, extras: dict[torch.Tensor, StateDict]) -> StateDict:
-        own: StateDict = {"shapes": [], "history": None, "kahan": {}, "masters": {}}
+    def _from_extras(self, extras: dict[Tensor, StateDict]) -> StateDict:
+        state: StateDict = {"shapes": [], "history": None, "kahan": {}, "masters": {}}
         for i, p in enumerate(parameters_of(self)):
             extra = extras.get(p, {})
-            own["shapes"].append(
-                list(cast(torch.Tensor, extra.get(_KAHAN, extra.get(_MASTER, p))).shape)
+            state["shapes"].append(
+                list(cast(Tensor, extra.get(_KAHAN, extra.get(_MASTER, p))).shape)
             )
-            own |= dcp_state.read_note(extra[_NOTE]) if extra else {"mastered": False}
+            state |= dcp_state.read_note(extra[_NOTE]) if extra else {"mastered": False}
             if _KAHAN in extra:
-                own["kahan"][i] = extra[_KAHAN]
-            if own["mastered"] and _MASTER in extra:
-                own["masters"][i] = extra[_MASTER]
-        return own
+                state["kahan"][i] = extra[_KAHAN]
+            if state["mastered"] and _MASTER in extra:
+                state["masters"][i] = extra[_MASTER]
+        return state
 
     def _detach(self) -> None:
         if self._attached:
@@ -295,38 +295,57 @@ class LowPrecision(Wrapper):
             self._attached = False
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load this class's state, or a plain optimizer's. Nothing changes if it does not fit."""
-        parameters, own = parameters_of(self), state_dict.get(STATE_KEY)
+        """Load this class's `state_dict` or a plain one, or raise InputError and change nothing."""
+        parameters, state = parameters_of(self), state_dict.get(STATE_KEY)
         inner = {key: value for key, value in state_dict.items() if key != STATE_KEY}
         widening.check_fits(self.optimizer, inner)
         inner, extras = dcp_state.detach(self, inner, _PER_PARAMETER)
-        own = self._from_extras(extras) if extras else own
-        if own is None:
+        state = self._from_extras(extras) if extras else state
+        if state is None:
             if in_dcp_state_dict():
                 warnings.warn(_ALONE, RuntimeWarning, stacklevel=2)
             widening.load_state(self.optimizer, inner)
             self._on_grid = False
             return
-        self._check_state(own, [list(p.shape) for p in parameters])
+        self._check_state(state, [list(p.shape) for p in parameters])
         kahan, masters = (
-            {parameters[i]: value.to(parameters[i].device, copy=True) for i, value in held.items()}
-            for held in (own["kahan"], own["masters"])
+            {parameters[i]: value.to(parameters[i].device, copy=True) for i, value in part.items()}
+            for part in (state["kahan"], state["masters"])
         )
-        seed, history = int(own["seed"]), History(own["history"], own.get("missed", 0))
+        seed, history = int(state["seed"]), History(state["history"], state.get("missed", 0))
         widening.load_state(self.optimizer, inner)
         self._kahan, self._masters, self._seed, self._history = kahan, masters, seed, history
         self._on_grid = True
 
-    def _check_state(self, own: StateDict, shapes: list[list[int]]) -> None:
-        if own["version"] > STATE_VERSION:
+    def _check_state(self, state: StateDict, shapes: list[list[int]]) -> None:
+        if state["version"] > STATE_VERSION:
             raise InputError(
-                f"the state has version {own['version']}: upgrade ulpfreeze to load it"
+                f"the state has version {state['version']}: upgrade ulpfreeze to load it"
             )
         for what, ours in (("format", self.format.name), ("rounding", self.rounding)):
-            if own[what] != ours:
+            if state[what] != ours:
                 raise InputError(
-                    f"the state was saved with {what} {own[what]}, not {ours}: use the same, or "
+                    f"the state was saved with {what} {state[what]}, not {ours}: use the same, or "
                     f"delete its {STATE_KEY!r} key to take the inner optimizer's state alone"
                 )
-        if own["shapes"] != shapes:
+        if state["shapes"] != shapes:
             raise InputError("the state was saved for other shapes: load it into the same model")
+
+
+def _low_precision(optimizer: Optimizer) -> LowPrecision | None:
+    return next((link for link in chain(optimizer) if isinstance(link, LowPrecision)), None)
+
+
+def storage_of(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Storage | None:
+    """None for a run whose weights are in full precision, which can serve as a reference."""
+    if wrapper := _low_precision(optimizer):
+        late_masters = wrapper._master_from is not None and wrapper.rounding == "nearest"
+        return Storage(wrapper.format.name, "master" if late_masters else wrapper.rounding)
+    short = [p for p in parameters if p.requires_grad and p.element_size() < 4]
+    options = [*map(vars, chain(optimizer)), *optimizer.param_groups]
+    return Storage(get_format(short[0].dtype).name, rounding_in(options)) if short else None
+
+
+def kept_in_fp32(optimizer: Optimizer) -> set[Tensor] | None:
+    """The parameters that LowPrecision's `keep_fp32` names; None with no LowPrecision."""
+    return wrapper._kept if (wrapper := _low_precision(optimizer)) else None

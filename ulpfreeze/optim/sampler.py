@@ -1,17 +1,14 @@
 """Micro-batches with the same classes in each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.checks import check_count
-
-__all__ = ["MatchedBatchSampler"]
 
 
 class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
@@ -21,13 +18,14 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
     micro_batches: the micro-batches of one step, over all ranks.
     rank, world_size: yield only this rank's micro-batches of each step.
 
-    Each batch has nearly the data's own mix, and no example comes twice in an epoch. Each pass is
-    a new epoch, unless `set_epoch` names it. What does not fill a step is left out of that epoch.
+    Each batch has nearly the data's own mix, and no example comes twice in an epoch. Each pass is a
+    new epoch, unless `set_epoch` names it. What does not fill a step is left out of that epoch.
+    `seed` fixes the order. Raises InputError if a class is too rare, or `batch_size` too large.
     """
 
     def __init__(
         self,
-        labels: ArrayLike | torch.Tensor,
+        labels: ArrayLike | Tensor,
         batch_size: int,
         *,
         micro_batches: int = 2,
@@ -47,7 +45,7 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
                 f"rank {rank} of world_size {world_size} cannot share {micro_batches} "
                 "micro-batches: give a rank below world_size, and a multiple of it as micro_batches"
             )
-        labels = np.asarray(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
+        labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
         if labels.ndim != 1 or not len(labels):
             raise InputError(f"labels has shape {labels.shape}: give one label for each example")
         names, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)

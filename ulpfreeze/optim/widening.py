@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.optim.wrapper import parameters_of
 from ulpfreeze.rules.base import SHAPED_STATE
 from ulpfreeze.support.arrays import StateDict
 
 
 def is_short(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and x.is_floating_point() and x.element_size() < 4
+    return isinstance(x, Tensor) and x.is_floating_point() and x.element_size() < 4
 
 
-def widen(x: torch.Tensor) -> torch.Tensor:
+def widen(x: Tensor) -> Tensor:
     return x.detach().float() if is_short(x) else x.detach()
 
 
-class OneAtATime:
+class Float32Stepper:
     """While open, `step` shows the optimizer one float32 stand-in, with a parameter's state."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._groups = optimizer, optimizer.param_groups
         self._group_of = {p: group for group in self._groups for p in group["params"]}
         self._stepped: dict[int, StateDict] = {}
 
-    def __enter__(self) -> OneAtATime:
+    def __enter__(self) -> Float32Stepper:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -33,7 +36,7 @@ class OneAtATime:
         for group in self._groups:  # some optimizers count their steps in the group
             group.update(self._stepped.get(id(group), {}), params=group["params"])
 
-    def step(self, p: torch.Tensor, stand_in: torch.Tensor) -> None:
+    def step(self, p: Tensor, stand_in: Tensor) -> None:
         optimizer, group = self._optimizer, self._group_of[p]
         assert p.grad is not None
         gradient = widen(p.grad)
@@ -49,7 +52,7 @@ class OneAtATime:
         self._stepped[id(group)] = alone
 
 
-def check_fits(optimizer: torch.optim.Optimizer, state: StateDict) -> None:
+def check_fits(optimizer: Optimizer, state: StateDict) -> None:
     """Refuse a state for other parameters; torch would load it, and fail only at the next step."""
     if not {"state", "param_groups"} <= state.keys():
         raise InputError("this is no optimizer's state: pass what state_dict() returned")
@@ -62,22 +65,18 @@ def check_fits(optimizer: torch.optim.Optimizer, state: StateDict) -> None:
         for p, key in zip(parameters, keys, strict=True):
             for name in SHAPED_STATE:
                 moment = state["state"].get(key, {}).get(name)
-                if isinstance(moment, torch.Tensor) and moment.shape != p.shape:
+                if isinstance(moment, Tensor) and moment.shape != p.shape:
                     raise InputError(
                         f"the state was saved for other shapes ({tuple(moment.shape)}, not "
                         f"{tuple(p.shape)}): load it into the same model"
                     )
 
 
-def load_state(optimizer: torch.optim.Optimizer, state: StateDict) -> None:
+def load_state(optimizer: Optimizer, state: StateDict) -> None:
     """`load_state_dict`, without torch's cast of the moments to the parameters' short dtype."""
     real = [group["params"] for group in optimizer.param_groups]
-    stand_ins = {
-        p: torch.empty(0, dtype=torch.float32, device=p.device)
-        for parameters in real
-        for p in parameters
-        if is_short(p)
-    }
+    short = filter(is_short, parameters_of(optimizer))
+    stand_ins = {p: torch.empty(0, dtype=torch.float32, device=p.device) for p in short}
     for group, parameters in zip(optimizer.param_groups, real, strict=True):
         group["params"] = [stand_ins.get(p, p) for p in parameters]
     try:

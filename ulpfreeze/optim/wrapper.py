@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
@@ -35,7 +35,7 @@ def chain(optimizer: object) -> list[Optimizer]:
     return real
 
 
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 

@@ -88,10 +88,10 @@ class HostGroup:
 
     @classmethod
     def of(cls, ranks: tuple[int, ...]) -> HostGroup:
-        made = _HOST_GROUPS.setdefault(cast(dist.ProcessGroup, dist.group.WORLD), {})
-        if ranks not in made:
-            made[ranks] = cls(ranks)
-        return made[ranks]
+        groups = _HOST_GROUPS.setdefault(cast(dist.ProcessGroup, dist.group.WORLD), {})
+        if ranks not in groups:
+            groups[ranks] = cls(ranks)
+        return groups[ranks]
 
     @property
     def connected(self) -> bool:

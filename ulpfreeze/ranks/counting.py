@@ -4,8 +4,6 @@ A rank runs the usual counter on its own coordinates, and keeps the sums unscale
 they are added over the ranks, scaled once, and merged into the tally of the whole sample.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -58,11 +56,8 @@ class Portion:
         length = np.minimum(segments.start + segments.length, self.end[tensor]) - start
         local = start - self.start[tensor] + self._packed()[tensor]
         inside = np.flatnonzero(length > 0)
-        return (
-            inside,
-            start[inside],
-            Segments(local, length, np.minimum(segments.row, length)).take(inside),
-        )
+        clipped = Segments(local, length, np.minimum(segments.row, length))
+        return inside, start[inside], clipped.take(inside)
 
     @cached_property
     def _index(self) -> np.ndarray:

@@ -23,8 +23,7 @@ import torch
 import torch.distributed as dist
 
 from ulpfreeze.ranks.collectives import all_gather, gather
-from ulpfreeze.support.progress import READING, progress_bar
-from ulpfreeze.support.work import Part, Result, Work
+from ulpfreeze.support.progress import READING, Part, Result, Work, progress_bar
 
 _BEAT = 0.1  # seconds between exchanges
 _SILENCE = timedelta(minutes=5)  # after which a rank is given up
@@ -49,12 +48,8 @@ class _Status:
 
 class Job:
     def __init__(self, group: dist.ProcessGroup, local_rank: int) -> None:
-        self._group, self.rank, self.size, self.local_rank = (
-            group,
-            group.rank(),
-            group.size(),
-            local_rank,
-        )
+        self._group, self.local_rank = group, local_rank
+        self.rank, self.size = group.rank(), group.size()
         self._status = _Status()
         self._parts: dict[int, Any] = {}
         self._gathered: Future[list[dict[int, Any]]] = Future()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import cast
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_formats
@@ -38,14 +39,9 @@ class Options:
             raise InputError(f"unknown method {method!r}: choose {' or '.join(METHODS)}")
         check_rounding(rounding)
         threshold = check_threshold(threshold)
+        checked = method, cast(Rounding, rounding), threshold, check_seed(seed), str(device)
         return cls(
-            tuple(get_formats(formats)),
-            method,
-            rounding,  # type: ignore[arg-type]
-            threshold,
-            check_seed(seed),
-            str(device),
-            None if budget is None else _bytes(budget),
+            tuple(get_formats(formats)), *checked, None if budget is None else _bytes(budget)
         )
 
     @property

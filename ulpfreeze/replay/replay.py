@@ -1,27 +1,23 @@
 """Replaying an fp32 run's updates in short formats."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from ulpfreeze.errors import InputError
+from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import backend, cpu
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.kernels.types import MANTISSAS, Carry, Counts, Rebuild, Updates
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.snapshots import GroupSnapshots, SnapshotTaker
-from ulpfreeze.replay.summary import Analysis, summarize
-from ulpfreeze.replay.tally import IDLE, INTENDED, LARGEST, Column, Sums, Tally
+from ulpfreeze.replay.tally import IDLE, INTENDED, LARGEST, Analysis, Column, Sums, Tally, summarize
 from ulpfreeze.results import freeze
 from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory
 from ulpfreeze.stream.sampler import EXACT_UP_TO, SweepSample
 from ulpfreeze.stream.tensor_names import Reason
-from ulpfreeze.support.text import abbreviate_names
 
 _MANY_LENGTHS = 8  # from here on, the sweep beats rounding to each
 
@@ -189,12 +185,8 @@ class Replay:
 
 
 def replayed_shares(totals: Sums, options: Options) -> dict[str, FormatResult]:
-    return {
-        fmt.name: summarize(
-            totals, fmt.name, options.rounding, options.threshold, freeze.REPLAY_MARGIN
-        )
-        for fmt in options.formats
-    }
+    settings = options.rounding, options.threshold, freeze.REPLAY_MARGIN
+    return {fmt.name: summarize(totals, fmt.name, *settings) for fmt in options.formats}
 
 
 def overflow_notes(

@@ -1,7 +1,5 @@
 """A few weights and updates of each tensor at a few steps: enough to weigh any fix."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Counting a whole trajectory, here or in tasks that ranks can share."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +11,12 @@ from ulpfreeze.replay.audit import Audit
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import Replay
 from ulpfreeze.replay.snapshots import GroupSnapshots
-from ulpfreeze.replay.summary import Analysis
-from ulpfreeze.replay.tally import Sums
+from ulpfreeze.replay.tally import Analysis, Sums
 from ulpfreeze.stream.chunks import Group, Trajectory, feed
 from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.stream.trace import Trace
 from ulpfreeze.support.arrays import Shape
-from ulpfreeze.support.progress import Advance
-from ulpfreeze.support.work import Work
+from ulpfreeze.support.progress import Advance, Work
 
 ReplayPart = tuple[list[Sums], list[GroupSnapshots]]
 
@@ -50,7 +46,7 @@ def analyse_trace(path: Path, options: Options, scope: Scope) -> Analysis:
 def replay_run(run: Run, options: Options, scope: Scope) -> Work[ReplayPart, Analysis]:
     """For checkpoints of every step. Each group of tensors is a task."""
     trajectory = from_weights(run, scope)
-    groups = weight_groups(run, trajectory.shapes)
+    groups = weight_groups(run.checkpoints[-1], trajectory.shapes)
 
     def count(group: Group, advance: Advance) -> ReplayPart:
         replay = Replay(trajectory, options)

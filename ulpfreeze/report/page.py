@@ -1,7 +1,5 @@
 """A result as one HTML page that needs no other file and no network."""
 
-from __future__ import annotations
-
 import base64
 import gzip
 import hashlib
@@ -9,9 +7,12 @@ import json
 from importlib.resources import files
 from string import Template
 
-from ulpfreeze.report import sections, words
-from ulpfreeze.report.markup import Markup, code, join, table, tag
+from markupsafe import Markup
+
+from ulpfreeze.report import html, words
+from ulpfreeze.report.html import code, html_table, join, tag
 from ulpfreeze.report.page_data import heat_is_forecast, measure, page_data
+from ulpfreeze.report.tables import DETAILED, Table, fixes_table
 from ulpfreeze.results.prediction import SCHEMA, Advice, Prediction
 from ulpfreeze.support.version import __version__
 
@@ -43,7 +44,7 @@ def as_page(prediction: Prediction) -> str:
         heat_measure=("forecast " if forecast else "") + measure(prediction),
         options=join(tag("option", name) for name in prediction),
         verdicts=_verdicts(prediction),
-        basis=sections.basis(prediction),
+        basis=html.basis(prediction),
         mantissas=_mantissas(prediction),
         fixes=_fixes(prediction),
         left_out=_left_out(prediction),
@@ -68,10 +69,10 @@ def _scrolling(label: str, child: Markup) -> Markup:
 
 
 def _verdicts(prediction: Prediction) -> Markup:
-    verdicts = [sections.verdict(prediction, name) for name in prediction]
-    if len(verdicts) <= sections.DETAILED:
+    verdicts = [html.verdict(prediction, name) for name in prediction]
+    if len(verdicts) <= DETAILED:
         return join(verdicts)
-    every = _scrolling("Every format", sections.formats_table(prediction))
+    every = _scrolling("Every format", html.formats_table(prediction))
     return join([*(_for_format(i, verdict) for i, verdict in enumerate(verdicts)), every])
 
 
@@ -82,6 +83,7 @@ def _mantissas(prediction: Prediction) -> Markup:
         (f"m{bits}", "never" if step is None else f"{step:,}")
         for bits, step in enumerate(prediction.mantissa_freeze_steps, 1)
     )
+    table = html_table(Table(("format", "freezes at"), rows))
     label = "The freeze step for each mantissa length. The table below has the same figures."
     return tag(
         "section",
@@ -89,7 +91,7 @@ def _mantissas(prediction: Prediction) -> Markup:
         tag("p", words.mantissa_sentence(prediction)),
         tag("div", id="mantissas", role="img", aria_label=label),
         tag("p", "Each length is tried with float32's exponent range.", class_="quiet"),
-        tag("details", tag("summary", "As a table"), table(("format", "freezes at"), rows)),
+        tag("details", tag("summary", "As a table"), table),
     )
 
 
@@ -108,13 +110,13 @@ def _advice(advice: Advice) -> Markup:
         for fix in advice.fixes
         if fix.code and fix.kind != advice.recommended
     )
-    every = _scrolling("Fixes", sections.fixes_table(advice))
-    return join([sections.recommendation(advice), every, *others])
+    every = _scrolling("Fixes", html_table(fixes_table(advice)))
+    return join([html.recommendation(advice), every, *others])
 
 
 def _left_out(prediction: Prediction) -> Markup:
     if not prediction.left_out:
         return Markup()
     summary = tag("summary", f"{words.count(len(prediction.left_out), 'tensor')} left out")
-    rows = table(("tensor", "reason"), prediction.left_out.items(), left=2)
+    rows = html_table(Table(("tensor", "reason"), prediction.left_out.items(), 2))
     return tag("details", summary, _scrolling("Tensors left out", rows))

@@ -1,25 +1,24 @@
-"""What the page's script draws from."""
-
-from __future__ import annotations
+"""What the page's script draws from: a long run's curves are thinned, with their spikes kept."""
 
 import base64
 from typing import Any
 
 import numpy as np
 
-from ulpfreeze.report import thin, words
-from ulpfreeze.report.columns import columns, worst_first
+from ulpfreeze.errors import printable
+from ulpfreeze.report import words
+from ulpfreeze.report.tables import columns, worst_first
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.text import printable
 
 POINTS = 1200  # of a curve
 _CELLS = 2_000_000  # of all heat maps together, at a byte each before compression
 _FEWEST, _MOST = 32, 400  # columns of a heat map
+IDLE_CELL = 255  # in a heat map, where nothing was asked of a tensor
 
 
 def page_data(prediction: Prediction) -> StateDict:
-    first = next(iter(prediction.values()))
+    lead = next(iter(prediction.values()))
     names = list(dict.fromkeys(name for result in prediction.values() for name in result.tensors))
     places = {name: i for i, name in enumerate(names)}
     width = int(np.clip(_CELLS // (len(names) * len(prediction)), _FEWEST, _MOST))
@@ -27,9 +26,9 @@ def page_data(prediction: Prediction) -> StateDict:
     return {
         "measure": measure(prediction),
         "threshold": prediction.threshold,
-        "start": min(_start(first.steps), _start(heat_steps(prediction, first))),
-        "end": max(int(first.steps[-1]), words.last_step(prediction)),
-        "lr": lr or curve(first.steps, prediction.lr),
+        "start": min(_start(lead.steps), _start(heat_steps(prediction, lead))),
+        "end": max(int(lead.steps[-1]), words.last_step(prediction)),
+        "lr": lr or curve(lead.steps, prediction.lr),
         "mantissas": prediction.mantissa_freeze_steps,
         "names": [printable(name) for name in names],
         "formats": [
@@ -75,10 +74,10 @@ def forecast_of(prediction: Prediction, shares: Shares) -> np.ndarray | None:
 
 def curve(
     steps: np.ndarray | None, values: np.ndarray | None, most: int = POINTS
-) -> dict[str, list[Any]] | None:
+) -> dict[str, list[float]] | None:
     if steps is None or values is None:
         return None
-    x, y = thin.extremes(steps, values, most)
+    x, y = extremes(steps, values, most)
     return {"x": x.tolist(), "y": [float(f"{v:.6g}") for v in y]} if len(x) else None
 
 
@@ -91,13 +90,13 @@ def heat_steps(prediction: Prediction, result: FormatResult) -> np.ndarray:
     return steps if steps is not None and heat_is_forecast(result) else result.steps
 
 
-def _shown(prediction: Prediction, result: FormatResult) -> dict[str, list[Any]] | None:
+def _shown(prediction: Prediction, result: FormatResult) -> dict[str, list[float]] | None:
     if prediction.kind == "preflight" and result.forecast_share is not None:
         return None  # its input shows no step
     return curve(result.steps, active(result, result.frozen_share))
 
 
-def _idle(result: FormatResult) -> dict[str, list[Any]] | None:
+def _idle(result: FormatResult) -> dict[str, list[float]] | None:
     idle = curve(result.steps, active(result, result.idle_share))
     return idle if idle and max(idle["y"]) >= 0.01 else None  # less lies on the axis
 
@@ -107,11 +106,11 @@ def _tensors(
 ) -> StateDict:
     """The heat map and the table. Rows are in the order of the verdict, worst first."""
     ranked, steps = worst_first(prediction, result), heat_steps(prediction, result)
-    starts, forecast = thin.bins(steps, width), heat_is_forecast(result)
+    starts, forecast = bins(steps, width), heat_is_forecast(result)
     curves: Any = (
         forecast_of(prediction, t) if forecast else active(t, t.frozen_share) for _, t in ranked
     )
-    cells = b"".join(thin.highest_percent(shares, starts).tobytes() for shares in curves)
+    cells = b"".join(highest_percent(shares, starts).tobytes() for shares in curves)
     table = []
     for column in columns(prediction, result):
         keys, texts = zip(*(column.cell(tensor) for _, tensor in ranked), strict=True)
@@ -128,3 +127,30 @@ def _tensors(
             "cells": base64.b64encode(cells).decode(),
         },
     }
+
+
+def bins(steps: np.ndarray, most: int) -> np.ndarray:
+    """Where each of at most `most` equal stretches of the run starts; empty ones are dropped."""
+    if len(steps) <= most:
+        return np.arange(len(steps))
+    return np.unique(steps.searchsorted(np.linspace(steps[0], steps[-1], most, endpoint=False)))
+
+
+def extremes(steps: np.ndarray, values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Real points of a curve: its ends, and each stretch's lowest and highest."""
+    finite = np.isfinite(values)
+    steps, values = steps[finite], values[finite]
+    if len(steps) <= most:
+        return steps, values
+    starts = bins(steps, most // 2 - 1)
+    parts = zip(starts, np.split(values, starts[1:]), strict=True)
+    picks = [start + i for start, part in parts for i in (part.argmin(), part.argmax())]
+    points = np.unique([0, *picks, len(steps) - 1])
+    return steps[points], values[points]
+
+
+def highest_percent(shares: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Each stretch's highest share, passing over NaN. Only none and all give 0 and 100."""
+    highest = np.fmax.reduceat(shares, starts)
+    rounded = np.clip(np.rint(100 * highest), highest > 0, 99 + (highest >= 1))
+    return np.where(np.isnan(highest), IDLE_CELL, rounded).astype(np.uint8)

@@ -1,7 +1,5 @@
 """The shares against the step, as a figure."""
 
-from __future__ import annotations
-
 import io
 import os
 from pathlib import Path
@@ -13,7 +11,7 @@ from matplotlib.figure import Figure
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.results.prediction import FormatResult, Prediction
-from ulpfreeze.support.atomic import write_atomically
+from ulpfreeze.support.files import write_atomically
 
 
 class _Figure(Figure):

@@ -6,38 +6,29 @@ import csv
 import io
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ulpfreeze.report import words
-from ulpfreeze.results.prediction import SCHEMA, Prediction, Shares
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.text import printable
+from ulpfreeze.errors import printable
+from ulpfreeze.report.words import at_end, optional_at_end
+from ulpfreeze.results.prediction import SCHEMA, Prediction
+
+if TYPE_CHECKING:
+    import pandas
 
 # Every result has every column, so that the rows of several can be joined.
 _COLUMNS = {
-    "format": "string",
-    "tensor": "string",
+    **dict.fromkeys(["format", "tensor"], "string"),
     "size": "int64",
-    "freeze_step": "Int64",
-    "freeze_earliest": "Int64",
-    "freeze_latest": "Int64",
-    "moves_from": "Int64",
-    "moves_to": "Int64",
-    "frozen_share_at_end": "float64",
-    "idle_share_at_end": "float64",
-    "unchanged_share_at_end": "float64",
-    "never_moved_share": "float64",
-    "delivered_progress": "float64",
-    "noise_to_signal": "float64",
-    "critical_lr": "float64",
-    "equivalent_lr": "float64",
+    **dict.fromkeys(["freeze_step", "freeze_earliest", "freeze_latest"], "Int64"),
+    **dict.fromkeys(["moves_from", "moves_to"], "Int64"),
+    **{f"{share}_share_at_end": "float64" for share in ("frozen", "idle", "unchanged")},
+    **dict.fromkeys(["never_moved_share", "delivered_progress", "noise_to_signal"], "float64"),
+    **dict.fromkeys(["critical_lr", "equivalent_lr"], "float64"),
     "cause": "string",
     "unchanged_since": "Int64",
-    "kind": "string",
-    "evidence": "string",
-    "rounding": "string",
+    **dict.fromkeys(["kind", "evidence", "rounding"], "string"),
     "schema": "int64",
 }
 _CURVES = (
@@ -60,7 +51,7 @@ def as_csv(prediction: Prediction) -> str:
     return text.getvalue()
 
 
-def as_frame(prediction: Prediction, per_step: bool = False) -> Any:
+def as_frame(prediction: Prediction, per_step: bool = False) -> pandas.DataFrame:
     try:
         import pandas as pd
     except ImportError as error:
@@ -74,13 +65,9 @@ def as_frame(prediction: Prediction, per_step: bool = False) -> Any:
     shown, forecast = next(iter(prediction.values())).steps, prediction.forecast_steps
     steps = shown if forecast is None else np.union1d(shown, forecast)
     entries = [(f, name, s) for f, r in prediction.items() for name, s in r.tensors.items()]
-    columns: StateDict = {
-        key: pd.Categorical(labels, list(dict.fromkeys(labels))).repeat(len(steps))
-        for key, labels in (
-            ("format", [e[0] for e in entries]),
-            ("tensor", [e[1] for e in entries]),
-        )
-    }
+    columns: dict[str, object] = {}
+    for key, labels in ("format", [e[0] for e in entries]), ("tensor", [e[1] for e in entries]):
+        columns[key] = pd.Categorical(labels, list(dict.fromkeys(labels))).repeat(len(steps))
     columns["step"] = np.tile(steps, len(entries))
     lr = np.full(len(steps), np.nan)
     for at, rates in ((forecast, prediction.forecast_lr), (shown, prediction.lr)):
@@ -98,35 +85,19 @@ def as_frame(prediction: Prediction, per_step: bool = False) -> Any:
     return pd.DataFrame(columns, copy=False)
 
 
-def at_end(shares: Shares, values: np.ndarray | None) -> float | None:
-    return None if values is None else words.at_end(shares, values)
-
-
-def _rows(prediction: Prediction) -> Iterator[tuple[Any, ...]]:
+def _rows(prediction: Prediction) -> Iterator[tuple[str | float | None, ...]]:
+    source = prediction.kind, prediction.evidence, prediction.rounding, SCHEMA
     for fmt, result in prediction.items():
         for name, t in result.tensors.items():
-            row = (
-                fmt,
-                name,
-                t.size,
-                t.freeze_step,
-                *(t.freeze_interval or (None, None)),
-                *(t.moving_window or (None, None)),
-                words.at_end(t),
-                at_end(t, t.idle_share),
-                at_end(t, t.unchanged_share),
-                None if t.never_moved_share is None else float(t.never_moved_share[-1]),
-                t.delivered_progress,
-                t.noise_to_signal,
-                t.critical_lr,
-                t.equivalent_lr,
-                t.cause,
-                t.unchanged_since,
-            )
-            yield (*row, prediction.kind, prediction.evidence, prediction.rounding, SCHEMA)
+            spans = *(t.freeze_interval or (None, None)), *(t.moving_window or (None, None))
+            ends = at_end(t), *(optional_at_end(t, v) for v in (t.idle_share, t.unchanged_share))
+            never = None if t.never_moved_share is None else float(t.never_moved_share[-1])
+            figures = t.delivered_progress, t.noise_to_signal, t.critical_lr, t.equivalent_lr
+            rest = t.cause, t.unchanged_since, *source
+            yield fmt, name, t.size, t.freeze_step, *spans, *ends, never, *figures, *rest
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: str | float | None) -> str | float | None:
     """Text that no spreadsheet runs and no terminal obeys; an empty cell for what is unknown."""
     if isinstance(value, str):
         text = printable(value)

@@ -1,40 +1,55 @@
 """A result as terminal text: the verdict, the worst tensors, then the fixes."""
 
-from __future__ import annotations
-
 import io
-from collections.abc import Iterable, Sequence
 
+import rich.table
 from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from ulpfreeze.errors import printable
+from ulpfreeze.formats import FORMATS
 from ulpfreeze.report import words
+from ulpfreeze.report.tables import (
+    DETAILED,
+    NARROW_AUDITED,
+    NARROW_PREDICTED,
+    WORST,
+    Table,
+    fixes_table,
+    tensor_table,
+)
 from ulpfreeze.report.words import percent
-from ulpfreeze.results.prediction import Advice, FormatResult, Prediction
-from ulpfreeze.support.text import printable
+from ulpfreeze.results.prediction import FormatResult, Prediction
 
-_WORST = 8
-_DETAILED = 3  # formats; more get one line each
+_MORE_FORMATS = """
+m1 to m23    float32's exponent with that many mantissa bits
+eXmY         any other IEEE-style format: 2 to 11 exponent bits, 1 to 52 mantissa bits
+F:scaled     with a power-of-two scale for each tensor, as in e4m3:scaled
+F:saturate   overflow gives the largest value; F:nan and F:inf choose those instead
+F:nosub      without subnormals
+
+A block format's limits are an element's, before its block's scale.
+torch's and ml_dtypes' names are aliases, and case does not matter."""
 
 
 def console(file: io.StringIO | None = None) -> Console:
     """One that never reads markup into a name, and wraps none when the output is piped."""
-    made = Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False)
-    if not made.is_terminal:
-        made.width = 240
-    return made
+    out = Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False)
+    if not out.is_terminal:
+        out.width = 240
+    return out
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> Table:
-    """The first `left` columns hold text, and the others numbers."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for i, title in enumerate(header):
-        made.add_column(title, justify="left" if i < left else "right", overflow="fold")
-    for row in rows:
-        made.add_row(*(Text(printable(cell)) for cell in row))
-    return made
+def _rich(table: Table) -> rich.table.Table:
+    drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for i, title in enumerate(table.header):
+        drawn.add_column(
+            title, justify="left" if i < table.text_columns else "right", overflow="fold"
+        )
+    for row in table.rows:
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
+    return drawn
 
 
 def as_text(prediction: Prediction) -> str:
@@ -51,28 +66,28 @@ def show(prediction: Prediction, out: Console) -> None:
     for name, result in prediction.items():
         headline, detail = words.verdict(prediction, name)
         harmed = any(tensor.freeze_step is not None for tensor in result.tensors.values())
-        say(
-            headline,
-            "bold red" if result.freeze_step else "bold yellow" if harmed else "bold green",
-        )
-        if len(prediction) > _DETAILED:
+        colour = "red" if result.freeze_step else "yellow" if harmed else "green"
+        say(headline, f"bold {colour}")
+        if len(prediction) > DETAILED:
             continue
         say(detail)
         if len(result.tensors) > 1:
-            out.print(
-                "", _audited(result) if prediction.kind == "audit" else _tensors(result), sep="\n"
-            )
-            if (more := len(result.tensors) - _WORST) > 0:
+            out.print("", _rich(_tensors(prediction, result)), sep="\n")
+            if (more := len(result.tensors) - WORST) > 0:
                 say(f"and {more:,} more; --json, --csv and --report list them all", "dim")
         for stall in (result.stalls or {}).values():
             say(stall.description, "yellow" if stall.stalls else "")
         if result.advice and result.advice.recommended == "none":
             say(words.NO_FIX, "bold")
         elif result.advice:
-            _advise(result.advice, out)
+            out.print("", _rich(fixes_table(result.advice)), "", sep="\n")
+            for fix in (f for f in result.advice.fixes if f.kind == result.advice.recommended):
+                out.print(printable(f"Cheapest fix that suffices: {fix.description}"), style="bold")
+                for line in fix.code.splitlines():
+                    out.print("    " + printable(line), style="cyan", soft_wrap=True)
         out.print()
-    if len(prediction) > _DETAILED:
-        out.print("", _formats(prediction), "", sep="\n")
+    if len(prediction) > DETAILED:
+        out.print("", _rich(_formats(prediction)), "", sep="\n")
     say(words.mantissa_sentence(prediction))
     say(words.basis(prediction))
     if prediction.kind != "audit":
@@ -82,83 +97,28 @@ def show(prediction: Prediction, out: Console) -> None:
         say(f"Note: {note}", "yellow")
 
 
-def _step(step: int | None) -> str:
-    return "-" if step is None else f"{step:,}"
-
-
-def _tensors(result: FormatResult) -> Table:
-    return table(
-        (
-            "worst tensors",
-            "size",
-            "freezes at",
-            "moves in steps",
-            "frozen at end",
-            "idle",
-            "progress",
-        ),
-        (
-            (
-                name,
-                f"{t.size:,}",
-                _step(t.freeze_step),
-                words.span(t.moving_window),
-                percent(words.at_end(t)),
-                percent(None if t.idle_share is None else words.usually_idle(t)),
-                percent(t.delivered_progress),
-            )
-            for name, t in words.worst_tensors(result)[:_WORST]
-        ),
-    )
-
-
-def _audited(result: FormatResult) -> Table:
-    from ulpfreeze.report.audit_words import stillest_tensors, unchanged_at_end
-
-    return table(
-        ("stillest tensors", "cause", "size", "unchanged", "wholly since step"),
-        (
-            (
-                name,
-                t.cause or "",
-                f"{t.size:,}",
-                percent(unchanged_at_end(t)),
-                _step(t.unchanged_since),
-            )
-            for name, t in stillest_tensors(result)[:_WORST]
-        ),
-        left=2,
-    )
+def _tensors(prediction: Prediction, result: FormatResult) -> Table:
+    if prediction.kind != "audit":
+        return tensor_table(prediction, result, NARROW_PREDICTED, "worst tensors")
+    table = tensor_table(prediction, result, NARROW_AUDITED, "stillest tensors")
+    return table._replace(text_columns=2)
 
 
 def _formats(prediction: Prediction) -> Table:
     rows = []
     for name, result in prediction.items():
-        first, shares = words.worst_tensors(result)[0]
+        worst, shares = words.worst_tensors(result)[0]
+        step = "-" if result.freeze_step is None else f"{result.freeze_step:,}"
         figures = percent(words.at_end(result)), percent(result.delivered_progress)
-        rows.append(
-            (name, first if shares.freeze_step else "-", _step(result.freeze_step), *figures)
-        )
-    return table(
-        ("format", "first tensor", "freezes at", "frozen at end", "progress"), rows, left=2
-    )
+        rows.append((name, worst if shares.freeze_step else "-", step, *figures))
+    return Table(("format", "first tensor", "freezes at", "frozen at end", "progress"), rows, 2)
 
 
-def _advise(advice: Advice, out: Console) -> None:
-    rows = (
-        (
-            fix.description,
-            f"{fix.bytes_per_parameter:.3g}",
-            percent(fix.delivered_progress),
-            percent(fix.worst_tensor_progress),
-            "yes" if fix.suffices else "no",
-        )
-        for fix in advice.fixes
-    )
-    header = ("fix", "bytes/weight", "progress", "worst tensor", "suffices")
-    out.print("", table(header, rows), "", sep="\n")
-    for fix in advice.fixes:
-        if fix.kind == advice.recommended:
-            out.print(printable(f"Cheapest fix that suffices: {fix.description}"), style="bold")
-            for line in fix.code.splitlines():
-                out.print("    " + printable(line), style="cyan", soft_wrap=True)
+def show_formats() -> None:
+    rows = []
+    for f in FORMATS.values():
+        bits = f"{f.bits:g}", str(f.exponent_bits), str(f.mantissa_bits)
+        largest = f"{f.largest:.5g}" if f.largest < 1e5 else f"{f.largest:.2g}"
+        rows.append((f.name, f.overflow, *bits, largest, f"{f.smallest:.3g}", str(f.block or "-")))
+    header = ("format", "overflow", "bits", "exponent", "mantissa", "largest", "smallest", "block")
+    console().print(_rich(Table(header, rows, 2)), _MORE_FORMATS, sep="\n")

@@ -1,12 +1,10 @@
 """A result in plain words, for the terminal and the page alike."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import numpy as np
 
-from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
+from ulpfreeze.errors import abbreviate_names
+from ulpfreeze.results.prediction import Cause, FormatResult, Prediction, Shares
+from ulpfreeze.stream.tensor_names import Reason
 
 EVIDENCE = {
     "every-step": "every step of the reference run",
@@ -20,6 +18,14 @@ MODELLED = (
 )
 NO_FIX = "No fix is needed: every tensor gets nearly all of its progress."
 _MOSTLY_IDLE = 0.05  # an idle share worth a mention
+
+
+_CAUSES = {
+    Cause.ROUNDED: "Updates rounded away",
+    Cause.UNDETERMINED: "Cause undetermined, since without optimizer state a zero gradient and "
+    "rounding, in training or at export, look the same",
+    Cause.NO_GRADIENT: "No gradient, which is not rounding's fault",
+}
 
 
 def percent(share: float | None) -> str:
@@ -47,8 +53,14 @@ def at_end(shares: Shares, values: np.ndarray | None = None) -> float:
     if values is None and shares.forecast_share is not None:
         return float(shares.forecast_share[-1])
     values = shares.frozen_share if values is None else values
-    active: Any = [] if shares.idle_share is None else np.flatnonzero(shares.idle_share < 1)
+    active = (
+        np.zeros(0, int) if shares.idle_share is None else np.flatnonzero(shares.idle_share < 1)
+    )
     return float(values[active[-1] if len(active) else -1])
+
+
+def optional_at_end(shares: Shares, values: np.ndarray | None) -> float | None:
+    return None if values is None else at_end(shares, values)
 
 
 def usually_idle(shares: Shares) -> float:
@@ -72,8 +84,6 @@ def worst_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
 def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
     """A headline for one format, and the sentences that follow it."""
     if prediction.kind == "audit":
-        from ulpfreeze.report.audit_words import audit_verdict
-
         return audit_verdict(prediction[name], name)
     result, end = prediction[name], last_step(prediction)
     frozen = [t for t, shares in worst_tensors(result) if shares.freeze_step is not None]
@@ -163,14 +173,54 @@ def basis(prediction: Prediction) -> str:
     )
 
 
-def left_out_sentence(prediction: Prediction, most: int = 3) -> str | None:
+def left_out_sentence(prediction: Prediction) -> str | None:
     by_reason: dict[str, list[str]] = {}
     for name, reason in prediction.left_out.items():
-        by_reason.setdefault("tied" if reason.startswith("tied") else reason, []).append(name)
-    parts = [
-        ", ".join(names[:most])
-        + (f" and {len(names) - most:,} more" if len(names) > most else "")
-        + f" ({reason})"
-        for reason, names in by_reason.items()
-    ]
+        by_reason.setdefault("tied" if Reason.parse(reason) is Reason.TIED else reason, []).append(
+            name
+        )
+    parts = [f"{abbreviate_names(names)} ({reason})" for reason, names in by_reason.items()]
     return f"Left out of the totals: {'; '.join(parts)}." if parts else None
+
+
+def unchanged_at_end(shares: Shares) -> float:
+    return at_end(shares, shares.unchanged_share)
+
+
+def stillest_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
+    """The tensors, with those that rounding stopped, and stopped longest, at the front."""
+
+    def order(item: tuple[str, Shares]) -> tuple[float, ...]:
+        shares = item[1]
+        since = np.inf if shares.unchanged_since is None else shares.unchanged_since
+        rank = [*_CAUSES, shares.cause].index(shares.cause)
+        return rank, since, -np.nan_to_num(unchanged_at_end(shares))
+
+    return sorted(result.tensors.items(), key=order)
+
+
+def audit_verdict(result: FormatResult, name: str) -> tuple[str, str]:
+    ranked = stillest_tensors(result)
+    by_cause = {cause: [n for n, shares in ranked if shares.cause == cause] for cause in _CAUSES}
+    stopped = len(by_cause[Cause.ROUNDED]) + len(by_cause[Cause.UNDETERMINED])
+    tensors, share = count(len(ranked), "tensor"), unchanged_at_end(result)
+    if np.isnan(share):
+        headline = f"{name}: {stopped:,} of {tensors} are still all ones or all zeros."
+        sentences = ["One checkpoint shows no more than that: give two or more to compare them."]
+    else:
+        whole = sum(
+            s.unchanged_since is not None and s.cause != Cause.NO_GRADIENT for _, s in ranked
+        )
+        headline = f"{name}: none of {tensors} is frozen."
+        if stopped:
+            headline = f"{name}: {stopped:,} of {tensors} have stopped, {whole:,} of them wholly."
+        sentences = [f"{percent(share)} of the weights were unchanged at step {result.steps[-1]:,}"]
+        if result.never_moved_share is not None:
+            sentences[0] += f", and {percent(result.never_moved_share[-1])} never changed"
+        sentences[0] += "."
+        if result.unchanged_share is not None:
+            sentences.append("Under this run's rounding that is no freeze: their updates add up.")
+    for cause, names in by_cause.items():
+        if names:
+            sentences.append(f"{_CAUSES[cause]}: {abbreviate_names(names)}.")
+    return headline, " ".join(sentences)

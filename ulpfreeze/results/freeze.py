@@ -1,7 +1,5 @@
 """From a curve of shares to its freeze step, interval, moving window and likely step."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

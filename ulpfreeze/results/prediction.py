@@ -1,9 +1,14 @@
-"""The result that `predict`, `preflight` and `audit` share. See docs/results.md."""
+"""The result that `predict`, `preflight` and `audit` share, and its JSON. See docs/results.md."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
+import math
 import os
+import types
+import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -15,15 +20,15 @@ import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
-from ulpfreeze.results.serialize import from_plain, to_plain
 from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.atomic import write_atomically
+from ulpfreeze.support.files import write_atomically
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
 SCHEMA = 1
+_hints = functools.cache(typing.get_type_hints)
 
 
 class Cause(StrEnum):
@@ -122,7 +127,10 @@ def defer_advice(result: FormatResult, advise: Callable[[], Advice]) -> None:
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Prediction(Mapping[str, FormatResult]):
-    """A result for each format: `prediction["bf16"].freeze_step`."""
+    """A result for each format: `prediction["bf16"].freeze_step`. docs/results.md has the fields.
+
+    A format that it does not hold raises KeyError.
+    """
 
     kind: str = "predict"
     evidence: str
@@ -166,7 +174,7 @@ class Prediction(Mapping[str, FormatResult]):
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from ulpfreeze.report.notebook import as_html
+        from ulpfreeze.report.html import as_html
 
         return as_html(self)
 
@@ -179,30 +187,33 @@ class Prediction(Mapping[str, FormatResult]):
         return plain
 
     def to_frame(self, per_step: bool = False) -> pandas.DataFrame:
-        """A pandas frame with a row for each format and tensor, or for each step of each."""
+        """A pandas frame with a row for each format and tensor, or with `per_step` for each step.
+
+        Raises ImportError without pandas.
+        """
         from ulpfreeze.report.rows import as_frame
 
         return as_frame(self, per_step)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """A matplotlib figure of the shares, saved to `path` if one is given."""
+        """A matplotlib figure, also saved to any `path`. Raises InputError if that cannot be."""
         from ulpfreeze.report.plot import plot
 
         return plot(self, path)
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page."""
+        """Write one self-contained HTML page to `path`. Raises InputError if that cannot be."""
         from ulpfreeze.report.page import as_page
 
         write_atomically(path, as_page(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the JSON that `load` reads."""
+        """Write to `path` the JSON that `load` reads. Raises InputError if that cannot be."""
         write_atomically(path, json.dumps(self.to_dict()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Prediction:
-        """Read a result that `save` or `--json` wrote."""
+        """The result that `save` or `--json` wrote to `path`. Raises InputError if it is none."""
         try:
             plain = json.loads(Path(path).read_bytes())
             if plain["schema"] > SCHEMA:
@@ -222,3 +233,44 @@ class Prediction(Mapping[str, FormatResult]):
                 "write one with save() or --json"
             ) from None
         return prediction
+
+
+def to_plain(value: object) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {
+            f.name: to_plain(getattr(value, f.name))
+            for f in dataclasses.fields(value)
+            if not f.name.startswith("_")
+            and not (f.default is None and getattr(value, f.name) is None)
+        }
+    if isinstance(value, np.ndarray):
+        finite = np.isfinite(value)
+        return (value if finite.all() else np.where(finite, value, None)).tolist()  # type: ignore[call-overload]
+    if isinstance(value, dict):
+        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def from_plain(kind: Any, value: Any) -> Any:
+    """`value` as the type `kind`. Keys that a later release added are passed over."""
+    if value is None:
+        return None
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return from_plain(arguments[0], value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = {name: hint for name, hint in _hints(kind).items() if not name.startswith("_")}
+        return kind(**{k: from_plain(hints[k], v) for k, v in value.items() if k in hints})
+    if kind is np.ndarray:
+        return np.array(value, np.int64 if all(type(v) is int for v in value) else np.float64)
+    if origin is dict:
+        return {key: from_plain(arguments[1], item) for key, item in value.items()}
+    if origin in (list, tuple):
+        return origin(from_plain(arguments[0], item) for item in value)
+    if not isinstance(value, (int, float) if kind is float else kind):
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value

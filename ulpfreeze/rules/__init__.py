@@ -1,7 +1,5 @@
 """One file for each optimizer, behind `UpdateRule`. Nothing else branches on which it is."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from ulpfreeze.rules.adam import Adam

@@ -1,14 +1,12 @@
 """torch's Adam and AdamW. The kernels rebuild its update in the pass that counts it."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np
 
 from ulpfreeze.analytic.adam import adam_update_size
 from ulpfreeze.rules.base import LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
-from ulpfreeze.support.lazy import LazyTensor, as_count, as_number
+from ulpfreeze.support.arrays import LazyTensor, as_count, as_number
 
 _STATE_KEYS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 

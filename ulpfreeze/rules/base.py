@@ -10,8 +10,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.lazy import FLOATS, LazyTensor, as_number
+from ulpfreeze.support.arrays import FLOATS, LazyTensor, StateDict, as_number
 
 State = Mapping[str, object]  # one parameter's entry in an optimizer's `state`
 

@@ -1,9 +1,7 @@
 """torch's SGD."""
 
-from __future__ import annotations
-
 from ulpfreeze.rules.base import LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
-from ulpfreeze.support.lazy import LazyTensor, as_number
+from ulpfreeze.support.arrays import LazyTensor, as_number
 
 
 class SGD(UpdateRule):

@@ -13,8 +13,6 @@ from numpy.typing import ArrayLike
 
 from ulpfreeze.errors import InputError
 
-__all__ = ["Schedule"]
-
 KINDS = ("cosine", "linear", "constant", "wsd", "exponential")
 RateCurve = Callable[[np.ndarray], np.ndarray]
 _MOST_POINTS = 1_000_000
@@ -27,7 +25,8 @@ class Schedule:
     Step t (from 1) uses f(t - 1), as under torch's LambdaLR and Hugging Face's Trainer: with a
     warm-up, step 1 has rate 0 and step `warmup + 1` has `lr`; `min_lr` is reached just after the
     last step. "wsd" holds `lr`, then falls linearly over `decay_steps` (default: the last 20%).
-    `source` says where the schedule came from, for `describe`.
+    `source` says where the schedule came from, for `describe`. `kind` is one of `KINDS`, and
+    `steps` counts optimizer steps. Raises InputError for values that make no schedule.
     """
 
     lr: float
@@ -79,16 +78,13 @@ class Schedule:
 
     @classmethod
     def from_points(
-        cls,
-        steps: ArrayLike,
-        rates: ArrayLike,
-        *,
-        total_steps: int | None = None,
-        source: str = "",
+        cls, steps: ArrayLike, rates: ArrayLike, *, total_steps: int | None = None, source: str = ""
     ) -> Schedule:
         """The rates that some steps (from 1) used, joined by lines and level past either end.
 
-        The run ends at the last point, unless `total_steps` says otherwise.
+        The run ends at the last point, unless `total_steps` says otherwise. `source` is for
+        `describe`. Raises InputError for a repeated step, or for `rates` that are negative or do
+        not pair with the steps.
         """
         try:
             at, values = np.asarray(steps, np.float64), np.asarray(rates, np.float64)
@@ -118,7 +114,10 @@ class Schedule:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, column: str | None = None) -> Schedule:
-        """Read a CSV or JSON export of the rates; `column` picks one where there are several."""
+        """Read a CSV or JSON export of the rates; `column` picks one where there are several.
+
+        Raises InputError, naming the line, if `path` is unreadable or is not one run's rates.
+        """
         from ulpfreeze.schedules.lr_log import read_lr_file
 
         return read_lr_file(path, column)
@@ -207,7 +206,7 @@ def _count(name: str, value: object, least: int) -> int:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class SchedulePlan:
     """A schedule that the files suggest. It is believed once the saved rates bear it out."""
 
     rates: RateCurve  # of steps from 1; valid one step past the end too
@@ -218,7 +217,7 @@ class Candidate:
     named: Schedule | None = None  # the same, where it is one of the named kinds
 
     @classmethod
-    def of(cls, schedule: Schedule, *, declared: bool = False) -> Candidate:
+    def of(cls, schedule: Schedule, *, declared: bool = False) -> SchedulePlan:
         return cls(schedule.rates, schedule.lr, schedule.steps, schedule.source, declared, schedule)
 
     def schedule(self, last: int) -> Schedule:

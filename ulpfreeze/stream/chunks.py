@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -57,12 +56,8 @@ class Group:
     def snapshot_blocks(self) -> list[tuple[np.ndarray, int]]:
         """For each tensor, the positions in the array that snapshots keep, and their block."""
         wanted = max(_SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP // len(self.names))
-        sampled = map(
-            equal_blocks,
-            self.spans.length.tolist(),
-            self.spans.row.tolist(),
-            itertools.repeat(wanted),
-        )
+        spans = zip(self.spans.length.tolist(), self.spans.row.tolist(), strict=True)
+        sampled = (equal_blocks(length, row, wanted) for length, row in spans)
         return [
             (start + at, row) for start, (at, row) in zip(self.spans.start, sampled, strict=True)
         ]

@@ -26,10 +26,7 @@ class Sample:
     def draw(cls, shapes: dict[str, Shape], per_tensor: int | None, seed: int) -> Sample:
         total = sum(map(math.prod, shapes.values()))
         starts = {
-            name: None
-            if per_tensor is None
-            else recorded_blocks(name, shape, per_tensor, total, seed)
-            for name, shape in shapes.items()
+            n: recorded_blocks(n, shape, per_tensor, total, seed) for n, shape in shapes.items()
         }
         return cls(shapes, starts)
 
@@ -54,13 +51,9 @@ class Sample:
         counts = np.array([len(blocks) for blocks in lengths])
         rows = np.where(sampled, np.minimum(whole.spans.row, BLOCK), whole.spans.row)
         parts = np.concatenate(lengths)
-        return Group(
-            whole.names,
-            whole.sizes,
-            Segments.packed([blocks.sum() for blocks in lengths], rows),
-            Segments.packed(parts, np.minimum(np.repeat(rows, counts), parts)),
-            np.cumsum(counts) - counts,
-        )
+        spans = Segments.packed([blocks.sum() for blocks in lengths], rows)
+        blocks = Segments.packed(parts, np.minimum(np.repeat(rows, counts), parts))
+        return Group(whole.names, whole.sizes, spans, blocks, np.cumsum(counts) - counts)
 
 
 @dataclass(frozen=True)

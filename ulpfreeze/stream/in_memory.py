@@ -1,7 +1,5 @@
 """Trajectories of weights in memory: an array, or a state dict for each step."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import cast
@@ -13,8 +11,7 @@ from ulpfreeze.kernels.types import Updates
 from ulpfreeze.stream.chunks import CHUNK, Chunk, Group, Storage, Trajectory, pack
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Scope, leave_out_non_weights
-from ulpfreeze.support.arrays import Array, as_floats, dtype_name, is_float, is_tensor
-from ulpfreeze.support.lazy import LazyTensor
+from ulpfreeze.support.arrays import Array, LazyTensor, as_floats, dtype_name, is_float, is_tensor
 
 Arrays = dict[str, Array]
 
@@ -124,12 +121,8 @@ def group_chunks(
             count = min(height, steps - done)
             for i in range(1, count + 1):
                 np.concatenate([read(done + i, name) for name in group.names], axis=None, out=w[i])
-            yield _chunk(
-                group,
-                numbers[done + 1 : done + count + 1],
-                w[: count + 1],
-                last=done + count == steps,
-            )
+            end = done + count
+            yield _chunk(group, numbers[done + 1 : end + 1], w[: count + 1], last=end == steps)
             w[0] = w[count]
 
 

@@ -1,15 +1,13 @@
 """Tell weights that were saved in low precision, also after a cast back to float32."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 
-from ulpfreeze.formats import FORMATS, FP8_DTYPES, get_format
+from ulpfreeze.formats import FORMATS, get_format
 from ulpfreeze.kernels.reference import spacing
-from ulpfreeze.support.lazy import LazyTensor
+from ulpfreeze.support.arrays import FP8_DTYPES, LazyTensor
 
 _SHORT_DTYPES = {dtype: get_format(dtype).name for dtype in ("bfloat16", "float16", *FP8_DTYPES)}
 _COARSEST_FIRST = ("e5m2", "e4m3", "e5m2fnuz", "e4m3fnuz", "bf16", "fp16")

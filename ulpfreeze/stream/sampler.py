@@ -40,11 +40,11 @@ def _block_starts(
 
 
 def recorded_blocks(
-    name: str, shape: Shape, per_tensor: int, model_size: int, seed: int
+    name: str, shape: Shape, per_tensor: int | None, model_size: int, seed: int
 ) -> np.ndarray | None:
     """Where a recording's blocks start; None for all. One at a row's end may be short."""
     size = math.prod(shape)
-    if size <= per_tensor:
+    if per_tensor is None or size <= per_tensor:
         return None
     per_row = -(-shape[-1] // BLOCK)
     blocks = size // shape[-1] * per_row

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.lazy import FLOATS, LazyTensor, identical
+from ulpfreeze.support.arrays import FLOATS, LazyTensor, identical
 
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import os
 import struct
+import weakref
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -17,7 +19,9 @@ import numpy as np
 from ulpfreeze.errors import InputError
 from ulpfreeze.stream.chunks import Storage, Trajectory
 from ulpfreeze.stream.frames import Batcher, Frame, Sample
-from ulpfreeze.stream.tensor_names import Scope
+from ulpfreeze.stream.tensor_names import Scope, unwrapped
+from ulpfreeze.support.arrays import Shape
+from ulpfreeze.support.files import write_atomically
 
 MAGIC = b"ULPTRACE"
 VERSION = 1
@@ -25,6 +29,7 @@ _START = struct.Struct("<8sIII")  # magic, version, the header's length and CRC
 _FRAME = struct.Struct("<qdIIII")  # step, lr, has `before`; CRCs of before, after and the rest
 _CRC = struct.Struct("<I")
 _HEAD = _FRAME.size + _CRC.size
+_LOCKED: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,9 @@ class Header:
     storage: Storage | None  # None for an fp32 reference
 
     def to_bytes(self) -> bytes:
+        blocks = {n: None if at is None else at.tolist() for n, at in self.sample.starts.items()}
         tensors = [
-            {"name": name, "shape": shape, "blocks": None if starts is None else starts.tolist()}
-            for (name, shape), starts in zip(
-                self.sample.shapes.items(), self.sample.starts.values(), strict=True
-            )
+            {"name": n, "shape": s, "blocks": blocks[n]} for n, s in self.sample.shapes.items()
         ]
         fields = {"dtype": self.dtype, "left_out": self.left_out, "stored": self.storage}
         text = json.dumps({"tensors": tensors, **fields}).encode()
@@ -49,11 +52,9 @@ class Header:
     def from_text(cls, text: bytes) -> Header:
         fields = json.loads(text)
         shapes = {str(t["name"]): tuple(map(int, t["shape"])) for t in fields["tensors"]}
+        listed = {str(t["name"]): t["blocks"] for t in fields["tensors"]}
         starts = {
-            str(t["name"]): None
-            if t["blocks"] is None
-            else np.array(t["blocks"], np.int64, ndmin=1)
-            for t in fields["tensors"]
+            n: at if at is None else np.array(at, np.int64, ndmin=1) for n, at in listed.items()
         }
         # The kernels trust these numbers.
         if fields["dtype"] not in ("float32", "float64") or not shapes:
@@ -207,11 +208,99 @@ class Trace:
         header, left_out = self.header, dict(self.header.left_out)
         shapes = scope.select(header.sample.shapes, left_out)
 
-        return Trajectory(
-            shapes,
-            Batcher(header.sample, shapes).chunks(self.frames()),
-            len(self.entries),
-            left_out,
-            storage=header.storage,
-            where=lambda step: f"{self.name}, step {step}",
-        )
+        chunks = Batcher(header.sample, shapes).chunks(self.frames())
+        trajectory = Trajectory(shapes, chunks, len(self.entries), left_out, storage=header.storage)
+        return replace(trajectory, where=lambda step: f"{self.name}, step {step}")
+
+
+def open_trace(path: Path, header: Header) -> Trace:
+    """The trace to write: a new one with `header`, or an earlier one of the same tensors."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists() or not path.stat().st_size:
+            write_atomically(path, header.to_bytes())  # no kill leaves half a header
+        file = open(path, "r+b", buffering=0)  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; choose another path") from None
+    return _matching(file, path, header, lock=True)
+
+
+def peek_trace(path: Path, header: Header) -> Trace | None:
+    """The trace that another rank writes, if this one can see it."""
+    try:
+        if not path.is_file() or not path.stat().st_size:
+            return None
+        file = open(path, "rb", buffering=0)  # noqa: SIM115
+    except OSError:
+        return None
+    return _matching(file, path, header, lock=False)
+
+
+def find_step(trace: Trace, weights_crc: int, counted: int | None) -> int:
+    """The steps already taken, told by finding the weights' checksum in the trace."""
+    steps = {e.step for e in trace.entries if e.after_crc == weights_crc}
+    steps |= {e.step - 1 for e in trace.entries if e.before_crc == weights_crc}
+    if steps:
+        # Idle steps leave several equal states, between which only the optimizer can tell.
+        return min(steps, key=lambda step: abs(step - (counted or 0)))
+    if counted is not None and counted > trace.entries[-1].step:
+        return counted
+    raise InputError(
+        f"{trace.name} is the trace of another run, since none of its steps has these "
+        "weights: choose a new path, or load the run's checkpoint first"
+    )
+
+
+def _matching(file: BinaryIO, path: Path, new: Header, lock: bool) -> Trace:
+    try:
+        if lock and not _lock(file):
+            gc.collect()  # the holder may be a recording that was dropped unclosed
+            if not _lock(file):
+                raise InputError(
+                    f"another run is writing {path}: choose another path, or close() the "
+                    "earlier recording"
+                )
+        trace = Trace(file, str(path))
+        old = trace.header
+        same = _plain_shapes(old) == _plain_shapes(new)
+        if not same or (old.dtype, old.storage) != (new.dtype, new.storage):
+            raise InputError(
+                f"{path} is the trace of other tensors or another precision: choose a new path"
+            )
+    except BaseException:
+        file.close()
+        raise
+    return trace
+
+
+def _plain_shapes(header: Header) -> list[tuple[str, Shape]]:
+    """A version 1 trace may hold names with a wrapper's prefix, such as Fabric's."""
+    shapes = header.sample.shapes
+    return [(plain, shapes[name]) for name, plain in unwrapped(shapes).items()]
+
+
+def _lock(file: BinaryIO) -> bool:
+    """Keep a second writer from between this one's frames, where locks exist.
+
+    flock's belongs to this open file. lockf's would go when any reader in the process closed it.
+    """
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except (ImportError, OSError):
+        return True
+    _LOCKED.add(file)
+    return True
+
+
+def _disown() -> None:
+    """A forked data loader would otherwise hold the lock for as long as it outlived the run."""
+    for file in list(_LOCKED):
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

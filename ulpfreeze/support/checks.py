@@ -1,7 +1,5 @@
 """Checks of users' arguments. Each returns the value, or raises an InputError that names it."""
 
-from __future__ import annotations
-
 import math
 from numbers import Integral, Real
 from typing import SupportsFloat, TypeVar

@@ -1,7 +1,5 @@
 """The only inspection of stack frames. Each question here has no public hook that answers it."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Iterator

@@ -1,15 +1,20 @@
-"""A progress bar that appears only once the work has proved long."""
+"""Long work: its tasks, which ranks can share, and a progress bar once it has proved long."""
 
 from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 _PATIENCE = 1.0  # seconds
 READING = "Reading the run"
 Advance = Callable[[float], None]
+Part = TypeVar("Part")
+Result = TypeVar("Result")
+Next = TypeVar("Next")
 
 
 @contextmanager
@@ -34,3 +39,26 @@ def progress_bar(description: str, total: float | None) -> Iterator[Advance]:
 
     with ExitStack() as stack:
         yield advance
+
+
+@dataclass(frozen=True)
+class Work(Generic[Part, Result]):
+    """Tasks that any process can run, and what one of them makes of all the parts, in order."""
+
+    tasks: Sequence[Callable[[Advance], Part]]
+    costs: Sequence[int]  # what each task's calls of `advance` add up to
+    finish: Callable[[list[Part]], Result]
+    inputs: str = ""  # what processes must agree on for their parts to fit together
+
+    def then(self, step: Callable[[Result], Next]) -> Work[Part, Next]:
+        return Work(self.tasks, self.costs, lambda parts: step(self.finish(parts)), self.inputs)
+
+    def run(self) -> Result:
+        """All of it, in this process."""
+        with progress_bar(READING, sum(self.costs)) as advance:
+            parts = [task(advance) for task in self.tasks]
+        return self.finish(parts)
+
+
+def undivided(compute: Callable[[], Result]) -> Work[None, Result]:
+    return Work((), (), lambda _: compute())

@@ -10,7 +10,7 @@ import torch
 
 import ulpfreeze
 from ulpfreeze.formats import get_formats
-from ulpfreeze.kernels.device import count_tensors
+from ulpfreeze.kernels.tensors import count_tensors
 from ulpfreeze.kernels.types import Segments
 from validation.speed import peers
 from validation.speed.arrays import agree, frozen, walk

@@ -10,6 +10,8 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.optim import GAF
 from validation.processes import as_ranks
 
+pytestmark = pytest.mark.slow
+
 VARIANTS = [
     {"threshold": 0.7},
     {"metric": "sign", "blocks": "tensor"},

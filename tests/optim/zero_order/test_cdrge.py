@@ -18,6 +18,7 @@ def closure_of(model):
     return lambda: cross_entropy(model(inputs.to(next(model.parameters()).dtype)).double(), labels)
 
 
+@pytest.mark.slow
 def test_the_mean_estimate_is_the_gradient():
     model = network().double()
     closure, before = closure_of(model), flat(model.parameters())
@@ -129,6 +130,7 @@ def test_a_saved_state_or_a_copy_goes_on_with_the_same_probes():
         fresh.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
 
 
+@pytest.mark.slow
 def test_it_fits_an_lstm_to_one_sequence():
     torch.manual_seed(0)
     model, tokens = LSTM(8, 12), torch.randint(8, (1, 9))
@@ -176,6 +178,7 @@ def as_rank(rank):
     return train(5, 1), train(1, 1), train(5, 2)
 
 
+@pytest.mark.slow
 def test_ranks_divide_the_probes_and_equal_one_process():
     ranks = as_ranks(2, as_rank)
     assert [[calls for _, calls in runs[:2]] for runs in ranks] == [[18, 6], [12, 0]]

@@ -1,19 +1,33 @@
-"""Containers: each opens as nested dicts whose tensors are `Stored`, and keeps nothing open."""
+"""Containers: each opens as nested dicts of `LazyTensor`s, and keeps nothing open."""
 
-from __future__ import annotations
-
+import math
+import os
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, BinaryIO
 
-from ulpfreeze.checkpoints.files.numpy_files import open_npy, open_npz
-from ulpfreeze.checkpoints.files.safetensors import open_safetensors
-from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
+from numpy.lib import format as npy
+
+from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, zip_block
 from ulpfreeze.checkpoints.files.torch_file import is_torch_zip, open_torch
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.reading import open_input
+from ulpfreeze.support.arrays import LazyTensor, StateDict
+from ulpfreeze.support.files import check_header, open_input, parse_json
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".npz", ".pth.tar")
 METADATA = "__metadata__"
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 def open_file(path: Path) -> Any:
@@ -37,3 +51,69 @@ def open_file(path: Path) -> Any:
         f"{path} is not a safetensors, PyTorch or NumPy file. "
         "Give a checkpoint, or copy it again if it was damaged."
     )
+
+
+def open_safetensors(path: Path, file: BinaryIO) -> StateDict:
+    """The library's own reader copies, and cannot give NumPy bf16 or fp8."""
+    size = os.fstat(file.fileno()).st_size
+    length = int.from_bytes(file.read(8), "little")
+    check_header(path, length)
+    if 8 + length > size:
+        raise ValueError("its header runs past the end of the file")
+    block = Block(path, 8 + length, size - 8 - length)
+    contents = parse_json(path, file.read(length))
+    contents.setdefault("__metadata__", None)  # its presence also marks the order as lost
+    for name, entry in contents.items():
+        if name == "__metadata__":
+            continue
+        if entry["dtype"] not in _DTYPES:
+            raise InputError(
+                f"{path} stores {name!r} as {entry['dtype']!r}, which cannot be read. "
+                "Give the run's float32 checkpoint."
+            )
+        start, end = entry["data_offsets"]
+        extent = Extent(block, start, _DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        extent.check()
+        if end - start != extent.span():
+            raise ValueError(f"the bytes of {name!r} do not fit its shape")
+        contents[name] = extent.as_lazy()
+    return contents
+
+
+def open_npy(path: Path, file: BinaryIO) -> LazyTensor:
+    tensor = _array(file, Block(path, 0, os.fstat(file.fileno()).st_size))
+    if tensor is None:
+        raise NotACheckpoint(
+            f"{path} holds pickled objects, text or records, not an array of numbers. "
+            "Save the weights as float32, with numpy.savez if there are several."
+        )
+    return tensor
+
+
+def open_npz(path: Path, file: BinaryIO) -> dict[str, LazyTensor]:
+    tensors = {}
+    with zipfile.ZipFile(file) as archive:
+        for info in archive.infolist():
+            if info.filename.endswith(".npy"):
+                block = zip_block(path, file, info)
+                with archive.open(info) as member:
+                    if tensor := _array(member, block):
+                        tensors[info.filename.removesuffix(".npy")] = tensor
+    return tensors
+
+
+def _array(file: IO[bytes], block: Block) -> LazyTensor | None:
+    old = npy.read_magic(file) == (1, 0)
+    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    if dtype.kind == "V" and dtype.names is None:
+        raise InputError(
+            f"{block.path} holds raw {dtype.itemsize}-byte values: NumPy does not record bf16 or "
+            "fp8 types. Save the weights as float32, or as safetensors."
+        )
+    if dtype.kind not in "fiubc":
+        return None
+    block.big_endian = dtype.byteorder == ">"
+    strides = tuple(math.prod(shape[:i]) for i in range(len(shape))) if fortran else None
+    extent = Extent(block, file.tell(), dtype.name, shape, strides)
+    extent.check()
+    return extent.as_lazy()

@@ -1,7 +1,5 @@
 """torch.distributed.checkpoint folders, from any number of ranks."""
 
-from __future__ import annotations
-
 import io
 import math
 from dataclasses import dataclass
@@ -14,9 +12,8 @@ from ulpfreeze.checkpoints.files.tensor import shard_path
 from ulpfreeze.checkpoints.files.torch_file import open_torch
 from ulpfreeze.checkpoints.files.unpickle import unpickle
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.lazy import LazyTensor
-from ulpfreeze.support.reading import MAX_DEPTH, check_header, open_input, too_deep
+from ulpfreeze.support.arrays import LazyTensor, StateDict
+from ulpfreeze.support.files import MAX_DEPTH, check_header, open_input, too_deep
 
 
 class _Window(io.RawIOBase):

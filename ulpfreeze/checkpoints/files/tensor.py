@@ -1,7 +1,5 @@
 """Where a tensor's bytes lie, and how they become float32."""
 
-from __future__ import annotations
-
 import functools
 import math
 import mmap
@@ -14,9 +12,9 @@ from typing import BinaryIO
 import numpy as np
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.formats import FP8_DTYPES, get_format
-from ulpfreeze.support.lazy import LazyTensor
-from ulpfreeze.support.reading import as_input_error
+from ulpfreeze.formats import get_format
+from ulpfreeze.support.arrays import FP8_DTYPES, LazyTensor
+from ulpfreeze.support.files import as_input_error
 
 _CARRIERS = {"bfloat16": "uint16"} | dict.fromkeys(FP8_DTYPES, "uint8")
 _SMALL = 1 << 16  # under this many bytes a plain read is cheaper than a map

@@ -1,7 +1,5 @@
 """What `torch.save` writes, in its zip and its legacy format, read without torch."""
 
-from __future__ import annotations
-
 import io
 import mmap
 import os
@@ -13,7 +11,7 @@ from typing import Any, BinaryIO
 from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, carrier, zip_block
 from ulpfreeze.checkpoints.files.unpickle import Name, StandIn, unpickle
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.reading import MAX_HEADER, check_header
+from ulpfreeze.support.files import MAX_HEADER, check_header
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _STORAGES = {
@@ -35,9 +33,9 @@ _STORAGES = {
 def is_torch_zip(file: BinaryIO) -> bool:
     file.seek(26)
     length = int.from_bytes(file.read(4)[:2], "little")
-    first = file.read(length)
+    first_name = file.read(length)
     file.seek(0)
-    return not first.endswith(b".npy")
+    return not first_name.endswith(b".npy")
 
 
 def open_torch(path: Path, file: BinaryIO, base: int = 0) -> Any:
@@ -109,8 +107,8 @@ def _open_zip(path: Path, file: BinaryIO, base: int, tensors: _Tensors) -> Any:
         value = unpickle(path, io.BytesIO(archive.read(members["data.pkl"])), tensors.builders())
         big_endian = "byteorder" in members and members["byteorder"].file_size == len("big")
     for key, (block, _) in tensors.blocks.items():
-        found = zip_block(path, file, members[f"data/{key}"], base)
-        block.start, block.size, block.member = found.start, found.size, found.member
+        member = zip_block(path, file, members[f"data/{key}"], base)
+        block.start, block.size, block.member = member.start, member.size, member.member
         block.big_endian = big_endian
     return value
 

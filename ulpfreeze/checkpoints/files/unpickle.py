@@ -1,7 +1,5 @@
 """Read a pickle as data. Nothing that it names is imported or called."""
 
-from __future__ import annotations
-
 import pickle
 import re
 import struct
@@ -13,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.reading import MAX_DEPTH, check_depth, too_deep
+from ulpfreeze.support.files import MAX_DEPTH, check_depth, too_deep
 
 _MAX_TUPLE = 1_000_000  # items in a tuple and all those inside it, which hashing would visit
 
@@ -127,13 +125,13 @@ class _Reader(pickle._Unpickler):
 
     def measure(self) -> None:
         """Hashing a tuple recurses without a check, so its limits cannot wait until the end."""
-        made = self.stack[-1]
-        inner = [self.tuples.get(id(x), (1, len(x))) for x in made if type(x) is tuple]
+        top = self.stack[-1]
+        inner = [self.tuples.get(id(x), (1, len(x))) for x in top if type(x) is tuple]
         if inner:
-            depth, size = 1 + max(x[0] for x in inner), len(made) + sum(x[1] for x in inner)
+            depth, size = 1 + max(x[0] for x in inner), len(top) + sum(x[1] for x in inner)
             if depth > MAX_DEPTH or size > _MAX_TUPLE:
                 raise too_deep(self.path)
-            self.tuples[id(made)] = depth, size, made
+            self.tuples[id(top)] = depth, size, top
 
 
 def _measured(load: Callable[[Any], None]) -> Callable[[_Reader], None]:
@@ -144,20 +142,13 @@ def _measured(load: Callable[[Any], None]) -> Callable[[_Reader], None]:
     return load_and_measure
 
 
-_Reader.dispatch.update(
-    {
-        pickle.REDUCE[0]: _Reader.call,
-        pickle.NEWOBJ[0]: _Reader.call,
-        pickle.NEWOBJ_EX[0]: _Reader.call_with_keywords,
-        pickle.BUILD[0]: _Reader.build,
-        pickle.MARK[0]: _Reader.mark,
-        pickle.BYTEARRAY8[0]: _Reader.byte_array,
-        **{
-            code[0]: _measured(_Reader.dispatch[code[0]])
-            for code in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
-        },
-    }
-)
+_Reader.dispatch[pickle.REDUCE[0]] = _Reader.dispatch[pickle.NEWOBJ[0]] = _Reader.call
+_Reader.dispatch[pickle.NEWOBJ_EX[0]] = _Reader.call_with_keywords
+_Reader.dispatch[pickle.BUILD[0]] = _Reader.build
+_Reader.dispatch[pickle.MARK[0]] = _Reader.mark
+_Reader.dispatch[pickle.BYTEARRAY8[0]] = _Reader.byte_array
+for (_opcode,) in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3):
+    _Reader.dispatch[_opcode] = _measured(_Reader.dispatch[_opcode])
 
 
 def unpickle(

@@ -1,29 +1,19 @@
 """Checkpoint layouts. A reader takes a folder, and gives what it saved or None if not its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 
+from ulpfreeze.checkpoints.checkpoint import RawCheckpoint
 from ulpfreeze.checkpoints.files import open_file
-from ulpfreeze.checkpoints.layouts import (
-    dcp,
-    deepspeed,
-    dicts,
-    folder,
-    lightning,
-    megatron,
-    trainer,
-)
-from ulpfreeze.checkpoints.raw import RawCheckpoint
-from ulpfreeze.support.reading import as_input_error
+from ulpfreeze.checkpoints.layouts import deepspeed, dicts, folder, trainer
+from ulpfreeze.support.files import as_input_error
 
 # The first to answer wins: a Trainer folder may hold DeepSpeed's masters beside its bf16 weights.
 _FOLDERS: tuple[Callable[[Path], RawCheckpoint | None], ...] = (
-    megatron.read,
+    folder.refuse_megatron,
     deepspeed.read,
     trainer.read,
-    dcp.read,
+    folder.read_dcp,
     folder.read,
 )
 
@@ -33,7 +23,7 @@ def read_file(path: Path) -> RawCheckpoint:
         if path.name.endswith(".index.json"):
             return dicts.read(path, folder.open_shards(path))
         contents = open_file(path)
-        return lightning.read(path, contents) or dicts.read(path, contents)
+        return dicts.read_lightning(path, contents) or dicts.read(path, contents)
 
 
 def read_folder(path: Path) -> RawCheckpoint | None:

@@ -1,7 +1,5 @@
 """DeepSpeed ZeRO: the fp32 masters and moments, which each rank saves as flat, padded slices."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re
@@ -10,15 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ulpfreeze.checkpoints.checkpoint import RawCheckpoint, RawOptimizer
 from ulpfreeze.checkpoints.files import open_file
 from ulpfreeze.checkpoints.files.unpickle import enum_value
 from ulpfreeze.checkpoints.layouts import dicts, trainer
-from ulpfreeze.checkpoints.raw import RawCheckpoint, RawOptimizer
 from ulpfreeze.errors import InputError
 from ulpfreeze.rules.base import ParamGroup
 from ulpfreeze.stream.tensor_names import Reason, unwrapped
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.lazy import LazyTensor, as_count
+from ulpfreeze.support.arrays import LazyTensor, StateDict, as_count
 
 _RANK = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt$")
 _CONVERT = "Convert it with the zero_to_fp32.py that DeepSpeed saves beside it"
@@ -45,8 +42,8 @@ def read(path: Path) -> RawCheckpoint | None:
     models = sorted(folder.glob("*_model_states.pt"))
     if not models:
         return None
-    found = [(_RANK.search(file.name), file) for file in folder.iterdir()]
-    files = sorted((int(rank[1]), int(rank[2]), file) for rank, file in found if rank)
+    matches = [(_RANK.search(file.name), file) for file in folder.iterdir()]
+    files = sorted((int(rank[1]), int(rank[2]), file) for rank, file in matches if rank)
     model = open_file(models[0])
     if not files or any(part for _, part, _ in files) or not model.get("param_shapes"):
         raise InputError(
@@ -70,15 +67,16 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
     ]
     inner = [dicts.find_optimizers(rank, 2) for rank in ranks]
     groups = model["param_shapes"]
-    has_state = all(len(found) == 1 and len(found[0].groups) == len(groups) for found in inner)
+    has_state = all(len(opts) == 1 and len(opts[0].groups) == len(groups) for opts in inner)
     saved = RawCheckpoint(path, "", {}, as_count(model.get("global_steps")), every_optimizer=True)
     state: dict[str, StateDict] = {}
     plain = unwrapped(name for shapes in groups for name in shapes)
-    keys = [[key for g in found[0].groups for key in g.keys] if found else [] for found in inner]
+    keys = [[key for g in opts[0].groups for key in g.keys] if opts else [] for opts in inner]
     states = [
-        [found[0].state.get(key, {}) for key in own] for found, own in zip(inner, keys, strict=True)
+        [opts[0].state.get(key, {}) for key in per_rank]
+        for opts, per_rank in zip(inner, keys, strict=True)
     ]
-    has_state &= all(len(own) == len(masters[0]) for own in states)
+    has_state &= all(len(per_rank) == len(masters[0]) for per_rank in states)
     offset = 0
     for index, shapes in enumerate(groups):
         paddings = (ranks[0].get("param_alignment_paddings") or [[]] * len(groups))[index]
@@ -95,7 +93,7 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
             saved.tensors[name] = join([m[flat] for m in masters])
             if has_state:
                 state[name] = {
-                    what: join([own[flat][what] for own in states])
+                    what: join([per_rank[flat][what] for per_rank in states])
                     if isinstance(value, LazyTensor) and value.shape
                     else value
                     for what, value in states[0][flat].items()
@@ -109,9 +107,9 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
         saved.optimizers = [RawOptimizer(named, state, {name: name for name in state}, scheduler)]
     saved.left_out |= dict.fromkeys(model.get("buffer_names") or (), Reason.BUFFER)
     saved.left_out |= dict.fromkeys(model.get("frozen_param_shapes") or (), Reason.NOT_TRAINED)
-    for name, first in (model.get("shared_params") or {}).items():
+    for name, owner in (model.get("shared_params") or {}).items():
         if name not in saved.tensors:
-            saved.left_out[name] = Reason.TIED.format(first)
+            saved.left_out[name] = Reason.TIED.format(owner)
     return saved
 
 

@@ -1,22 +1,22 @@
-"""Plain state dicts, and the dicts of model, optimizer and step that training scripts save."""
+"""State dicts, and the dicts of model, optimizer and config that scripts and Lightning save."""
 
-from __future__ import annotations
-
+import contextlib
+import functools
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ulpfreeze.checkpoints.checkpoint import RawCheckpoint, RawOptimizer
 from ulpfreeze.checkpoints.files import METADATA
 from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.files.unpickle import StandIn
-from ulpfreeze.checkpoints.layouts import configs
-from ulpfreeze.checkpoints.raw import RawCheckpoint, RawOptimizer
-from ulpfreeze.errors import InputError
+from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.rules.base import ParamGroup
+from ulpfreeze.schedules.schedule import Schedule, SchedulePlan
 from ulpfreeze.stream.tensor_names import Reason, unwrapped
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.lazy import FLOATS, LazyTensor, as_count
-from ulpfreeze.support.text import abbreviate_names
+from ulpfreeze.support.arrays import FLOATS, LazyTensor, StateDict, as_count, as_number
 
 _MODELS = (
     *("state_dict", "model", "model_state_dict", "model_state", "module"),
@@ -30,6 +30,11 @@ _SCALARS = (*_STEPS, "epoch", "loss", "val_loss", "best_val_loss", "lr")
 _CONFIGS = ("config", "cfg", "args", "hyper_parameters", "hparams", "train_config")
 _NOT_MODEL = re.compile(r"optim|sched|scaler|rng|random|dataloader|(^|_)ema($|_)|metric|loss", re.I)
 _MOST_TENSORS = 1_000_000
+_PEAK = ("learning_rate", "lr", "max_lr", "peak_lr", "base_lr")
+_WARMUP = ("warmup_iters", "warmup_steps", "num_warmup_steps", "warmup")
+_TOTAL = ("max_iters", "max_steps", "total_steps", "num_training_steps", "train_steps", "num_steps")
+_FLOOR = ("min_lr", "lr_min", "eta_min", "final_lr", "end_lr")
+_SOURCE = "the saved config"
 
 
 def read(path: Path, contents: object, layout: str = "state dict") -> RawCheckpoint:
@@ -57,8 +62,8 @@ def read(path: Path, contents: object, layout: str = "state dict") -> RawCheckpo
             steps = (as_count(holder.get(key)) for key in _STEPS)
             saved.step = next((step for step in steps if step is not None), None)
     for key in _CONFIGS:
-        if isinstance(contents.get(key), dict) and not saved.candidates:
-            configs.read(contents[key], saved)
+        if isinstance(contents.get(key), dict) and not saved.plans:
+            _add_config(contents[key], saved)
     return saved
 
 
@@ -70,16 +75,9 @@ def _find_model(contents: StateDict, saved: RawCheckpoint) -> StateDict:
     for key in _MODELS:
         if _has_weights(contents.get(key)):
             return _find_model(contents[key], saved)
-    loose = {
-        key: value
-        for key, value in contents.items()
-        if _is_tensor(value) and not (key in _SCALARS and getattr(value, "size", 0) == 1)
-    }
-    parts = {
-        key: value
-        for key, value in contents.items()
-        if _has_weights(value) and not _NOT_MODEL.search(str(key))
-    }
+    scalars = {key for key in _SCALARS if getattr(contents.get(key), "size", 0) == 1}
+    loose = {k: v for k, v in contents.items() if _is_tensor(v) and k not in scalars}
+    parts = {k: v for k, v in contents.items() if _has_weights(v) and not _NOT_MODEL.search(str(k))}
     if parts:  # a number beside a model is a loss or a rate
         loose = {key: value for key, value in loose.items() if getattr(value, "shape", 1)}
     if len(parts) == 1 and not loose:
@@ -139,7 +137,7 @@ def find_optimizers(tree: object, depth: int = 3) -> list[RawOptimizer]:
     if not depth or isinstance(tree, StandIn):
         return []
     nested = (item for item in _items(tree) if isinstance(item, dict | list | tuple))
-    return [found for item in nested for found in find_optimizers(item, depth - 1)]
+    return [optimizer for item in nested for optimizer in find_optimizers(item, depth - 1)]
 
 
 def _optimizer(tree: StateDict) -> RawOptimizer:
@@ -159,10 +157,88 @@ def _optimizer(tree: StateDict) -> RawOptimizer:
 
 
 def find_scheduler(tree: StateDict, depth: int = 2) -> StateDict | None:
-    found = []
+    schedulers = []
     for value in tree.values():
         if isinstance(value, dict) and ("last_epoch" in value or "_schedulers" in value):
-            found.append(value)
+            schedulers.append(value)
         elif isinstance(value, dict) and depth > 1 and (inner := find_scheduler(value, depth - 1)):
-            found.append(inner)
-    return found[0] if len(found) == 1 else None
+            schedulers.append(inner)
+    return schedulers[0] if len(schedulers) == 1 else None
+
+
+def read_lightning(path: Path, contents: object) -> RawCheckpoint | None:
+    if not isinstance(contents, dict) or "pytorch-lightning_version" not in contents:
+        return None
+    saved = read(path, contents, "Lightning")
+    saved.optimizers = find_optimizers(contents.get("optimizer_states"))
+    saved.every_optimizer = True
+    if len(saved.optimizers) > 1 and saved.step is not None:  # global_step sums their steps
+        counts = [optimizer.count() or 0 for optimizer in saved.optimizers]
+        saved.step = max(counts) or saved.step // len(counts)
+    schedulers = list(contents.get("lr_schedulers") or ())
+    for optimizer in saved.optimizers:
+        optimizer.unscheduled = not schedulers
+        rates = [group.options.get("lr") for group in optimizer.groups]
+        fits = [s for s in schedulers if len(saved.optimizers) == 1 or s.get("_last_lr") == rates]
+        optimizer.scheduler = fits[0] if len(fits) == 1 else None
+        if len(saved.optimizers) == 1:
+            optimizer.periods = _periods(contents)
+    return saved
+
+
+def _periods(contents: StateDict) -> list[int] | None:
+    """A scheduler is stepped after each step or after each epoch; the file does not say which."""
+    try:
+        loop = contents["loops"]["fit_loop"]
+        steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
+        total, current = steps["total"]["completed"], steps["current"]["completed"]
+        batches = loop["epoch_loop.batch_progress"]
+        epochs = as_count(loop["epoch_progress"]["total"]["started"])
+    except (KeyError, TypeError):
+        return None
+    if not total or not epochs:  # manual optimization counts elsewhere
+        return None
+    if epochs == 1:
+        return [1, total] if batches.get("is_last_batch") else None
+    length, rest = divmod(total - current, epochs - 1)
+    return [1, length] if length and not rest else None
+
+
+def _add_config(config: StateDict, saved: RawCheckpoint) -> None:
+    def setting(keys: tuple[str, ...]) -> object:
+        return next((config[key] for key in keys if as_number(config.get(key)) is not None), None)
+
+    peak, total = as_number(setting(_PEAK)), as_count(setting(_TOTAL))
+    warmup, floor = as_count(setting(_WARMUP)) or 0, as_number(setting(_FLOOR)) or 0.0
+    betas = as_number(config.get("beta1")), as_number(config.get("beta2"))
+    if betas[0] is not None and betas[1] is not None:
+        saved.betas = betas[0], betas[1]
+    saved.total_steps = total or saved.total_steps
+    nanogpt = as_count(config.get("lr_decay_iters"))
+    if nanogpt:
+        saved.layout = "nanoGPT"
+        for optimizer in saved.optimizers:
+            for group in optimizer.groups:
+                group.decoupled = True
+    if not peak or not (length := nanogpt or total):
+        return
+    with contextlib.suppress(InputError):  # settings that make no schedule suggest none
+        if nanogpt and config.get("decay_lr") is False:
+            constant = Schedule(peak, total or length, "constant", source=_SOURCE)
+            saved.plans = [SchedulePlan.of(constant, declared=True)]
+            return
+        for kind in ("cosine",) if nanogpt else ("cosine", "linear"):
+            shape = Schedule(peak, length, kind, warmup, floor, source=_SOURCE)
+            steps = total or length
+            named = shape if steps == length else None
+            saved.plans.append(
+                SchedulePlan(shape.rates, peak, steps, _SOURCE, bool(nanogpt), named)
+            )
+            # Scripts warm up by i/W, (i+1)/(W+1) or (i+1)/W; nanoGPT has used the first two.
+            for ramp in () if not warmup else (warmup + 1,) if nanogpt else (warmup + 1, warmup):
+                rates = functools.partial(_ramped, shape, ramp)
+                saved.plans.append(SchedulePlan(rates, peak, steps, _SOURCE, bool(nanogpt)))
+
+
+def _ramped(shape: Schedule, ramp: int, steps: np.ndarray) -> np.ndarray:
+    return np.where(steps <= shape.warmup, shape.lr * steps / ramp, shape.rates(steps))

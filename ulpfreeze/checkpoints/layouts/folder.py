@@ -1,35 +1,28 @@
-"""A folder of one step's files: the weights, whole or in shards, and what lies beside them."""
+"""A folder of one step's files: the weights, whole, in shards or as a distributed checkpoint."""
 
-from __future__ import annotations
-
+import itertools
 import re
 from pathlib import Path
 
+from ulpfreeze.checkpoints.checkpoint import RawCheckpoint
 from ulpfreeze.checkpoints.files import METADATA, SUFFIXES, open_file
+from ulpfreeze.checkpoints.files.dcp import open_dcp
 from ulpfreeze.checkpoints.files.tensor import shard_path
 from ulpfreeze.checkpoints.layouts import dicts
-from ulpfreeze.checkpoints.raw import RawCheckpoint
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.reading import as_input_error, read_json
+from ulpfreeze.support.files import as_input_error, read_json
 
 _STEMS = ("adapter_model", "model", "pytorch_model", "diffusion_pytorch_model")
-_WEIGHTS = [
-    *(
-        f"{stem}{suffix}{index}"
-        for stem in _STEMS
-        for suffix in SUFFIXES
-        for index in ("", ".index.json")
-    ),
-    "pytorch_model_fsdp.bin",
-]
+_WEIGHTS = list(map("".join, itertools.product(_STEMS, SUFFIXES, ("", ".index.json"))))
+_WEIGHTS.append("pytorch_model_fsdp.bin")
 SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 
 
 def weights_file(folder: Path) -> Path | None:
     names = {path.name for path in folder.iterdir()}
-    if found := next((name for name in _WEIGHTS if name in names), None):
-        return folder / found
+    if present := next((name for name in _WEIGHTS if name in names), None):
+        return folder / present
     if shard := next(filter(SHARD.search, sorted(names)), None):
         raise InputError(
             f"{folder} has shards, such as {shard}, but no index. Copy its *.index.json too."
@@ -77,3 +70,43 @@ def read(folder: Path) -> RawCheckpoint | None:
     saved.path = folder
     add_optimizer(folder, saved)
     return saved
+
+
+def read_dcp(folder: Path) -> RawCheckpoint | None:
+    """torch.distributed.checkpoint, also as torchtitan writes it."""
+    if not any(folder.glob("*.distcp")) and not (folder / ".metadata").is_file():
+        return None
+    if not (folder / ".metadata").exists():
+        raise InputError(
+            f"{folder} has no .metadata: its save was cut short, or a copy left out hidden files. "
+            "Copy the whole folder."
+        )
+    tree = open_dcp(folder)
+    while len(tree) == 1 and "app" in tree:  # the wrapper of torch's own recipe
+        tree = tree["app"]
+    if isinstance(tree.get("optimizer"), dict) and "param_groups" not in tree["optimizer"]:
+        tree["optimizer"] = _unflattened(tree["optimizer"]) or tree["optimizer"]
+    return dicts.read(folder, tree, "torch.distributed.checkpoint")
+
+
+def _unflattened(flat: StateDict) -> StateDict | None:
+    """From keys such as `state.NAME.exp_avg` and `param_groups.NAME.lr`."""
+    parts: dict[str, dict[str, StateDict]] = {"state": {}, "param_groups": {}}
+    for key, value in flat.items():
+        part, _, rest = str(key).partition(".")
+        name, _, option = rest.rpartition(".")
+        if part in parts:
+            parts[part].setdefault(name, {})[option] = value
+    groups = [options | {"params": [name]} for name, options in parts["param_groups"].items()]
+    return {"state": parts["state"], "param_groups": groups} if groups else None
+
+
+def refuse_megatron(folder: Path) -> None:
+    if any(folder.glob("mp_rank_*/model_optim_rng.pt")) or (
+        (folder / "common.pt").exists() and (folder / "metadata.json").exists()
+    ):
+        raise InputError(
+            f"{folder} is a Megatron checkpoint, which cannot be read: its weights are the "
+            "low-precision working copy, and the fp32 masters lie in the optimizer's shards. "
+            "Export the masters as one float32 state dict a step, or use ulpfreeze.record."
+        )

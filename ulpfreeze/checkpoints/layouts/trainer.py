@@ -3,18 +3,39 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ulpfreeze.checkpoints.checkpoint import Order, RawCheckpoint
 from ulpfreeze.checkpoints.files import open_file
+from ulpfreeze.checkpoints.files.dcp import open_dcp
 from ulpfreeze.checkpoints.files.unpickle import enum_value
-from ulpfreeze.checkpoints.layouts import dcp, dicts, folder, trainer_order
-from ulpfreeze.checkpoints.raw import RawCheckpoint
-from ulpfreeze.schedules.hf_schedulers import trainer_candidate
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.lazy import as_count, as_number
-from ulpfreeze.support.reading import as_input_error, read_json
+from ulpfreeze.checkpoints.layouts import dicts, folder
+from ulpfreeze.errors import InputError
+from ulpfreeze.schedules.schedulers import trainer_plan
+from ulpfreeze.support.arrays import LazyTensor, StateDict, as_count, as_number
+from ulpfreeze.support.files import as_input_error, read_json
 
 _MARKS = ("trainer_state.json", "config.json", "adapter_config.json")
+if TYPE_CHECKING:
+    import torch
+# Trainer.get_decay_parameter_names, transformers 5.27.
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
+_LORA = ("base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+_HEADS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
+_MOST_LAYERS = 2000
 
 
 def read(path: Path) -> RawCheckpoint | None:
@@ -24,7 +45,7 @@ def read(path: Path) -> RawCheckpoint | None:
     if saved is None:
         return None
     saved.layout = "Hugging Face"
-    saved.order = functools.partial(trainer_order.recover, path, saved.tensors)
+    saved.order = functools.partial(_recover_order, path, saved.tensors)
     add_trainer_state(path, saved)
     return saved
 
@@ -32,11 +53,11 @@ def read(path: Path) -> RawCheckpoint | None:
 def _read_fsdp(path: Path) -> RawCheckpoint | None:
     """Under FSDP's sharded saving, the model and the optimizer are two distributed checkpoints."""
     model, optimizer = path / "pytorch_model_fsdp_0", path / "optimizer_0"
-    if not model.is_dir() or (saved := dcp.read(model)) is None:
+    if not model.is_dir() or (saved := folder.read_dcp(model)) is None:
         return None
     saved.path = path
     if optimizer.is_dir():
-        saved.optimizers = dicts.find_optimizers(dcp.open_dcp(optimizer))
+        saved.optimizers = dicts.find_optimizers(open_dcp(optimizer))
     folder.add_optimizer(path, saved)
     return saved
 
@@ -60,11 +81,145 @@ def add_trainer_state(path: Path, saved: RawCheckpoint) -> None:
         args = open_file(args_file)
     with as_input_error(args_file):
         args = {name: enum_value(value) for name, value in args.items()}
-        if saved.total_steps and (plan := trainer_candidate(args, saved.total_steps)):
-            saved.candidates = [plan]
+        if saved.total_steps and (plan := trainer_plan(args, saved.total_steps)):
+            saved.plans = [plan]
         adamw = str(args.get("optim")).startswith("adamw")
         betas = as_number(args.get("adam_beta1")), as_number(args.get("adam_beta2"))
     if adamw and betas[0] is not None and betas[1] is not None:
         saved.betas = betas[0], betas[1]
     for optimizer in saved.optimizers:
         optimizer.periods = [1]
+
+
+def _recover_order(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
+    """The order of a Trainer's parameters, from its architecture built with no weights.
+
+    Only the classes that transformers itself ships are built: nothing is downloaded, and no code
+    that a checkpoint names or carries is run.
+    """
+    if importlib.util.find_spec("transformers") is None:
+        return Order({}, missing="Installing transformers would recover their order")
+    try:
+        with _quiet_and_offline():
+            if (folder / "adapter_config.json").exists():
+                return _adapter_order(folder, tensors)
+            return _model_order(_build(read_json(folder / "config.json")), tensors)
+    except InputError as error:
+        return Order({}, missing=str(error).rstrip("."))
+    except Exception as error:  # a model's constructor can raise anything
+        cause = f"transformers could not build the model of {folder} ({type(error).__name__})"
+        return Order({}, missing=f"{cause}; install the version that trained it")
+
+
+def _build(settings: StateDict, head: str | None = None) -> torch.nn.Module:
+    import torch
+    import transformers
+
+    # A kernel or a backbone named in a config would be fetched from the Hub.
+    settings = _plain(settings)
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    if head is not None:
+        build = getattr(transformers, head)._model_mapping[type(config)]
+    else:
+        build = getattr(transformers, settings["architectures"][0])
+    if not issubclass(build, transformers.PreTrainedModel):
+        raise TypeError(build)
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return build(config)
+
+
+@contextmanager
+def _quiet_and_offline() -> Iterator[None]:
+    from huggingface_hub import constants
+
+    level, offline = logging.root.manager.disable, constants.HF_HUB_OFFLINE
+    logging.disable(logging.WARNING)
+    constants.HF_HUB_OFFLINE = True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+        constants.HF_HUB_OFFLINE = offline
+
+
+def _plain(settings: StateDict) -> StateDict:
+    plain = {}
+    for key, value in settings.items():
+        if value and key in ("backbone", "use_pretrained_backbone"):
+            raise ValueError(key)
+        if "layer" in key and isinstance(value, int) and value > _MOST_LAYERS:
+            raise ValueError(key)
+        if not re.search("implementation|auto_map|quantization_config|kernel_config", key):
+            plain[key] = _plain(value) if isinstance(value, dict) else value
+    return plain
+
+
+def _model_order(model: torch.nn.Module, tensors: dict[str, LazyTensor]) -> Order:
+    import torch
+
+    saved_as = _saved_names(model, tensors)
+    aliases: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(id(parameter), []).append(saved_as.get(name, ""))
+    norms = [m for m in model.modules() if isinstance(m, torch.nn.LayerNorm)]
+    in_norms = {id(parameter) for norm in norms for parameter in norm.parameters()}
+    groups: list[set[str]] = [set(), set()]
+    shapes = {}
+    for name, parameter in model.named_parameters():
+        # A parameter that is split or rearranged on saving keeps its place, under no tensor's name.
+        key = next((n for n in aliases[id(parameter)] if n in tensors), f"{name} (not saved)")
+        shapes[key] = tuple(parameter.shape)
+        if key in tensors and tensors[key].shape != shapes[key]:
+            raise InputError(f"config.json does not describe {key!r}; restore the run's own")
+        groups[id(parameter) in in_norms or bool(_NO_DECAY.search(name.lower()))].add(key)
+    buffers = {saved_as.get(name, name) for name, _ in model.named_buffers()}
+    return Order(shapes, groups, buffers & set(tensors))
+
+
+def _saved_names(model: torch.nn.Module, tensors: dict[str, LazyTensor]) -> dict[str, str]:
+    """The name under which each tensor is saved, where it is saved unchanged."""
+    state = model.state_dict()
+    same = {name: name for name in state}
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:  # before version 5, nothing was renamed on saving
+        return same
+    converted = revert_weight_conversion(model, dict(state))
+    if len(tensors.keys() & state.keys()) > len(tensors.keys() & converted.keys()):
+        return same
+    names = {id(tensor): name for name, tensor in converted.items()}
+    return {name: names[id(tensor)] for name, tensor in state.items() if id(tensor) in names}
+
+
+def _adapter_order(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
+    """LoRA puts its matrices where the layer that they adapt was, so the base model orders them."""
+    adapter = read_json(folder / "adapter_config.json")
+    if adapter.get("peft_type") != "LORA":
+        raise InputError("Only a LoRA adapter's order can be recovered")
+    settings = read_json(_base_config(folder, str(adapter.get("base_model_name_or_path") or "")))
+    model = _build(settings, _HEADS.get(adapter.get("task_type") or ""))
+    places = {name: i for i, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
+
+    def place(name: str) -> tuple[int, int, bool]:
+        parts = name.removeprefix("base_model.model.").split(".")
+        ours = (i for i, part in enumerate(parts) if part.startswith(("lora_", "base_layer")))
+        cut = next(ours, len(parts) - 1)
+        rank = _LORA.index(parts[cut]) if parts[cut] in _LORA else len(_LORA)
+        return places[".".join(parts[:cut])], rank, parts[-1] == "bias"
+
+    return Order({name: tensors[name].shape for name in sorted(tensors, key=place)})
+
+
+def _base_config(folder: Path, base: str) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    for home in (folder, folder.parent, *([Path(base)] if base else [])):
+        if (home / "config.json").is_file():
+            return home / "config.json"
+    if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base):
+        cached = try_to_load_from_cache(base, "config.json")
+        if isinstance(cached, str):
+            return Path(cached)
+    raise InputError(f"Copying the base model's config.json into {folder.parent} would order them")

@@ -1,7 +1,6 @@
-"""The Numba back end."""
+"""The `Backend` of Numba's kernels."""
 
 from ulpfreeze.kernels.cpu.counting import count
-from ulpfreeze.kernels.cpu.replaying import replay
-from ulpfreeze.kernels.cpu.rounding import round_array, store
+from ulpfreeze.kernels.cpu.rounding import replay, round_array, store
 
 __all__ = ["count", "replay", "round_array", "store"]

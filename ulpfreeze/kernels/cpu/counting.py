@@ -1,47 +1,53 @@
 """Projected replay: one pass over memory for every format, the sweep and every sum."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy import float32 as f32
+from numpy import int32 as i32
 
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.cpu import tasks as tk
-from ulpfreeze.kernels.cpu.fast_tile import fast_tile
-from ulpfreeze.kernels.cpu.grid import grid_at, grid_of, nearest
+from ulpfreeze.kernels.cpu.grid import Grid, grid_at, grid_of, nearest
 from ulpfreeze.kernels.cpu.intrinsics import (
+    Pointer,
     accumulate,
     bits,
     cast,
+    fast_tile,
     from_bits,
     inline,
     kernel,
+    muladd,
     pointer,
 )
-from ulpfreeze.kernels.cpu.replaying import replay
-from ulpfreeze.kernels.cpu.sweep import sweep_tile
-from ulpfreeze.kernels.types import MANTISSAS, Counts, Rebuild, Updates
+from ulpfreeze.kernels.cpu.rounding import replay
+from ulpfreeze.kernels.cpu.tasks import SCRATCH, TILE
+from ulpfreeze.kernels.types import MANTISSAS, Counts, Rebuild, Updates, magic_rounding
 
 IDLE, INTENDED, LARGEST, FORMATS_AT = range(4)  # then two columns a format, then the sweep
-MAGIC, FLOOR, SAFE = 9, 10, 11  # the fast path's constants follow a grid's own
+FLOOR, MAGIC, SAFE = 9, 10, 11  # the fast path's constants follow a grid's own
 GIVEN, MOMENTUM, ADAM = range(3)
 _SWEPT = tuple(get_format(f"m{m + 1}") for m in range(MANTISSAS))
+_SIGN_AND_EXPONENT = -(1 << 23)
+_ALWAYS = MANTISSAS + 3  # a k that is frozen at every length
+_PLANE = TILE // 4
+_BYTE_FULL = 248  # whole vectors, and no more than a byte can count
 
 
 def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
-    """Projected replay, equal to `reference.count`."""
     after, before = updates.after, updates.before
     plain = tuple(f for f in formats if not (f.scaled or f.block))
     if isinstance(before, Rebuild):
-        mode = MOMENTUM if before.second is None else ADAM
-        first, second = before.first, before.first if before.second is None else before.second
-        factors = [before.step_size, before.root, before.eps, before.decay, 1 / (1 - before.decay)]
+        mode, factors = MOMENTUM if before.exp_avg_sq is None else ADAM, before.factors
+        source, exp_avg_sq = (
+            before.exp_avg,
+            before.exp_avg if before.exp_avg_sq is None else before.exp_avg_sq,
+        )
     else:
-        mode, first, second, factors = GIVEN, before, before, [0.0] * 5
-    arrays = np.array([(tk.address(a, after), a.strides[0]) for a in (after, first, second)])
+        mode, source, exp_avg_sq, factors = GIVEN, before, before, [0.0] * 5
+    arrays = np.array([(tk.address(a, after), a.strides[0]) for a in (after, source, exp_avg_sq)])
     coefficients = np.array(factors, after.dtype)
     grids = _grids(plain + _SWEPT, after.dtype)
     tasks, starts = tk.cut(updates.segments, len(after))
@@ -68,18 +74,11 @@ def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> C
 
 @functools.cache
 def _grids(formats: tuple[Format, ...], dtype: np.dtype) -> np.ndarray:
-    info, rows = np.finfo(dtype), []
-    for fmt in formats:
-        spare = info.nmant - fmt.mantissa_bits
-        fast = spare >= 2 and fmt.subnormals and fmt.min_exponent >= info.minexp
-        # Below `safe`, neither q + d nor the magic number can overflow.
-        safe = min(fmt.largest / 2, 2.0 ** (info.maxexp - spare - 4)) if fast else -1.0
-        rows.append((*grid_of(fmt), 1.5 * 2.0**spare, fmt.smallest_normal, safe))
-    return np.array(rows)
+    return np.array([(*grid_of(f), f.smallest_normal, *magic_rounding(f, dtype)) for f in formats])
 
 
 @kernel
-def _exact_tile(w0: Any, w1: Any, n: int, grid: Any) -> tuple[int, float, float]:
+def _exact_tile(w0: Pointer, w1: Pointer, n: int, grid: Grid) -> tuple[int, float, float]:
     """For what the fast path cannot take: overflow, tiny updates, unusual formats."""
     frozen, applied, intended = 0, 0.0, 0.0
     for i in range(n):
@@ -94,26 +93,28 @@ def _exact_tile(w0: Any, w1: Any, n: int, grid: Any) -> tuple[int, float, float]
 
 
 @inline
-def _rebuild(w1: Any, first: Any, second: Any, out: Any, n: int, mode: int, factors: Any) -> None:
+def _rebuild(
+    w1: Pointer, m: Pointer, v: Pointer, out: Pointer, n: int, mode: int, factors: np.ndarray
+) -> None:
     step_size, root, eps, decay, grow = factors[0], factors[1], factors[2], factors[3], factors[4]
     for i in range(n):
-        update = step_size * first[i]
+        update = step_size * m[i]
         if mode == ADAM:
-            update /= np.sqrt(second[i]) * root + eps
+            update /= np.sqrt(v[i]) * root + eps
         out[i] = w1[i] + (update + decay * w1[i]) * grow
 
 
 @kernel
 def _count(
-    tasks: Any,
+    tasks: np.ndarray,
     scratch: int,
-    arrays: Any,
+    arrays: np.ndarray,
     mode: int,
-    factors: Any,
-    grids: Any,
+    factors: np.ndarray,
+    grids: np.ndarray,
     asked: int,
     sweep: bool,
-    out: Any,
+    out: np.ndarray,
 ) -> None:
     like, size, results = factors[0], factors.itemsize, np.int64(out.ctypes.data)
     rebuilt, masks = pointer(scratch, like), scratch + tk.SCRATCH
@@ -127,8 +128,8 @@ def _count(
                 w1 = pointer(arrays[0, 0] + t * arrays[0, 1] + at, like)
                 w0 = pointer(arrays[1, 0] + t * arrays[1, 1] + at, like)
                 if mode != GIVEN:
-                    second = pointer(arrays[2, 0] + t * arrays[2, 1] + at, like)
-                    _rebuild(w1, w0, second, rebuilt, n, mode, factors)
+                    exp_avg_sq = pointer(arrays[2, 0] + t * arrays[2, 1] + at, like)
+                    _rebuild(w1, w0, exp_avg_sq, rebuilt, n, mode, factors)
                     w0 = rebuilt
 
                 # The first format shares the loop that reads memory; the rest find it in cache.
@@ -162,3 +163,82 @@ def _count(
                 else:
                     for m in range(MANTISSAS):
                         sums[column + m] += _exact_tile(w0, w1, n, grid_at(grids, asked + m))[0]
+
+
+@inline
+def _round(x: f32, lift: f32) -> f32:
+    power = from_bits(i32(bits(x) & _SIGN_AND_EXPONENT))
+    return muladd(-power, lift, muladd(power, lift, x))
+
+
+@inline
+def _frozen(w: f32, d: f32, m: i32) -> np.bool_:
+    """Exact for m from 1 to 22; the bits of other lengths are never read."""
+    lift = from_bits(i32((127 + MANTISSAS - m) << 23))
+    q = _round(w, lift)
+    return _round(q + d, lift) == q
+
+
+@inline
+def _add_three(a: i32, b: i32, c: i32) -> tuple[i32, i32]:
+    """The ones and the twos of a + b + c, in each bit by itself."""
+    either = a ^ b
+    return i32(either ^ c), i32((a & b) | (either & c))
+
+
+@inline
+def _bit_of_each_byte(total: i32, mask: i32, bit: int) -> i32:
+    return i32(total + ((mask >> bit) & 0x01010101))
+
+
+@inline
+def sweep_tile(w0: Pointer, w1: Pointer, n: int, scratch: int, sums: Pointer, column: int) -> bool:
+    """Add the frozen counts of m1 to m22 to `sums`, for float32 data far from overflow.
+
+    Let k be the exponent of w less that of d. Half a ULP at m bits is 2**(exponent(w) - m - 1), or
+    half or twice that where q is a power of two. So a coordinate is frozen for every m <= k - 3 and
+    moves for every m > k. Only k - 2, k - 1 and k need a real rounding, which also settles ties.
+    The answer need not be monotonic in m, so it is kept as one bit for each m.
+    False, with nothing added, if an update is subnormal: its exponent field does not size it.
+    """
+    masks, planes = pointer(scratch, i32(0)), pointer(scratch + SCRATCH, i32(0))
+    least = np.uint32(0xFFFFFFFF)
+    for i in range(n):
+        w = f32(w0[i])
+        d = f32(w1[i]) - w
+        size = bits(abs(d))
+        least = min(least, np.uint32(size - 1))
+        k = min(max(i32((bits(abs(w)) >> 23) - (size >> 23)), i32(0)), i32(_ALWAYS))
+        k = k if size else i32(_ALWAYS)
+        near = 2 + 2 * _frozen(w, d, k - 2) + 4 * _frozen(w, d, k - 1) + 8 * _frozen(w, d, k)
+        masks[i] = i32(i32(near) << k) - 1  # bit m + 3
+    if least < (1 << 23) - 1:
+        return False
+    # Seven masks become three, of ones, twos and fours, which leaves less to count.
+    part = n // 56 * 8 if n > 2 * _BYTE_FULL else 0
+    for i in range(part):
+        a, a_twos = _add_three(masks[i], masks[part + i], masks[2 * part + i])
+        b, b_twos = _add_three(masks[3 * part + i], masks[4 * part + i], masks[5 * part + i])
+        planes[i], twos = _add_three(a, b, masks[6 * part + i])
+        planes[_PLANE + i], planes[2 * _PLANE + i] = _add_three(a_twos, b_twos, twos)
+    for plane in range(3):
+        _count_bits(planes, plane * _PLANE, plane * _PLANE + part, 1 << plane, sums, column)
+    _count_bits(masks, 7 * part, n, 1, sums, column)
+    return True
+
+
+@kernel
+def _count_bits(
+    masks: Pointer, begin: int, end: int, weight: int, sums: Pointer, column: int
+) -> None:
+    for start in range(begin, end, _BYTE_FULL):
+        a = b = c = d = e = f = g = h = i32(0)
+        for i in range(min(_BYTE_FULL, end - start)):
+            mask = i32(masks[start + i] >> 4)
+            a, b = _bit_of_each_byte(a, mask, 0), _bit_of_each_byte(b, mask, 1)
+            c, d = _bit_of_each_byte(c, mask, 2), _bit_of_each_byte(d, mask, 3)
+            e, f = _bit_of_each_byte(e, mask, 4), _bit_of_each_byte(f, mask, 5)
+            g, h = _bit_of_each_byte(g, mask, 6), _bit_of_each_byte(h, mask, 7)
+        packed = (a, b, c, d, e, f, g, h)
+        for m in range(MANTISSAS - 1):
+            sums[column + m] += ((packed[m % 8] >> (m // 8 * 8)) & 0xFF) * weight

@@ -1,17 +1,14 @@
 """Exact rounding of one value, and of one tile, to any format. It works in float64."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any
 
 import numpy as np
 
 from ulpfreeze.formats import FORMATS, Format
-from ulpfreeze.kernels.cpu.intrinsics import binade, bits, cast, from_bits, inline, kernel
+from ulpfreeze.kernels.cpu.intrinsics import Pointer, binade, bits, cast, from_bits, inline, kernel
 from ulpfreeze.kernels.cpu.tasks import BLOCK, TILE
 from ulpfreeze.kernels.reference import PHILOX_INCREMENTS, PHILOX_MULTIPLIERS
-from ulpfreeze.kernels.types import RANDOM_BITS
+from ulpfreeze.kernels.types import RANDOM_BITS, overflow_value
 
 # A format travels as a tuple of floats, so that one compiled kernel serves them all.
 Grid = tuple[float, ...]
@@ -25,7 +22,7 @@ def grid_of(fmt: Format) -> Grid:
         fmt.smallest_normal,
         fmt.smallest,
         fmt.largest,
-        {"inf": np.inf, "nan": np.nan, "saturate": fmt.largest}[fmt.overflow],
+        overflow_value(fmt),
         0.0 if fmt.specials == "fnuz" else -0.0,  # added last: +0 turns -0 into +0
         float(fmt.scaled),
         float(fmt.block),
@@ -37,7 +34,7 @@ _E4M3 = grid_of(FORMATS["e4m3"])
 
 
 @inline
-def grid_at(grids: Any, i: int) -> Grid:
+def grid_at(grids: np.ndarray, i: int) -> Grid:
     g = grids
     return g[i, 0], g[i, 1], g[i, 2], g[i, 3], g[i, 4], g[i, 5], g[i, 6], g[i, 7], g[i, 8]
 
@@ -69,7 +66,7 @@ def _stochastic(x: float, grid: Grid, random: float) -> float:
 
 
 @inline
-def stay_chance(q: Any, d: Any, grid: Grid, scale: float) -> float:
+def stay_chance(q: float, d: float, grid: Grid, scale: float) -> float:
     """The chance that stochastic rounding of q + d gives q."""
     x = (q + d) / scale
     ulp = spacing(x, grid)
@@ -80,7 +77,7 @@ def stay_chance(q: Any, d: Any, grid: Grid, scale: float) -> float:
 
 
 @kernel
-def finite_max(x: Any, start: int, end: int) -> float:
+def finite_max(x: Pointer, start: int, end: int) -> float:
     """The largest finite magnitude. Floats order as their bits do, and integers vectorize."""
     zero = bits(cast(0, x[0]))
     infinity, top = bits(cast(np.inf, x[0])), zero
@@ -108,7 +105,7 @@ def tile_length(done: int, length: int, position: int, row: int) -> int:
 
 
 @kernel
-def draw(out: Any, n: int, seed: int, step: int, tensor: int, position: int) -> int:
+def draw(out: Pointer, n: int, seed: int, step: int, tensor: int, position: int) -> int:
     """Philox fractions for `n` positions. They start at the returned index of `out`."""
     u32, u64 = np.uint32, np.uint64
     for i in range((position % 4 + n + 3) // 4):
@@ -125,13 +122,21 @@ def draw(out: Any, n: int, seed: int, step: int, tensor: int, position: int) -> 
 
 
 @inline
-def _fraction(word: int) -> Any:
+def _fraction(word: int) -> np.float32:
     return np.float32(np.int32(word >> (32 - RANDOM_BITS))) * np.float32(2.0**-RANDOM_BITS)
 
 
 @kernel
 def round_tile(
-    x: Any, out: Any, n: int, column: int, row: int, grid: Grid, scale: float, random: Any, at: int
+    x: Pointer,
+    out: Pointer,
+    n: int,
+    column: int,
+    row: int,
+    grid: Grid,
+    scale: float,
+    random: Pointer,
+    at: int,
 ) -> None:
     """Round `n` values that start at `column` of a row. `at` < 0 means to nearest; otherwise
     the random fractions start there."""
@@ -165,7 +170,13 @@ def round_tile(
 
 @kernel
 def kahan_add(
-    stored: Any, update: Any, buffer: Any, pending: Any, total: Any, n: int, grid: Grid
+    stored: Pointer,
+    update: Pointer,
+    buffer: Pointer,
+    pending: Pointer,
+    total: Pointer,
+    n: int,
+    grid: Grid,
 ) -> None:
     """`pending` is Kahan's buffer with the update added, and `total` is `stored + pending`."""
     for i in range(n):
@@ -175,7 +186,9 @@ def kahan_add(
 
 
 @kernel
-def kahan_settle(stored: Any, rounded: Any, pending: Any, buffer: Any, n: int, grid: Grid) -> float:
+def kahan_settle(
+    stored: Pointer, rounded: Pointer, pending: Pointer, buffer: Pointer, n: int, grid: Grid
+) -> float:
     """Leave in Kahan's buffer what was not applied. Counts where both stood still."""
     frozen = 0
     for i in range(n):
@@ -185,7 +198,7 @@ def kahan_settle(stored: Any, rounded: Any, pending: Any, buffer: Any, n: int, g
 
 
 @inline
-def lost_in_sum(stored: Any, total: Any, n: int) -> float:
+def lost_in_sum(stored: Pointer, total: Pointer, n: int) -> float:
     """What stochastic rounding cannot save: updates that are gone before it sees them."""
     lost = 0
     for i in range(n):

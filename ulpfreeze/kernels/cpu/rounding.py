@@ -1,29 +1,36 @@
-"""Rounding whole arrays: once, or as the stored result of an optimizer's step."""
-
-from __future__ import annotations
-
-from typing import Any
+"""Exact rounding of whole arrays: once, as an optimizer's step, or along a replay."""
 
 import numpy as np
 
 from ulpfreeze.formats import Format
+from ulpfreeze.kernels.cpu import grid as exact
 from ulpfreeze.kernels.cpu import tasks as tk
-from ulpfreeze.kernels.cpu.grid import (
-    draw,
-    finite_max,
-    grid_of,
-    kahan_add,
-    kahan_settle,
-    round_tile,
-    tensor_scale,
-    tile_length,
+from ulpfreeze.kernels.cpu.intrinsics import (
+    Pointer,
+    accumulate,
+    cast,
+    inline,
+    itemsize,
+    kernel,
+    pointer,
 )
-from ulpfreeze.kernels.cpu.intrinsics import accumulate, itemsize, kernel, pointer
-from ulpfreeze.kernels.types import STORE_SUMS, Key, Segments, kahan_format
+from ulpfreeze.kernels.reference import weights_before
+from ulpfreeze.kernels.types import (
+    ROUNDINGS,
+    STORE_SUMS,
+    Carry,
+    Key,
+    Replayed,
+    Segments,
+    Updates,
+    kahan_format,
+)
+
+NEAREST, STOCHASTIC, KAHAN, PROJECTED = range(4)
+BEFORE, AFTER, STORED, UNMOVED, EXTRA = range(5)
 
 
 def round_array(x: np.ndarray, fmt: Format, key: Key | None = None) -> np.ndarray:
-    """`x` on the format's grid: to nearest, or stochastically with the bits of `key`."""
     out = np.empty(x.shape, x.dtype)
     _apply(np.ascontiguousarray(x), out, None, None, fmt, key)
     return out
@@ -36,10 +43,6 @@ def store(
     key: Key | None = None,
     buffer: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Round `new` in place, as the result of a step from `old`, with Kahan's `buffer` if given.
-
-    Returns the sums that `STORE_SUMS` names.
-    """
     return _apply(new, new, old, buffer, fmt, key)
 
 
@@ -62,62 +65,68 @@ def _apply(
     tasks, _ = tk.cut(Segments.packed([x.size], [row]), 1)
     random = np.array(key or (0, 0, 0, 0), np.uint64).view(np.int64)
     sums = np.zeros((len(tasks), len(STORE_SUMS)))
-    like, grids = x.dtype.type(0), (grid_of(fmt), grid_of(kahan_format(fmt)))
+    like, grids = x.dtype.type(0), (exact.grid_of(fmt), exact.grid_of(kahan_format(fmt)))
     largest = tk.with_scratch(_largest, arrays, x.size, like, grids[1]) if fmt.scaled else 0.0
     tk.run(_round, tasks, arrays, like, *grids, largest, key is not None, random, sums, cost=8)
     return sums.sum(axis=0)
 
 
 @kernel
-def _largest(arrays: Any, scratch: int, size: int, like: Any, buffer_grid: Any) -> float:
+def _largest(
+    arrays: np.ndarray, scratch: int, size: int, like: float, buffer_grid: exact.Grid
+) -> float:
     """The largest finite magnitude that will be rounded."""
     if not arrays[3]:
-        return finite_max(pointer(arrays[0], like), 0, size)
+        return exact.finite_max(pointer(arrays[0], like), 0, size)
     total, pending, largest = pointer(scratch, like), pointer(scratch + tk.SCRATCH, like), 0.0
     for start in range(0, size, tk.TILE):
         n, at = min(tk.TILE, size - start), start * itemsize(like)
         x, old = pointer(arrays[0] + at, like), pointer(arrays[2] + at, like)
         for i in range(n):
             total[i] = x[i] - old[i]
-        kahan_add(old, total, pointer(arrays[3] + at, like), pending, total, n, buffer_grid)
-        largest = max(largest, finite_max(total, 0, n))
+        exact.kahan_add(old, total, pointer(arrays[3] + at, like), pending, total, n, buffer_grid)
+        largest = max(largest, exact.finite_max(total, 0, n))
     return largest
 
 
 @kernel
 def _round(
-    tasks: Any,
+    tasks: np.ndarray,
     scratch: int,
-    arrays: Any,
-    like: Any,
-    grid: Any,
-    buffer_grid: Any,
+    arrays: np.ndarray,
+    like: float,
+    grid: exact.Grid,
+    buffer_grid: exact.Grid,
     largest: float,
     stochastic: bool,
-    key: Any,
-    sums: Any,
+    key: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
     d, total = pointer(scratch, like), pointer(scratch + tk.SCRATCH, like)
     random = pointer(scratch + 2 * tk.SCRATCH, np.float32(0))
-    pending, scale = pointer(scratch + 3 * tk.SCRATCH, like), tensor_scale(largest, grid)
+    pending, scale = pointer(scratch + 3 * tk.SCRATCH, like), exact.tensor_scale(largest, grid)
     for k in range(len(tasks)):
         done, row, slot = 0, tasks[k, tk.ROW], tasks[k, tk.SLOT]
         while done < tasks[k, tk.LENGTH]:
-            n = tile_length(done, tasks[k, tk.LENGTH], tasks[k, tk.POSITION], row)
+            n = exact.tile_length(done, tasks[k, tk.LENGTH], tasks[k, tk.POSITION], row)
             position = tasks[k, tk.POSITION] + done
             done += n
             at = position * itemsize(like)
             x, out = pointer(arrays[0] + at, like), pointer(arrays[1] + at, like)
             old, buffer = pointer(arrays[2] + at, like), pointer(arrays[3] + at, like)
-            first = draw(random, n, key[0], key[1], key[2], key[3] + position) if stochastic else -1
+            random_at = (
+                exact.draw(random, n, key[0], key[1], key[2], key[3] + position)
+                if stochastic
+                else -1
+            )
             if not arrays[2]:
-                round_tile(x, out, n, position % row, row, grid, scale, random, first)
+                exact.round_tile(x, out, n, position % row, row, grid, scale, random, random_at)
                 continue
             for i in range(n):
                 d[i], total[i] = x[i] - old[i], x[i]
             if arrays[3]:
-                kahan_add(old, d, buffer, pending, total, n, buffer_grid)
-            round_tile(total, out, n, position % row, row, grid, scale, random, first)
+                exact.kahan_add(old, d, buffer, pending, total, n, buffer_grid)
+            exact.round_tile(total, out, n, position % row, row, grid, scale, random, random_at)
             unchanged, idle, applied, intended = 0, 0, 0.0, 0.0
             for i in range(n):
                 unchanged += out[i] == old[i]
@@ -126,7 +135,153 @@ def _round(
                 intended = accumulate(intended, d[i], d[i])
             frozen = float(idle if stochastic else unchanged)
             if arrays[3]:
-                frozen = kahan_settle(old, out, pending, buffer, n, buffer_grid)
-            found = (frozen, float(unchanged), float(idle), applied, intended)
-            for column, value in enumerate(found):
+                frozen = exact.kahan_settle(old, out, pending, buffer, n, buffer_grid)
+            tile_sums = (frozen, float(unchanged), float(idle), applied, intended)
+            for column, value in enumerate(tile_sums):
                 sums[slot, column] += value
+
+
+def replay(updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
+    before, after, segments = weights_before(updates), updates.after, updates.segments
+    arrays, key = np.zeros((5, 2), np.int64), np.zeros(4, np.int64)
+    arrays[:STORED] = [(tk.address(a, after), a.strides[0]) for a in (before, after)]
+    mode = PROJECTED
+    if carry is not None:
+        mode = ROUNDINGS.index(carry.rounding)
+        for i, state in enumerate((carry.stored, carry.unmoved, carry.extra), STORED):
+            arrays[i, 0] = tk.address(state, after[0]) if state.size else 0
+        key = np.array(carry.key, np.uint64).view(np.int64)
+        carry.key = carry.key._replace(step=carry.key.step + len(after))
+    tensor_max = (
+        np.zeros((0, 0)) if updates.tensor_max is None else updates.tensor_max.astype(float)
+    )
+    tasks, starts = tk.cut(segments, len(after), whole=fmt.scaled)
+    out = np.zeros((len(after), len(tasks), 7))
+    like, grids = after.dtype.type(0), (exact.grid_of(fmt), exact.grid_of(kahan_format(fmt)))
+    shared = tk.split_steps(tasks) if carry is None else tasks
+    tk.run(_replay, shared, arrays, like, *grids, mode, key, tensor_max, out, cost=16)
+    return Replayed(*np.moveaxis(np.add.reduceat(out, starts, axis=1), 2, 0))
+
+
+@kernel
+def _replay(
+    tasks: np.ndarray,
+    scratch: int,
+    arrays: np.ndarray,
+    like: float,
+    grid: exact.Grid,
+    buffer_grid: exact.Grid,
+    mode: int,
+    key: np.ndarray,
+    tensor_max: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    tile, size = tk.SCRATCH, itemsize(like)
+    d, total = pointer(scratch, like), pointer(scratch + tile, like)
+    rounded, projected = pointer(scratch + 2 * tile, like), pointer(scratch + 3 * tile, like)
+    buffer, random = pointer(scratch + 4 * tile, like), pointer(scratch + 5 * tile, np.float32(0))
+    expected = mode == STOCHASTIC and not grid[exact.BLOCK_SIZE]
+    for k in range(len(tasks)):
+        start, length, row = tasks[k, tk.START], tasks[k, tk.LENGTH], tasks[k, tk.ROW]
+        for t in range(tasks[k, tk.FIRST_STEP], tasks[k, tk.END_STEP]):
+            before = arrays[BEFORE, 0] + t * arrays[BEFORE, 1]
+            after = arrays[AFTER, 0] + t * arrays[AFTER, 1]
+            fresh = mode == PROJECTED or key[1] + t == 0
+            old_max = new_max = tensor_max[t, tasks[k, tk.SEGMENT]] if tensor_max.size else 0.0
+            if grid[exact.SCALED] and fresh:
+                old_max = max(
+                    old_max, exact.finite_max(pointer(before, like), start, start + length)
+                )
+            old_scale = exact.tensor_scale(old_max, grid)
+
+            # A tensor's scale comes from all of its sums, so a scaled format rehearses first.
+            for rehearsal in range(int(grid[exact.SCALED]), -1, -1):
+                done, scale = 0, exact.tensor_scale(new_max, grid)
+                while done < length:
+                    n = exact.tile_length(done, length, tasks[k, tk.POSITION], row)
+                    column, position = (tasks[k, tk.POSITION] + done) % row, start + done
+                    done += n
+                    at = position * size
+                    w0, w1 = pointer(before + at, like), pointer(after + at, like)
+                    q = projected if mode == PROJECTED else pointer(arrays[STORED, 0] + at, like)
+                    extra = pointer(arrays[EXTRA, 0] + at, like)
+                    if fresh:
+                        exact.round_tile(w0, q, n, column, row, grid, old_scale, random, -1)
+                    for i in range(n):
+                        d[i] = w1[i] - w0[i]
+                    if mode == KAHAN:
+                        exact.kahan_add(q, d, extra, buffer, total, n, buffer_grid)
+                    else:
+                        for i in range(n):
+                            total[i] = q[i] + d[i]
+                    if rehearsal:
+                        new_max = max(new_max, exact.finite_max(total, 0, n))
+                        continue
+
+                    random_at = -1
+                    if mode == STOCHASTIC:
+                        random_at = exact.draw(random, n, key[0], key[1] + t + 1, key[2], position)
+                        if fresh:
+                            _copy(q, extra, n)
+                    exact.round_tile(total, rounded, n, column, row, grid, scale, random, random_at)
+                    unchanged, applied, noise, drift, norm = _sums(q, rounded, d, w1, n)
+                    frozen, never = unchanged, 0.0
+                    if mode == KAHAN:
+                        frozen = exact.kahan_settle(q, rounded, buffer, extra, n, buffer_grid)
+                    elif mode == STOCHASTIC:
+                        frozen = exact.lost_in_sum(q, total, n)
+                    if mode != PROJECTED:
+                        unmoved = pointer(arrays[UNMOVED, 0] + at, like)
+                        if expected:
+                            unchanged, never = _expect(q, extra, d, unmoved, n, grid, scale)
+                        else:
+                            for i in range(n):
+                                unmoved[i] = unmoved[i] if rounded[i] == q[i] else like
+                                never = accumulate(never, unmoved[i], 1.0)
+                        _copy(rounded, q, n)
+                    sums = (frozen, unchanged, never, applied, noise, drift, norm)
+                    for j, value in enumerate(sums):
+                        out[t, tasks[k, tk.SLOT], j] += value
+
+
+@inline
+def _copy(source: Pointer, target: Pointer, n: int) -> None:
+    for i in range(n):
+        target[i] = source[i]
+
+
+@inline
+def _finite(x: float) -> float:
+    return x if abs(x) < np.inf else 0.0
+
+
+@kernel
+def _sums(q: Pointer, rounded: Pointer, d: Pointer, w: Pointer, n: int) -> tuple[float, ...]:
+    frozen, applied, noise, drift, norm = 0, 0.0, 0.0, 0.0, 0.0
+    for i in range(n):
+        moved = np.float64(rounded[i]) - q[i]
+        error, away = _finite(moved - d[i]), np.float64(rounded[i]) - w[i]
+        frozen += rounded[i] == q[i]
+        applied = accumulate(applied, _finite(moved), d[i])
+        noise = accumulate(noise, error, error)
+        drift = accumulate(drift, away, away)
+        norm = accumulate(norm, w[i], w[i])
+    return float(frozen), applied, noise, drift, norm
+
+
+@kernel
+def _expect(
+    q: Pointer,
+    initial: Pointer,
+    d: Pointer,
+    unmoved: Pointer,
+    n: int,
+    grid: exact.Grid,
+    scale: float,
+) -> tuple[float, float]:
+    frozen, never = 0.0, 0.0
+    for i in range(n):
+        frozen = accumulate(frozen, exact.stay_chance(q[i], d[i], grid, scale), 1.0)
+        unmoved[i] *= cast(exact.stay_chance(initial[i], d[i], grid, scale), d[i])
+        never = accumulate(never, unmoved[i], 1.0)
+    return frozen, never

@@ -4,18 +4,15 @@ The threads are Python's, around kernels that release the GIL. Numba's own would
 OpenMP beside torch's, and abort in a forked data loader.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from numba import config
 
-from ulpfreeze.kernels.types import Segments
+from ulpfreeze.kernels.types import Segments, Values
 
 TILE = 2048  # coordinates that stay in the first-level cache
 PIECE = 16 * TILE  # and in the second, from one step to the next
@@ -34,20 +31,20 @@ def cut(segments: Segments, steps: int, whole: bool = False) -> tuple[np.ndarray
     threads, so neither do the sums.
     """
     pieces = np.ones_like(segments.length) if whole else -(-segments.length // PIECE)
-    first = np.cumsum(pieces) - pieces
+    first_task = np.cumsum(pieces) - pieces
     segment = np.repeat(np.arange(len(segments)), pieces)
     slot = np.arange(len(segment))
     row = segments.row[segment]
-    position = (slot - first[segment]) * PIECE
+    position = (slot - first_task[segment]) * PIECE
     position -= position % row % BLOCK
     end = np.empty_like(position)
     end[:-1] = position[1:]
-    end[first + pieces - 1] = segments.length
+    end[first_task + pieces - 1] = segments.length
     tasks = np.empty((len(slot), 8), np.int64)
     columns = (segments.start[segment] + position, end - position, position, row, segment, slot)
     for column, values in enumerate((*columns, 0, steps)):
         tasks[:, column] = values
-    return tasks, first
+    return tasks, first_task
 
 
 def split_steps(tasks: np.ndarray) -> np.ndarray:
@@ -89,13 +86,13 @@ def run(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object, cost
             other.result()
 
 
-def with_scratch(kernel: Callable[..., Any], first: object, *arguments: object) -> Any:
+def with_scratch(kernel: Callable[..., Values], tasks: np.ndarray, *arguments: object) -> Values:
     """Lend the kernel the address of six buffers, SCRATCH bytes apart.
 
     They are made here because Numba frees an array once only pointers to it remain.
     """
     scratch = np.empty(6 * SCRATCH // 8)
-    return kernel(first, scratch.ctypes.data, *arguments)
+    return kernel(tasks, scratch.ctypes.data, *arguments)
 
 
 @functools.cache

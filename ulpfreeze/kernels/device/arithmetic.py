@@ -7,7 +7,7 @@ is exact whatever a device does with subnormals, and float32 data needs no float
 
 from __future__ import annotations
 
-from typing import Any
+from torch import Tensor
 
 from ulpfreeze.kernels.device import ops as xp
 from ulpfreeze.kernels.device.ops import (
@@ -24,8 +24,10 @@ from ulpfreeze.kernels.device.ops import (
 from ulpfreeze.kernels.device.tables import PAD, Grid
 from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS
 
+Maybe = Tensor | None
 
-def place(index: Any, length: Any, row: Any, ragged: Any) -> Any:
+
+def place(index: Tensor, length: Tensor, row: Tensor, ragged: bool) -> tuple:
     """A lane's position in its segment, and whether it has one.
 
     Ragged rows take up a multiple of PAD lanes, so that every block starts on a whole lane group.
@@ -41,23 +43,23 @@ def place(index: Any, length: Any, row: Any, ragged: Any) -> Any:
     return position, inside
 
 
-def finite_magnitude(x: Any) -> Any:
+def finite_magnitude(x: Tensor) -> Tensor:
     size = magnitude(x)
     return xp.where(size < layout(size)[2], size, 0)
 
 
-def exponent(size: Any) -> Any:
+def exponent(size: Tensor) -> Tensor:
     """A magnitude's biased exponent, carried on below 1 for subnormals."""
     p, bias, _ = layout(size)
     return xp.where(size >> p > 0, size >> p, (float_bits(size) >> p) - (bias + p - 1))
 
 
-def shorten(i: Any, dropped: Any) -> Any:
+def shorten(i: Tensor, dropped: Tensor) -> Tensor:
     """A float's bits with the last `dropped` rounded away, ties to even."""
     return (i + (((1 << dropped) - 1 + ((i >> dropped) & 1)) >> 1)) >> dropped << dropped
 
 
-def round_elements(x: Any, grid: Any, shift: Any, random: Any) -> Any:
+def round_elements(x: Tensor, grid: Grid, shift: Tensor, random: Maybe) -> Tensor:
     """`x` on the grid times 2**shift: to nearest, or by `random`, a whole number below 2**24."""
     size = magnitude(x)
     p, bias, infinity = layout(size)
@@ -87,13 +89,15 @@ def round_elements(x: Any, grid: Any, shift: Any, random: Any) -> Any:
     return xp.where(size > infinity, x, from_bits(rounded | sign))
 
 
-def tensor_shift(peak: Any, grid: Any) -> Any:
+def tensor_shift(peak: Tensor, grid: Grid) -> Tensor:
     """The exponent of a tensor's scale, from the bits of its largest finite magnitude."""
     shift = xp.maximum(((peak - grid.reach - 1) >> layout(peak)[0]) + 1, -100)
     return xp.where(grid.reach > 0, shift, 0)
 
 
-def round_blocks(x: Any, grid: Any, shift: Any, random: Any, block: Any, e4m3: Any) -> Any:
+def round_blocks(
+    x: Tensor, grid: Grid, shift: Tensor, random: Maybe, block: int, e4m3: int
+) -> Tensor:
     """`round_elements`, under a scale for each `block` neighbours if that is not 0."""
     if block == 0:
         rounded = round_elements(x, grid, shift, random)
@@ -115,18 +119,20 @@ def round_blocks(x: Any, grid: Any, shift: Any, random: Any, block: Any, e4m3: A
     return rounded
 
 
-def kahan_add(old: Any, new: Any, buffer: Any, grid: Any) -> Any:
+def kahan_add(old: Tensor, new: Tensor, buffer: Tensor, grid: Grid) -> tuple:
     """Kahan's buffer with the update added, and the sum that is to be rounded."""
     pending = round_elements(buffer + (new - old), grid, grid.mantissa * 0, None)
     return pending, old + pending
 
 
-def kahan_settle(old: Any, rounded: Any, pending: Any, grid: Any) -> Any:
+def kahan_settle(old: Tensor, rounded: Tensor, pending: Tensor, grid: Grid) -> Tensor:
     """What stays in the buffer."""
     return round_elements(pending - (rounded - old), grid, grid.mantissa * 0, None)
 
 
-def store_terms(old: Any, new: Any, rounded: Any, pending: Any, buffer: Any, random: Any) -> Any:
+def store_terms(
+    old: Tensor, new: Tensor, rounded: Tensor, pending: Tensor, buffer: Maybe, random: Maybe
+) -> tuple:
     """Each coordinate's part in STORE_SUMS."""
     d = new - old
     unchanged = rounded == old
@@ -139,23 +145,23 @@ def store_terms(old: Any, new: Any, rounded: Any, pending: Any, buffer: Any, ran
     return frozen, unchanged, d == 0, (wide(rounded) - wide(old)) * wide(d), wide(d) * wide(d)
 
 
-def rebuild(after: Any, first: Any, second: Any, factors: Any) -> Any:
+def rebuild(after: Tensor, exp_avg: Tensor, exp_avg_sq: Maybe, factors: tuple) -> Tensor:
     """`reference.weights_before`, rounding for rounding."""
     step_size, root, eps, decay, grow = factors
-    update = step_size * first
-    if second is not None:
-        update = divide(update, sqrt(second) * root + eps)
+    update = step_size * exp_avg
+    if exp_avg_sq is not None:
+        update = divide(update, sqrt(exp_avg_sq) * root + eps)
     return after + (update + decay * after) * grow
 
 
-def progress(q: Any, rounded: Any, d: Any) -> Any:
+def progress(q: Tensor, rounded: Tensor, d: Tensor) -> Tensor:
     """The applied update times the intended one, where that is finite."""
     product = (wide(rounded) - wide(q)) * wide(d)
     size = magnitude(product)
     return xp.where(size < layout(size)[2], product, 0.0)
 
 
-def frozen_at(w: Any, d: Any, length: Any, single: Any) -> Any:
+def frozen_at(w: Tensor, d: Tensor, length: Tensor, single: bool) -> Tensor:
     """Whether the format with float32's exponent and this mantissa length loses `d`."""
     p, bias, infinity = layout(length)
     m = xp.minimum(xp.maximum(length, 1), MANTISSAS)
@@ -171,8 +177,8 @@ def frozen_at(w: Any, d: Any, length: Any, single: Any) -> Any:
     return rounded == q
 
 
-def frozen_lengths(w: Any, d: Any, single: Any) -> Any:
-    """Bit m - 1 is set if m1 to m23 lose `d`. `cpu.sweep` shows why three roundings tell."""
+def frozen_lengths(w: Tensor, d: Tensor, single: bool) -> Tensor:
+    """Bit m - 1 is set if m1 to m23 lose `d`. `sweep_tile` shows why three roundings do."""
     size = magnitude(w)
     p, bias, infinity = layout(size)
     k = xp.maximum(size >> p, bias - 126) - exponent(magnitude(d))

@@ -1,8 +1,6 @@
 """The plain torch back end: `arithmetic`, one operation at a time, on any device."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +22,6 @@ _LOW = 0xFFFFFFFF
 def store(
     x: Tensor, out: Tensor, old: Tensor | None, buffer: Tensor | None, fmt: Format, key: Key | None
 ) -> Tensor | None:
-    """Round `x` into `out`. For a step from `old`, give STORE_SUMS and update Kahan's `buffer`."""
     grid, buffer_grid = _grids([fmt, kahan_format(fmt)], x)
     row = x.shape[-1] if x.ndim and fmt.block else x.numel()
     limit = max(BATCH // tables.PAD * min(row, tables.PAD) // tables.PAD, 1) * tables.PAD
@@ -51,20 +48,22 @@ def store(
         start, length, row = span
         pending, total = to_round(span)
         random = None if key is None else _draw(key, start, length, x.device).view(-1, row)
-        padded = (_pad(values, fmt.block) for values in (total, random))
+        padded: Iterator[Any] = (_pad(values, fmt.block) for values in (total, random))
         rounded = arithmetic.round_blocks(next(padded), grid, shift, next(padded), *scale_kind(fmt))
         rounded = rounded[:, :row]
         if old is not None:
-            was, held = view(old, *span), view(buffer, *span)
-            terms = arithmetic.store_terms(was, view(x, *span), rounded, pending, held, random)
+            previous, kahan = view(old, *span), view(buffer, *span)
+            terms = arithmetic.store_terms(
+                previous, view(x, *span), rounded, pending, kahan, random
+            )
             sums += torch.stack([term.sum().to(home).double() for term in terms])
-            if held is not None:
-                held.copy_(arithmetic.kahan_settle(was, rounded, pending, buffer_grid))
+            if kahan is not None:
+                kahan.copy_(arithmetic.kahan_settle(previous, rounded, pending, buffer_grid))
         view(out, *span).copy_(rounded)
     return None if old is None else sums
 
 
-def _grids(formats: Any, like: Tensor) -> list[Grid]:
+def _grids(formats: Sequence[Format], like: Tensor) -> list[Grid]:
     return [Grid(*row[: len(Grid._fields)]) for row in tables.grids(formats, like)][: len(formats)]
 
 
@@ -88,7 +87,6 @@ def _draw(key: Key, start: int, size: int, device: torch.device) -> Tensor:
 
 
 def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
-    """One pass over a slab, as `Pass` describes it."""
     after, device = slab.arrays[0], slab.arrays[0].device
     tiling, home = tables.tiling(slab.segments, job.blocks, device), sums_device(device)
     steps, segments, tasks = len(after), len(slab.segments), len(tiling.owner)
@@ -99,22 +97,22 @@ def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
         factors = tables.upload(np.array(slab.factors, tables.real_type(after)), device).unbind()
     lanes, height = torch.arange(tiling.width, device=device), max(BATCH // tiling.width, 1)
     out = torch.zeros(job.columns, steps * segments, dtype=torch.float64, device=home)
-    for first in range(0, steps * tasks, height):
-        item = torch.arange(first, min(first + height, steps * tasks), device=device)
+    for begin in range(0, steps * tasks, height):
+        item = torch.arange(begin, min(begin + height, steps * tasks), device=device)
         step, task = item // tasks, item % tasks
         segment = tiling.owner[task]
         start, length, row, first_task, _ = tiling.table[:, segment, None]
         index = (task[:, None] - first_task) * tiling.width + lanes
         position, inside = arithmetic.place(index, length, row, tiling.ragged)
         at = (step[:, None], torch.where(inside, start + position, 0))
-        w1, w0, *second = (torch.where(inside, array[at], 0.0) for array in slab.arrays)
+        w1, w0, *exp_avg_sq = (torch.where(inside, array[at], 0.0) for array in slab.arrays)
         if factors is not None:
-            w0 = arithmetic.rebuild(w1, w0, second[0] if second else None, factors)
+            w0 = arithmetic.rebuild(w1, w0, exp_avg_sq[0] if exp_avg_sq else None, factors)
             w0 = torch.where(inside, w0, 0.0)
         slot = step * segments + segment
-        known = None if peaks is None else peaks[:, slot, None]
-        found = [column.to(home).double() for column in _columns(w0, w1, inside, job, known)]
-        part, slot, n = torch.stack(found), slot.to(home), job.maxima
+        slot_peaks = None if peaks is None else peaks[:, slot, None]
+        columns = [column.to(home).double() for column in _columns(w0, w1, inside, job, slot_peaks)]
+        part, slot, n = torch.stack(columns), slot.to(home), job.maxima
         bits(out[:n]).scatter_reduce_(1, slot.expand(n, -1), magnitude(part[:n]), "amax")
         out[n:].index_add_(1, slot, part[n:])
     return out.view(-1, steps, segments)

@@ -1,24 +1,22 @@
 """What `arithmetic` needs of torch. `gpu.ops` has the same for Triton."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from ulpfreeze.kernels.device.tables import Scalar
 
 where = torch.where
 
 
-def minimum(x: Tensor, bound: Any) -> Tensor:
+def minimum(x: Tensor, bound: Tensor | int) -> Tensor:
     return x.clamp(max=bound)
 
 
-def maximum(x: Tensor, bound: Any) -> Tensor:
+def maximum(x: Tensor, bound: Tensor | int) -> Tensor:
     return x.clamp(min=bound)
 
 
-def layout(i: Tensor) -> tuple[int, int, int]:
+def layout(i: Tensor) -> tuple[Scalar, Scalar, Scalar]:
     """The stored mantissa bits, the bias and infinity's bits, of the float as wide as `i`."""
     return (23, 127, 0xFF << 23) if i.element_size() == 4 else (52, 1023, 0x7FF << 52)
 

@@ -1,34 +1,38 @@
-"""The passes of a count, and their sums, which stay on the device."""
+"""The passes of a count, over slabs that are on the device or are streamed through it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.device.ops import sums_device
-from ulpfreeze.kernels.device.tables import upload
-from ulpfreeze.kernels.types import MANTISSAS, Counts, Rebuild, Segments
+from ulpfreeze.kernels.device.tables import PAD, cut, upload
+from ulpfreeze.kernels.types import MANTISSAS, Counts, Key, Rebuild, Segments, Updates
+from ulpfreeze.support.arrays import Array
 
 # A tensor's scale comes from all of it, so a scaled format first needs the peak of the weights,
 # and then that of each q + d. Every other format needs the last pass alone.
 WEIGHT_PEAK, SUM_PEAKS, COUNT = range(3)
 LARGEST, IDLE, INTENDED, FORMATS_AT = range(4)  # COUNT's columns: then two a format, and the sweep
+SLAB = 1 << 22  # coordinates times steps
+RESIDENT = 16  # slabs that may stay on the device, to spare a scaled format two more readings
 
 
 @dataclass(frozen=True)
 class Slab:
     """Some steps of some segments, on the device."""
 
-    arrays: Sequence[torch.Tensor]  # the weights after, then those before or else the moments
+    arrays: Sequence[Tensor]  # the weights after, then those before or else the moments
     factors: Sequence[float] | None  # for `arithmetic.rebuild`, where there are moments
     segments: Segments  # within these arrays
     steps: slice  # where its results belong
-    owners: slice | torch.Tensor
+    owners: slice | Tensor
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,29 @@ class Pass:
         return any(fmt.block for fmt in self.formats)
 
 
-def operands(before: Any, after: Any) -> tuple[list[Any], list[float] | None]:
+class DeviceKernels(Protocol):
+    """`eager`'s torch operations, or `gpu`'s Triton kernels."""
+
+    def store(
+        self,
+        x: Tensor,
+        out: Tensor,
+        old: Tensor | None,
+        buffer: Tensor | None,
+        fmt: Format,
+        key: Key | None,
+    ) -> Tensor | None:
+        """Round `x` into `out`. For a step from `old`, give STORE_SUMS and update `buffer`."""
+
+    def measure(self, slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
+        """One pass over a slab."""
+
+
+def operands(before: Array | Rebuild, after: Array) -> tuple[list[Any], list[float] | None]:
     """A slab's arrays and factors."""
     if not isinstance(before, Rebuild):
         return [after, before], None
-    moments = [before.first] if before.second is None else [before.first, before.second]
-    factors = [before.step_size, before.root, before.eps, before.decay, 1 / (1 - before.decay)]
-    return [after, *moments], factors
+    return [x for x in (after, before.exp_avg, before.exp_avg_sq) if x is not None], before.factors
 
 
 def check_within(segments: Segments, width: int) -> None:
@@ -72,18 +92,18 @@ def check_within(segments: Segments, width: int) -> None:
 
 
 def run(
-    kernels: Any,
+    kernels: DeviceKernels,
     slabs: Iterable[Slab],
     device: torch.device,
     shape: tuple[int, int],
     formats: Sequence[Format],
     sweep: bool,
     tensor_max: np.ndarray | None,
-) -> torch.Tensor:
+) -> Tensor:
     """COUNT's columns. `slabs` is walked once, or three times for a tensor-scaled format."""
     home = sums_device(device)
 
-    def walk(job: Pass, peaks: torch.Tensor | None, total: torch.Tensor | None) -> torch.Tensor:
+    def walk(job: Pass, peaks: Tensor | None, total: Tensor | None) -> Tensor:
         for slab in slabs if all(shape) else ():
             at = (slice(None), slab.steps, slab.owners)
             part = kernels.measure(slab, job, None if peaks is None else peaks[at])
@@ -91,11 +111,11 @@ def run(
                 total = part
                 continue
             total = zeros(job.columns) if total is None else total
-            seen, n = total[at], job.maxima
-            total[at] = torch.cat([torch.maximum(seen[:n], part[:n]), seen[n:] + part[n:]])
+            so_far, n = total[at], job.maxima
+            total[at] = torch.cat([torch.maximum(so_far[:n], part[:n]), so_far[n:] + part[n:]])
         return zeros(job.columns) if total is None else total
 
-    def zeros(columns: int) -> torch.Tensor:
+    def zeros(columns: int) -> Tensor:
         return torch.zeros(columns, *shape, dtype=torch.float64, device=home)
 
     peaks = None
@@ -113,3 +133,86 @@ def as_counts(sums: Any, formats: int) -> Counts:
     table, sweep_at = sums.swapaxes(0, 1).swapaxes(1, 2), FORMATS_AT + 2 * formats
     frozen, applied = table[..., FORMATS_AT:sweep_at:2], table[..., FORMATS_AT + 1 : sweep_at : 2]
     return Counts(sums[IDLE], sums[INTENDED], sums[LARGEST], frozen, applied, table[..., sweep_at:])
+
+
+class _Window(NamedTuple):
+    steps: slice
+    span: slice
+    segments: Segments  # from the span's start
+    owners: slice | Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.steps.stop - self.steps.start, self.span.stop - self.span.start
+
+
+class Stream:
+    """The slabs of some updates. A slab is valid until the next but one is asked for."""
+
+    def __init__(self, updates: Updates, formats: Sequence[Format], device: torch.device) -> None:
+        self._arrays, self._factors = operands(updates.before, updates.after)
+        after = updates.after
+        if any((a.dtype, a.shape) != (after.dtype, after.shape) for a in self._arrays):
+            raise TypeError("expected arrays of one dtype and shape")
+        check_within(updates.segments, after.shape[1])
+        self._device, self._dtype = device, getattr(torch, after.dtype.name)
+        blocks = any(fmt.block for fmt in formats)
+        self._windows = list(_windows(updates.segments, len(after), blocks, sums_device(device)))
+        self._keep = len(self._windows) <= RESIDENT and any(fmt.scaled for fmt in formats)
+        self._resident: list[Slab] = []
+
+    def __iter__(self) -> Iterator[Slab]:
+        return iter(self._resident) if self._resident else self._read()
+
+    def _read(self) -> Iterator[Slab]:
+        device, windows, cuda = self._device, self._windows, self._device.type == "cuda"
+        size = max(steps * width for steps, width in (window.shape for window in windows))
+        shape, depth = (len(self._arrays), -(-size // PAD) * PAD), min(2, len(windows))
+        staging = torch.empty(depth, *shape, dtype=self._dtype, device="cpu", pin_memory=cuda)
+        slots = len(windows) if self._keep else depth
+        buffers = torch.empty(slots, *shape, dtype=self._dtype, device=device)
+
+        counting, copying, within, event = _streams(device)
+        copying.wait_stream(counting)  # `buffers` may be memory that queued work still uses
+        counted = [event() for _ in range(depth)]
+        for i, window in enumerate(windows):
+            counted[i % depth].synchronize()  # frees both the host's buffer and the device's
+            used = window.shape[0] * window.shape[1]
+            host, there = staging[i % depth, :, :used], buffers[i % slots, :, :used]
+            for array, source, target in zip(self._arrays, host, there, strict=True):
+                np.copyto(source.numpy().reshape(window.shape), array[window.steps, window.span])
+                with within(copying):
+                    target.copy_(source, non_blocking=cuda)
+            counting.wait_stream(copying)
+            arrays = [target.view(window.shape) for target in there]
+            slab = Slab(arrays, self._factors, window.segments, window.steps, window.owners)
+            if self._keep:
+                self._resident.append(slab)
+            yield slab
+            counted[i % depth].record(counting)
+
+
+def _streams(device: torch.device) -> tuple[Any, ...]:
+    """The stream that counts, one for copies, how to enter a stream, and how to make an event."""
+    api: Any = torch.cuda if device.type == "cuda" else torch.cpu  # whose streams do nothing
+    copying = api.Stream(device) if device.type == "cuda" else api.Stream()
+    return api.current_stream(device), copying, api.stream, api.Event
+
+
+def _windows(segments: Segments, steps: int, blocks: bool, home: torch.device) -> Iterator[_Window]:
+    pieces, owner = cut(segments, SLAB, blocks)
+    ends, begin = np.maximum.accumulate(pieces.start + pieces.length), 0
+    while begin < len(pieces):
+        start = int(pieces.start[begin])
+        end = int(np.searchsorted(ends, start + SLAB, "right"))
+        span = slice(start, int(ends[end - 1]))
+        within = Segments(
+            pieces.start[begin:end] - start, pieces.length[begin:end], pieces.row[begin:end]
+        )
+        owners: slice | Tensor = slice(int(owner[begin]), int(owner[end - 1]) + 1)
+        if (np.diff(owner[begin:end]) != 1).any():
+            owners = upload(owner[begin:end], home)
+        height = SLAB // max(span.stop - start, 1)
+        for step in range(0, steps, height):
+            yield _Window(slice(step, min(step + height, steps)), span, within, owners)
+        begin = end

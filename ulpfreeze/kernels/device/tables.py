@@ -1,33 +1,34 @@
 """Formats and segments as small tables, put on a device once and without waiting for it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import FORMATS, Format
-from ulpfreeze.kernels.types import Segments
+from ulpfreeze.kernels.types import Segments, magic_rounding, overflow_value
+from ulpfreeze.support.arrays import dtype_name
 
 PAD = 32  # every scale's block divides this
 WIDTHS = (32, 256, 2048)  # of a task
 _TASK_COST = 64  # in coordinates
+Scalar: TypeAlias = Any  # an int here, and a tensor of torch's or Triton's in the kernels
 
 
 class Grid(NamedTuple):
     """A format as integers of the data's width: biased exponents, and the bits of values."""
 
-    mantissa: Any
-    normal: Any  # the exponent of the smallest normal value
-    smallest: Any  # and of the smallest
-    largest: Any
-    overflow: Any  # what a value past `largest` becomes
-    signed_zero: Any
-    reach: Any  # the largest value under a tensor scale of 1; 0 if there is no such scale
+    mantissa: Scalar
+    normal: Scalar  # the exponent of the smallest normal value
+    smallest: Scalar  # and of the smallest
+    largest: Scalar
+    overflow: Scalar  # what a value past `largest` becomes
+    signed_zero: Scalar
+    reach: Scalar  # the largest value under a tensor scale of 1; 0 if there is no such scale
 
 
 # A row of `grids` is a Grid, and then these. The last three serve `gpu.counting`'s quick path.
@@ -36,7 +37,7 @@ BLOCK, E4M3, MAGIC, FLOOR, SAFE, COLUMNS = range(len(Grid._fields), len(Grid._fi
 START, LENGTH, ROW, FIRST, TASKS = range(5)
 
 
-def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """A copy on the device. From pageable memory, CUDA would first finish all that is queued."""
     host = torch.from_numpy(np.array(values, order="C"))
     if device.type == "cuda":
@@ -49,10 +50,10 @@ def _queue(device: torch.device) -> int:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
 
 
-def real_type(like: torch.Tensor) -> Any:
+def real_type(like: Tensor) -> np.dtype:
     if like.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"expected float32 or float64, got {like.dtype}")
-    return np.float32 if like.dtype == torch.float32 else np.float64
+    return np.dtype(dtype_name(like))
 
 
 def scale_kind(fmt: Format) -> tuple[int, int]:
@@ -60,19 +61,19 @@ def scale_kind(fmt: Format) -> tuple[int, int]:
     return fmt.block, int(fmt.block > 0 and fmt.block_scale == "e4m3")
 
 
-def grids(formats: Sequence[Format], like: torch.Tensor) -> torch.Tensor:
+def grids(formats: Sequence[Format], like: Tensor) -> Tensor:
     """A row for each format, for data like `like` and on its device."""
     return _grids(tuple(formats), real_type(like), like.device, _queue(like.device))
 
 
 @functools.lru_cache(maxsize=256)
-def _grids(formats: tuple[Format, ...], real: Any, device: torch.device, _: int) -> torch.Tensor:
+def _grids(formats: tuple[Format, ...], real: np.dtype, device: torch.device, _: int) -> Tensor:
     with np.errstate(over="ignore"):
         rows = [_row(fmt, real) for fmt in formats] or [[0] * COLUMNS]
-    return upload(np.array(rows, f"i{real().itemsize}"), device)
+    return upload(np.array(rows, f"i{real.itemsize}"), device)
 
 
-def _row(fmt: Format, real: Any) -> list[int]:
+def _row(fmt: Format, real: np.dtype) -> list[int]:
     info = np.finfo(real)
     has_scale = fmt.scaled or fmt.block
     if has_scale and (PAD % (fmt.block or 1) or not 1 <= fmt.max_exponent <= 127):
@@ -85,7 +86,7 @@ def _row(fmt: Format, real: Any) -> list[int]:
         return int(np.array(value, real).view(f"i{info.bits // 8}"))
 
     def bits_below(value: float) -> int:
-        return bits(value) - (float(real(value)) > value)
+        return bits(value) - (float(real.type(value)) > value)
 
     normal = fmt.min_exponent + info.maxexp - 1
     grid = Grid(
@@ -93,22 +94,19 @@ def _row(fmt: Format, real: Any) -> list[int]:
         normal,
         normal - fmt.mantissa_bits * fmt.subnormals,
         bits(np.inf) if fmt.max_exponent >= info.maxexp else bits_below(fmt.largest),
-        bits({"inf": np.inf, "nan": np.nan, "saturate": fmt.largest}[fmt.overflow]),
+        bits(overflow_value(fmt)),
         fmt.specials != "fnuz",
         bits_below(fmt.largest * (FORMATS["e4m3"].largest if fmt.block else 1)) * fmt.scaled,
     )
-    spare = info.nmant - fmt.mantissa_bits
-    quick = spare >= 2 and fmt.subnormals and fmt.min_exponent >= info.minexp and not has_scale
-    # Below `safe`, neither q + d nor the magic number can overflow.
-    safe = min(fmt.largest / 2, 2.0 ** (info.maxexp - spare - 4)) if quick else 0.0
-    return [*grid, *scale_kind(fmt), bits(1.5 * 2.0**spare), bits(fmt.smallest_normal), bits(safe)]
+    magic, safe = magic_rounding(fmt, real)
+    return [*grid, *scale_kind(fmt), bits(magic), bits(fmt.smallest_normal), bits(safe)]
 
 
 class Tiling(NamedTuple):
     """Segments cut into tasks of `width` lanes. The cut depends on the segments alone."""
 
-    table: torch.Tensor  # (5, segments)
-    owner: torch.Tensor  # each task's segment
+    table: Tensor  # (5, segments)
+    owner: Tensor  # each task's segment
     width: int
     ragged: bool  # whether rows are padded, as `arithmetic.place` has it
     aligned: bool  # whether every start and length is a multiple of 4
@@ -138,7 +136,7 @@ def _tiling(columns: bytes, blocks: bool, device: torch.device, _: int) -> Tilin
     )
 
 
-def padded_length(length: Any, row: Any) -> Any:
+def padded_length(length: Scalar, row: Scalar) -> Scalar:
     return -(-length // row) * (-(-row // PAD) * PAD)
 
 
@@ -148,8 +146,8 @@ def cut(segments: Segments, limit: int, blocks: bool) -> tuple[Segments, np.ndar
     No two pieces of one segment fit within `limit` together.
     """
     whole = segments.length <= limit
-    kept = segments.take(whole)
-    pieces = [np.array([kept.start, kept.length, kept.row, np.flatnonzero(whole)], np.int64)]
+    uncut = segments.take(whole)
+    pieces = [np.array([uncut.start, uncut.length, uncut.row, np.flatnonzero(whole)], np.int64)]
     for k in np.flatnonzero(~whole):
         length = segments.length[k]
         row = segments.row[k] if blocks else length

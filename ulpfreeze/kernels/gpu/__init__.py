@@ -1,4 +1,4 @@
-"""The Triton back end: launching its kernels. It has the interface of `device.eager`."""
+"""The Triton back end: launching its kernels. It is a `DeviceKernels`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.device import tables
 from ulpfreeze.kernels.device.passes import Pass, Slab
-from ulpfreeze.kernels.gpu import counting, folding, rounding
+from ulpfreeze.kernels.gpu import counting, rounding
 from ulpfreeze.kernels.types import STORE_SUMS, Key, kahan_format
 
 STORE_TILE = 1024
@@ -25,7 +25,9 @@ def start() -> None:
     triton.runtime.driver.active.get_current_target()
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+def launch(
+    kernel: triton.JITFunction, programs: int, *arguments: Any, warps: int = 4, **constants: object
+) -> None:
     # Triton launches on the current device, wherever the tensors are. A fused a * b + c would
     # round once where the reference rounds twice.
     with torch.cuda.device_of(arguments[0]):
@@ -35,7 +37,6 @@ def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, **consta
 def store(
     x: Tensor, out: Tensor, old: Tensor | None, buffer: Tensor | None, fmt: Format, key: Key | None
 ) -> Tensor | None:
-    """Round `x` into `out`. For a step from `old`, give STORE_SUMS and update Kahan's `buffer`."""
     grids, length = tables.grids([fmt, kahan_format(fmt)], x), x.numel()
     row = x.shape[-1] if x.ndim else 1
     ragged = bool(fmt.block and row % fmt.block and row < length)
@@ -66,7 +67,6 @@ def store(
 
 
 def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
-    """One pass over a slab, as `Pass` describes it."""
     after, arrays = slab.arrays[0], (*slab.arrays[:2], slab.arrays[-1])
     tiling = tables.tiling(slab.segments, job.blocks, after.device)
     steps, segments, tasks = len(after), len(slab.segments), len(tiling.owner)
@@ -99,7 +99,7 @@ def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
     out = parts.new_empty(job.columns, steps, segments)
     few = tiling.most <= 256
     launch(
-        folding.fold,
+        counting.fold,
         out.numel(),
         *(parts, tiling.table, out, segments, tasks, job.maxima * steps),
         TILE=32 if few else 2048,

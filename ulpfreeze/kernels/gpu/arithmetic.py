@@ -12,7 +12,7 @@ from ulpfreeze.kernels.device import arithmetic
 from ulpfreeze.kernels.gpu import ops
 
 
-def _translate(name: str, value: Any) -> Any:
+def _translate(name: str, value: object) -> object:
     if isinstance(value, int):
         return tl.constexpr(value)
     if not isinstance(value, types.FunctionType):
@@ -23,7 +23,8 @@ def _translate(name: str, value: Any) -> Any:
 
 
 # Triton looks up every name in a function, those in its annotations too.
-_scope: dict[str, Any] = {"__name__": __name__, "xp": tl, "Any": tl.tensor}
+_scope: dict[str, object] = {"__name__": __name__, "xp": tl}
+_scope |= dict.fromkeys(["Tensor", "Maybe", "bool", "tuple"], tl.tensor)
 _scope |= {
     name: _translate(name, value)
     for name, value in vars(arithmetic).items()

@@ -30,14 +30,14 @@ MANTISSAS = tl.constexpr(types.MANTISSAS)
 
 @triton.jit(
     do_not_specialize=[
-        *("after_stride", "first_stride", "second_stride"),
+        *("after_stride", "source_stride", "exp_avg_sq_stride"),
         *("steps", "segments", "tasks", "formats"),
     ]
 )
 def measure(
     afters: tl.tensor,
-    firsts: tl.tensor,  # the weights before, if there are no factors
-    seconds: tl.tensor,  # `firsts` again, unless ADAM
+    sources: tl.tensor,  # the weights before, or with factors exp_avg
+    exp_avg_sqs: tl.tensor,  # `sources` again, unless ADAM
     factors: tl.tensor,  # or None
     peaks: tl.tensor,  # or None
     table: tl.tensor,
@@ -45,8 +45,8 @@ def measure(
     grids: tl.tensor,
     results: tl.tensor,  # (columns, steps, tasks)
     after_stride: tl.int64,
-    first_stride: tl.int64,
-    second_stride: tl.int64,
+    source_stride: tl.int64,
+    exp_avg_sq_stride: tl.int64,
     steps: tl.int64,
     segments: tl.int64,
     tasks: tl.int64,
@@ -72,8 +72,8 @@ def measure(
     offset = (task - tl.load(table + segment + segments * FIRST)) * WIDTH
     source = (
         afters + (start + step * after_stride) // ALIGN * ALIGN,
-        firsts + (start + step * first_stride) // ALIGN * ALIGN,
-        seconds + (start + step * second_stride) // ALIGN * ALIGN,
+        sources + (start + step * source_stride) // ALIGN * ALIGN,
+        exp_avg_sqs + (start + step * exp_avg_sq_stride) // ALIGN * ALIGN,
         length,
         tl.load(table + segment + segments * ROW),
     )
@@ -129,12 +129,12 @@ def _read(
     RAGGED: tl.constexpr,
 ) -> tuple:
     """The weights before and after, and which lanes hold any."""
-    afters, firsts, seconds, length, row = source
+    afters, sources, exp_avg_sqs, length, row = source
     position, inside = arithmetic.place(lanes, length, row, RAGGED)
     w1 = tl.load(afters + position, inside, 0.0)
-    w0 = tl.load(firsts + position, inside, 0.0)
+    w0 = tl.load(sources + position, inside, 0.0)
     if factors is not None:
-        second = tl.load(seconds + position, inside, 1.0) if ADAM else None
+        exp_avg_sq = tl.load(exp_avg_sqs + position, inside, 1.0) if ADAM else None
         given = (
             tl.load(factors),
             tl.load(factors + 1),
@@ -142,7 +142,7 @@ def _read(
             tl.load(factors + 3),
             tl.load(factors + 4),
         )
-        w0 = tl.where(inside, arithmetic.rebuild(w1, w0, second, given), 0.0)
+        w0 = tl.where(inside, arithmetic.rebuild(w1, w0, exp_avg_sq, given), 0.0)
     return w0, w1, inside
 
 
@@ -239,3 +239,31 @@ def _sweep(
         tl.store(out + items * m, wide(pair & 0xFFFF), live)
         if m + 12 < MANTISSAS:
             tl.store(out + items * (m + 12), wide(pair >> 16), live)
+
+
+@triton.jit(do_not_specialize=["segments", "tasks", "maxima"])
+def fold(
+    parts: tl.tensor,  # (lines, tasks)
+    table: tl.tensor,
+    out: tl.tensor,  # (lines, segments)
+    segments: tl.int64,
+    tasks: tl.int64,
+    maxima: tl.int64,  # the first lines, which are not sums
+    TILE: tl.constexpr,
+) -> None:
+    """Adds each segment's tasks, in an order that no scheduling changes."""
+    program = tl.program_id(0).to(tl.int64)
+    line = program // segments
+    entry = table + program % segments
+    addends = parts + line * tasks + tl.load(entry + segments * FIRST)
+    count = tl.load(entry + segments * TASKS)
+    total = tl.zeros((TILE,), tl.float64)
+    top = tl.zeros((TILE,), tl.int64)
+    done = count * 0
+    while done < count:
+        index = done + tl.arange(0, TILE)
+        part = tl.load(addends + index, index < count, 0.0)
+        total += part
+        top = tl.maximum(top, magnitude(part))
+        done += TILE
+    tl.store(out + program, tl.where(line < maxima, from_bits(tl.max(top)), tl.sum(total)))

@@ -86,5 +86,5 @@ def store(
         if olds is not None:
             terms = arithmetic.store_terms(old, new, rounded, pending, buffer, random)
             for i in tl.static_range(5):
-                found = tl.sum((terms[i] & inside).to(tl.int32) if i < 3 else terms[i])
-                tl.store(results + program + tl.num_programs(0).to(tl.int64) * i, found)
+                term_sum = tl.sum((terms[i] & inside).to(tl.int32) if i < 3 else terms[i])
+                tl.store(results + program + tl.num_programs(0).to(tl.int64) * i, term_sum)

@@ -66,3 +66,22 @@ def trajectory(dtype, exponents=(-12, 3), steps=2, size=6000):
             row[::50] = short_floats(rng, len(row[::50]), *exponents)
             rows.append(np.where(np.isfinite(row - rows[-1]), row, rows[-1]))
     return np.stack(rows)
+
+
+def awkward_steps(seed, dtype, steps=3, size=6000, exponents=(-12, 3)):
+    """A trajectory crowded with powers of two, ties, zeros and idle coordinates."""
+    rng = np.random.default_rng(seed)
+
+    def short(low, high):
+        length = 2.0 ** rng.integers(0, 24, size)
+        mantissa = 1 + np.floor(rng.random(size) * length) / length
+        mantissa = np.where(rng.random(size) < 0.2, 2 - 1 / length, mantissa)
+        return mantissa * rng.choice([-1, 1], size) * 2.0 ** rng.integers(low, high, size)
+
+    rows = [(short(*exponents) * (rng.random(size) > 0.02)).astype(dtype)]
+    for _ in range(steps):
+        scale = 2.0 ** np.frexp(rows[-1])[1].astype(float)
+        with np.errstate(over="ignore"):
+            row = (rows[-1] + short(-26, 1) * scale * (rng.random(size) > 0.05)).astype(dtype)
+            rows.append(np.where(np.isfinite(row - rows[-1]), row, rows[-1]))
+    return np.stack(rows)

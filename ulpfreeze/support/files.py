@@ -1,9 +1,8 @@
-"""Opening users' files: limits on size and nesting, and errors that name the file."""
-
-from __future__ import annotations
+"""Users' files: limits on what is read, writes that are whole, and errors that name the file."""
 
 import json
 import os
+import secrets
 import stat
 import struct
 import zipfile
@@ -16,7 +15,6 @@ from tokenize import TokenError
 from typing import Any, BinaryIO
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.arrays import StateDict
 
 MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
 MAX_DEPTH = 100
@@ -88,12 +86,12 @@ def too_deep(path: Path) -> InputError:
 
 
 def check_depth(path: Path, root: object) -> None:
-    level, seen = [root], set()
+    level, visited = [root], set()
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for item in level:
-            if isinstance(item, dict | list | tuple) and id(item) not in seen:
-                seen.add(id(item))
+            if isinstance(item, dict | list | tuple) and id(item) not in visited:
+                visited.add(id(item))
                 below.extend(item.values() if isinstance(item, dict) else item)
         if not below:
             return
@@ -110,10 +108,31 @@ def parse_json(path: Path, text: bytes | str) -> Any:
     return value
 
 
-def read_json(path: Path) -> StateDict:
+def read_json(path: Path) -> dict[str, Any]:
     with open_input(path) as file:
         check_header(path, os.fstat(file.fileno()).st_size)
         value = parse_json(path, file.read())
         if not isinstance(value, dict):
             raise ValueError("it is not a JSON object")
         return value
+
+
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # a pipe or a device is not replaced
+            Path(path).write_bytes(data)
+            return
+        with open(partial, "xb") as file:
+            try:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+                file.close()
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; choose another path") from None

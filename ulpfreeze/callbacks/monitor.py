@@ -1,7 +1,5 @@
 """What the callbacks share: one run's recording, its figures, its forecast and its result."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os
@@ -20,14 +18,14 @@ from ulpfreeze.api.preflight import preflight
 from ulpfreeze.callbacks.alarm import Alarm
 from ulpfreeze.errors import InputError
 from ulpfreeze.live.recording import Recording, record, trained_parameters
-from ulpfreeze.optim.storage import kept_in_fp32, storage_of
+from ulpfreeze.optim.low_precision import kept_in_fp32, storage_of
 from ulpfreeze.optim.wrapper import chain
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.rules import ADAM, rule_for
 from ulpfreeze.rules.base import ParamGroup
-from ulpfreeze.schedules.live_scheduler import Cadence, planned_schedule
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedulers import Cadence, planned_schedule
 from ulpfreeze.stream.tensor_names import as_patterns
 from ulpfreeze.stream.trace import is_trace
 from ulpfreeze.support.arrays import StateDict
@@ -37,7 +35,7 @@ _STEM = "_ulpfreeze"  # Trainer's push_to_hub leaves out what starts with an und
 _TRUSTED_AFTER = 3  # steps whose rates agree with the plan
 
 
-class Watch:
+class RunMonitor:
     """Records a trainer's run, logs its shares, and warns once of a freeze.
 
     formats, sample, seed, include, exclude, method, rounding: as for `record`.
@@ -45,6 +43,7 @@ class Watch:
     trace: False writes none.
     threshold: the frozen share that counts as a freeze.
     preflight: False makes no forecast.
+    Raises InputError for an option out of range.
     """
 
     def __init__(
@@ -75,7 +74,10 @@ class Watch:
         self.forecast: Prediction | None = None
 
     def result(self) -> Prediction:
-        """The run so far: an audit if it stores its weights short, or else a what-if."""
+        """The run so far: an audit if it stores its weights short, or else a what-if.
+
+        Raises InputError before the first step, or if the run has diverged.
+        """
         if self.recording is None:
             raise InputError("the callback has seen no run: pass it to a trainer, and train first")
         if self._result is not None:
@@ -91,7 +93,7 @@ class Watch:
         step: Callable[[], int],
         folder: Path,
         root: Path,
-        speaks: bool,
+        is_main: bool,
     ) -> None:
         """`folder` gets a new trace. A resumed one is continued if it lies within `root`."""
         self._stop()  # a run that raised never ended
@@ -118,8 +120,8 @@ class Watch:
         self._taken, self._agreed = cadence.taken, 0
         self._lr: Any = None  # of the last step that the optimizer took
         self._looks_every = int(np.clip(cadence.total / 100, 1, 50))
-        self._speaks, self._next_look = speaks, 0
-        self._alarm = Alarm(options.threshold, self._storage is not None, speaks)
+        self._is_main, self._next_look = is_main, 0
+        self._alarm = Alarm(options.threshold, self._storage is not None, is_main)
         self._hook = self._optimizer.register_step_post_hook(torch.compiler.disable(self._note_lr))
         self._running = True
 
@@ -161,11 +163,8 @@ class Watch:
 
     def _to_log(self, step: int) -> dict[str, float]:
         """The figures of a step that the trainer logs, on every rank."""
-        return {
-            f"ulpfreeze/{key}": value
-            for key, value in self._latest(step).items()
-            if key != "step" and math.isfinite(value)
-        }
+        figures = self._latest(step).items()
+        return {f"ulpfreeze/{k}": v for k, v in figures if k != "step" and math.isfinite(v)}
 
     def _latest(self, step: int) -> dict[str, float]:
         figures = self.recording.latest() if self.recording else None
@@ -190,7 +189,7 @@ class Watch:
             self._make_forecast(step, plan)
 
     def _make_forecast(self, step: int, plan: Schedule) -> None:
-        if not (self._preflight and self._warns and self._speaks and step < plan.steps):
+        if not (self._preflight and self._warns and self._is_main and step < plan.steps):
             return
         groups, storage = self._optimizer.param_groups, self._storage
         group = ParamGroup(groups[0], optimizer_type=type(chain(self._optimizer)[-1]))

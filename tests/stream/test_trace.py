@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import network, same_weights, shares, train
+from tests.helpers import network, same_weights, train
+from tests.oracle import shares
 from ulpfreeze import InputError, predict, record
 
 
@@ -125,6 +126,7 @@ def keep_training(folder, started):
 
 
 @pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="POSIX")
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments(tmp_path):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
     context.set_forkserver_preload(["torch._dynamo", "ulpfreeze.live.recording", __name__])

@@ -1,0 +1,161 @@
+"""HTML: what the page and the notebook share, and the notebook's. Every plain string stays text."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from markupsafe import Markup
+
+from ulpfreeze.errors import printable
+from ulpfreeze.report import words
+from ulpfreeze.report.page_data import active, curve, forecast_of, measure
+from ulpfreeze.report.tables import DETAILED, WORST, Table, columns, fixes_table, tensor_table
+from ulpfreeze.report.words import percent
+from ulpfreeze.results.prediction import Advice, FormatResult, Prediction
+
+_STYLE = Markup(
+    ".ulpfreeze .verdict{border-left:4px solid #2e9e5b;padding-left:.8em;margin:.8em 0}"
+    ".ulpfreeze .bad{border-color:#d9482b}.ulpfreeze .mixed{border-color:#c98a00}"
+    ".ulpfreeze .quiet{opacity:.75}.ulpfreeze p{margin:.4em 0}"
+    ".ulpfreeze td,.ulpfreeze th{padding:.2em .6em;text-align:right}"
+    ".ulpfreeze table{margin:.6em 0}.ulpfreeze table .text{text-align:left}"
+)
+
+
+def join(children: Iterable[str | None]) -> Markup:
+    return Markup().join(c if isinstance(c, Markup) else printable(c) for c in children if c)
+
+
+def tag(name: str, /, *children: str | None, **attributes: str | None) -> Markup:
+    """`class_="x"` gives `class="x"`, and `aria_label` gives `aria-label`."""
+    pairs = Markup().join(
+        Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value)
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Markup("<{0}{1}>{2}</{0}>").format(name, pairs, join(children))
+
+
+def html_table(table: Table) -> Markup:
+    def line(cell: str, texts: Sequence[str], strong: bool = False) -> Markup:
+        texts = [tag("strong", texts[0]) if strong else texts[0], *texts[1:]]
+        kinds = ["text" if i < table.text_columns else None for i in range(len(texts))]
+        return tag("tr", *(tag(cell, t, class_=k) for t, k in zip(texts, kinds, strict=True)))
+
+    rows = (line("td", row, i == table.strong_row) for i, row in enumerate(table.rows))
+    return tag("table", tag("thead", line("th", table.header)), tag("tbody", *rows))
+
+
+def code(text: str) -> Markup:
+    return tag("pre", Markup("\n").join(map(printable, text.splitlines())), tabindex="0")
+
+
+def verdict(prediction: Prediction, name: str) -> Markup:
+    result = prediction[name]
+    headline, detail = words.verdict(prediction, name)
+    stalls = (tag("p", stall.description) for stall in (result.stalls or {}).values())
+    heading = tag("p", tag("strong", headline), class_="headline")
+    return tag("div", heading, tag("p", detail), *stalls, class_=f"verdict {_tone(result)}")
+
+
+def _tone(result: FormatResult) -> str:
+    if result.freeze_step is not None:
+        return "bad"
+    harmed = any(tensor.freeze_step is not None for tensor in result.tensors.values())
+    stalled = any(stall.stalls for stall in (result.stalls or {}).values())
+    unsure = result.freeze_interval or math.isnan(words.at_end(result))
+    return "mixed" if harmed or stalled or unsure else "good"
+
+
+def formats_table(prediction: Prediction) -> Markup:
+    rows = []
+    for name, result in prediction.items():
+        frozen = sum(tensor.freeze_step is not None for tensor in result.tensors.values())
+        figures = percent(words.at_end(result)), percent(result.delivered_progress)
+        rows.append((words.verdict(prediction, name)[0], f"{frozen:,}", *figures))
+    return html_table(Table(("verdict", "tensors that freeze", "frozen at end", "progress"), rows))
+
+
+def recommendation(advice: Advice) -> Markup:
+    if advice.recommended == "none":
+        return tag("p", tag("strong", words.NO_FIX))
+    return join(
+        tag("p", tag("strong", f"Cheapest fix that suffices: {fix.description}")) + code(fix.code)
+        for fix in advice.fixes
+        if fix.kind == advice.recommended
+    )
+
+
+def basis(prediction: Prediction) -> Markup:
+    """What the result rests on, which no display leaves out."""
+    modelled = None if prediction.kind == "audit" else words.MODELLED
+    sentences = words.basis(prediction), modelled, words.left_out_sentence(prediction)
+    notes = join(tag("p", f"Note: {note}", class_="note") for note in prediction.notes)
+    return notes + join(tag("p", sentence, class_="quiet") for sentence in sentences if sentence)
+
+
+def as_html(prediction: Prediction) -> str:
+    """A result in a notebook: no script, and a style that reaches nothing else."""
+    if len(prediction) > DETAILED:
+        parts = [formats_table(prediction)]
+    else:
+        parts = [_format(prediction, name) for name in prediction]
+    sentence = words.mantissa_sentence(prediction)
+    block = tag(
+        "div",
+        tag("style", _STYLE),
+        *parts,
+        sentence and tag("p", sentence),
+        basis(prediction),
+        class_="ulpfreeze tex2jax_ignore mathjax_ignore",  # a name with two $ is no formula
+    )
+    return str(block)  # a plain str, which any notebook can store
+
+
+def _format(prediction: Prediction, name: str) -> Markup:
+    result = prediction[name]
+    parts = [verdict(prediction, name), _chart(prediction, result)]
+    if len(result.tensors) > 1:
+        shown = columns(prediction, result)
+        parts.append(html_table(tensor_table(prediction, result, shown, "worst tensors")))
+    if (more := len(result.tensors) - WORST) > 0:
+        parts.append(tag("p", f"and {more:,} more; to_frame() lists them all", class_="quiet"))
+    if result.advice and result.advice.fixes:
+        parts += [html_table(fixes_table(result.advice)), recommendation(result.advice)]
+    return join(parts)
+
+
+def _chart(prediction: Prediction, result: FormatResult) -> Markup:
+    """The model's share against the step, in the notebook's own text colour."""
+    forecast = curve(prediction.forecast_steps, forecast_of(prediction, result), 400)
+    points = forecast or curve(result.steps, active(result, result.frozen_share), 400)
+    if points is None or len(points["x"]) < 2:
+        return Markup()
+    start, end = points["x"][0], points["x"][-1]
+
+    def line(steps: list[float], shares: list[float], **style: str) -> Markup:
+        pairs = (
+            f"{44 + 460 * (step - start) / (end - start):.1f},{110 - 100 * share:.1f}"
+            for step, share in zip(steps, shares, strict=True)
+        )
+        return tag("polyline", points=" ".join(pairs), fill="none", **style)
+
+    def label(text: str, x: float, y: float, anchor: str = "end") -> Markup:
+        return tag("text", text, x=str(x), y=str(y), text_anchor=anchor, fill="currentColor")
+
+    title = f"{'forecast ' if forecast else ''}{measure(prediction)} by step"
+    level = prediction.threshold
+    return tag(
+        "svg",
+        line([start, start, end], [1, 0, 0], stroke="#888"),
+        line([start, end], [level, level], stroke="#888", stroke_dasharray="2 3"),
+        line(points["x"], points["y"], stroke="#2f7ed8", stroke_width="1.5"),
+        *(label(f"{share:.0%}", 39, 114 - 100 * share) for share in (0, 0.5, 1)),
+        label(f"{start:,}", 44, 126, "start"),
+        label(title, 274, 126, "middle"),
+        label(f"{end:,}", 504, 126),
+        viewBox="0 0 510 132",
+        width="510",
+        style="max-width:100%;font-size:12px",
+        role="img",
+        aria_label=title,
+    )
