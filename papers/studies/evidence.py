@@ -10,6 +10,14 @@ from papers.stored import Record, Stored
 ORDER = 7
 TITLE = "Levels of evidence"
 LEVELS = ("every-step", "optimizer-state", "schedule", "weights-only")
+TUNING = (
+    "The forecast's constants (`ulpfreeze/forecast/constants.py`) were set on other seeds than "
+    "these. The LSTM was added after the CNN's results were seen, and no run of it was used for "
+    "tuning. The every-step margin of 0.015 holds on the tuning seeds, but was chosen after a "
+    "narrower one had missed on some of the seeds here, so that level's coverage is no independent "
+    "check. The two constants of [the likely step](../docs/evidence.md#the-likely-step) were set "
+    "on seeds 100 to 103, which no study of the freeze reports."
+)
 
 
 def section(stored: Stored) -> Section:
@@ -19,6 +27,7 @@ def section(stored: Stored) -> Section:
         "Each level reads the same fp32 run, and meets the same real bf16 run, of these models: "
         f"{', '.join(models)}. Sparse levels and baselines see ten checkpoints unless they say "
         "otherwise. [docs/evidence.md](../docs/evidence.md#measured) has the figures in a table.",
+        TUNING,
         Picture("evidence", "Each run's error, by level of evidence", _figure(summary, models)),
     ]
     measured = "ulpfreeze's intervals hold it in: " + "; ".join(
