@@ -72,6 +72,18 @@ def test_other_optimizers_drop_a_level(tmp_path, make, why):
     assert run.schedule.steps == 30
 
 
+def test_a_variant_of_sgd_trains_a_group_that_has_no_momentum(tmp_path):
+    def make(model):
+        matrices = [p for p in model.parameters() if p.ndim > 1]
+        vectors = [p for p in model.parameters() if p.ndim <= 1]
+        lars = {"params": vectors, "momentum": 0, "trust_coefficient": 1e-3}
+        return optim.SGD([{"params": matrices}, lars], 1e-2, 0.9)
+
+    live = dict_run(tmp_path, make, cosine)
+    (checkpoint,) = open_run([tmp_path / "step_20.pt"]).checkpoints
+    assert set(checkpoint.weights) >= set(live[20])
+
+
 SCHEDULERS = {
     "cosine": cosine,
     "step": lambda o: lrs.StepLR(o, 10),

@@ -1,7 +1,5 @@
 """What the rest of the package asks of an optimizer."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping
@@ -42,9 +40,7 @@ class ParamGroup:
     @property
     def betas(self) -> tuple[float, float] | None:
         saved = self.options.get("betas") or ()
-        values = [
-            as_number(beta) for beta in (saved.values() if isinstance(saved, dict) else saved)
-        ]
+        values = list(map(as_number, saved.values() if isinstance(saved, dict) else saved))
         valid = [beta for beta in values if beta is not None and 0 <= beta < 1]
         return (valid[0], valid[1]) if len(valid) == len(values) == 2 else None
 
@@ -61,7 +57,7 @@ class LastUpdate:
     out from the whole state.
     """
 
-    rule: UpdateRule
+    rule: "UpdateRule"
     exp_avg: LazyTensor
     exp_avg_sq: LazyTensor | None
     lr: float  # the rate that the step used, which is seldom the saved one
@@ -92,7 +88,8 @@ class UpdateRule:
 
     def is_stateless(self, group: ParamGroup) -> bool:
         """Whether it trains the group with no state, so that having none says nothing."""
-        return False
+        # SGD without momentum, and its variants that no rule owns, such as LARS.
+        return "dampening" in group.options and not as_number(group.options.get("momentum"))
 
     def weight_decay(self, group: ParamGroup) -> float | None:
         """The decoupled weight decay, or None if it may be the coupled kind."""
@@ -117,10 +114,8 @@ class UpdateRule:
 
     def has_gradient(self, state: State) -> LazyTensor | None:
         """A mask of the coordinates that had a gradient lately, with the state's `dtype`."""
-        exp_avg, exp_avg_sq = (
-            state.get("exp_avg", state.get("momentum_buffer")),
-            state.get("exp_avg_sq"),
-        )
+        exp_avg = state.get("exp_avg", state.get("momentum_buffer"))
+        exp_avg_sq = state.get("exp_avg_sq")
         if not isinstance(exp_avg, LazyTensor) or exp_avg.dtype not in FLOATS:
             return None
 

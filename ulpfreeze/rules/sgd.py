@@ -12,9 +12,6 @@ class SGD(UpdateRule):
         has_options = {"momentum", "dampening", "nesterov"} <= group.options.keys()
         return has_options and group.state_keys <= {"momentum_buffer"} and not group.is_variant
 
-    def is_stateless(self, group: ParamGroup) -> bool:
-        return not as_number(group.options["momentum"])
-
     def obstacle(self, group: ParamGroup) -> str | None:
         if group.options["nesterov"]:
             return "Nesterov's update needs the gradient, which is not saved"
