@@ -106,7 +106,5 @@ def as_number(value: object) -> float | None:
 
 def as_count(value: object) -> int | None:
     """A saved scalar that is a whole number, 0 or more."""
-    result = as_number(value)
-    if result is None or not result.is_integer() or not 0 <= result < 2**53:
-        return None
-    return int(result)
+    count = as_number(value)
+    return int(count) if count is not None and count.is_integer() and 0 <= count < 2**53 else None

@@ -1,4 +1,4 @@
-"""Users' files: limits on what is read, writes that are whole, and errors that name the file."""
+"""Users' files: limits on what is read, atomic writes, and errors that name the file."""
 
 import json
 import os
@@ -20,7 +20,7 @@ MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
 MAX_DEPTH = 100
 
 # What parsing damaged bytes, or walking a structure of the wrong form, can raise.
-DAMAGE = (
+_PARSE_ERRORS = (
     ArithmeticError,
     AssertionError,
     AttributeError,
@@ -48,14 +48,12 @@ def as_input_error(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path, or copy it again.") from None
     except OSError as error:
-        raise InputError(
-            f"{path} cannot be read ({error.strerror or error}). Check it and its permissions."
-        ) from None
-    except DAMAGE as error:
+        why = error.strerror or error
+        raise InputError(f"{path} cannot be read ({why}). Check it and its permissions.") from None
+    except _PARSE_ERRORS as error:
         cause = str(error)[:120] or "it ends early"
-        raise InputError(
-            f"{path} is truncated or damaged ({cause}). Copy or save it again."
-        ) from error
+        message = f"{path} is truncated or damaged ({cause}). Copy or save it again."
+        raise InputError(message) from error
 
 
 @contextmanager

@@ -1,6 +1,4 @@
-"""Long work: its tasks, which ranks can share, and a progress bar once it has proved long."""
-
-from __future__ import annotations
+"""Long work: its tasks, which ranks can share, and a progress bar that appears after a delay."""
 
 import sys
 import time
@@ -9,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-_PATIENCE = 1.0  # seconds
+_DELAY = 1.0  # seconds before the bar appears
 READING = "Reading the run"
 Advance = Callable[[float], None]
 Part = TypeVar("Part")
@@ -27,12 +25,11 @@ def progress_bar(description: str, total: float | None) -> Iterator[Advance]:
     def advance(amount: float) -> None:
         nonlocal bar, done
         done += amount
-        if bar is None and wanted and time.monotonic() - started > _PATIENCE:
+        if bar is None and wanted and time.monotonic() - started > _DELAY:
             from rich.console import Console
             from rich.progress import Progress
 
-            console = Console(stderr=True)
-            bar = stack.enter_context(Progress(console=console, transient=True))
+            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
             bar.add_task(description, total=total)
         if bar is not None:
             bar.update(bar.task_ids[0], completed=done)
@@ -50,7 +47,7 @@ class Work(Generic[Part, Result]):
     finish: Callable[[list[Part]], Result]
     inputs: str = ""  # what processes must agree on for their parts to fit together
 
-    def then(self, step: Callable[[Result], Next]) -> Work[Part, Next]:
+    def then(self, step: Callable[[Result], Next]) -> "Work[Part, Next]":
         return Work(self.tasks, self.costs, lambda parts: step(self.finish(parts)), self.inputs)
 
     def run(self) -> Result:
