@@ -93,15 +93,14 @@ def _keep_rate_rows(path: Path, table: Table) -> None:
     """A long export has a row for each run and metric."""
     for i, name in enumerate(table.header):
         if _words(name) in ("tag", "metric", "key"):
-            table.rows = [(at, row) for at, row in table.rows if _names_rate(row[i])] or (
-                [] if "value" in map(_words, table.header) else table.rows
-            )
+            rows = [(at, row) for at, row in table.rows if _names_rate(row[i])]
+            if rows or "value" in map(_words, table.header):
+                table.rows = rows
     for i, name in enumerate(table.header):
         runs = dict.fromkeys(repr(row[i]) for _, row in table.rows if row[i])
         if re.fullmatch("run( ?(id|name))?", _words(name)) and len(runs) > 1:
-            raise InputError(
-                f"{path} holds several runs ({abbreviate_names(runs)}). Export one of them."
-            )
+            names = abbreviate_names(runs)
+            raise InputError(f"{path} holds several runs ({names}). Export one of them.")
 
 
 def _rate_column(path: Path, table: Table, column: str | None) -> int:
@@ -119,9 +118,8 @@ def _rate_column(path: Path, table: Table, column: str | None) -> int:
     if len({cells[i] for i in filled}) > 1:
         names = abbreviate_names(repr(header[i]) for i in filled)
         raise InputError(
-            f"{path} has several columns of rates ({names}), for "
-            "several runs or parameter groups. Keep the first group's alone; the other groups' "
-            "rates follow from the checkpoints."
+            f"{path} has several columns of rates ({names}), for several runs or parameter groups. "
+            "Keep the first group's alone; the other groups' rates follow from the checkpoints."
         )
     return filled[0]
 
@@ -213,9 +211,8 @@ def read_table(path: Path, is_rate: Callable[[str], bool]) -> Table:
             raise InputError(
                 f"{path} is over {MAX_HEADER:,} bytes. Export the learning rate alone."
             )
-        decoded = charset_normalizer.from_bytes(
-            data, threshold=math.inf, cp_isolation=_ENCODINGS
-        ).best()
+        guesses = charset_normalizer.from_bytes(data, threshold=math.inf, cp_isolation=_ENCODINGS)
+        decoded = guesses.best()
         # Joined exports have a byte-order mark in each part, and DOS's `copy` appends Ctrl-Z.
         text = str(decoded).replace("\ufeff", "").rstrip("\x1a")
         if decoded is None or "\0" in text:
@@ -260,8 +257,7 @@ def _csv_table(path: Path, text: str, is_rate: Callable[[str], bool]) -> Table:
     def fit(table: Table) -> tuple[bool, int]:
         rates = [i for i, name in enumerate(table.header) if is_rate(name)]
         cells = [row[i] for _, row in table.rows for i in rates if i < len(row)]
-        numeric = any(_NUMBER.fullmatch(cell) for cell in cells)
-        return numeric, min(len(table.header), 2)
+        return any(map(_NUMBER.fullmatch, cells)), min(len(table.header), 2)
 
     return max(tables, key=fit)
 
@@ -281,9 +277,8 @@ def _json_table(path: Path, text: str) -> Table:
         )
     header = list({str(key): None for record in records for key in record})
     rows = [["" if r.get(key) is None else str(r[key]) for key in header] for r in records]
-    return Table(
-        [key.strip() for key in header], [(f"entry {i}", row) for i, row in enumerate(rows, 1)]
-    )
+    entries = [(f"entry {i}", row) for i, row in enumerate(rows, 1)]
+    return Table([key.strip() for key in header], entries)
 
 
 def _records(value: object) -> list[StateDict]:

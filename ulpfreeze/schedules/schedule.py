@@ -1,12 +1,11 @@
 """The learning rate that each step of a run uses."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -79,7 +78,7 @@ class Schedule:
     @classmethod
     def from_points(
         cls, steps: ArrayLike, rates: ArrayLike, *, total_steps: int | None = None, source: str = ""
-    ) -> Schedule:
+    ) -> Self:
         """The rates that some steps (from 1) used, joined by lines and level past either end.
 
         The run ends at the last point, unless `total_steps` says otherwise. `source` is for
@@ -113,7 +112,7 @@ class Schedule:
         )
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str], *, column: str | None = None) -> Schedule:
+    def from_file(cls, path: str | os.PathLike[str], *, column: str | None = None) -> "Schedule":
         """Read a CSV or JSON export of the rates; `column` picks one where there are several.
 
         Raises InputError, naming the line, if `path` is unreadable or is not one run's rates.
@@ -171,10 +170,8 @@ def decay_length(schedule: Schedule) -> int:
 
 def delayed(schedule: Schedule) -> Schedule:
     """A schedule of points, with each rate one step later."""
-    steps, rates = schedule._points()
-    return Schedule.from_points(
-        steps + 1, rates, total_steps=schedule.steps, source=schedule.source
-    )
+    at, rates = schedule._points()
+    return Schedule.from_points(at + 1, rates, total_steps=schedule.steps, source=schedule.source)
 
 
 def scaled(schedule: Schedule, factor: float) -> Schedule:
@@ -183,9 +180,8 @@ def scaled(schedule: Schedule, factor: float) -> Schedule:
         return schedule
     if schedule._table or factor == 0:
         at = schedule._points()[0] if schedule._table else np.array([schedule.steps])
-        return Schedule.from_points(
-            at, schedule.rates(at) * factor, total_steps=schedule.steps, source=schedule.source
-        )
+        rates = schedule.rates(at) * factor
+        return Schedule.from_points(at, rates, total_steps=schedule.steps, source=schedule.source)
     return replace(schedule, lr=schedule.lr * factor, min_lr=schedule.min_lr * factor)
 
 
@@ -207,7 +203,7 @@ def _count(name: str, value: object, least: int) -> int:
 
 @dataclass(frozen=True)
 class SchedulePlan:
-    """A schedule that the files suggest. It is believed once the saved rates bear it out."""
+    """A schedule that the files suggest. It is used only if it gives the saved rates."""
 
     rates: RateCurve  # of steps from 1; valid one step past the end too
     peak: float
@@ -217,7 +213,7 @@ class SchedulePlan:
     named: Schedule | None = None  # the same, where it is one of the named kinds
 
     @classmethod
-    def of(cls, schedule: Schedule, *, declared: bool = False) -> SchedulePlan:
+    def of(cls, schedule: Schedule, *, declared: bool = False) -> Self:
         return cls(schedule.rates, schedule.lr, schedule.steps, schedule.source, declared, schedule)
 
     def schedule(self, last: int) -> Schedule:

@@ -14,8 +14,9 @@ from ulpfreeze.support.arrays import StateDict, as_number
 
 if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler
+
 _POINTS = 4096
-_EXACT_STEPS = 32  # at the start, where the plan is held against the run
+_EXACT_STEPS = 32  # at the start, where the plan is compared with the rates that the run uses
 _SOURCE = "training_args.bin"
 _NAMED = {"linear": "linear", "cosine": "cosine", "constant_with_warmup": "constant"}
 
@@ -53,28 +54,18 @@ def rebuild(state: StateDict, options: StateDict, group: int) -> Curves | None:
 def _rebuild(state: StateDict, options: StateDict, base: float, group: int) -> Curves:
     if "_schedulers" in state:
         parts = [_rebuild(part, options, base, group) for part in state["_schedulers"]]
-        return (
-            _sequence(parts, list(state["_milestones"]))
-            if "_milestones" in state
-            else _chain(parts, base)
-        )
+        if "_milestones" in state:
+            return _sequence(parts, list(state["_milestones"]))
+        return _chain(parts, base)
     if "_schedule_phases" in state:
         return _one_cycle(state, options)
     if "step_ratio" in state:
         return _cyclic(state, base, group)
     if "T_max" in state:
-        return Curves(
-            "CosineAnnealingLR",
-            lambda t: _cosine(base, state["eta_min"], t / state["T_max"]),
-            state["T_max"],
-        )
+        t_max, eta_min = state["T_max"], state["eta_min"]
+        return Curves("CosineAnnealingLR", lambda t: _cosine(base, eta_min, t / t_max), t_max)
     if "T_0" in state:
-        return Curves(
-            "CosineAnnealingWarmRestarts",
-            lambda t: _cosine(
-                base, state["eta_min"], _cycle_part(t, state["T_0"], state["T_mult"])
-            ),
-        )
+        return Curves("CosineAnnealingWarmRestarts", lambda t: _warm_restarts(state, base, t))
     if "step_size" in state:
         return Curves("StepLR", lambda t: base * state["gamma"] ** (t // state["step_size"]))
     if "milestones" in state:
@@ -86,19 +77,16 @@ def _rebuild(state: StateDict, options: StateDict, base: float, group: int) -> C
     if "gamma" in state:
         return Curves("ExponentialLR", lambda t: base * state["gamma"] ** t)
     length = state["total_iters"]
+
+    def progress(t: np.ndarray) -> np.ndarray:
+        return np.minimum(t / length, 1)
+
     if "start_factor" in state:
         start, end = state["start_factor"], state["end_factor"]
-        return Curves(
-            "LinearLR",
-            lambda t: base * (start + (end - start) * np.minimum(t / length, 1)),
-            length if end < start else None,
-        )
+        ends_at = length if end < start else None
+        return Curves("LinearLR", lambda t: base * (start + (end - start) * progress(t)), ends_at)
     if "power" in state:
-        return Curves(
-            "PolynomialLR",
-            lambda t: base * (1 - np.minimum(t / length, 1)) ** state["power"],
-            length,
-        )
+        return Curves("PolynomialLR", lambda t: base * (1 - progress(t)) ** state["power"], length)
     return Curves("ConstantLR", lambda t: base * np.where(t < length, state["factor"], 1))
 
 
@@ -106,12 +94,13 @@ def _cosine(start: float, end: float, part: np.ndarray) -> np.ndarray:
     return end + (start - end) * (1 + np.cos(np.pi * part)) / 2
 
 
-def _cycle_part(t: np.ndarray, t_0: int, t_mult: int) -> np.ndarray:
+def _warm_restarts(state: StateDict, base: float, t: np.ndarray) -> np.ndarray:
+    t_0, t_mult, eta_min = state["T_0"], state["T_mult"], state["eta_min"]
     if t_mult == 1:
-        return t % t_0 / t_0
+        return _cosine(base, eta_min, t % t_0 / t_0)
     starts = np.concatenate([[0], np.cumsum(t_0 * float(t_mult) ** np.arange(54))])
     cycle = np.searchsorted(starts, t, side="right") - 1
-    return (t - starts[cycle]) / (starts[cycle + 1] - starts[cycle])
+    return _cosine(base, eta_min, (t - starts[cycle]) / (starts[cycle + 1] - starts[cycle]))
 
 
 def _sequence(parts: list[Curves], milestones: list[int]) -> Curves:
@@ -128,29 +117,24 @@ def _sequence(parts: list[Curves], milestones: list[int]) -> Curves:
 
 
 def _chain(parts: list[Curves], base: float) -> Curves:
-    return Curves(
-        " with ".join(part.name for part in parts),
-        lambda t: base * np.prod([part.rate(t) / base for part in parts], axis=0),
-        max((part.length for part in parts if part.length), default=None),
-    )
+    name = " with ".join(part.name for part in parts)
+    length = max((part.length for part in parts if part.length), default=None)
+    return Curves(name, lambda t: base * np.prod([p.rate(t) / base for p in parts], axis=0), length)
 
 
 def _one_cycle(state: StateDict, options: StateDict) -> Curves:
-    def curve(what: str) -> RateCurve:
-        def values(t: np.ndarray) -> np.ndarray:
-            result, start = np.zeros(t.shape), 0.0
-            for phase in state["_schedule_phases"]:
-                a, b = options[phase[f"start_{what}"]], options[phase[f"end_{what}"]]
-                part = (t - start) / (phase["end_step"] - start)
-                linear = state.get("_anneal_func_type") == "linear"
-                here = a + (b - a) * part if linear else _cosine(a, b, part)
-                result, start = np.where(t >= start, here, result), phase["end_step"]
-            return result
+    def curve(what: str, t: np.ndarray) -> np.ndarray:
+        result, start = np.zeros(t.shape), 0.0
+        for phase in state["_schedule_phases"]:
+            a, b = options[phase[f"start_{what}"]], options[phase[f"end_{what}"]]
+            part = (t - start) / (phase["end_step"] - start)
+            linear = state.get("_anneal_func_type") == "linear"
+            here = a + (b - a) * part if linear else _cosine(a, b, part)
+            result, start = np.where(t >= start, here, result), phase["end_step"]
+        return result
 
-        return values
-
-    momentum = curve("momentum") if state["cycle_momentum"] else None
-    return Curves("OneCycleLR", curve("lr"), state["total_steps"], momentum)
+    momentum = (lambda t: curve("momentum", t)) if state["cycle_momentum"] else None
+    return Curves("OneCycleLR", lambda t: curve("lr", t), state["total_steps"], momentum)
 
 
 def _cyclic(state: StateDict, base: float, group: int) -> Curves:
@@ -164,11 +148,10 @@ def _cyclic(state: StateDict, base: float, group: int) -> Curves:
         top = state["max_momentums"][group]
         return top - (top - state["base_momentums"][group]) * height(t)
 
-    return Curves(
-        "CyclicLR",
-        lambda t: base + (state["max_lrs"][group] - base) * height(t),
-        momentum=momentum if state["cycle_momentum"] else None,
-    )
+    def rate(t: np.ndarray) -> np.ndarray:
+        return base + (state["max_lrs"][group] - base) * height(t)
+
+    return Curves("CyclicLR", rate, momentum=momentum if state["cycle_momentum"] else None)
 
 
 @dataclass(frozen=True)
@@ -193,7 +176,8 @@ def planned_schedule(
         if scheduler is None:
             rates = np.full(len(steps), float(group["lr"]))
         else:
-            curve, count = _live_curve(scheduler, group), _live_count(scheduler)
+            curve, count = _live_curve(scheduler, group), getattr(scheduler, "last_epoch", None)
+            count = count_of(scheduler.state_dict()) if count is None else count
             if curve is None or count is None:
                 return None
             counts = count + (steps - 1) // every - taken // every
@@ -201,11 +185,6 @@ def planned_schedule(
         return Schedule.from_points(steps, rates, source="the trainer")
     except Exception:  # a user's own function, called out of turn, may raise anything
         return None
-
-
-def _live_count(scheduler: LRScheduler) -> int | None:
-    count = getattr(scheduler, "last_epoch", None)
-    return count if count is not None else count_of(scheduler.state_dict())
 
 
 def _live_curve(scheduler: LRScheduler, group: StateDict) -> RateCurve | None:
@@ -235,9 +214,8 @@ def trainer_plan(args: StateDict, total: int) -> SchedulePlan | None:
     if kind == "constant":
         kind, warmup = "constant_with_warmup", 0
     if kind in _NAMED and not options and warmup <= total:
-        return SchedulePlan.of(
-            Schedule(peak, total, _NAMED[kind], warmup, source=_SOURCE), declared=True
-        )
+        schedule = Schedule(peak, total, _NAMED[kind], warmup, source=_SOURCE)
+        return SchedulePlan.of(schedule, declared=True)
 
     def rates(steps: np.ndarray) -> np.ndarray:
         return peak * _factor(kind, np.asarray(steps, float) - 1, warmup, total, peak, options)
