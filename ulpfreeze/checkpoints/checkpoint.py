@@ -1,4 +1,4 @@
-"""What a layout's reader finds in one checkpoint, and what a run's are made into together."""
+"""A checkpoint as a layout's reader finds it (`Raw...`), and as part of a `Run`."""
 
 import json
 from collections.abc import Callable
@@ -39,10 +39,12 @@ class RawOptimizer:
         note = self.state.get(key, {}).get("low_precision")
         return dict(json.loads(note.read().tobytes())) if isinstance(note, LazyTensor) else {}
 
-    def count(self) -> int | None:
-        """The most steps that any tensor has taken."""
-        counts = [as_count(state.get("step")) for state in self.state.values()]
-        return max((count for count in counts if count is not None), default=None)
+    def steps_of(self, key: str) -> int | None:
+        return as_count(self.state.get(key, {}).get("step"))
+
+    def count(self) -> int:
+        """The most steps that any tensor has taken; 0 if the state does not say."""
+        return max((self.steps_of(key) or 0 for key in self.state), default=0)
 
 
 @dataclass
@@ -58,7 +60,6 @@ class Order:
 @dataclass
 class RawCheckpoint:
     path: Path
-    layout: str
     tensors: dict[str, LazyTensor]  # of every type, tied ones under each name
     step: int | None = None
     epoch: int | None = None
@@ -74,15 +75,18 @@ class RawCheckpoint:
     notes: list[str] = field(default_factory=list)
 
 
+Saves = list[RawCheckpoint]
+
+
 @dataclass
 class Checkpoint:
     """One saved step of a run."""
 
     path: Path
     step: int | None  # optimizer steps taken; None if neither the name nor the contents say
-    layout: str
     weights: dict[str, LazyTensor]  # wrapper prefixes removed; tied tensors once
     last_updates: dict[str, LastUpdate] = field(default_factory=dict)  # established matches only
+    not_rebuilt: dict[str, str] = field(default_factory=dict)  # name -> why it has no last update
     left_out: dict[str, str] = field(default_factory=dict)  # name -> its Reason
     # As `UpdateRule.has_gradient` gives it; None for a tensor that is held still on purpose.
     has_gradient: dict[str, LazyTensor | None] = field(default_factory=dict)

@@ -3,11 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import RawCheckpoint
+from ulpfreeze.checkpoints.checkpoint import RawCheckpoint, Saves
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.layouts import read_file, read_folder
@@ -39,7 +40,7 @@ class Finder:
         self.skipped: list[Path] = []
         self.broken: list[InputError] = []
 
-    def find(self, paths: Sequence[Path]) -> list[RawCheckpoint]:
+    def find(self, paths: Sequence[Path]) -> Saves:
         saves = []
         for path in dict.fromkeys(paths):
             if not path.exists():
@@ -60,7 +61,7 @@ class Finder:
             saves += here
         return saves
 
-    def folder(self, path: Path, depth: int) -> list[RawCheckpoint]:
+    def folder(self, path: Path, depth: int) -> Saves:
         with as_input_error(path):
             entries = sorted(p for p in path.iterdir() if not p.name.startswith("."))
         folders = [p for p in entries if p.is_dir()]
@@ -84,15 +85,14 @@ class Finder:
         before = len(self.broken)
         below = {p: inner for p in folders if (inner := self.folder(p, depth - 1))}
         if len(below) > 1:
-            raise _SeveralRuns(
-                f"{path} holds several runs: {abbreviate_names(below)}. Give one of them."
-            )
+            runs = abbreviate_names(below)
+            raise _SeveralRuns(f"{path} holds several runs: {runs}. Give one of them.")
         if below:
             del self.broken[:before]
         return next(iter(below.values()), [])
 
-    def entries(self, paths: list[Path]) -> list[RawCheckpoint]:
-        saves: list[RawCheckpoint] = []
+    def entries(self, paths: list[Path]) -> Saves:
+        saves: Saves = []
         unread: list[tuple[Path, InputError | None]] = []
         for path in paths:
             try:
@@ -115,7 +115,7 @@ class Finder:
                 self.skipped.append(path)
         return saves
 
-    def without_side_arrays(self, saves: list[RawCheckpoint]) -> list[RawCheckpoint]:
+    def without_side_arrays(self, saves: Saves) -> Saves:
         """Arrays such as losses.npy: named unlike the run's saves, with none of their tensors."""
         counts = Counter(family(saved.path) for saved in saves)
         usual = max(
@@ -125,38 +125,31 @@ class Finder:
         )
         if usual is None or not (usual.step is not None or _numbered(usual.path)):
             return saves
-        of_the_run = []
-        for saved in saves:
-            alike = family(saved.path) == family(usual.path)
-            if alike or not usual.tensors.keys().isdisjoint(saved.tensors):
-                of_the_run.append(saved)
-            else:
-                self.skipped.append(saved.path)
-        return of_the_run
+        unlike = [saved for saved in saves if family(saved.path) != family(usual.path)]
+        side = [saved.path for saved in unlike if usual.tensors.keys().isdisjoint(saved.tensors)]
+        self.skipped += side
+        return [saved for saved in saves if saved.path not in side]
 
     def step_folder(self, path: Path) -> RawCheckpoint | None:
         if saved := read_folder(path):
             return saved
-        files = [
-            p for p in path.iterdir() if p.name.endswith(SUFFIXES) and not _SIDE_FILE.match(p.name)
-        ]
+        files = [p for p in path.iterdir() if p.name.endswith(SUFFIXES)]
+        files = [p for p in files if not _SIDE_FILE.match(p.name)]
         if not _numbered(path) or len(files) != 1:
             return None
-        saved = read_file(files[0])
-        saved.path = path
-        return saved
+        return replace(read_file(files[0]), path=path)
 
 
 class _SeveralRuns(InputError):
-    pass
+    """Not a broken checkpoint, so `skip_broken` does not pass over it."""
 
 
 def _numbered(path: Path) -> bool:
     return named_step(path) is not None
 
 
-def in_step_order(saves: list[RawCheckpoint], notes: list[str]) -> list[RawCheckpoint]:
-    """Settle each step, and pass over what has none or repeats another."""
+def in_step_order(saves: Saves, notes: list[str]) -> Saves:
+    """Set each save's step, and pass over what has none or repeats another."""
     for saved, named in zip(saves, named_steps([s.path for s in saves]), strict=True):
         saved.step = _step(saved, named)
     if len(saves) == 1:
@@ -165,7 +158,7 @@ def in_step_order(saves: list[RawCheckpoint], notes: list[str]) -> list[RawCheck
     unplaced = [saved.path for saved in saves if saved.step is None]
     families = [family(path) for path in unplaced]
     if not placed or len(set(families)) < len(families):
-        by_epoch = any(counts_epochs(s.path) or s.epoch is not None for s in saves)
+        by_epoch = any(_EPOCH.search(stem(s.path)) or s.epoch is not None for s in saves)
         cause = "count epochs, not optimizer steps" if by_epoch else "do not say their step"
         raise InputError(
             f"{abbreviate_names(unplaced)} {cause}. Name each by its optimizer step, such as "
@@ -187,15 +180,13 @@ def in_step_order(saves: list[RawCheckpoint], notes: list[str]) -> list[RawCheck
                 )
             repeats.append(saved.path.name)
     if repeats:
-        notes.append(
-            f"Passed over as duplicates of another checkpoint: {abbreviate_names(repeats)}."
-        )
+        names = abbreviate_names(repeats)
+        notes.append(f"Passed over as duplicates of another checkpoint: {names}.")
     return [by_step[step] for step in sorted(by_step)]
 
 
 def _step(saved: RawCheckpoint, named: int | None) -> int | None:
-    counts = [count for o in saved.optimizers if (count := o.count()) is not None]
-    count = max(counts, default=None)
+    count = max((optimizer.count() for optimizer in saved.optimizers), default=0)
     if saved.step is not None:
         # A loop's index, saved after its step, is one short of the steps taken.
         return count if count == saved.step + 1 else saved.step
@@ -229,10 +220,6 @@ def labelled_step(path: Path) -> int | None:
     name = stem(path)
     match = _STEP.search(name) or _STEP_AFTER.search(name)
     return _value(*match.groups()) if match else None
-
-
-def counts_epochs(path: Path) -> bool:
-    return bool(_EPOCH.search(stem(path)))
 
 
 def named_step(path: Path) -> int | None:

@@ -8,20 +8,20 @@ run has several checkpoints, the way the tensors moved fills gaps and can refute
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Order, RawCheckpoint
+from ulpfreeze.checkpoints.checkpoint import Order, RawCheckpoint, Saves
 from ulpfreeze.rules import rule_for
 from ulpfreeze.rules.base import SHAPED_STATE
 from ulpfreeze.stream.precision import stored_format
 from ulpfreeze.stream.tensor_names import unwrapped
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number, identical
 
-_GAPS = 4
-_FEW = 0.15
-_SIGMAS = 6.0  # what chance does not reach
+_MOST_GAPS = 4  # between checkpoints, whose movement is compared with the momentum
+_MOST_DISPUTED = 0.15  # the share of pairs by movement that may contradict an order
+_SIGMAS = 6.0  # the least z-score of a pair by movement
 _LEAD = 2.0  # times the runner-up: layers on one residual stream have like gradients
 
 
@@ -36,9 +36,12 @@ class Slot:
     live: bool  # False if it has no state where others do: it never had a gradient
 
 
+Pairs = dict[Slot, str]  # the tensor that each slot belongs to
+
+
 @dataclass
 class Match:
-    names: dict[Slot, str] = field(default_factory=dict)
+    names: Pairs = field(default_factory=dict)
     untrained: set[str] = field(default_factory=set)  # tensors that no live slot can be
     buffers: set[str] = field(default_factory=set)
     remedy: str = ""
@@ -49,24 +52,21 @@ def _shaped_state(state: StateDict) -> LazyTensor | None:
     return next((t for name in SHAPED_STATE if isinstance(t := state.get(name), LazyTensor)), None)
 
 
-def slots_of(saves: list[RawCheckpoint]) -> list[Slot]:
+def slots_of(saves: Saves) -> list[Slot]:
     """For saves whose optimizers have the same groups."""
     slots = []
     for index, optimizer in enumerate(saves[-1].optimizers):
         state = {k: v for s in saves for k, v in s.optimizers[index].state.items() if v}
         for place, group in enumerate(optimizer.groups):
-            stateless = not any(_shaped_state(state.get(key, {})) for key in group.keys)
-            stateless = stateless and rule_for(group).is_stateless(group)
-            for key in group.keys:
-                tensor = _shaped_state(state.get(key, {}))
+            tensors = [_shaped_state(state.get(key, {})) for key in group.keys]
+            stateless = not any(tensors) and rule_for(group).is_stateless(group)
+            for key, tensor in zip(group.keys, tensors, strict=True):
                 live = key in state or not state or stateless
                 slots.append(Slot(index, place, key, tensor.shape if tensor else None, live))
     return slots
 
 
-def match(
-    saves: list[RawCheckpoint], run: list[RawCheckpoint], weights: list[str], ties: dict[str, str]
-) -> Match:
+def match(saves: Saves, run: Saves, weights: list[str], ties: dict[str, str]) -> Match:
     """`saves` are those of `run` that share their groups; `ties` maps second names to first."""
     slots, last = slots_of(saves), saves[-1]
     shapes = {name: last.tensors[name].shape for name in weights}
@@ -79,17 +79,14 @@ def match(
     if last.ordered and not order.shapes:
         order = Order({name: tensor.shape for name, tensor in last.tensors.items()})
     listed = (n for n in order.shapes if ties.get(n, n) in shapes or n not in last.tensors)
-    sequence = {ties.get(name, name): order.shapes[name] for name in listed}
+    order = replace(order, shapes={ties.get(name, name): order.shapes[name] for name in listed})
     hints = _by_motion(slots, saves, run, shapes)
     # A key's momentum can resemble its query's movement. So the values settle a shape only when
     # they pair off all of its entries; short of that, they can only dispute the order.
     unsettled = {slot.shape for slot in slots if slot not in hints}
     pins = {slot: name for slot, name in hints.items() if slot.shape not in unsettled} | named
-    result = None
-    if sequence:
-        result = _by_order(slots, sequence, order, pins, last, run)
-        result = _undisputed(result or _by_order(slots, sequence, order, named, last, run), hints)
-    result = result or _by_elimination(slots, shapes, pins)
+    ordered = _by_order(slots, order, pins, last, run) or _by_order(slots, order, named, last, run)
+    result = (ordered and _undisputed(ordered, hints)) or _by_elimination(slots, shapes, pins)
     result.names = {slot: name for slot, name in result.names.items() if name in shapes}
     result.untrained &= set(shapes)
     result.buffers, result.remedy = order.buffers, order.missing
@@ -98,8 +95,8 @@ def match(
 
 def _by_name(
     slots: list[Slot], saved: RawCheckpoint, shapes: dict[str, Shape], ties: dict[str, str]
-) -> dict[Slot, str]:
-    matched: dict[Slot, str] = {}
+) -> Pairs:
+    matched: Pairs = {}
     for index, optimizer in enumerate(saved.optimizers):
         plain = unwrapped(optimizer.names.values())
         names = {key: plain[name] for key, name in optimizer.names.items()}
@@ -119,22 +116,17 @@ def _by_name(
     return matched if len(set(matched.values())) == len(matched) else {}
 
 
-def _by_motion(
-    slots: list[Slot],
-    saves: list[RawCheckpoint],
-    run: list[RawCheckpoint],
-    shapes: dict[str, Shape],
-) -> dict[Slot, str]:
+def _by_motion(slots: list[Slot], saves: Saves, run: Saves, shapes: dict[str, Shape]) -> Pairs:
     ours = {id(saved) for saved in saves}
     gaps = [gap for gap in itertools.pairwise(run) if id(gap[1]) in ours]
-    ends = [saved for gap in gaps[:: max(1, len(gaps) // _GAPS)][:_GAPS] for saved in gap]
+    ends = [saved for gap in gaps[:: max(1, len(gaps) // _MOST_GAPS)][:_MOST_GAPS] for saved in gap]
 
     def momentum(slot: Slot, saved: RawCheckpoint) -> LazyTensor | None:
         state = saved.optimizers[slot.optimizer].state if id(saved) in ours else {}
         tensor = _shaped_state(state.get(slot.key, {}))
         return tensor if tensor and tensor.shape == slot.shape else None
 
-    pins: dict[Slot, str] = {}
+    pins: Pairs = {}
     for shape in {slot.shape for slot in slots} if ends else ():
         rows = [slot for slot in slots if slot.shape == shape]
         names = [n for n in shapes if shapes[n] == shape and all(n in s.tensors for s in ends)]
@@ -146,18 +138,15 @@ def _by_motion(
 
 
 def _by_order(
-    slots: list[Slot],
-    sequence: dict[str, Shape],
-    order: Order,
-    pins: dict[Slot, str],
-    last: RawCheckpoint,
-    run: list[RawCheckpoint],
+    slots: list[Slot], order: Order, pins: Pairs, last: RawCheckpoint, run: Saves
 ) -> Match | None:
-    names = list(sequence)
+    if not (names := list(order.shapes)):
+        return None
     column = {name: i for i, name in enumerate(names)}
-    classes = {shape: i for i, shape in enumerate({*sequence.values(), *(s.shape for s in slots)})}
+    shapes = list(order.shapes.values())
+    classes = {shape: i for i, shape in enumerate({*shapes, *(slot.shape for slot in slots)})}
     wanted = np.array([-1 if s.shape is None else classes[s.shape] for s in slots])[:, None]
-    allowed = (wanted == np.array([classes[shape] for shape in sequence.values()])) | (wanted < 0)
+    allowed = (wanted == np.array([classes[shape] for shape in shapes])) | (wanted < 0)
     for row, slot in enumerate(slots):
         if slot in pins:
             allowed[row] &= np.arange(len(names)) == column.get(pins[slot], -1)
@@ -192,17 +181,17 @@ def _by_order(
         return None
     assumed = []
     if (fit[live].sum(axis=1) > 1).any():
-        resting = _in_frozen_layers(names, fit[live].any(axis=0), last, run)
-        narrower = solve(fit & ~(live[:, None] & resting)) if resting.any() else None
+        frozen = _in_frozen_layers(names, fit[live].any(axis=0), last, run)
+        narrower = solve(fit & ~(live[:, None] & frozen)) if frozen.any() else None
         if narrower is not None and (narrower[live].sum(axis=1) == 1).all():
-            fit, assumed = narrower, [names[i] for i in np.flatnonzero(resting)]
+            fit, assumed = narrower, [names[i] for i in np.flatnonzero(frozen)]
     settled = {s: names[row.argmax()] for s, row in zip(slots, fit, strict=True) if row.sum() == 1}
     untrained = {names[i] for i in np.flatnonzero(~fit[live].any(axis=0))}
     return Match(settled, untrained, assumed=assumed)
 
 
 def _in_frozen_layers(
-    names: list[str], candidate: np.ndarray, last: RawCheckpoint, run: list[RawCheckpoint]
+    names: list[str], candidate: np.ndarray, last: RawCheckpoint, run: Saves
 ) -> np.ndarray:
     """Short-format vectors that never changed, in numbered layers with no trained matrix.
 
@@ -212,14 +201,11 @@ def _in_frozen_layers(
     tensors = [last.tensors.get(name) for name in names]
     matrices = [i for i, tensor in enumerate(tensors) if tensor and len(tensor.shape) > 1]
     frozen = {layers[i] for i in matrices} - {layers[i] for i in matrices if candidate[i]} - {None}
-    return np.array(
-        [
-            tensor is not None
-            and bool(possible and layer in frozen and stored_format(tensor))
-            and identical(run[0].tensors.get(name, tensor), tensor)
-            for name, layer, tensor, possible in zip(names, layers, tensors, candidate, strict=True)
-        ]
-    )
+    unchanged = np.zeros(len(names), bool)
+    for i, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
+        if tensor and candidate[i] and layers[i] in frozen and stored_format(tensor):
+            unchanged[i] = identical(run[0].tensors.get(name, tensor), tensor)
+    return unchanged
 
 
 def _narrow(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
@@ -256,26 +242,22 @@ def _narrow(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
     return fit
 
 
-def _undisputed(ordered: Match | None, pins: dict[Slot, str]) -> Match | None:
-    """Where the values bear the order out but for a few tensors, believe neither about those."""
-    if ordered is None:
-        return None
+def _undisputed(ordered: Match, pins: Pairs) -> Match | None:
+    """The match without the few pairs that movement contradicts; None if those are many."""
     owners = {name: slot for slot, name in ordered.names.items()}
     disputed = {
         slot: name
         for slot, name in pins.items()
         if ordered.names.get(slot, name) != name or owners.get(name, slot) != slot
     }
-    if len(disputed) > _FEW * len(pins):
+    if len(disputed) > _MOST_DISPUTED * len(pins):
         return None
     taken = set(disputed.values())
-    names = {
-        s: name for s, name in ordered.names.items() if s not in disputed and name not in taken
-    }
-    return Match(names, ordered.untrained - taken, assumed=ordered.assumed)
+    names = {s: n for s, n in ordered.names.items() if s not in disputed and n not in taken}
+    return replace(ordered, names=names, untrained=ordered.untrained - taken)
 
 
-def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pins: dict[Slot, str]) -> Match:
+def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pins: Pairs) -> Match:
     names = dict(pins)
     for shape in {slot.shape for slot in slots}:
         open_slots = [slot for slot in slots if slot.shape == shape and slot not in pins]
@@ -286,7 +268,7 @@ def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pins: dict[Slot
     return Match(names, set(shapes) - set(names.values()) if complete else set())
 
 
-def never_moves(name: str, run: list[RawCheckpoint]) -> bool:
+def never_moves(name: str, run: Saves) -> bool:
     """In full precision, that is: a short format can hold a trained tensor still."""
     oldest, newest = run[0].tensors.get(name), run[-1].tensors.get(name)
     return bool(oldest and newest and stored_format(newest) is None and identical(oldest, newest))
@@ -307,9 +289,8 @@ def clear_pairs(
     ends = range(len(weights[0]))
     descents = _centred([[-signs(m[i]) for i in ends] for m in momenta])
     with np.errstate(invalid="ignore", over="ignore"):
-        moves = _centred(
-            [[np.sign(w[i + 1].peek() - w[i].peek()) for i in ends[::2]] for w in weights]
-        )
+        changes = [[np.sign(w[i + 1].peek() - w[i].peek()) for i in ends[::2]] for w in weights]
+    moves = _centred(changes)
     # The momentum at each end of a gap is separate evidence: (end, state, tensor).
     sums = np.array([descents[:, i] @ moves[:, i // 2].T for i in ends])
     variance = sum(descents[:, i] ** 2 @ (moves[:, i // 2] ** 2).T for i in ends)

@@ -1,19 +1,22 @@
 """Join a run's optimizer state, matched to its tensors, with the rates that its steps used."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, Run
-from ulpfreeze.checkpoints.matching import Match, match
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, RawOptimizer, Run, Saves
+from ulpfreeze.checkpoints.matching import Match, Slot, match
 from ulpfreeze.checkpoints.rates import FLAGS, GroupId, GroupRates, group_rates
 from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.rules import ADAM, UNKNOWN, rounding_in, rule_for
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.tensor_names import Reason
-from ulpfreeze.support.arrays import as_count, as_number, identical
+from ulpfreeze.support.arrays import as_number, identical
 from ulpfreeze.support.files import as_input_error
 
+_BF16_STATE = "The optimizer's state is bf16: updates are good to about 1%."
 
-def add_recipe(run: Run, saves: list[RawCheckpoint], given: Schedule | None) -> None:
+
+def add_recipe(run: Run, saves: Saves, given: Schedule | None) -> None:
     with as_input_error(saves[-1].path):
         rates = group_rates(saves, given, run.recipe_notes)
         main = next(iter(rates.values()))
@@ -21,39 +24,28 @@ def add_recipe(run: Run, saves: list[RawCheckpoint], given: Schedule | None) -> 
         _name_optimizer(run, saves)
         matches = _matches(run, saves)
         _leave_out_untrained(run, saves, list(matches.values()))
-    gaps = _Gaps()
-    earlier = None
+    earlier: list[RawOptimizer] = []
     for saved, checkpoint in zip(saves, run.checkpoints, strict=True):
         if id(saved) in matches:
             with as_input_error(saved.path):
-                _add_last_updates(run, checkpoint, saved, earlier, matches[id(saved)], rates, gaps)
-            earlier = saved
-    run.rebuild_notes = gaps.notes(run)
+                _add_last_updates(run, checkpoint, saved, earlier, matches[id(saved)], rates)
+            earlier = saved.optimizers
+    run.rebuild_notes = list(_rebuild_notes(run))
 
 
-class _Gaps:
-    """Where the last update is not rebuilt, gathered by cause so that each is told once."""
-
-    def __init__(self) -> None:
-        self.tensors: dict[str, dict[str, None]] = defaultdict(dict)
-        self.steps: dict[str, dict[int | None, None]] = defaultdict(dict)
-
-    def add(self, cause: str, checkpoint: Checkpoint, name: str) -> None:
-        self.tensors[cause][name] = self.steps[cause][checkpoint.step] = None
-
-    def notes(self, run: Run) -> list[str]:
-        notes = []
-        for cause, names in self.tensors.items():
-            where = ""
-            if len(names) < len(run.checkpoints[-1].weights):
-                where += f" for {abbreviate_names(names)}"
-            if len(self.steps[cause]) < len(run.checkpoints):
-                where += f" at step {abbreviate_names(self.steps[cause])}"
-            notes.append(f"The last update is not rebuilt{where}: {cause}.")
-        return notes
+def _rebuild_notes(run: Run) -> Iterator[str]:
+    """One note for each cause, with the tensors and steps unless it holds for all."""
+    weights = run.checkpoints[-1].weights
+    failures = [failure for c in run.checkpoints for failure in c.not_rebuilt.items()]
+    for cause in dict.fromkeys(why for _, why in failures):
+        names = dict.fromkeys(name for name, why in failures if why == cause)
+        steps = [c.step for c in run.checkpoints if cause in c.not_rebuilt.values()]
+        which = f" for {abbreviate_names(names)}" if len(names) < len(weights) else ""
+        when = f" at step {abbreviate_names(steps)}" if len(steps) < len(run.checkpoints) else ""
+        yield f"The last update is not rebuilt{which}{when}: {cause}."
 
 
-def _name_optimizer(run: Run, saves: list[RawCheckpoint]) -> None:
+def _name_optimizer(run: Run, saves: Saves) -> None:
     saved = next((saved for saved in reversed(saves) if saved.optimizers), saves[-1])
     groups = [group for optimizer in saved.optimizers for group in optimizer.groups if group.keys]
     settings = saved.optimizers[0].low_precision_settings() if saved.optimizers else {}
@@ -66,16 +58,14 @@ def _name_optimizer(run: Run, saves: list[RawCheckpoint]) -> None:
         run.rule, run.betas = ADAM, saved.betas
 
 
-def _matches(run: Run, saves: list[RawCheckpoint]) -> dict[int, Match]:
+def _matches(run: Run, saves: Saves) -> dict[int, Match]:
     """By the id of each save that has taken a step. Saves with the same groups share a match."""
     alike = defaultdict(list)
     for saved in saves:
         if saved.optimizers and saved.step != 0:
-            form = tuple(
-                (*(tuple(group.keys) for group in optimizer.groups), *optimizer.names.values())
-                for optimizer in saved.optimizers
-            )
-            alike[form, tuple(saved.tensors)].append(saved)
+            keys = tuple(tuple(tuple(g.keys) for g in o.groups) for o in saved.optimizers)
+            names = tuple(tuple(optimizer.names.values()) for optimizer in saved.optimizers)
+            alike[keys, names, tuple(saved.tensors)].append(saved)
     matches: dict[int, Match] = {}
     for members in alike.values():
         weights = [name for name in run.checkpoints[-1].weights if name in members[-1].tensors]
@@ -83,7 +73,7 @@ def _matches(run: Run, saves: list[RawCheckpoint]) -> dict[int, Match]:
     return matches
 
 
-def _leave_out_untrained(run: Run, saves: list[RawCheckpoint], matches: list[Match]) -> None:
+def _leave_out_untrained(run: Run, saves: Saves, matches: list[Match]) -> None:
     if not matches:
         return
     reasons = dict.fromkeys(matches[-1].buffers, Reason.BUFFER)
@@ -112,10 +102,9 @@ def _add_last_updates(
     run: Run,
     checkpoint: Checkpoint,
     saved: RawCheckpoint,
-    earlier: RawCheckpoint | None,
+    earlier: list[RawOptimizer],
     matched: Match,
     rates: dict[GroupId, GroupRates],
-    gaps: _Gaps,
 ) -> None:
     slots = {name: slot for slot, name in matched.names.items() if slot.live}
     counts = [optimizer.count() for optimizer in saved.optimizers]
@@ -128,19 +117,17 @@ def _add_last_updates(
     step = saved.step or 0
     for name, weight in checkpoint.weights.items():
         if (slot := slots.get(name)) is None:
-            gaps.add(unmatched, checkpoint, name)
+            checkpoint.not_rebuilt[name] = unmatched
             continue
         optimizer = saved.optimizers[slot.optimizer]
-        group, group_rate = (
-            optimizer.groups[slot.group],
-            rates.get((slot.optimizer, slot.group), GroupRates()),
-        )
+        before = earlier[slot.optimizer] if slot.optimizer < len(earlier) else None
+        group = optimizer.groups[slot.group]
+        group_rate = rates.get((slot.optimizer, slot.group), GroupRates())
         rule, state = rules[id(group)], optimizer.state.get(slot.key, {})
         if optimizer.has_master(slot.key):
             run.mastered.add(name)
         if (mask := rule.has_gradient(state)) and mask.shape == weight.shape:
-            resting = _rests(saved, earlier, slot.optimizer, slot.group, slot.key)
-            checkpoint.has_gradient[name] = None if resting else mask
+            checkpoint.has_gradient[name] = None if _is_frozen(slot, optimizer, before) else mask
         if group_rate.schedule is not None and group_rate.schedule != run.schedule:
             run.tensor_schedules[name] = group_rate.schedule
         if decay := rule.weight_decay(group):
@@ -153,57 +140,37 @@ def _add_last_updates(
             cause = f"the rate that the step used is not known. Give {FLAGS}"
         elif "max_momentum" in group.options and step not in group_rate.momentum:
             cause = "a scheduler cycles the momentum, and its state was not saved"
-        elif not _stepped(saved, earlier, slot.optimizer, slot.key, counts[slot.optimizer]):
+        elif not _took_last_step(slot.key, optimizer, before, counts[slot.optimizer]):
             cause = "they miss some steps, and may have missed the last"
         else:
-            update = rule.last_update(
-                group, state, group_rate.used[step], group_rate.momentum.get(step)
-            )
+            lr, momentum = group_rate.used[step], group_rate.momentum.get(step)
+            update = rule.last_update(group, state, lr, momentum)
             if update is None or update.exp_avg.shape != weight.shape:
                 cause = "their optimizer state is incomplete"
-            elif update.exp_avg.dtype not in ("float32", "float64", "bfloat16"):
-                cause = (
-                    f"their optimizer state is saved in {update.exp_avg.dtype}, which underflows"
-                )
+            elif (dtype := update.exp_avg.dtype) not in ("float32", "float64", "bfloat16"):
+                cause = f"their optimizer state is saved in {dtype}, which underflows"
             else:
                 checkpoint.last_updates[name] = update
-                if update.exp_avg.dtype == "bfloat16":
-                    run.recipe_notes.append(
-                        "The optimizer's state is bf16: updates are good to about 1%."
-                    )
+                if dtype == "bfloat16":
+                    run.recipe_notes.append(_BF16_STATE)
         if cause:
-            gaps.add(cause, checkpoint, name)
+            checkpoint.not_rebuilt[name] = cause
 
 
-def _rests(
-    saved: RawCheckpoint, earlier: RawCheckpoint | None, index: int, place: int, key: str
-) -> bool:
+def _is_frozen(slot: Slot, optimizer: RawOptimizer, before: RawOptimizer | None) -> bool:
     """Whether the tensor is held still on purpose: its rate alone is 0, or it takes no steps."""
-    optimizer = saved.optimizers[index]
     rates = [as_number(group.options.get("lr")) for group in optimizer.groups]
-    if rates[place] == 0 and any(rates):
+    if rates[slot.group] == 0 and any(rates):
         return True
-    if earlier is None or index >= len(earlier.optimizers):
-        return False
-    now, then = (
-        as_count(o.state.get(key, {}).get("step")) for o in (optimizer, earlier.optimizers[index])
-    )
-    return now is not None and now == then
+    count = optimizer.steps_of(slot.key)
+    return before is not None and count is not None and count == before.steps_of(slot.key)
 
 
-def _stepped(
-    saved: RawCheckpoint, earlier: RawCheckpoint | None, index: int, key: str, most: int | None
-) -> bool:
-    """Whether the tensor surely took the last step. One without a gradient is passed over."""
-    state = saved.optimizers[index].state.get(key)
-    if not state:
+def _took_last_step(key: str, now: RawOptimizer, before: RawOptimizer | None, most: int) -> bool:
+    """Whether it surely did: optimizers skip a tensor with no gradient. `most` is `now.count()`."""
+    if not now.state.get(key):
         return False
-    count = as_count(state.get("step"))
+    count = now.steps_of(key)
     if count is None or count == most:
         return True
-    if earlier is None or index >= len(earlier.optimizers):
-        return False
-    before = earlier.optimizers[index]
-    return (most or 0) - count == (before.count() or 0) - (
-        as_count(before.state.get(key, {}).get("step")) or 0
-    )
+    return before is not None and most - count == before.count() - (before.steps_of(key) or 0)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ulpfreeze.checkpoints.checkpoint import Coverage, RawCheckpoint, RawOptimizer
+from ulpfreeze.checkpoints.checkpoint import Coverage, RawOptimizer, Saves
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules import schedulers
 from ulpfreeze.schedules.schedule import Schedule, SchedulePlan, delayed, scaled
@@ -39,7 +39,7 @@ class LrObservation:
 
     @property
     def position(self) -> int:
-        """The step by the schedule's own clock, which stands still when a step is skipped."""
+        """The step as the scheduler counts it: a step that the loss scaler skips is not counted."""
         count = self.count
         return count if self.optimizer.periods == [1] and count and count < self.step else self.step
 
@@ -49,6 +49,11 @@ class LrObservation:
         if self.optimizer.periods == [1] or self.count == self.step:
             return 1
         return 0 if self.count == self.step - 1 else None
+
+
+Track = list[LrObservation]  # one group, over the checkpoints
+LrLog = dict[int, float]  # the rates that a trainer logged, by step
+Fit = tuple[SchedulePlan, float]  # a plan, and the multiple of it that a group follows
 
 
 @dataclass
@@ -64,9 +69,7 @@ def close(a: ArrayLike, b: ArrayLike, peak: float) -> np.ndarray:
     return np.isclose(a, b, rtol=1e-6, atol=1e-12 * peak)
 
 
-def from_scheduler(
-    track: list[LrObservation], group: int, last: int, total: int | None
-) -> GroupRates | None:
+def from_scheduler(track: Track, group: int, last: int, total: int | None) -> GroupRates | None:
     state = track[-1].optimizer.scheduler
     counts = [point.count for point in track]
     curves = state and schedulers.rebuild(state, track[-1].options, group)
@@ -75,23 +78,21 @@ def from_scheduler(
     saved = np.array([point.lr for point in track])
     if not close(curves.rate(np.array(counts, float)), saved, saved.max()).all():
         return None
-    clocks = _clocks(track)
+    ratios = _step_ratios(track)
     result = GroupRates()
     for point in track:
-        ticks = {(point.position - 1) * per // every for per, every in clocks}
-        if len(ticks) == 1:
-            tick = np.array(list(ticks), float)
-            result.used[point.step] = float(curves.rate(tick)[0])
+        last_epochs = {(point.position - 1) * per // every for per, every in ratios}
+        if len(last_epochs) == 1:
+            last_epoch = np.array(list(last_epochs), float)
+            result.used[point.step] = float(curves.rate(last_epoch)[0])
             if curves.momentum:
-                result.momentum[point.step] = float(curves.momentum(tick)[0])
-    if len(clocks) != 1:
+                result.momentum[point.step] = float(curves.momentum(last_epoch)[0])
+    if len(ratios) != 1:
         return replace(from_points(track, {}, last), used=result.used, momentum=result.momentum)
-    ((per, every),) = clocks
+    ((per, every),) = ratios
     steps = total or (curves.length and curves.length * every // per)
-    rate = curves.rate
-    plan = SchedulePlan(
-        lambda at: rate((at - 1) * per // every), 0, steps, f"the saved {curves.name}"
-    )
+    rate, source = curves.rate, f"the saved {curves.name}"
+    plan = SchedulePlan(lambda at: rate((at - 1) * per // every), 0, steps, source)
     result.schedule = plan.schedule(last)
     result.coverage = Coverage.WHOLE_RUN if steps else Coverage.FROM_START
     if not steps:
@@ -99,8 +100,8 @@ def from_scheduler(
     return result
 
 
-def _clocks(track: list[LrObservation]) -> list[tuple[int, int]]:
-    """The paces that fit, as (scheduler's steps, per so many of the optimizer's)."""
+def _step_ratios(track: Track) -> list[tuple[int, int]]:
+    """Each (scheduler's steps, optimizer's steps) whose ratio fits the saved counts."""
     pairs = [(point.position, point.count or 0) for point in track]
     per = pairs[-1][1] // pairs[-1][0]
     if per > 1 and all(count == per * step for step, count in pairs):
@@ -119,12 +120,9 @@ def _clocks(track: list[LrObservation]) -> list[tuple[int, int]]:
 
 
 def plans_that_fit(
-    plans: list[SchedulePlan],
-    track: list[LrObservation],
-    logged: dict[int, float],
-    ratio: float = 1,
-) -> list[tuple[SchedulePlan, float]]:
-    """The plans that give every saved and logged rate, each with the group's multiple of it."""
+    plans: list[SchedulePlan], track: Track, logged: LrLog, ratio: float = 1
+) -> list[Fit]:
+    """The plans that give every saved and logged rate."""
     saved = np.array([point.lr for point in track])
     at = np.array([point.position for point in track], float)
     shifts = [np.array([guess if s.ahead is None else s.ahead for s in track]) for guess in (0, 1)]
@@ -145,9 +143,7 @@ def plans_that_fit(
     return fits
 
 
-def from_plans(
-    fits: list[tuple[SchedulePlan, float]], track: list[LrObservation], last: int
-) -> GroupRates | None:
+def from_plans(fits: list[Fit], track: Track, last: int) -> GroupRates | None:
     if not fits:
         return None
     plan, factor = fits[0]
@@ -155,17 +151,14 @@ def from_plans(
     decay = np.linspace(min(schedule.warmup + 2, schedule.steps), schedule.steps, 101).round()
     if not all(close(p.rates(decay), plan.rates(decay), plan.peak).all() for p, _ in fits):
         return None
-    result = GroupRates(scaled(schedule, factor), Coverage.WHOLE_RUN)
     at = np.array([point.position for point in track], float)
-    used = plan.rates(at)
-    agreed = np.all([close(other.rates(at), used, plan.peak) for other, _ in fits], axis=0)
-    for point, rate, sure in zip(track, used, agreed, strict=True):
-        if sure:
-            result.used[point.step] = float(rate * factor)
-    return result
+    rates = plan.rates(at)
+    agreed = np.all([close(other.rates(at), rates, plan.peak) for other, _ in fits], axis=0)
+    used = {track[i].step: float(rates[i] * factor) for i in np.flatnonzero(agreed)}
+    return GroupRates(scaled(schedule, factor), Coverage.WHOLE_RUN, used)
 
 
-def infer_plans(track: list[LrObservation], logged: dict[int, float]) -> list[SchedulePlan]:
+def infer_plans(track: Track, logged: LrLog) -> list[SchedulePlan]:
     """Warm-up and decay of whole numbers of steps through the saved rates: LambdaLR saves no more.
 
     Two rates fix both lengths. That they come out whole, and give every other rate, is the proof.
@@ -195,9 +188,7 @@ def infer_plans(track: list[LrObservation], logged: dict[int, float]) -> list[Sc
     return plans
 
 
-def from_points(
-    track: list[LrObservation], logged: dict[int, float], last: int, peak: float | None = None
-) -> GroupRates:
+def from_points(track: Track, logged: LrLog, last: int, peak: float | None = None) -> GroupRates:
     """With no known curve: the rates as they were saved and logged. `peak` is the config's."""
     result = GroupRates()
     # Older Trainers logged the rate after the scheduler's step, as the checkpoint saves it.
@@ -228,9 +219,8 @@ def from_points(
         result.note = "The saved rate is constant, and the files do not say how long the run is"
     elif known > 1:
         source = "the logged rates" if logged else "the saved rates"
-        result.schedule = Schedule.from_points(
-            list(by_step), np.clip(list(by_step.values()), 0, None), total_steps=last, source=source
-        )
+        steps, rates = list(by_step), np.clip(list(by_step.values()), 0, None)
+        result.schedule = Schedule.from_points(steps, rates, total_steps=last, source=source)
         result.coverage = Coverage.FROM_START if logged else Coverage.BETWEEN_CHECKPOINTS
         result.note = f"The files give the rate at {known:,} steps only, and lines join them"
     elif result.used:
@@ -239,7 +229,7 @@ def from_points(
 
 
 def group_rates(
-    saves: list[RawCheckpoint], given: Schedule | None, notes: list[str]
+    saves: Saves, given: Schedule | None, notes: list[str]
 ) -> dict[GroupId, GroupRates]:
     """The first entry is the first group's, and is there even if no optimizer was saved."""
     tracks = _tracks(saves) or {(0, 0): []}
@@ -252,16 +242,17 @@ def group_rates(
     if plans and plans[0].declared and not fitting:
         notes.append(f"The saved rates do not follow {plans[0].source}, which is set aside.")
 
-    def from_files(group: int, track: list[LrObservation]) -> GroupRates:
+    def from_files(group: int, track: Track) -> GroupRates:
         ratio = _ratio(track, main)
         log = logged if track is main else {}
-        if track is not main and all(_follows(track, main, ratio)):
+        if track is not main and _follows(track, main, ratio):
             log = {step: rate * ratio for step, rate in logged.items()}
-        by_group = from_scheduler(track, group, last, total) if track else None
+        if track and (rates := from_scheduler(track, group, last, total)):
+            return rates
         for candidates in (fitting, infer_plans(track, log)):
-            matches = [] if by_group else plans_that_fit(candidates, track, log, ratio)
-            by_group = by_group or from_plans(matches, track, last)
-        return by_group or from_points(track, log, last, plans[0].peak * ratio if plans else None)
+            if rates := from_plans(plans_that_fit(candidates, track, log, ratio), track, last):
+                return rates
+        return from_points(track, log, last, plans[0].peak * ratio if plans else None)
 
     by_group: dict[GroupId, GroupRates] = {}
     alike: dict[object, GroupRates] = {}  # a run can have a group for each tensor
@@ -269,7 +260,7 @@ def group_rates(
         marks = key[0], *((s.step, s.lr, as_number(s.options.get("initial_lr"))) for s in track)
         by_group[key] = alike[marks] = alike.get(marks) or from_files(key[1], track)
     if given is not None:
-        by_group = _with_given(by_group, tracks, logged, given, last, notes)
+        _apply_given(by_group, tracks, logged, given, last, notes)
     for result in by_group.values():
         if result.note:
             reach = "Nothing is known past the last checkpoint"
@@ -277,14 +268,15 @@ def group_rates(
     return by_group
 
 
-def _with_given(
+def _apply_given(
     by_group: dict[GroupId, GroupRates],
-    tracks: dict[GroupId, list[LrObservation]],
-    logged: dict[int, float],
+    tracks: dict[GroupId, Track],
+    logged: LrLog,
     given: Schedule,
     last: int,
     notes: list[str],
-) -> dict[GroupId, GroupRates]:
+) -> None:
+    """Fill `by_group` in from the user's schedule where the files agree with it."""
     main, main_rates = next(iter(tracks.values())), next(iter(by_group.values()))
     if main_rates.coverage is Coverage.WHOLE_RUN and main_rates.schedule is not None:
         if differs(given, main_rates.schedule):
@@ -292,9 +284,9 @@ def _with_given(
                 f"The schedule that you gave ({given.describe()}) contradicts the run's own "
                 f"({main_rates.schedule.describe()}), which is used instead."
             )
-        return by_group
+        return
 
-    def against(track: list[LrObservation], factor: float = 1) -> str | None:
+    def against(track: Track, factor: float = 1) -> str | None:
         shrunk = [replace(point, lr=point.lr / factor) for point in track] if factor else []
         log = logged if track is main and factor == 1 else {}
         return contradiction(given, shrunk, log)
@@ -306,7 +298,7 @@ def _with_given(
             f"The schedule that you gave contradicts the saved rates ({against(main)}), so it is "
             "set aside. Check its peak, length and warm-up."
         )
-        return by_group
+        return
     if given.steps < last:
         notes.append(
             f"The schedule that you gave ends at step {given.steps:,}, before the checkpoint of "
@@ -314,27 +306,28 @@ def _with_given(
         )
     given = aligned(given, reference)
     for key, track in tracks.items():
-        factor = _ratio(track, reference)
-        if by_group[key].coverage is not Coverage.WHOLE_RUN and not against(track, factor):
-            by_group[key] = filled(by_group[key], given, factor, track)
-    return by_group
+        factor, known = _ratio(track, reference), by_group[key]
+        if known.coverage is not Coverage.WHOLE_RUN and not against(track, factor):
+            schedule = scaled(given, factor)
+            covered = [point for point in track if point.step <= schedule.steps]
+            used = {s.step: float(schedule.rates(s.position)) for s in covered} | known.used
+            by_group[key] = GroupRates(schedule, Coverage.WHOLE_RUN, used, known.momentum)
 
 
-def _tracks(saves: list[RawCheckpoint]) -> dict[GroupId, list[LrObservation]]:
-    tracks: dict[GroupId, list[LrObservation]] = {}
+def _tracks(saves: Saves) -> dict[GroupId, Track]:
+    tracks: dict[GroupId, Track] = {}
     for saved in saves:
+        has_epoch = saved.epoch is not None
         for index, optimizer in enumerate(saved.optimizers):
             for place, group in enumerate(optimizer.groups):
                 lr = as_number(group.options.get("lr"))
                 if saved.step and lr is not None and group.keys:
-                    point = LrObservation(
-                        saved.step, lr, group.options, optimizer, saved.epoch is not None
-                    )
+                    point = LrObservation(saved.step, lr, group.options, optimizer, has_epoch)
                     tracks.setdefault((index, place), []).append(point)
     return tracks
 
 
-def _ratio(track: list[LrObservation], reference: list[LrObservation]) -> float:
+def _ratio(track: Track, reference: Track) -> float:
     if track is reference:
         return 1
     ours, theirs = (as_number(t[-1].options.get("initial_lr")) for t in (track, reference))
@@ -344,16 +337,12 @@ def _ratio(track: list[LrObservation], reference: list[LrObservation]) -> float:
     return next((point.lr / saved[point.step] for point in track if saved.get(point.step)), 1)
 
 
-def _follows(
-    track: list[LrObservation], reference: list[LrObservation], ratio: float
-) -> list[bool]:
+def _follows(track: Track, reference: Track, ratio: float) -> bool:
     saved = {point.step: point.lr * ratio for point in reference}
-    return [bool(close(s.lr, saved.get(s.step, -1), s.lr)) for s in track]
+    return all(close(s.lr, saved.get(s.step, -1), s.lr) for s in track)
 
 
-def contradiction(
-    given: Schedule, track: list[LrObservation], logged: dict[int, float]
-) -> str | None:
+def contradiction(given: Schedule, track: Track, logged: LrLog) -> str | None:
     """The worst disagreement, in words. A step either way is allowed: scripts count differently."""
     points = logged | {point.position: point.lr for point in track}
     # A table that stops at step t does not know the next step's rate, which is the one saved.
@@ -370,7 +359,7 @@ def contradiction(
     return f"at step {steps[worst]:,.0f} it has {near[2, worst]:.3g}, they {rates[worst]:.3g}"
 
 
-def aligned(given: Schedule, track: list[LrObservation]) -> Schedule:
+def aligned(given: Schedule, track: Track) -> Schedule:
     """A log written after the scheduler's step has each rate one step early: move it back."""
     known = [point for point in track if point.ahead == 1 and point.step <= given.steps]
     if given.kind != "points" or not known:
@@ -380,16 +369,7 @@ def aligned(given: Schedule, track: list[LrObservation]) -> Schedule:
     return delayed(given) if early and not right else given
 
 
-def filled(
-    rates: GroupRates, given: Schedule, factor: float, track: list[LrObservation]
-) -> GroupRates:
-    schedule = scaled(given, factor)
-    used = {s.step: float(schedule.rates(s.position)) for s in track if s.step <= schedule.steps}
-    return GroupRates(schedule, Coverage.WHOLE_RUN, used | rates.used, rates.momentum)
-
-
 def differs(given: Schedule, saved: Schedule) -> bool:
     at = np.linspace(1, saved.steps, 200).round()
-    return abs(given.steps - saved.steps) > 1 or not np.allclose(
-        given.rates(at), saved.rates(at), rtol=_SLACK, atol=_SLACK * saved.lr
-    )
+    alike = np.allclose(given.rates(at), saved.rates(at), rtol=_SLACK, atol=_SLACK * saved.lr)
+    return abs(given.steps - saved.steps) > 1 or not alike

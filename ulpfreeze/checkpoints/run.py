@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, Run, Saves
 from ulpfreeze.checkpoints.discover import Finder, in_step_order
 from ulpfreeze.checkpoints.optimizer_state import add_recipe
 from ulpfreeze.errors import InputError, abbreviate_names
@@ -36,15 +36,14 @@ def open_run(
     if not run.checkpoints[-1].weights:
         raise InputError(f"{saves[-1].path} holds only buffers. Give the model's state dict.")
     if unread := [name for name, why in left_out.items() if why is Reason.NOT_PLAIN]:
-        notes.append(
-            f"Sparse, quantized or sharded tensors are left out: {abbreviate_names(unread)}."
-        )
+        names = abbreviate_names(unread)
+        notes.append(f"Sparse, quantized or sharded tensors are left out: {names}.")
     notes += [note for saved in saves for note in saved.notes]
     add_recipe(run, saves, schedule)
     return run
 
 
-def _read(paths: list[Path], skip_broken: bool, notes: list[str]) -> list[RawCheckpoint]:
+def _read(paths: list[Path], skip_broken: bool, notes: list[str]) -> Saves:
     finder = Finder()
     saves = finder.find(paths)
     if saves and (skip_broken or not finder.broken):
@@ -61,7 +60,7 @@ def _read(paths: list[Path], skip_broken: bool, notes: list[str]) -> list[RawChe
     return saves
 
 
-def _non_weights(saves: list[RawCheckpoint]) -> tuple[dict[str, str], dict[str, str]]:
+def _non_weights(saves: Saves) -> tuple[dict[str, str], dict[str, str]]:
     """Why each tensor that is no weight is left out, and the ties. The last save decides."""
     left_out = {name: reason for saved in saves for name, reason in saved.left_out.items()}
     dropped = {name: t for name, t in saves[0].tensors.items() if name not in saves[-1].tensors}
@@ -71,10 +70,10 @@ def _non_weights(saves: list[RawCheckpoint]) -> tuple[dict[str, str], dict[str, 
 
 def _checkpoint(saved: RawCheckpoint, left_out: dict[str, str]) -> Checkpoint:
     weights = {n: t for n, t in saved.tensors.items() if n not in left_out and t.dtype in FLOATS}
-    return Checkpoint(saved.path, saved.step, saved.layout, weights, left_out=dict(left_out))
+    return Checkpoint(saved.path, saved.step, weights, left_out=dict(left_out))
 
 
-def _agreeing(saves: list[RawCheckpoint], broken: list[InputError]) -> list[RawCheckpoint]:
+def _agreeing(saves: Saves, broken: list[InputError]) -> Saves:
     """The saves with the most common names and shapes. Each other one adds to `broken`."""
     forms = [frozenset(_shapes(saved).items()) for saved in saves]
     usual = Counter(forms).most_common(1)[0][0]
@@ -88,21 +87,17 @@ def _agreeing(saves: list[RawCheckpoint], broken: list[InputError]) -> list[RawC
     return agreeing
 
 
-def _shapes(saved: RawCheckpoint) -> dict[str, Shape]:
-    return {name: t.shape for name, t in saved.tensors.items() if t.dtype in FLOATS}
+def _shapes(saved: RawCheckpoint, ignored: Container[str] = ()) -> dict[str, Shape]:
+    return {n: t.shape for n, t in saved.tensors.items() if t.dtype in FLOATS and n not in ignored}
 
 
 def _difference(saved: RawCheckpoint, model: RawCheckpoint) -> str | None:
     # A weight that one of them holds as integers is a difference; a buffer or a tied name is none.
-    ignored = {
-        name
-        for raw in (saved, model)
-        for name in _non_weights([raw])[0]
-        if name not in raw.tensors or raw.tensors[name].dtype in FLOATS
-    }
-    ours, theirs = (
-        {n: v for n, v in _shapes(s).items() if n not in ignored} for s in (saved, model)
-    )
+    ignored: set[str] = set()
+    for raw in (saved, model):
+        integers = raw.tensors.keys() - _shapes(raw).keys()
+        ignored |= _non_weights([raw])[0].keys() - integers
+    ours, theirs = _shapes(saved, ignored), _shapes(model, ignored)
     if missing := [repr(name) for name in theirs if name not in ours]:
         names = abbreviate_names(missing)
         return f"{saved.path} lacks the floating-point {names}, which {model.path} has"

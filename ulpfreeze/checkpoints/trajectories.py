@@ -31,9 +31,8 @@ def from_weights(run: Run, scope: Scope) -> Trajectory:
     checkpoints, left_out = run.checkpoints, dict(run.checkpoints[-1].left_out)
     shapes = scope.select(checkpoints[-1].shapes, left_out)
     chunks = weight_chunks(run, weight_groups(checkpoints[-1], shapes))
-    return Trajectory(
-        shapes, chunks, len(checkpoints) - 1, left_out, run.notes, where=path_at(checkpoints)
-    )
+    steps = len(checkpoints) - 1
+    return Trajectory(shapes, chunks, steps, left_out, run.notes, where=path_at(checkpoints))
 
 
 def path_at(checkpoints: Sequence[Checkpoint]) -> Callable[[int], str]:
@@ -57,9 +56,8 @@ def update_groups(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -
     alike: dict[Hashable, dict[str, Shape]] = defaultdict(dict)
     for name, shape in shapes.items():
         updates = (checkpoint.last_updates[name] for checkpoint in checkpoints)
-        alike[tuple((u.rule, u.step, u.lr, u.betas, u.eps, u.weight_decay) for u in updates)][
-            name
-        ] = shape
+        settings = tuple((u.rule, u.step, u.lr, u.betas, u.eps, u.weight_decay) for u in updates)
+        alike[settings][name] = shape
     return [group for part in alike.values() for group in weight_groups(checkpoints[-1], part)]
 
 
@@ -75,12 +73,10 @@ def update_chunks(checkpoints: Sequence[Checkpoint], group: Group, read: Read) -
 
     def chunk(checkpoint: Checkpoint) -> Chunk:
         updates = [checkpoint.last_updates[name] for name in group.names]
-        exp_avg_sq = [update.exp_avg_sq for update in updates if update.exp_avg_sq is not None]
-        before = Rebuild(
-            row([update.exp_avg for update in updates]),
-            row(exp_avg_sq) if exp_avg_sq else None,
-            *updates[0].coefficients(updates[0].lr, float64),
-        )
+        squares = [update.exp_avg_sq for update in updates if update.exp_avg_sq is not None]
+        exp_avg = row([update.exp_avg for update in updates])
+        exp_avg_sq = row(squares) if squares else None
+        before = Rebuild(exp_avg, exp_avg_sq, *updates[0].coefficients(updates[0].lr, float64))
         after = row([checkpoint.weights[name] for name in group.names])
         return Chunk(group, np.array([checkpoint.step]), Updates(before, after, group.parts))
 

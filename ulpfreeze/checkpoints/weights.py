@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
 from ulpfreeze.checkpoints.files import SUFFIXES
-from ulpfreeze.checkpoints.layouts.folder import weights_file
+from ulpfreeze.checkpoints.layouts.folder import STEMS, weights_file
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     import torch
 
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_STEMS = ("model", "adapter_model", "pytorch_model", "diffusion_pytorch_model")
 
 
 def open_weights(source: object, schedule: Schedule) -> Run:
@@ -54,7 +53,7 @@ def _download(model: str) -> Path:
         ) from None
     for suffix in (".safetensors", ".bin"):
         ends = (suffix, f"-*-of-*{suffix}", f"{suffix}.index.json")
-        patterns = ["config.json", *(stem + end for stem in _STEMS for end in ends)]
+        patterns = ["config.json", *(stem + end for stem in STEMS for end in ends)]
         try:
             folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
         except Exception as error:  # its HTTP client's errors share no base class
@@ -74,9 +73,8 @@ def _download(model: str) -> Path:
 def _in_memory(source: object) -> Checkpoint:
     state: Arrays
     if is_module := hasattr(source, "named_parameters"):
-        parameters, left_out = module_weights(
-            cast("torch.nn.Module", source), lambda p: p.requires_grad
-        )
+        module = cast("torch.nn.Module", source)
+        parameters, left_out = module_weights(module, lambda p: p.requires_grad)
         state = dict(parameters)
     elif isinstance(source, Mapping):
         state = {str(name): value for name, value in source.items() if hasattr(value, "dtype")}
@@ -100,4 +98,4 @@ def _in_memory(source: object) -> Checkpoint:
         state, left_out = state_weights(state)
         state = {plain: state[name] for name, plain in unwrapped(state).items()}
     weights = {name: LazyTensor.of(x) for name, x in state.items()}
-    return Checkpoint(Path("weights"), None, "memory", weights, left_out=left_out)
+    return Checkpoint(Path("weights"), None, weights, left_out=left_out)

@@ -62,9 +62,9 @@ def open_safetensors(path: Path, file: BinaryIO) -> StateDict:
         raise ValueError("its header runs past the end of the file")
     block = Block(path, 8 + length, size - 8 - length)
     contents = parse_json(path, file.read(length))
-    contents.setdefault("__metadata__", None)  # its presence also marks the order as lost
+    contents.setdefault(METADATA, None)  # its presence also marks the order as lost
     for name, entry in contents.items():
-        if name == "__metadata__":
+        if name == METADATA:
             continue
         if entry["dtype"] not in _DTYPES:
             raise InputError(

@@ -12,7 +12,7 @@ from ulpfreeze.checkpoints.files.tensor import shard_path
 from ulpfreeze.checkpoints.files.torch_file import open_torch
 from ulpfreeze.checkpoints.files.unpickle import unpickle
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.arrays import LazyTensor, StateDict
+from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict
 from ulpfreeze.support.files import MAX_DEPTH, check_header, open_input, too_deep
 
 
@@ -51,27 +51,22 @@ class _Slice:
             return open_torch(self.path, window, self.start)
 
 
-@dataclass(frozen=True, eq=False)
-class _Chunks:
-    shape: tuple[int, ...]
-    chunks: list[tuple[tuple[int, ...], tuple[int, ...], _Slice]]  # corner, shape, bytes
-
-    def __call__(self) -> np.ndarray:
-        whole = None
-        for corner, shape, where in self.chunks:
-            tensor = where.open()
-            if not isinstance(tensor, LazyTensor) or tensor.shape != shape:
-                raise InputError(f"{where.path} does not fit its .metadata. Copy the folder again.")
-            part = tensor.read()
-            if shape == self.shape:
-                return part
-            if whole is None:
-                whole = np.zeros(self.shape, part.dtype)
-            whole[tuple(slice(a, a + n) for a, n in zip(corner, shape, strict=True))] = part
+def _read_chunks(shape: Shape, chunks: list[tuple[Shape, Shape, _Slice]]) -> np.ndarray:
+    whole = None
+    for corner, sizes, where in chunks:
+        tensor = where.open()
+        if not isinstance(tensor, LazyTensor) or tensor.shape != sizes:
+            raise InputError(f"{where.path} does not fit its .metadata. Copy the folder again.")
+        part = tensor.read()
+        if sizes == shape:
+            return part
         if whole is None:
-            whole = np.zeros(self.shape, np.float32)
-        whole.flags.writeable = False
-        return whole
+            whole = np.zeros(shape, part.dtype)
+        whole[tuple(slice(a, a + n) for a, n in zip(corner, sizes, strict=True))] = part
+    if whole is None:
+        whole = np.zeros(shape, np.float32)
+    whole.flags.writeable = False
+    return whole
 
 
 def open_dcp(folder: Path) -> StateDict:
@@ -92,10 +87,7 @@ def open_dcp(folder: Path) -> StateDict:
             branch = tree
             for parent in parents:
                 branch = branch.setdefault(parent, {})
-            entry = entries[name]
-            branch[leaf] = (
-                _tensor(name, entry, slices) if "chunks" in entry else slices[name, None].open()
-            )
+            branch[leaf] = _value(name, entries[name], slices)
         return tree
 
 
@@ -115,7 +107,9 @@ def _slices(index: Path, storage: dict[Any, Any]) -> dict[tuple[str, Any], _Slic
     return slices
 
 
-def _tensor(name: str, entry: Any, slices: dict[tuple[str, Any], _Slice]) -> LazyTensor:
+def _value(name: str, entry: Any, slices: dict[tuple[str, Any], _Slice]) -> object:
+    if "chunks" not in entry:  # not a tensor
+        return slices[name, None].open()
     shape, properties = entry["size"], entry["properties"]
     dtype = (properties.get("dtype") or properties.state[0]).name.removeprefix("torch.")
     chunks = [
@@ -130,4 +124,4 @@ def _tensor(name: str, entry: Any, slices: dict[tuple[str, Any], _Slice]) -> Laz
     )
     if not fits or sum(math.prod(sizes) for _, sizes, _ in chunks) != math.prod(shape):
         raise ValueError(f"the chunks of {name!r} do not cover it")
-    return LazyTensor(shape, dtype, _Chunks(shape, chunks))
+    return LazyTensor(shape, dtype, lambda: _read_chunks(shape, chunks))

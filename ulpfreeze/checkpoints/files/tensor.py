@@ -16,12 +16,12 @@ from ulpfreeze.formats import get_format
 from ulpfreeze.support.arrays import FP8_DTYPES, LazyTensor
 from ulpfreeze.support.files import as_input_error
 
-_CARRIERS = {"bfloat16": "uint16"} | dict.fromkeys(FP8_DTYPES, "uint8")
+_BIT_DTYPES = {"bfloat16": "uint16"} | dict.fromkeys(FP8_DTYPES, "uint8")
 _SMALL = 1 << 16  # under this many bytes a plain read is cheaper than a map
 
 
 class NotACheckpoint(InputError):
-    """The file holds no weights. In a run's folder it may be just a stray."""
+    """The file holds no weights. In a run's folder it is passed over."""
 
 
 def shard_path(index: Path, name: str) -> Path:
@@ -41,9 +41,9 @@ def shard_path(index: Path, name: str) -> Path:
 
 
 @functools.cache
-def carrier(dtype: str) -> np.dtype:
+def bits_dtype(dtype: str) -> np.dtype:
     """The NumPy type that holds the bits of one of torch's."""
-    return np.dtype(_CARRIERS.get(dtype, dtype))
+    return np.dtype(_BIT_DTYPES.get(dtype, dtype))
 
 
 @dataclass(eq=False, slots=True)
@@ -68,9 +68,8 @@ class Block:
                 data = memoryview(file.read(size))
             else:
                 slack = start % mmap.ALLOCATIONGRANULARITY
-                mapped = mmap.mmap(
-                    file.fileno(), size + slack, access=mmap.ACCESS_READ, offset=start - slack
-                )
+                length, offset = size + slack, start - slack
+                mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
                 data = memoryview(mapped)[slack:]
             if len(data) < size:
                 raise EOFError
@@ -102,7 +101,7 @@ class Extent:
         count = math.prod(self.shape)
         if self.strides is not None and count:
             count = 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
-        return count * carrier(self.dtype).itemsize
+        return count * bits_dtype(self.dtype).itemsize
 
     def check(self) -> None:
         numbers = (self.start, *self.shape, *(self.strides or ()))
@@ -115,7 +114,7 @@ class Extent:
             raise ValueError("a tensor is far larger than its data")
 
     def bits(self) -> np.ndarray:
-        kind = carrier(self.dtype).newbyteorder(">" if self.block.big_endian else "<")
+        kind = bits_dtype(self.dtype).newbyteorder(">" if self.block.big_endian else "<")
         if 0 in self.shape:
             return np.empty(self.shape, kind)
         strides = self.strides and tuple(s * kind.itemsize for s in self.strides)

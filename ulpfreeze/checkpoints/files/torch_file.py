@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, carrier, zip_block
+from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, bits_dtype, zip_block
 from ulpfreeze.checkpoints.files.unpickle import Name, StandIn, unpickle
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.files import MAX_HEADER, check_header
@@ -85,14 +85,14 @@ class _Tensors:
         block, dtype = storage
         if not isinstance(block, Block) or type(offset) is not int:
             raise ValueError("a tensor has no storage")
-        start = offset * carrier(dtype).itemsize
+        start = offset * bits_dtype(dtype).itemsize
         self.extents.append(Extent(block, start, dtype, tuple(shape), tuple(strides)))
         return self.extents[-1].as_lazy()
 
     def typed_tensor(self, storage: Any, *args: Any) -> Any:
         dtype = args[5].name.removeprefix("torch.")
         try:
-            carrier(dtype)
+            bits_dtype(dtype)
         except TypeError:
             return StandIn(f"torch._utils._rebuild {dtype}", ())
         return self.tensor((storage[0], dtype), *args)
@@ -130,7 +130,7 @@ def _open_legacy(path: Path, file: BinaryIO, tensors: _Tensors) -> Any:
         block, dtype = tensors.blocks[key]
         file.seek(position)
         block.start = position + 8
-        block.size = int.from_bytes(file.read(8), "little") * carrier(dtype).itemsize
+        block.size = int.from_bytes(file.read(8), "little") * bits_dtype(dtype).itemsize
         position = block.start + block.size
         if position > size:
             raise ValueError("a tensor runs past the end of the file")

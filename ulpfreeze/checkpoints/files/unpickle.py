@@ -13,6 +13,7 @@ import numpy as np
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import MAX_DEPTH, check_depth, too_deep
 
+Builders = Mapping[str, Callable[..., Any]]
 _MAX_TUPLE = 1_000_000  # items in a tuple and all those inside it, which hashing would visit
 
 
@@ -54,7 +55,7 @@ def _numpy_scalar(dtype: StandIn, data: Any) -> Any:
     return np.frombuffer(data, (">" if dtype.state[1] == ">" else "<") + dtype.args[0]).item()
 
 
-_BUILDERS: dict[str, Callable[..., Any]] = {
+_BUILDERS: Builders = {
     "collections.OrderedDict": lambda pairs=(): dict(pairs),
     "collections.Counter": lambda counts=(): dict(counts),
     "collections.defaultdict": lambda *_: {},
@@ -72,7 +73,7 @@ class _Reader(pickle._Unpickler):
     metastack: list[Any]
     read: Callable[[int], bytes]
 
-    def __init__(self, path: Path, file: Any, builders: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(self, path: Path, file: Any, builders: Builders) -> None:
         super().__init__(file, encoding="latin-1")
         self.path, self.builders = path, {**_BUILDERS, **builders}
         self.tuples: dict[int, tuple[int, int, Any]] = {}
@@ -151,9 +152,7 @@ for (_opcode,) in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3):
     _Reader.dispatch[_opcode] = _measured(_Reader.dispatch[_opcode])
 
 
-def unpickle(
-    path: Path, file: Any, builders: Mapping[str, Callable[..., Any]] | None = None
-) -> Any:
+def unpickle(path: Path, file: Any, builders: Builders | None = None) -> Any:
     """The next pickle in `file`. `builders` stand for the functions that it may name."""
     value = _Reader(path, file, builders or {}).load()
     check_depth(path, value)

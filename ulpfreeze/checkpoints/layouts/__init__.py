@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ulpfreeze.checkpoints.checkpoint import RawCheckpoint
-from ulpfreeze.checkpoints.files import open_file
 from ulpfreeze.checkpoints.layouts import deepspeed, dicts, folder, trainer
 from ulpfreeze.support.files import as_input_error
 
@@ -20,9 +19,7 @@ _FOLDERS: tuple[Callable[[Path], RawCheckpoint | None], ...] = (
 
 def read_file(path: Path) -> RawCheckpoint:
     with as_input_error(path):
-        if path.name.endswith(".index.json"):
-            return dicts.read(path, folder.open_shards(path))
-        contents = open_file(path)
+        contents = folder.open_weights(path)
         return dicts.read_lightning(path, contents) or dicts.read(path, contents)
 
 

@@ -1,9 +1,9 @@
 """DeepSpeed ZeRO: the fp32 masters and moments, which each rank saves as flat, padded slices."""
 
 import functools
+import itertools
 import math
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,19 +19,7 @@ from ulpfreeze.support.arrays import LazyTensor, StateDict, as_count
 
 _RANK = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt$")
 _CONVERT = "Convert it with the zero_to_fp32.py that DeepSpeed saves beside it"
-Piece = tuple[int, int, int]  # rank, start, end
-
-
-@dataclass(frozen=True, eq=False)
-class _Joined:
-    shape: tuple[int, ...]
-    parts: list[tuple[LazyTensor, int, int]]
-
-    def __call__(self) -> np.ndarray:
-        parts = [flat.read()[start:end] for flat, start, end in self.parts]
-        values = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, "f4"), *parts])
-        values.flags.writeable = False
-        return values.reshape(self.shape)
+Piece = tuple[int, int]  # where a tensor's part starts and ends in one rank's flat tensor
 
 
 def read(path: Path) -> RawCheckpoint | None:
@@ -56,27 +44,21 @@ def read(path: Path) -> RawCheckpoint | None:
         raise InputError(f"{folder} lacks some ranks' *_optim_states.pt. Copy all of them.")
     saved = _assemble(path, model, ranks)
     trainer.add_trainer_state(path, saved)
-    saved.layout = "DeepSpeed ZeRO"
     return saved
 
 
 def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckpoint:
     interleaved = enum_value(ranks[0].get("zero_stage")) == 3
-    masters = [
-        r["fp32_flat_groups" if interleaved else "single_partition_of_fp32_groups"] for r in ranks
-    ]
-    inner = [dicts.find_optimizers(rank, 2) for rank in ranks]
+    masters_key = "fp32_flat_groups" if interleaved else "single_partition_of_fp32_groups"
+    masters = [rank[masters_key] for rank in ranks]
+    found = [dicts.find_optimizers(rank, 2) for rank in ranks]
     groups = model["param_shapes"]
-    has_state = all(len(opts) == 1 and len(opts[0].groups) == len(groups) for opts in inner)
-    saved = RawCheckpoint(path, "", {}, as_count(model.get("global_steps")), every_optimizer=True)
+    inner = [opts[0] for opts in found if len(opts) == 1 and len(opts[0].groups) == len(groups)]
+    states = [[opt.state.get(key, {}) for g in opt.groups for key in g.keys] for opt in inner]
+    has_state = len(inner) == len(ranks) and all(len(s) == len(masters[0]) for s in states)
+    saved = RawCheckpoint(path, {}, as_count(model.get("global_steps")), every_optimizer=True)
     state: dict[str, StateDict] = {}
     plain = unwrapped(name for shapes in groups for name in shapes)
-    keys = [[key for g in opts[0].groups for key in g.keys] if opts else [] for opts in inner]
-    states = [
-        [opts[0].state.get(key, {}) for key in per_rank]
-        for opts, per_rank in zip(inner, keys, strict=True)
-    ]
-    has_state &= all(len(per_rank) == len(masters[0]) for per_rank in states)
     offset = 0
     for index, shapes in enumerate(groups):
         paddings = (ranks[0].get("param_alignment_paddings") or [[]] * len(groups))[index]
@@ -99,10 +81,8 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
                     for what, value in states[0][flat].items()
                 }
     if has_state:
-        pairs = zip(inner[0][0].groups, groups, strict=True)
-        named = [
-            ParamGroup(group.options, [plain[name] for name in shapes]) for group, shapes in pairs
-        ]
+        pairs = zip(inner[0].groups, groups, strict=True)
+        named = [ParamGroup(g.options, [plain[name] for name in shapes]) for g, shapes in pairs]
         scheduler = dicts.find_scheduler({"": model.get("lr_scheduler")})
         saved.optimizers = [RawOptimizer(named, state, {name: name for name in state}, scheduler)]
     saved.left_out |= dict.fromkeys(model.get("buffer_names") or (), Reason.BUFFER)
@@ -117,20 +97,24 @@ def _share(flats: list[LazyTensor], offset: int, size: int, ranks: int) -> tuple
     share, flat = -(-size // ranks), 0
     while offset + share > flats[flat].size:
         offset, flat = offset - flats[flat].size, flat + 1
-    return flat, [(r, offset, offset + min(share, size - r * share)) for r in range(ranks)]
+    return flat, [(offset, offset + min(share, size - r * share)) for r in range(ranks)]
 
 
 def _stretch(lengths: list[int], offset: int, size: int) -> list[Piece]:
-    pieces = []
-    for rank, length in enumerate(lengths):
-        pieces.append((rank, max(offset, 0), min(offset + size, length)))
-        offset -= length
-    return pieces
+    starts = (offset - before for before in itertools.accumulate(lengths[:-1], initial=0))
+    return [(max(start, 0), min(start + size, n)) for start, n in zip(starts, lengths, strict=True)]
 
 
 def _join(shape: tuple[int, ...], pieces: list[Piece], flats: list[LazyTensor]) -> LazyTensor:
-    parts = [(flats[rank], start, end) for rank, start, end in pieces if end > start]
+    parts = [(flats[rank], start, end) for rank, (start, end) in enumerate(pieces) if end > start]
     inside = all(0 <= start < end <= flat.size for flat, start, end in parts)
     if not inside or sum(end - start for _, start, end in parts) != math.prod(shape):
         raise ValueError("the ranks' slices do not cover the parameters")
-    return LazyTensor(shape, flats[0].dtype, _Joined(shape, parts))
+
+    def read_parts() -> np.ndarray:
+        arrays = [flat.read()[start:end] for flat, start, end in parts]
+        values = arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, "f4"), *arrays])
+        values.flags.writeable = False
+        return values.reshape(shape)
+
+    return LazyTensor(shape, flats[0].dtype, read_parts)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,12 @@ _FLOOR = ("min_lr", "lr_min", "eta_min", "final_lr", "end_lr")
 _SOURCE = "the saved config"
 
 
-def read(path: Path, contents: object, layout: str = "state dict") -> RawCheckpoint:
+def read(path: Path, contents: object) -> RawCheckpoint:
     if isinstance(contents, LazyTensor):
         contents = {"weights": contents}
     if not isinstance(contents, dict):
         contents = {}
-    saved = RawCheckpoint(path, layout, {}, ordered=METADATA not in contents)
+    saved = RawCheckpoint(path, {}, ordered=METADATA not in contents)
     model = _find_model(contents, saved)
     _collect(model, "", saved, [0])
     saved.tensors = {plain: saved.tensors[name] for name, plain in unwrapped(saved.tensors).items()}
@@ -54,8 +55,6 @@ def read(path: Path, contents: object, layout: str = "state dict") -> RawCheckpo
     saved.optimizers = find_optimizers(contents)
     if len(saved.optimizers) == 1:
         saved.optimizers[0].scheduler = find_scheduler(contents)
-    if saved.optimizers and layout == "state dict":
-        saved.layout = "training dict"
     saved.epoch = as_count(contents.get("epoch"))
     for holder in (contents, contents.get(METADATA), contents.get("train_state")):
         if saved.step is None and isinstance(holder, dict):
@@ -83,17 +82,15 @@ def _find_model(contents: StateDict, saved: RawCheckpoint) -> StateDict:
     if len(parts) == 1 and not loose:
         return _find_model(next(iter(parts.values())), saved)
     if len(parts) > 1 and not loose:
-        saved.notes.append(
-            f"The checkpoints hold several models ({abbreviate_names(parts)}); all are counted."
-        )
+        names = abbreviate_names(parts)
+        saved.notes.append(f"The checkpoints hold several models ({names}); all are counted.")
         saved.ordered = False
     return loose | parts
 
 
 def _is_tensor(value: object) -> bool:
-    return isinstance(value, LazyTensor) or (
-        isinstance(value, StandIn) and value.name.startswith("torch._utils._rebuild")
-    )
+    unreadable = isinstance(value, StandIn) and value.name.startswith("torch._utils._rebuild")
+    return unreadable or isinstance(value, LazyTensor)
 
 
 def _has_weights(value: object, depth: int = 3) -> bool:
@@ -150,10 +147,8 @@ def _optimizer(tree: StateDict) -> RawOptimizer:
         names = _items(options.get("param_names")) or params
         if len(names) == len(keys) and all(isinstance(name, str) for name in names):
             param_names.update(dict(zip(keys, names, strict=True)))
-    settings = tree.get("low_precision")
-    return RawOptimizer(
-        groups, state, param_names, low_precision=settings if isinstance(settings, dict) else {}
-    )
+    settings = tree["low_precision"] if isinstance(tree.get("low_precision"), dict) else {}
+    return RawOptimizer(groups, state, param_names, low_precision=settings)
 
 
 def find_scheduler(tree: StateDict, depth: int = 2) -> StateDict | None:
@@ -169,11 +164,11 @@ def find_scheduler(tree: StateDict, depth: int = 2) -> StateDict | None:
 def read_lightning(path: Path, contents: object) -> RawCheckpoint | None:
     if not isinstance(contents, dict) or "pytorch-lightning_version" not in contents:
         return None
-    saved = read(path, contents, "Lightning")
+    saved = read(path, contents)
     saved.optimizers = find_optimizers(contents.get("optimizer_states"))
     saved.every_optimizer = True
     if len(saved.optimizers) > 1 and saved.step is not None:  # global_step sums their steps
-        counts = [optimizer.count() or 0 for optimizer in saved.optimizers]
+        counts = [optimizer.count() for optimizer in saved.optimizers]
         saved.step = max(counts) or saved.step // len(counts)
     schedulers = list(contents.get("lr_schedulers") or ())
     for optimizer in saved.optimizers:
@@ -214,9 +209,7 @@ def _add_config(config: StateDict, saved: RawCheckpoint) -> None:
     if betas[0] is not None and betas[1] is not None:
         saved.betas = betas[0], betas[1]
     saved.total_steps = total or saved.total_steps
-    nanogpt = as_count(config.get("lr_decay_iters"))
-    if nanogpt:
-        saved.layout = "nanoGPT"
+    if nanogpt := as_count(config.get("lr_decay_iters")):
         for optimizer in saved.optimizers:
             for group in optimizer.groups:
                 group.decoupled = True
@@ -229,15 +222,11 @@ def _add_config(config: StateDict, saved: RawCheckpoint) -> None:
             return
         for kind in ("cosine",) if nanogpt else ("cosine", "linear"):
             shape = Schedule(peak, length, kind, warmup, floor, source=_SOURCE)
-            steps = total or length
-            named = shape if steps == length else None
-            saved.plans.append(
-                SchedulePlan(shape.rates, peak, steps, _SOURCE, bool(nanogpt), named)
-            )
+            plan = SchedulePlan(shape.rates, peak, total or length, _SOURCE, declared=bool(nanogpt))
+            saved.plans.append(replace(plan, named=shape) if plan.steps == length else plan)
             # Scripts warm up by i/W, (i+1)/(W+1) or (i+1)/W; nanoGPT has used the first two.
             for ramp in () if not warmup else (warmup + 1,) if nanogpt else (warmup + 1, warmup):
-                rates = functools.partial(_ramped, shape, ramp)
-                saved.plans.append(SchedulePlan(rates, peak, steps, _SOURCE, bool(nanogpt)))
+                saved.plans.append(replace(plan, rates=functools.partial(_ramped, shape, ramp)))
 
 
 def _ramped(shape: Schedule, ramp: int, steps: np.ndarray) -> np.ndarray:

@@ -13,8 +13,8 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import as_input_error, read_json
 
-_STEMS = ("adapter_model", "model", "pytorch_model", "diffusion_pytorch_model")
-_WEIGHTS = list(map("".join, itertools.product(_STEMS, SUFFIXES, ("", ".index.json"))))
+STEMS = ("adapter_model", "model", "pytorch_model", "diffusion_pytorch_model")
+_WEIGHTS = list(map("".join, itertools.product(STEMS, SUFFIXES, ("", ".index.json"))))
 _WEIGHTS.append("pytorch_model_fsdp.bin")
 SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 
@@ -31,21 +31,19 @@ def weights_file(folder: Path) -> Path | None:
 
 
 def open_weights(path: Path) -> object:
-    return open_shards(path) if path.name.endswith(".index.json") else open_file(path)
-
-
-def open_shards(index: Path) -> StateDict:
-    with as_input_error(index):
-        homes = read_json(index)["weight_map"]
-        paths = {name: shard_path(index, name) for name in set(homes.values())}
-        shards = {name: open_file(path) for name, path in sorted(paths.items())}
-        for tensor, home in homes.items():
-            if tensor not in shards[home]:
-                raise InputError(
-                    f"{paths[home]} lacks {tensor!r}, which {index.name} puts there. "
-                    "Copy the index and its shards from the same save."
-                )
-        return {METADATA: None} | {tensor: shards[home][tensor] for tensor, home in homes.items()}
+    """What a file holds, or for an index, what its shards hold together."""
+    if not path.name.endswith(".index.json"):
+        return open_file(path)
+    homes = read_json(path)["weight_map"]
+    files = {name: shard_path(path, name) for name in set(homes.values())}
+    shards = {name: open_file(file) for name, file in sorted(files.items())}
+    for tensor, home in homes.items():
+        if tensor not in shards[home]:
+            raise InputError(
+                f"{files[home]} lacks {tensor!r}, which {path.name} puts there. "
+                "Copy the index and its shards from the same save."
+            )
+    return {METADATA: None} | {tensor: shards[home][tensor] for tensor, home in homes.items()}
 
 
 def add_optimizer(folder: Path, saved: RawCheckpoint) -> None:
@@ -86,7 +84,7 @@ def read_dcp(folder: Path) -> RawCheckpoint | None:
         tree = tree["app"]
     if isinstance(tree.get("optimizer"), dict) and "param_groups" not in tree["optimizer"]:
         tree["optimizer"] = _unflattened(tree["optimizer"]) or tree["optimizer"]
-    return dicts.read(folder, tree, "torch.distributed.checkpoint")
+    return dicts.read(folder, tree)
 
 
 def _unflattened(flat: StateDict) -> StateDict | None:

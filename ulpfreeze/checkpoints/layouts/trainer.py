@@ -22,9 +22,10 @@ from ulpfreeze.schedules.schedulers import trainer_plan
 from ulpfreeze.support.arrays import LazyTensor, StateDict, as_count, as_number
 from ulpfreeze.support.files import as_input_error, read_json
 
-_MARKS = ("trainer_state.json", "config.json", "adapter_config.json")
 if TYPE_CHECKING:
     import torch
+
+_MARKS = ("trainer_state.json", "config.json", "adapter_config.json")
 # Trainer.get_decay_parameter_names, transformers 5.27.
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
 _LORA = ("base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
@@ -41,12 +42,9 @@ _MOST_LAYERS = 2000
 def read(path: Path) -> RawCheckpoint | None:
     if not any((path / name).exists() for name in _MARKS):
         return None
-    saved = folder.read(path) or _read_fsdp(path)
-    if saved is None:
-        return None
-    saved.layout = "Hugging Face"
-    saved.order = functools.partial(_recover_order, path, saved.tensors)
-    add_trainer_state(path, saved)
+    if saved := folder.read(path) or _read_fsdp(path):
+        saved.order = functools.partial(_recover_order, path, saved.tensors)
+        add_trainer_state(path, saved)
     return saved
 
 
@@ -66,7 +64,6 @@ def add_trainer_state(path: Path, saved: RawCheckpoint) -> None:
     """Add what Trainer's state and arguments say, if they are there."""
     if not (state_file := path / "trainer_state.json").exists():
         return
-    saved.layout = "Hugging Face Trainer"
     saved.every_optimizer = True
     with as_input_error(state_file):
         state = read_json(state_file)
@@ -76,9 +73,8 @@ def add_trainer_state(path: Path, saved: RawCheckpoint) -> None:
             step, rate = as_count(entry.get("step")), as_number(entry.get("learning_rate"))
             if step and rate is not None:
                 saved.logged[step] = rate
-    args: StateDict = {}
-    if (args_file := path / "training_args.bin").exists():
-        args = open_file(args_file)
+    args_file = path / "training_args.bin"
+    args = open_file(args_file) if args_file.exists() else {}
     with as_input_error(args_file):
         args = {name: enum_value(value) for name, value in args.items()}
         if saved.total_steps and (plan := trainer_plan(args, saved.total_steps)):
@@ -116,7 +112,7 @@ def _build(settings: StateDict, head: str | None = None) -> torch.nn.Module:
     import transformers
 
     # A kernel or a backbone named in a config would be fetched from the Hub.
-    settings = _plain(settings)
+    settings = _safe_settings(settings)
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     if head is not None:
         build = getattr(transformers, head)._model_mapping[type(config)]
@@ -136,15 +132,14 @@ def _quiet_and_offline() -> Iterator[None]:
     logging.disable(logging.WARNING)
     constants.HF_HUB_OFFLINE = True
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(level)
         constants.HF_HUB_OFFLINE = offline
 
 
-def _plain(settings: StateDict) -> StateDict:
+def _safe_settings(settings: StateDict) -> StateDict:
     plain = {}
     for key, value in settings.items():
         if value and key in ("backbone", "use_pretrained_backbone"):
@@ -152,7 +147,7 @@ def _plain(settings: StateDict) -> StateDict:
         if "layer" in key and isinstance(value, int) and value > _MOST_LAYERS:
             raise ValueError(key)
         if not re.search("implementation|auto_map|quantization_config|kernel_config", key):
-            plain[key] = _plain(value) if isinstance(value, dict) else value
+            plain[key] = _safe_settings(value) if isinstance(value, dict) else value
     return plain
 
 
