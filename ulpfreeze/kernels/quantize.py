@@ -4,7 +4,6 @@ import secrets
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
@@ -33,7 +32,9 @@ def quantize(
     key = None
     if rounding == "stochastic":
         key = Key(secrets.randbits(64) if seed is None else check_seed(seed))
-    values = x if is_tensor(x) or hasattr(x, "dtype") else _python_numbers(x)
+    values = x if hasattr(x, "dtype") else np.asarray(x)
+    if values is not x and values.dtype.kind in "iu":  # Python's integers
+        values = values.astype(np.float64)
     if not is_float(values) or dtype_name(values) == "float128":
         raise InputError(f"cannot round {dtype_name(values)} values: pass float32 or float64")
     check_holds(dtype_name(values), fmt)
@@ -56,8 +57,3 @@ def check_holds(dtype: str, fmt: Format) -> None:
         fits = fmt.largest <= holder.largest and fmt.smallest >= holder.smallest
     if not fits or fmt.mantissa_bits > holder.mantissa_bits:
         raise InputError(f"{dtype} cannot hold every {fmt.name} value: convert to float32 first")
-
-
-def _python_numbers(x: ArrayLike) -> np.ndarray:
-    values = np.asarray(x)
-    return values.astype(np.float64) if values.dtype.kind in "iu" else values

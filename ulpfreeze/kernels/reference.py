@@ -5,18 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulpfreeze.formats import FORMATS, Format, get_format
-from ulpfreeze.kernels.types import (
-    MANTISSAS,
-    RANDOM_BITS,
-    Carry,
-    Counts,
-    Key,
-    Rebuild,
-    Replayed,
-    Updates,
-    kahan_format,
-    overflow_value,
-)
+from ulpfreeze.kernels import types
+from ulpfreeze.kernels.types import Carry, Counts, Key, Rebuild, Replayed, Updates, kahan_format
 
 PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_INCREMENTS = (0x9E3779B9, 0xBB67AE85)
@@ -39,7 +29,7 @@ def random_fractions(key: Key, size: int) -> np.ndarray:
     """Multiples of 2**-24 in [0, 1). Position p takes word p % 4 of counter p // 4."""
     counters = np.arange(key.offset // 4, (key.offset + size + 3) // 4)
     words = philox((counters & _LOW, counters >> 32, key.step, key.tensor), key.seed).ravel()
-    return (words[key.offset % 4 :][:size] >> (32 - RANDOM_BITS)) * 2.0**-RANDOM_BITS
+    return (words[key.offset % 4 :][:size] >> (32 - types.RANDOM_BITS)) * 2.0**-types.RANDOM_BITS
 
 
 def round_array(
@@ -89,7 +79,8 @@ def _round_elements(x: np.ndarray, fmt: Format, random: np.ndarray | None) -> np
         units = np.rint(units)
     else:
         units = np.floor(units) + (units - np.floor(units) >= 1 - random.reshape(x.shape))
-    rounded = np.copysign(np.where(units * ulp > fmt.largest, overflow_value(fmt), units * ulp), x)
+    size = units * ulp
+    rounded = np.copysign(np.where(size > fmt.largest, types.overflow_value(fmt), size), x)
     return rounded + 0.0 if fmt.specials == "fnuz" else rounded  # -0 + 0 is +0
 
 
@@ -125,11 +116,10 @@ def weights_before(updates: Updates) -> np.ndarray:
 
 def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
     before, after, segments = weights_before(updates), updates.after, updates.segments
-    swept = [get_format(f"m{m + 1}") for m in range(MANTISSAS * sweep)]
+    swept = [get_format(f"m{m + 1}") for m in range(types.MANTISSAS * sweep)]
     shape = (len(after), len(segments))
     idle, intended, largest = np.zeros((3, *shape))
     frozen, applied = np.zeros((2, *shape, len(formats) + len(swept)))
-    known = updates.tensor_max
     with np.errstate(all="ignore"):
         for t, k in np.ndindex(shape):
             span = segments.span(k)
@@ -138,7 +128,7 @@ def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> C
             idle[t, k] = np.count_nonzero(d == 0)
             intended[t, k] = np.sum(d.astype(float) ** 2)
             largest[t, k] = np.abs(after[t, span]).max()
-            top = 0.0 if known is None else float(known[t, k])
+            top = 0.0 if updates.tensor_max is None else float(updates.tensor_max[t, k])
             for f, fmt in enumerate([*formats, *swept]):
                 q = round_to(w, fmt, tensor_max=top)
                 r = round_to(q + d, fmt, tensor_max=top)
@@ -146,17 +136,12 @@ def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> C
                 products = (r.astype(float) - q) * d
                 applied[t, k, f] = products[np.isfinite(products)].sum()
     asked = len(formats)
-    return Counts(
-        idle, intended, largest, frozen[..., :asked], applied[..., :asked], frozen[..., asked:]
-    )
+    frozen, by_mantissa = frozen[..., :asked], frozen[..., asked:]
+    return Counts(idle, intended, largest, frozen, applied[..., :asked], by_mantissa)
 
 
 def store(
-    old: np.ndarray,
-    new: np.ndarray,
-    fmt: Format,
-    key: Key | None = None,
-    buffer: np.ndarray | None = None,
+    old: np.ndarray, new: np.ndarray, fmt: Format, key: Key | None, buffer: np.ndarray | None
 ) -> np.ndarray:
     d = new - old
     if buffer is None:
@@ -196,10 +181,9 @@ def replay(updates: Updates, fmt: Format, carry: Carry | None = None) -> Replaye
         state.key = state.key._replace(step=state.key.step + 1)
         for k in range(len(segments)):
             top = 0.0 if updates.tensor_max is None else float(updates.tensor_max[t, k])
+            span, row = segments.span(k), segments.row[k]
             arrays = before[t], after[t], state.stored, state.unmoved, state.extra
-            w0, w1, q, unmoved, extra = (
-                x[segments.span(k)].reshape(-1, segments.row[k]) for x in arrays
-            )
+            w0, w1, q, unmoved, extra = (x[span].reshape(-1, row) for x in arrays)
             d, stochastic = w1 - w0, state.rounding == "stochastic"
             if state.key.step == 1:
                 q[...] = round_to(w0, fmt, None, top)

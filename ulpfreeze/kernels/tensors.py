@@ -1,13 +1,11 @@
 """Tensors on any device: Triton on CUDA, Numba on the CPU, else torch. CUDA is never waited for."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -15,25 +13,15 @@ from torch import Tensor
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels import cpu
+from ulpfreeze.kernels import cpu, types
 from ulpfreeze.kernels.device import eager, passes
 from ulpfreeze.kernels.device.ops import sums_device
-from ulpfreeze.kernels.device.passes import DeviceKernels
-from ulpfreeze.kernels.types import (
-    STORE_SUMS,
-    Carry,
-    Counts,
-    Key,
-    Rebuild,
-    Replayed,
-    Segments,
-    Updates,
-)
+from ulpfreeze.kernels.types import Carry, Counts, Key, Rebuild, Replayed, Segments, Updates
 from ulpfreeze.support.arrays import as_floats
 
 
 @functools.cache
-def kernels_for(device: torch.device) -> DeviceKernels | None:
+def kernels_for(device: torch.device) -> passes.DeviceKernels | None:
     """None for the CPU, which has Numba."""
     if device.type == "cpu":
         return None
@@ -59,10 +47,10 @@ class DeviceBackend:
     """The `Backend` of a torch device. It counts host arrays by streaming them through it."""
 
     device: torch.device
-    kernels: DeviceKernels
+    kernels: passes.DeviceKernels
 
     @classmethod
-    def on(cls, name: str) -> DeviceBackend:
+    def on(cls, name: str) -> Self:
         try:
             device = torch.device(name)
         except RuntimeError:
@@ -85,19 +73,15 @@ class DeviceBackend:
         return out.to(x.dtype)
 
     def store(
-        self,
-        old: Tensor,
-        new: Tensor,
-        fmt: Format,
-        key: Key | None = None,
-        buffer: Tensor | None = None,
+        self, old: Tensor, new: Tensor, fmt: Format, key: Key | None, buffer: Tensor | None
     ) -> Tensor:
         like = (new.dtype, new.shape, new.device, True)
-        for x in (old, new, buffer):  # the kernels walk bare addresses
+        for x in (old, new, buffer):  # the kernels take raw pointers
             if x is not None and (x.dtype, x.shape, x.device, x.is_contiguous()) != like:
                 raise TypeError("expected contiguous tensors of one dtype, shape and device")
         if not new.numel():
-            return torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=sums_device(new.device))
+            home = sums_device(new.device)
+            return torch.zeros(len(types.STORE_SUMS), dtype=torch.float64, device=home)
         return cast(Tensor, self.kernels.store(new, new, old, buffer, fmt, key))
 
     def replay(self, updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
@@ -108,10 +92,9 @@ class DeviceBackend:
             raise InputError(f"device '{self.device}' has no float64, as this run needs: use cpu")
         slabs = passes.Stream(updates, formats, self.device)
         shape = (len(updates.after), len(updates.segments))
-        sums = passes.run(
-            self.kernels, slabs, self.device, shape, formats, sweep, updates.tensor_max
-        )
-        return passes.as_counts(sums.cpu().numpy(), len(formats))
+        job = passes.Pass(formats, sweep)
+        sums = passes.run(self.kernels, slabs, self.device, shape, job, updates.tensor_max)
+        return Counts.of(sums.cpu().numpy(), len(formats))
 
 
 def count_tensors(
@@ -125,8 +108,8 @@ def count_tensors(
 
     A `Rebuild` holds tensors too, and so does the result. On CUDA nothing waits for the device.
     """
-    arrays, factors = passes.operands(before, after)
-    for x in arrays:  # the kernels walk bare addresses
+    arrays, factors = types.operands(before, after)
+    for x in arrays:  # the kernels take raw pointers
         if (x.dtype, x.shape, x.device) != (after.dtype, after.shape, after.device):
             raise TypeError("expected tensors of one dtype, shape and device")
         if x.ndim != 2 or (x.shape[1] > 1 and x.stride(1) != 1):
@@ -134,8 +117,8 @@ def count_tensors(
     passes.check_within(segments, after.shape[1])
     slab = passes.Slab(arrays, factors, segments, slice(None), slice(None))
     kernels, shape = kernels_for(after.device) or eager, (len(after), len(segments))
-    sums = passes.run(kernels, [slab], after.device, shape, formats, sweep, None)
-    return passes.as_counts(sums, len(formats))
+    sums = passes.run(kernels, [slab], after.device, shape, passes.Pass(formats, sweep), None)
+    return Counts.of(sums, len(formats))
 
 
 def round_tensor(x: Tensor, fmt: Format, key: Key | None = None) -> Tensor:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import FORMATS, Format
+from ulpfreeze.support.arrays import Array
 
 Values = TypeVar("Values")
 Rounding = Literal["nearest", "stochastic", "kahan"]
 ROUNDINGS: tuple[str, ...] = get_args(Rounding)
 MANTISSAS = 23
 RANDOM_BITS = 24  # as many as float32 holds exactly, so that every back end can use them
-
+LARGEST, IDLE, INTENDED, FORMATS_AT = range(4)  # a count's columns; then two a format, the sweep
 
 # What storing a step's result measures. `unchanged` weights kept their value; `frozen` ones lost
 # their update too, which Kahan's buffer and stochastic rounding (in expectation) prevent.
@@ -47,9 +48,8 @@ def magic_rounding(fmt: Format, dtype: np.dtype) -> tuple[float, float]:
     spare = info.nmant - fmt.mantissa_bits
     plain = fmt.subnormals and not (fmt.scaled or fmt.block)
     usable = spare >= 2 and plain and fmt.min_exponent >= info.minexp
-    return 1.5 * 2.0**spare, min(
-        fmt.largest / 2, 2.0 ** (info.maxexp - spare - 4)
-    ) if usable else 0.0
+    bound = min(fmt.largest / 2, 2.0 ** (info.maxexp - spare - 4)) if usable else 0.0
+    return 1.5 * 2.0**spare, bound
 
 
 class Key(NamedTuple):
@@ -76,9 +76,13 @@ class Rebuild:
     eps: float = 0.0
     decay: float = 0.0
 
-    @property
-    def factors(self) -> list[float]:
-        return [self.step_size, self.root, self.eps, self.decay, 1 / (1 - self.decay)]
+
+def operands(before: Array | Rebuild, after: Array) -> tuple[list[Any], list[float] | None]:
+    """The arrays that a count reads, `after` first, and the factors of a `Rebuild`."""
+    if not isinstance(before, Rebuild):
+        return [after, before], None
+    factors = [before.step_size, before.root, before.eps, before.decay, 1 / (1 - before.decay)]
+    return [x for x in (after, before.exp_avg, before.exp_avg_sq) if x is not None], factors
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class Segments:
         rows = lengths if row is None else np.asarray(row, np.int64)
         return cls(np.cumsum(lengths) - lengths, lengths, rows)
 
-    def take(self, chosen: np.ndarray) -> Segments:
+    def take(self, chosen: np.ndarray | slice) -> Segments:
         return Segments(self.start[chosen], self.length[chosen], self.row[chosen])
 
     def span(self, i: int) -> slice:
@@ -127,6 +131,14 @@ class Counts:
     frozen: np.ndarray
     applied: np.ndarray  # sum(applied * d), over the coordinates that stay finite
     sweep: np.ndarray  # frozen under m1 to m23; the last axis is empty unless asked for
+
+    @classmethod
+    def of(cls, table: Any, formats: int) -> Counts:
+        """Views of a count's columns, which are the last axis of an array or a tensor."""
+        end = FORMATS_AT + 2 * formats
+        frozen, applied = table[..., FORMATS_AT:end:2], table[..., FORMATS_AT + 1 : end : 2]
+        idle, intended, largest = (table[..., column] for column in (IDLE, INTENDED, LARGEST))
+        return cls(idle, intended, largest, frozen, applied, table[..., end:])
 
 
 @dataclass
@@ -165,12 +177,7 @@ class Backend(Protocol[Values]):
         """`x` on the format's grid: to nearest, or stochastically with the bits of `key`."""
 
     def store(
-        self,
-        old: Values,
-        new: Values,
-        fmt: Format,
-        key: Key | None = None,
-        buffer: Values | None = None,
+        self, old: Values, new: Values, fmt: Format, key: Key | None, buffer: Values | None
     ) -> Values:
         """Round `new` in place, as a step from `old` with Kahan's `buffer`. Gives STORE_SUMS."""
 

@@ -8,73 +8,51 @@ from numpy import float32 as f32
 from numpy import int32 as i32
 
 from ulpfreeze.formats import Format, get_format
+from ulpfreeze.kernels import types
+from ulpfreeze.kernels.cpu import intrinsics as llvm
 from ulpfreeze.kernels.cpu import tasks as tk
 from ulpfreeze.kernels.cpu.grid import Grid, grid_at, grid_of, nearest
-from ulpfreeze.kernels.cpu.intrinsics import (
-    Pointer,
-    accumulate,
-    bits,
-    cast,
-    fast_tile,
-    from_bits,
-    inline,
-    kernel,
-    muladd,
-    pointer,
-)
+from ulpfreeze.kernels.cpu.intrinsics import Pointer, bits, cast, fast_tile, inline, kernel, pointer
 from ulpfreeze.kernels.cpu.rounding import replay
-from ulpfreeze.kernels.cpu.tasks import SCRATCH, TILE
-from ulpfreeze.kernels.types import MANTISSAS, Counts, Rebuild, Updates, magic_rounding
+from ulpfreeze.kernels.types import FORMATS_AT, IDLE, INTENDED, LARGEST, MANTISSAS, Counts, Updates
 
-IDLE, INTENDED, LARGEST, FORMATS_AT = range(4)  # then two columns a format, then the sweep
 FLOOR, MAGIC, SAFE = 9, 10, 11  # the fast path's constants follow a grid's own
 GIVEN, MOMENTUM, ADAM = range(3)
 _SWEPT = tuple(get_format(f"m{m + 1}") for m in range(MANTISSAS))
 _SIGN_AND_EXPONENT = -(1 << 23)
 _ALWAYS = MANTISSAS + 3  # a k that is frozen at every length
-_PLANE = TILE // 4
+_PLANE = tk.TILE // 4
 _BYTE_FULL = 248  # whole vectors, and no more than a byte can count
 
 
 def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
-    after, before = updates.after, updates.before
-    plain = tuple(f for f in formats if not (f.scaled or f.block))
-    if isinstance(before, Rebuild):
-        mode, factors = MOMENTUM if before.exp_avg_sq is None else ADAM, before.factors
-        source, exp_avg_sq = (
-            before.exp_avg,
-            before.exp_avg if before.exp_avg_sq is None else before.exp_avg_sq,
-        )
-    else:
-        mode, source, exp_avg_sq, factors = GIVEN, before, before, [0.0] * 5
-    arrays = np.array([(tk.address(a, after), a.strides[0]) for a in (after, source, exp_avg_sq)])
-    coefficients = np.array(factors, after.dtype)
+    after, plain = updates.after, tuple(f for f in formats if not (f.scaled or f.block))
+    inputs, factors = types.operands(updates.before, after)
+    mode = GIVEN if factors is None else ADAM if len(inputs) == 3 else MOMENTUM
+    # The kernel always takes three addresses, and reads the third only for Adam.
+    arrays = np.array([(tk.address(a, after), a.strides[0]) for a in (*inputs[:2], inputs[-1])])
+    coefficients = np.array(factors or [0.0] * 5, after.dtype)
     grids = _grids(plain + _SWEPT, after.dtype)
     tasks, starts = tk.cut(updates.segments, len(after))
-    sweep_at = FORMATS_AT + 2 * len(plain)
-    out = np.zeros((len(after), len(tasks), sweep_at + MANTISSAS * sweep))
-    tk.run(
-        _count,
-        tk.split_steps(tasks),
-        *(arrays, mode, coefficients, grids, len(plain), sweep, out),
-        cost=1 + len(plain) // 2 + 4 * sweep + 2 * mode,
-    )
-    largest = out[..., LARGEST]
+    out = np.zeros((len(after), len(tasks), FORMATS_AT + 2 * len(plain) + MANTISSAS * sweep))
+    shared, cost = tk.split_steps(tasks), 1 + len(plain) // 2 + 4 * sweep + 2 * mode
+    tk.run(_count, shared, arrays, mode, coefficients, grids, len(plain), sweep, out, cost=cost)
+    counts = Counts.of(out, len(plain))
     if len(tasks) > len(starts):
-        largest = np.maximum.reduceat(largest, starts, axis=1)
-        out = np.add.reduceat(out, starts, axis=1)
-    frozen, applied = out[..., FORMATS_AT:sweep_at:2], out[..., FORMATS_AT + 1 : sweep_at : 2]
+        counts = Counts.of(np.add.reduceat(out, starts, axis=1), len(plain))
+        counts.largest = np.maximum.reduceat(out[..., LARGEST], starts, axis=1)
     for at, fmt in enumerate(formats):
         if fmt not in plain:  # a scale depends on other coordinates, so it takes its own passes
             scaled = replay(updates, fmt)
-            frozen = np.insert(frozen, at, scaled.frozen, axis=2)
-            applied = np.insert(applied, at, scaled.applied, axis=2)
-    return Counts(out[..., IDLE], out[..., INTENDED], largest, frozen, applied, out[..., sweep_at:])
+            counts.frozen = np.insert(counts.frozen, at, scaled.frozen, axis=2)
+            counts.applied = np.insert(counts.applied, at, scaled.applied, axis=2)
+    return counts
 
 
 @functools.cache
 def _grids(formats: tuple[Format, ...], dtype: np.dtype) -> np.ndarray:
-    return np.array([(*grid_of(f), f.smallest_normal, *magic_rounding(f, dtype)) for f in formats])
+    rows = [(*grid_of(f), f.smallest_normal, *types.magic_rounding(f, dtype)) for f in formats]
+    return np.array(rows)
 
 
 @kernel
@@ -87,8 +65,8 @@ def _exact_tile(w0: Pointer, w1: Pointer, n: int, grid: Grid) -> tuple[int, floa
         r = cast(nearest(q + d, grid), d)
         frozen += r == q
         product = (np.float64(r) - q) * d
-        applied = accumulate(applied, product if abs(product) < np.inf else 0.0, 1.0)
-        intended = accumulate(intended, d, d)
+        applied = llvm.accumulate(applied, product if abs(product) < np.inf else 0.0, 1.0)
+        intended = llvm.accumulate(intended, d, d)
     return frozen, applied, intended
 
 
@@ -145,7 +123,7 @@ def _count(
                     intended = _exact_tile(w0, w1, n, grid_at(grids, 0))[2]
                 sums[IDLE] += idle
                 sums[INTENDED] += intended
-                sums[LARGEST] = from_bits(max(bits(sums[LARGEST]), bits(np.float64(largest))))
+                sums[LARGEST] = llvm.from_bits(max(bits(sums[LARGEST]), bits(np.float64(largest))))
                 for f in range(asked):
                     column = FORMATS_AT + 2 * f
                     if not bound < grids[f, SAFE]:
@@ -167,14 +145,14 @@ def _count(
 
 @inline
 def _round(x: f32, lift: f32) -> f32:
-    power = from_bits(i32(bits(x) & _SIGN_AND_EXPONENT))
-    return muladd(-power, lift, muladd(power, lift, x))
+    power = llvm.from_bits(i32(bits(x) & _SIGN_AND_EXPONENT))
+    return llvm.muladd(-power, lift, llvm.muladd(power, lift, x))
 
 
 @inline
 def _frozen(w: f32, d: f32, m: i32) -> np.bool_:
     """Exact for m from 1 to 22; the bits of other lengths are never read."""
-    lift = from_bits(i32((127 + MANTISSAS - m) << 23))
+    lift = llvm.from_bits(i32((127 + MANTISSAS - m) << 23))
     q = _round(w, lift)
     return _round(q + d, lift) == q
 
@@ -201,7 +179,7 @@ def sweep_tile(w0: Pointer, w1: Pointer, n: int, scratch: int, sums: Pointer, co
     The answer need not be monotonic in m, so it is kept as one bit for each m.
     False, with nothing added, if an update is subnormal: its exponent field does not size it.
     """
-    masks, planes = pointer(scratch, i32(0)), pointer(scratch + SCRATCH, i32(0))
+    masks, planes = pointer(scratch, i32(0)), pointer(scratch + tk.SCRATCH, i32(0))
     least = np.uint32(0xFFFFFFFF)
     for i in range(n):
         w = f32(w0[i])

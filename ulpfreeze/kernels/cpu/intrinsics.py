@@ -1,9 +1,7 @@
 """What is written in LLVM: a few operations that Numba lacks, and the loop that reads memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from llvmlite import ir
@@ -21,8 +19,8 @@ _Compiler = Callable[[Callable[..., object]], Callable[..., Any]]
 # NumPy's error model leaves division without a branch, which would stop vectorization.
 kernel: _Compiler = njit(nogil=True, cache=True, error_model="numpy")
 inline: _Compiler = njit(error_model="numpy", forceinline=True)
-_LINE = 64  # bytes taken at a time
-_AHEAD = 1024
+_LINE = 64  # bytes in a cache line, which are taken at a time
+_AHEAD = 1024  # bytes to prefetch ahead
 
 
 def _unary(result: Type, operand: Type, emit: Callable[..., ir.Value]) -> Typed:
@@ -121,14 +119,12 @@ class _Sums:
         letter = "f" if kind.element == self.real else "i"
         signature = ir.FunctionType(kind, [kind] * len(arguments))
         full = f"llvm.{name}.v{kind.count}{letter}{self.width}"
-        return self.b.call(
-            cgutils.get_or_insert_function(self.b.module, signature, full), arguments
-        )
+        function = cgutils.get_or_insert_function(self.b.module, signature, full)
+        return self.b.call(function, arguments)
 
     def _take(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
-        return self.b.shuffle_vector(
-            vector, vector, ir.VectorType(ir.IntType(32), len(lanes))([*lanes])
-        )
+        indices = ir.VectorType(ir.IntType(32), len(lanes))([*lanes])
+        return self.b.shuffle_vector(vector, vector, indices)
 
     def _splat(self, value: ir.Value) -> ir.Value:
         one = self.b.insert_element(ir.VectorType(value.type, 1)(None), value, ir.IntType(32)(0))
@@ -149,18 +145,15 @@ class _Sums:
             power = b.bitcast(self._call("smax", power, least), reals)
             return self._call("fmuladd", power, down, self._call("fmuladd", power, up, x))
 
-        before, after = (
-            b.load(b.bitcast(b.gep(w, [at]), reals.as_pointer()), align=1, typ=reals)
-            for w in (w0, w1)
-        )
+        places = (b.bitcast(b.gep(w, [at]), reals.as_pointer()) for w in (w0, w1))
+        before, after = (b.load(place, align=1, typ=reals) for place in places)
         d, q = b.fsub(after, before), rounded(before)
         moved = b.fsub(rounded(b.fadd(q, d)), q)
         size = b.bitcast(self._call("fabs", after), wholes)
         frozen, applied, idle, intended, top = map(b.load, self.slots)
         for start in range(0, self.lanes, self.per_register):
-            m, u, s = (
-                self._take(v, range(start, start + self.per_register)) for v in (moved, d, size)
-            )
+            register = range(start, start + self.per_register)
+            m, u, s = (self._take(v, register) for v in (moved, d, size))
             frozen = b.add(frozen, b.zext(b.fcmp_ordered("==", m, m.type(None)), frozen.type))
             idle = b.add(idle, b.zext(b.fcmp_ordered("==", u, u.type(None)), idle.type))
             applied = self._call("fmuladd", m, u, applied)
@@ -169,16 +162,15 @@ class _Sums:
         for slot, value in zip(self.slots, (frozen, applied, idle, intended, top), strict=True):
             b.store(value, slot)
 
-    def totals(self, rest: _Sums) -> list[ir.Value]:
+    def totals(self, rest: Self) -> list[ir.Value]:
         """Each sum over the lanes, with `rest`'s single lane."""
         b, results = self.b, []
         joins = (b.add, b.fadd, b.add, b.fadd, lambda x, y: self._call("smax", x, y))
         for slot, other, join in zip(self.slots, rest.slots, joins, strict=True):
             total = b.load(slot)
             while (half := total.type.count // 2) > 0:
-                total = join(
-                    self._take(total, range(half)), self._take(total, range(half, 2 * half))
-                )
+                low, high = self._take(total, range(half)), self._take(total, range(half, 2 * half))
+                total = join(low, high)
             results.append(b.extract_element(join(total, b.load(other)), ir.IntType(32)(0)))
         return [*results[:-1], b.bitcast(results[-1], self.real)]
 

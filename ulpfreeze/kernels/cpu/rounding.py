@@ -3,28 +3,14 @@
 import numpy as np
 
 from ulpfreeze.formats import Format
+from ulpfreeze.kernels import types
 from ulpfreeze.kernels.cpu import grid as exact
+from ulpfreeze.kernels.cpu import intrinsics as llvm
 from ulpfreeze.kernels.cpu import tasks as tk
-from ulpfreeze.kernels.cpu.intrinsics import (
-    Pointer,
-    accumulate,
-    cast,
-    inline,
-    itemsize,
-    kernel,
-    pointer,
-)
+from ulpfreeze.kernels.cpu.grid import Grid
+from ulpfreeze.kernels.cpu.intrinsics import Pointer, accumulate, inline, itemsize, kernel, pointer
 from ulpfreeze.kernels.reference import weights_before
-from ulpfreeze.kernels.types import (
-    ROUNDINGS,
-    STORE_SUMS,
-    Carry,
-    Key,
-    Replayed,
-    Segments,
-    Updates,
-    kahan_format,
-)
+from ulpfreeze.kernels.types import Carry, Key, Replayed, Segments, Updates, kahan_format
 
 NEAREST, STOCHASTIC, KAHAN, PROJECTED = range(4)
 BEFORE, AFTER, STORED, UNMOVED, EXTRA = range(5)
@@ -37,11 +23,7 @@ def round_array(x: np.ndarray, fmt: Format, key: Key | None = None) -> np.ndarra
 
 
 def store(
-    old: np.ndarray,
-    new: np.ndarray,
-    fmt: Format,
-    key: Key | None = None,
-    buffer: np.ndarray | None = None,
+    old: np.ndarray, new: np.ndarray, fmt: Format, key: Key | None, buffer: np.ndarray | None
 ) -> np.ndarray:
     return _apply(new, new, old, buffer, fmt, key)
 
@@ -55,7 +37,7 @@ def _apply(
     key: Key | None,
 ) -> np.ndarray:
     if not x.size:
-        return np.zeros(len(STORE_SUMS))
+        return np.zeros(len(types.STORE_SUMS))
     given = (x, out, old, buffer)
     if not all(a is None or a.flags.c_contiguous for a in given):
         raise TypeError("expected contiguous arrays")
@@ -64,7 +46,7 @@ def _apply(
     row = x.shape[-1] if x.ndim and fmt.block else x.size
     tasks, _ = tk.cut(Segments.packed([x.size], [row]), 1)
     random = np.array(key or (0, 0, 0, 0), np.uint64).view(np.int64)
-    sums = np.zeros((len(tasks), len(STORE_SUMS)))
+    sums = np.zeros((len(tasks), len(types.STORE_SUMS)))
     like, grids = x.dtype.type(0), (exact.grid_of(fmt), exact.grid_of(kahan_format(fmt)))
     largest = tk.with_scratch(_largest, arrays, x.size, like, grids[1]) if fmt.scaled else 0.0
     tk.run(_round, tasks, arrays, like, *grids, largest, key is not None, random, sums, cost=8)
@@ -72,9 +54,7 @@ def _apply(
 
 
 @kernel
-def _largest(
-    arrays: np.ndarray, scratch: int, size: int, like: float, buffer_grid: exact.Grid
-) -> float:
+def _largest(arrays: np.ndarray, scratch: int, size: int, like: float, buffer_grid: Grid) -> float:
     """The largest finite magnitude that will be rounded."""
     if not arrays[3]:
         return exact.finite_max(pointer(arrays[0], like), 0, size)
@@ -95,8 +75,8 @@ def _round(
     scratch: int,
     arrays: np.ndarray,
     like: float,
-    grid: exact.Grid,
-    buffer_grid: exact.Grid,
+    grid: Grid,
+    buffer_grid: Grid,
     largest: float,
     stochastic: bool,
     key: np.ndarray,
@@ -114,11 +94,9 @@ def _round(
             at = position * itemsize(like)
             x, out = pointer(arrays[0] + at, like), pointer(arrays[1] + at, like)
             old, buffer = pointer(arrays[2] + at, like), pointer(arrays[3] + at, like)
-            random_at = (
-                exact.draw(random, n, key[0], key[1], key[2], key[3] + position)
-                if stochastic
-                else -1
-            )
+            random_at = -1
+            if stochastic:
+                random_at = exact.draw(random, n, key[0], key[1], key[2], key[3] + position)
             if not arrays[2]:
                 exact.round_tile(x, out, n, position % row, row, grid, scale, random, random_at)
                 continue
@@ -147,19 +125,17 @@ def replay(updates: Updates, fmt: Format, carry: Carry | None = None) -> Replaye
     arrays[:STORED] = [(tk.address(a, after), a.strides[0]) for a in (before, after)]
     mode = PROJECTED
     if carry is not None:
-        mode = ROUNDINGS.index(carry.rounding)
+        mode = types.ROUNDINGS.index(carry.rounding)
         for i, state in enumerate((carry.stored, carry.unmoved, carry.extra), STORED):
             arrays[i, 0] = tk.address(state, after[0]) if state.size else 0
         key = np.array(carry.key, np.uint64).view(np.int64)
         carry.key = carry.key._replace(step=carry.key.step + len(after))
-    tensor_max = (
-        np.zeros((0, 0)) if updates.tensor_max is None else updates.tensor_max.astype(float)
-    )
+    known_max = np.zeros((0, 0)) if updates.tensor_max is None else updates.tensor_max.astype(float)
     tasks, starts = tk.cut(segments, len(after), whole=fmt.scaled)
     out = np.zeros((len(after), len(tasks), 7))
     like, grids = after.dtype.type(0), (exact.grid_of(fmt), exact.grid_of(kahan_format(fmt)))
     shared = tk.split_steps(tasks) if carry is None else tasks
-    tk.run(_replay, shared, arrays, like, *grids, mode, key, tensor_max, out, cost=16)
+    tk.run(_replay, shared, arrays, like, *grids, mode, key, known_max, out, cost=16)
     return Replayed(*np.moveaxis(np.add.reduceat(out, starts, axis=1), 2, 0))
 
 
@@ -169,8 +145,8 @@ def _replay(
     scratch: int,
     arrays: np.ndarray,
     like: float,
-    grid: exact.Grid,
-    buffer_grid: exact.Grid,
+    grid: Grid,
+    buffer_grid: Grid,
     mode: int,
     key: np.ndarray,
     tensor_max: np.ndarray,
@@ -189,13 +165,12 @@ def _replay(
             fresh = mode == PROJECTED or key[1] + t == 0
             old_max = new_max = tensor_max[t, tasks[k, tk.SEGMENT]] if tensor_max.size else 0.0
             if grid[exact.SCALED] and fresh:
-                old_max = max(
-                    old_max, exact.finite_max(pointer(before, like), start, start + length)
-                )
+                weights_max = exact.finite_max(pointer(before, like), start, start + length)
+                old_max = max(old_max, weights_max)
             old_scale = exact.tensor_scale(old_max, grid)
 
-            # A tensor's scale comes from all of its sums, so a scaled format rehearses first.
-            for rehearsal in range(int(grid[exact.SCALED]), -1, -1):
+            # A tensor's scale depends on every q + d, so a scaled format first finds their peak.
+            for peak_only in range(int(grid[exact.SCALED]), -1, -1):
                 done, scale = 0, exact.tensor_scale(new_max, grid)
                 while done < length:
                     n = exact.tile_length(done, length, tasks[k, tk.POSITION], row)
@@ -214,7 +189,7 @@ def _replay(
                     else:
                         for i in range(n):
                             total[i] = q[i] + d[i]
-                    if rehearsal:
+                    if peak_only:
                         new_max = max(new_max, exact.finite_max(total, 0, n))
                         continue
 
@@ -271,17 +246,11 @@ def _sums(q: Pointer, rounded: Pointer, d: Pointer, w: Pointer, n: int) -> tuple
 
 @kernel
 def _expect(
-    q: Pointer,
-    initial: Pointer,
-    d: Pointer,
-    unmoved: Pointer,
-    n: int,
-    grid: exact.Grid,
-    scale: float,
+    q: Pointer, initial: Pointer, d: Pointer, unmoved: Pointer, n: int, grid: Grid, scale: float
 ) -> tuple[float, float]:
     frozen, never = 0.0, 0.0
     for i in range(n):
         frozen = accumulate(frozen, exact.stay_chance(q[i], d[i], grid, scale), 1.0)
-        unmoved[i] *= cast(exact.stay_chance(initial[i], d[i], grid, scale), d[i])
+        unmoved[i] *= llvm.cast(exact.stay_chance(initial[i], d[i], grid, scale), d[i])
         never = accumulate(never, unmoved[i], 1.0)
     return frozen, never

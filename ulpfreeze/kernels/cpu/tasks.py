@@ -18,7 +18,7 @@ TILE = 2048  # coordinates that stay in the first-level cache
 PIECE = 16 * TILE  # and in the second, from one step to the next
 BLOCK = 32  # every scale's block divides this
 SCRATCH = (TILE + 40) * 8  # the excess keeps the buffers off the same cache sets
-_WORTH_A_THREAD = 1 << 19
+_WORTH_A_THREAD = 1 << 19  # coordinates times steps times cost
 
 # A task's columns. Its results go to row SLOT; POSITION is where it starts within its segment.
 START, LENGTH, POSITION, ROW, SEGMENT, SLOT, FIRST_STEP, END_STEP = range(8)
@@ -62,7 +62,7 @@ def split_steps(tasks: np.ndarray) -> np.ndarray:
 def run(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object, cost: int) -> None:
     """Call `kernel(share, scratch, *arguments)` on shares of the tasks.
 
-    `cost` is a coordinate's, against a plain count.
+    `cost` is the work for one coordinate, as a multiple of a plain count's.
     """
     load = np.cumsum(tasks[:, LENGTH] * (tasks[:, END_STEP] - tasks[:, FIRST_STEP])) * cost
     threads = min(config.NUMBA_NUM_THREADS, len(tasks), load[-1] // _WORTH_A_THREAD)
@@ -81,7 +81,7 @@ def run(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object, cost
     others = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:
         work()
-    finally:  # the kernels hold bare addresses, so the arrays must outlive them
+    finally:  # the kernels hold raw pointers, so the arrays must outlive them
         for other in others:
             other.result()
 

@@ -5,22 +5,11 @@ on what is known when compiling. Rounding works on a float's bits, in the data's
 is exact whatever a device does with subnormals, and float32 data needs no float64.
 """
 
-from __future__ import annotations
-
 from torch import Tensor
 
-from ulpfreeze.kernels.device import ops as xp
-from ulpfreeze.kernels.device.ops import (
-    bits,
-    block_max,
-    divide,
-    float_bits,
-    from_bits,
-    layout,
-    magnitude,
-    sqrt,
-    wide,
-)
+from ulpfreeze.kernels.device import ops
+from ulpfreeze.kernels.device import ops as xp  # for what Triton's own language has too
+from ulpfreeze.kernels.device.ops import bits, from_bits, layout, magnitude, wide
 from ulpfreeze.kernels.device.tables import PAD, Grid
 from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS
 
@@ -51,7 +40,7 @@ def finite_magnitude(x: Tensor) -> Tensor:
 def exponent(size: Tensor) -> Tensor:
     """A magnitude's biased exponent, carried on below 1 for subnormals."""
     p, bias, _ = layout(size)
-    return xp.where(size >> p > 0, size >> p, (float_bits(size) >> p) - (bias + p - 1))
+    return xp.where(size >> p > 0, size >> p, (ops.float_bits(size) >> p) - (bias + p - 1))
 
 
 def shorten(i: Tensor, dropped: Tensor) -> Tensor:
@@ -102,15 +91,15 @@ def round_blocks(
     if block == 0:
         rounded = round_elements(x, grid, shift, random)
     else:
-        peak = block_max(finite_magnitude(x), block)
+        peak = ops.block_max(finite_magnitude(x), block)
         p, bias, infinity = layout(peak)
         zero = grid.mantissa * 0
         if e4m3:
-            wanted = bits(divide(from_bits(peak), from_bits(grid.largest)))
+            wanted = bits(ops.divide(from_bits(peak), from_bits(grid.largest)))
             least = (shift + bias - 6) << p
             most = ((shift + bias + 8) << p) + (3 << (p - 2))  # 448
             scale = from_bits(shorten(xp.minimum(xp.maximum(wanted, least), most), p - 3))
-            reciprocal = divide(from_bits(zero + (bias << p)), scale)
+            reciprocal = ops.divide(from_bits(zero + (bias << p)), scale)
             rounded = round_elements(x * reciprocal, grid, zero, random) * scale
         else:
             shared = xp.minimum(xp.maximum(exponent(peak) - (grid.largest >> p), -127), 127)
@@ -150,7 +139,7 @@ def rebuild(after: Tensor, exp_avg: Tensor, exp_avg_sq: Maybe, factors: tuple) -
     step_size, root, eps, decay, grow = factors
     update = step_size * exp_avg
     if exp_avg_sq is not None:
-        update = divide(update, sqrt(exp_avg_sq) * root + eps)
+        update = ops.divide(update, ops.sqrt(exp_avg_sq) * root + eps)
     return after + (update + decay * after) * grow
 
 

@@ -28,15 +28,14 @@ def store(
     pieces, _ = tables.cut(Segments.packed([x.numel()], [row]), limit, bool(fmt.block))
     spans = np.array([pieces.start, pieces.length, pieces.row]).T.tolist()
 
-    def view(whole: Any, start: int, length: int, row: int) -> Any:
+    def view(whole: Any, span: list[int]) -> Any:
+        start, length, row = span
         return None if whole is None else whole.view(-1)[start : start + length].view(-1, row)
 
     def to_round(span: list[int]) -> tuple[Any, Tensor]:
         if buffer is None:
-            return None, view(x, *span)
-        return arithmetic.kahan_add(
-            view(old, *span), view(x, *span), view(buffer, *span), buffer_grid
-        )
+            return None, view(x, span)
+        return arithmetic.kahan_add(view(old, span), view(x, span), view(buffer, span), buffer_grid)
 
     shift = grid.mantissa * 0
     if fmt.scaled:
@@ -48,18 +47,15 @@ def store(
         start, length, row = span
         pending, total = to_round(span)
         random = None if key is None else _draw(key, start, length, x.device).view(-1, row)
-        padded: Iterator[Any] = (_pad(values, fmt.block) for values in (total, random))
-        rounded = arithmetic.round_blocks(next(padded), grid, shift, next(padded), *scale_kind(fmt))
-        rounded = rounded[:, :row]
+        total, padded = _pad(total, fmt.block), None if random is None else _pad(random, fmt.block)
+        rounded = arithmetic.round_blocks(total, grid, shift, padded, *scale_kind(fmt))[:, :row]
         if old is not None:
-            previous, kahan = view(old, *span), view(buffer, *span)
-            terms = arithmetic.store_terms(
-                previous, view(x, *span), rounded, pending, kahan, random
-            )
+            previous, new, kahan = view(old, span), view(x, span), view(buffer, span)
+            terms = arithmetic.store_terms(previous, new, rounded, pending, kahan, random)
             sums += torch.stack([term.sum().to(home).double() for term in terms])
             if kahan is not None:
                 kahan.copy_(arithmetic.kahan_settle(previous, rounded, pending, buffer_grid))
-        view(out, *span).copy_(rounded)
+        view(out, span).copy_(rounded)
     return None if old is None else sums
 
 
@@ -67,8 +63,8 @@ def _grids(formats: Sequence[Format], like: Tensor) -> list[Grid]:
     return [Grid(*row[: len(Grid._fields)]) for row in tables.grids(formats, like)][: len(formats)]
 
 
-def _pad(x: Tensor | None, block: int) -> Tensor | None:
-    return x if x is None or not block else torch.nn.functional.pad(x, (0, -x.shape[1] % block))
+def _pad(x: Tensor, block: int) -> Tensor:
+    return torch.nn.functional.pad(x, (0, -x.shape[1] % block)) if block else x
 
 
 def _draw(key: Key, start: int, size: int, device: torch.device) -> Tensor:

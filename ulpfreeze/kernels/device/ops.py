@@ -5,15 +5,7 @@ from torch import Tensor
 
 from ulpfreeze.kernels.device.tables import Scalar
 
-where = torch.where
-
-
-def minimum(x: Tensor, bound: Tensor | int) -> Tensor:
-    return x.clamp(max=bound)
-
-
-def maximum(x: Tensor, bound: Tensor | int) -> Tensor:
-    return x.clamp(min=bound)
+where, minimum, maximum, sqrt = torch.where, torch.clamp_max, torch.clamp_min, torch.sqrt
 
 
 def layout(i: Tensor) -> tuple[Scalar, Scalar, Scalar]:
@@ -41,10 +33,6 @@ def float_bits(i: Tensor) -> Tensor:
 
 def divide(x: Tensor, y: Tensor) -> Tensor:
     return x / y  # y is never a Python number, by whose reciprocal CUDA would multiply
-
-
-def sqrt(x: Tensor) -> Tensor:
-    return x.sqrt()
 
 
 def block_max(i: Tensor, block: int) -> Tensor:

@@ -1,9 +1,7 @@
 """The passes of a count, over slabs that are on the device or are streamed through it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,13 +11,11 @@ from torch import Tensor
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.device.tables import PAD, cut, upload
-from ulpfreeze.kernels.types import MANTISSAS, Counts, Key, Rebuild, Segments, Updates
-from ulpfreeze.support.arrays import Array
+from ulpfreeze.kernels.types import FORMATS_AT, MANTISSAS, Key, Segments, Updates, operands
 
 # A tensor's scale comes from all of it, so a scaled format first needs the peak of the weights,
 # and then that of each q + d. Every other format needs the last pass alone.
 WEIGHT_PEAK, SUM_PEAKS, COUNT = range(3)
-LARGEST, IDLE, INTENDED, FORMATS_AT = range(4)  # COUNT's columns: then two a format, and the sweep
 SLAB = 1 << 22  # coordinates times steps
 RESIDENT = 16  # slabs that may stay on the device, to spare a scaled format two more readings
 
@@ -29,7 +25,7 @@ class Slab:
     """Some steps of some segments, on the device."""
 
     arrays: Sequence[Tensor]  # the weights after, then those before or else the moments
-    factors: Sequence[float] | None  # for `arithmetic.rebuild`, where there are moments
+    factors: Sequence[float] | None  # for `arithmetic.rebuild`, where on_device are moments
     segments: Segments  # within these arrays
     steps: slice  # where its results belong
     owners: slice | Tensor
@@ -42,9 +38,9 @@ class Pass:
     `peaks` has the same axes: the weights' peak, and then each format's.
     """
 
-    phase: int
     formats: Sequence[Format]
-    sweep: bool
+    sweep: bool = False
+    phase: int = COUNT
 
     @property
     def columns(self) -> int:
@@ -54,7 +50,7 @@ class Pass:
     @property
     def maxima(self) -> int:
         """How many of the first columns are maxima. The rest are sums."""
-        return LARGEST + 1 if self.phase == COUNT else self.columns
+        return 1 if self.phase == COUNT else self.columns  # a count has only LARGEST
 
     @property
     def blocks(self) -> bool:
@@ -79,13 +75,6 @@ class DeviceKernels(Protocol):
         """One pass over a slab."""
 
 
-def operands(before: Array | Rebuild, after: Array) -> tuple[list[Any], list[float] | None]:
-    """A slab's arrays and factors."""
-    if not isinstance(before, Rebuild):
-        return [after, before], None
-    return [x for x in (after, before.exp_avg, before.exp_avg_sq) if x is not None], before.factors
-
-
 def check_within(segments: Segments, width: int) -> None:
     if ((segments.start < 0) | (segments.start + segments.length > width)).any():
         raise IndexError(f"a segment lies outside the {width} coordinates")
@@ -96,12 +85,11 @@ def run(
     slabs: Iterable[Slab],
     device: torch.device,
     shape: tuple[int, int],
-    formats: Sequence[Format],
-    sweep: bool,
+    count: Pass,
     tensor_max: np.ndarray | None,
 ) -> Tensor:
-    """COUNT's columns. `slabs` is walked once, or three times for a tensor-scaled format."""
-    home = sums_device(device)
+    """(steps, segments, columns). It walks `slabs` once, or thrice for a tensor-scaled format."""
+    home, formats = sums_device(device), count.formats
 
     def walk(job: Pass, peaks: Tensor | None, total: Tensor | None) -> Tensor:
         for slab in slabs if all(shape) else ():
@@ -123,16 +111,9 @@ def run(
         peaks = zeros(1 + len(formats))
         if tensor_max is not None:
             peaks += upload(np.nan_to_num(tensor_max.astype(float), posinf=0), home)
-        walk(Pass(WEIGHT_PEAK, formats, False), None, peaks[:1])
-        walk(Pass(SUM_PEAKS, formats, False), peaks, peaks[1:])
-    return walk(Pass(COUNT, formats, sweep), peaks, None)
-
-
-def as_counts(sums: Any, formats: int) -> Counts:
-    """Views of COUNT's columns, be they an array or a tensor."""
-    table, sweep_at = sums.swapaxes(0, 1).swapaxes(1, 2), FORMATS_AT + 2 * formats
-    frozen, applied = table[..., FORMATS_AT:sweep_at:2], table[..., FORMATS_AT + 1 : sweep_at : 2]
-    return Counts(sums[IDLE], sums[INTENDED], sums[LARGEST], frozen, applied, table[..., sweep_at:])
+        walk(Pass(formats, phase=WEIGHT_PEAK), None, peaks[:1])
+        walk(Pass(formats, phase=SUM_PEAKS), peaks, peaks[1:])
+    return walk(count, peaks, None).permute(1, 2, 0)
 
 
 class _Window(NamedTuple):
@@ -172,31 +153,25 @@ class Stream:
         slots = len(windows) if self._keep else depth
         buffers = torch.empty(slots, *shape, dtype=self._dtype, device=device)
 
-        counting, copying, within, event = _streams(device)
+        api: Any = torch.cuda if cuda else torch.cpu  # whose streams and events do nothing
+        counting, copying = api.current_stream(device), api.Stream(device) if cuda else api.Stream()
         copying.wait_stream(counting)  # `buffers` may be memory that queued work still uses
-        counted = [event() for _ in range(depth)]
+        counted = [api.Event() for _ in range(depth)]
         for i, window in enumerate(windows):
             counted[i % depth].synchronize()  # frees both the host's buffer and the device's
             used = window.shape[0] * window.shape[1]
-            host, there = staging[i % depth, :, :used], buffers[i % slots, :, :used]
-            for array, source, target in zip(self._arrays, host, there, strict=True):
+            host, on_device = staging[i % depth, :, :used], buffers[i % slots, :, :used]
+            for array, source, target in zip(self._arrays, host, on_device, strict=True):
                 np.copyto(source.numpy().reshape(window.shape), array[window.steps, window.span])
-                with within(copying):
+                with api.stream(copying):
                     target.copy_(source, non_blocking=cuda)
             counting.wait_stream(copying)
-            arrays = [target.view(window.shape) for target in there]
+            arrays = [target.view(window.shape) for target in on_device]
             slab = Slab(arrays, self._factors, window.segments, window.steps, window.owners)
             if self._keep:
                 self._resident.append(slab)
             yield slab
             counted[i % depth].record(counting)
-
-
-def _streams(device: torch.device) -> tuple[Any, ...]:
-    """The stream that counts, one for copies, how to enter a stream, and how to make an event."""
-    api: Any = torch.cuda if device.type == "cuda" else torch.cpu  # whose streams do nothing
-    copying = api.Stream(device) if device.type == "cuda" else api.Stream()
-    return api.current_stream(device), copying, api.stream, api.Event
 
 
 def _windows(segments: Segments, steps: int, blocks: bool, home: torch.device) -> Iterator[_Window]:
@@ -206,9 +181,7 @@ def _windows(segments: Segments, steps: int, blocks: bool, home: torch.device) -
         start = int(pieces.start[begin])
         end = int(np.searchsorted(ends, start + SLAB, "right"))
         span = slice(start, int(ends[end - 1]))
-        within = Segments(
-            pieces.start[begin:end] - start, pieces.length[begin:end], pieces.row[begin:end]
-        )
+        within = replace(pieces.take(slice(begin, end)), start=pieces.start[begin:end] - start)
         owners: slice | Tensor = slice(int(owner[begin]), int(owner[end - 1]) + 1)
         if (np.diff(owner[begin:end]) != 1).any():
             owners = upload(owner[begin:end], home)

@@ -126,14 +126,10 @@ def _tiling(columns: bytes, blocks: bool, device: torch.device, _: int) -> Tilin
     lanes = np.maximum(padded_length(length, row) if ragged else length, 1)
     width = min(WIDTHS, key=lambda width: (-(-lanes // width)).sum() * (width + _TASK_COST))
     tasks = -(-lanes // width)
-    return Tiling(
-        upload(np.array([start, length, row, np.cumsum(tasks) - tasks, tasks]), device),
-        upload(np.repeat(np.arange(len(tasks)), tasks), device),
-        width,
-        ragged,
-        not ((start | length) % 4).any(),
-        int(tasks.max()),
-    )
+    table = upload(np.array([start, length, row, np.cumsum(tasks) - tasks, tasks]), device)
+    owner = upload(np.repeat(np.arange(len(tasks)), tasks), device)
+    aligned = not ((start | length) % 4).any()
+    return Tiling(table, owner, width, ragged, aligned, most=int(tasks.max()))
 
 
 def padded_length(length: Scalar, row: Scalar) -> Scalar:

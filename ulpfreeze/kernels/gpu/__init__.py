@@ -1,7 +1,5 @@
 """The Triton back end: launching its kernels. It is a `DeviceKernels`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -44,12 +42,12 @@ def store(
     words = np.array(key or Key(0), np.uint64).view(np.int64).tolist()
     block, e4m3 = tables.scale_kind(fmt)
 
-    def run(peak: Tensor | None, results: Tensor | None, rehearsal: bool) -> None:
+    def run(peak: Tensor | None, results: Tensor | None, peak_only: bool) -> None:
         launch(
             rounding.store,
             programs,
             *(x, out, old, buffer, peak, results, grids, length, row, *words),
-            PEAK=rehearsal,
+            PEAK=peak_only,
             STOCHASTIC=key is not None,
             BLOCK=block,
             E4M3=e4m3,

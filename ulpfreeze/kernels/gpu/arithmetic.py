@@ -1,7 +1,5 @@
 """`device.arithmetic` for Triton: the same functions, with Triton's operations for torch's."""
 
-from __future__ import annotations
-
 import types
 from typing import Any
 
@@ -23,7 +21,7 @@ def _translate(name: str, value: object) -> object:
 
 
 # Triton looks up every name in a function, those in its annotations too.
-_scope: dict[str, object] = {"__name__": __name__, "xp": tl}
+_scope: dict[str, object] = {"__name__": __name__, "xp": tl, "ops": ops}
 _scope |= dict.fromkeys(["Tensor", "Maybe", "bool", "tuple"], tl.tensor)
 _scope |= {
     name: _translate(name, value)

@@ -17,7 +17,7 @@ from ulpfreeze.kernels.gpu.rounding import COLUMNS, load_grid
 
 WEIGHT_PEAK, COUNT = tl.constexpr(passes.WEIGHT_PEAK), tl.constexpr(passes.COUNT)
 LARGEST, IDLE, INTENDED, FORMATS_AT = map(
-    tl.constexpr, (passes.LARGEST, passes.IDLE, passes.INTENDED, passes.FORMATS_AT)
+    tl.constexpr, (types.LARGEST, types.IDLE, types.INTENDED, types.FORMATS_AT)
 )
 BLOCK, E4M3, MAGIC, FLOOR, SAFE = map(
     tl.constexpr, (tables.BLOCK, tables.E4M3, tables.MAGIC, tables.FLOOR, tables.SAFE)
@@ -135,14 +135,10 @@ def _read(
     w0 = tl.load(sources + position, inside, 0.0)
     if factors is not None:
         exp_avg_sq = tl.load(exp_avg_sqs + position, inside, 1.0) if ADAM else None
-        given = (
-            tl.load(factors),
-            tl.load(factors + 1),
-            tl.load(factors + 2),
-            tl.load(factors + 3),
-            tl.load(factors + 4),
-        )
-        w0 = tl.where(inside, arithmetic.rebuild(w1, w0, exp_avg_sq, given), 0.0)
+        step_size, root, eps = tl.load(factors), tl.load(factors + 1), tl.load(factors + 2)
+        decay, grow = tl.load(factors + 3), tl.load(factors + 4)
+        rebuilt = arithmetic.rebuild(w1, w0, exp_avg_sq, (step_size, root, eps, decay, grow))
+        w0 = tl.where(inside, rebuilt, 0.0)
     return w0, w1, inside
 
 

@@ -16,15 +16,10 @@ UNUSED_BITS = tl.constexpr(32 - types.RANDOM_BITS)
 
 @triton.jit
 def load_grid(at: tl.tensor) -> Grid:
-    return Grid(
-        tl.load(at),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 3),
-        tl.load(at + 4),
-        tl.load(at + 5),
-        tl.load(at + 6),
-    )
+    mantissa, normal, smallest = tl.load(at), tl.load(at + 1), tl.load(at + 2)
+    largest, overflow = tl.load(at + 3), tl.load(at + 4)
+    signed_zero, reach = tl.load(at + 5), tl.load(at + 6)
+    return Grid(mantissa, normal, smallest, largest, overflow, signed_zero, reach)
 
 
 @triton.jit
