@@ -1,4 +1,4 @@
-"""Checks of the helpers' arguments. Each returns its argument as a float64 array."""
+"""Checks of the closed forms' arguments. A check of numbers returns them as a float64 array."""
 
 import numpy as np
 from numpy.typing import ArrayLike

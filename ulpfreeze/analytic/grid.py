@@ -76,9 +76,8 @@ def largest_moving_weight(
     factors are above 0, and `fmt` has no scale.
     """
     grid = check.plain_format(fmt)
-    rate, size = check.together(
-        lr=check.positive("lr", lr), update_per_lr=check.positive("update_per_lr", update_per_lr)
-    )
+    rate, size = check.positive("lr", lr), check.positive("update_per_lr", update_per_lr)
+    rate, size = check.together(lr=rate, update_per_lr=size)
     d = rate * size
     with np.errstate(over="ignore"):
         edge = np.ldexp(binade(d), grid.mantissa_bits + 2)
@@ -94,9 +93,8 @@ def mantissa_needed(weight: ArrayLike, update: ArrayLike) -> np.ndarray:
     Assumes that the exponent's range holds the weight as a normal number. bf16 has 7 bits. Raises
     InputError for an update of 0, or a `weight` that is not finite.
     """
-    w, d = check.together(
-        weight=check.finite("weight", weight), update=check.finite("update", update)
-    )
+    w, d = check.finite("weight", weight), check.finite("update", update)
+    w, d = check.together(weight=w, update=d)
     check.require("update", d, d != 0, "above or below 0, as no mantissa is enough for 0")
     significand, exponent = np.frexp(np.abs(w))
     fraction, update_exponent = np.frexp(np.abs(d))
@@ -115,9 +113,8 @@ def rho(weight: ArrayLike, update: ArrayLike, fmt: str | Format = "bf16") -> np.
     Raises InputError for a `weight` that `fmt` cannot hold.
     """
     grid = check.plain_format(fmt)
-    q, d = check.together(
-        weight=stored("weight", weight, grid), update=check.finite("update", update)
-    )
+    q, d = stored("weight", weight, grid), check.finite("update", update)
+    q, d = check.together(weight=q, update=d)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(d == 0, 0.0, np.ldexp(np.abs(d / q), grid.mantissa_bits + 1))[()]
 
@@ -158,9 +155,8 @@ def limits(q: np.ndarray, fmt: Format) -> Thresholds:
         inward = np.where(np.abs(q) == fmt.smallest, inward * (1 - 2.0**-52), inward)
     if fmt.overflow == "saturate":
         outward = np.where(np.abs(q) == fmt.largest, np.inf, outward)
-    return Thresholds(
-        np.where(q < 0, outward, inward) / 2, np.where(q < 0, inward, outward) / 2, even
-    )
+    down, up = np.where(q < 0, outward, inward), np.where(q < 0, inward, outward)
+    return Thresholds(down / 2, up / 2, even)
 
 
 def holds(bounds: Thresholds, update: np.ndarray) -> np.ndarray:

@@ -58,12 +58,13 @@ def quadratic_freeze(
         inward, outward = gaps(q, grid)
         gap = np.where(q > 0, inward, outward)
         edge = np.where(q > 0, binade(q - gap), -2 * binade(q))
-        edge = np.where(np.abs(edge) < grid.smallest_normal, _near_zero(q, grid), edge)
+        edge_near_zero = np.where((q > 0) & (not grid.subnormals), 0.0, -grid.smallest_normal)
+        edge = np.where(np.abs(edge) < grid.smallest_normal, edge_near_zero, edge)
         # The first value within reach of the optimum. If that is an odd tie, the next pass moves.
         reach = gap / (2 * a)
         end = np.maximum(np.minimum(np.floor((goal + reach) / gap) * gap, q - gap), edge)
         entry, leave = (a * (x + gap / 2 - goal) / gap for x in (q, end))
-        steps = np.maximum(_time(entry) - _time(leave), 0) / contraction
+        steps = np.maximum(_descent_time(entry) - _descent_time(leave), 0) / contraction
         elapsed = elapsed + np.where(moving, steps, 0)
         stall = np.where(moving, np.maximum(reach, end - goal), stall)
         q = np.where(moving, end, q)
@@ -73,18 +74,12 @@ def quadratic_freeze(
     moved = q - goal != distance
     with np.errstate(divide="ignore", invalid="ignore"):
         reference = np.ceil(np.log(distance / stall) / contraction)
-    step, reference = (
-        1 + np.where(moved, np.maximum(n, 1), 0) for n in (np.rint(elapsed), reference)
-    )
+    counts = np.rint(elapsed), reference
+    step, reference = (1 + np.where(moved, np.maximum(n, 1), 0) for n in counts)
     return QuadraticFreeze(step, reference, q * mirror, steepness * (q - goal) ** 2 / 2)
 
 
-def _near_zero(q: np.ndarray, fmt: Format) -> np.ndarray:
-    """Where a downward stretch among the smallest values ends."""
-    return np.where((q > 0) & (not fmt.subnormals), 0.0, -fmt.smallest_normal)
-
-
-def _time(x: np.ndarray) -> np.ndarray:
+def _descent_time(x: np.ndarray) -> np.ndarray:
     """The integral of 1/round(y) from 1/2 to x, for an update of x gaps."""
     from scipy.special import digamma
 

@@ -68,9 +68,8 @@ def stochastic_snr(
     as `stochastic_step` does for `weight`, `update` and `fmt`.
     """
     chance, _, variance = stochastic_step(weight, update, fmt)
-    _, d, n = check.together(
-        weight=chance, update=check.finite("update", update), steps=check.count("steps", steps)
-    )
+    d, n = check.finite("update", update), check.count("steps", steps)
+    _, d, n = check.together(weight=chance, update=d, steps=n)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(chance == 0, 0.0, np.abs(d) * np.sqrt(n / variance))[()]
 

@@ -1,11 +1,9 @@
 """The frozen share and the delivered progress of many weights under random updates."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,7 +38,7 @@ class Histogram:
     _scale: np.ndarray  # shape
 
     @classmethod
-    def of(cls, weights: ArrayLike, fmt: str | Format = "bf16") -> Histogram:
+    def of(cls, weights: ArrayLike, fmt: str | Format = "bf16") -> Self:
         """The histogram of one array or tensor, of any shape and real dtype.
 
         With a tensor scale (`"e4m3:scaled"`), the scale is that of these weights and stays so.
@@ -50,11 +48,11 @@ class Histogram:
         array = check.as_array("weights", weights)
         if not array.size:
             raise InputError("weights is empty: give at least one weight")
-        values, counts, scale = of_array(array, grid)
+        values, counts, scale = _bin_array(array, grid)
         return cls(grid, values, counts / array.size, np.asarray(scale))
 
     @classmethod
-    def gaussian(cls, std: ArrayLike, fmt: str | Format = "bf16") -> Histogram:
+    def gaussian(cls, std: ArrayLike, fmt: str | Format = "bf16") -> Self:
         """The exact histogram of N(0, std^2) weights, in the shape of `std`.
 
         Raises InputError unless `std` is above 0, and its weights do not overflow `fmt`.
@@ -66,10 +64,10 @@ class Histogram:
         if grid.overflow != "saturate":
             wanted = f"at most a sixth of {grid.largest:g}, past which {grid.name} overflows"
             check.require("std", spread, spread <= grid.largest / 6, wanted)
-        return cls(grid, *of_gaussian(spread, grid), np.ones(spread.shape))
+        return cls(grid, *_bin_gaussian(spread, grid), np.ones(spread.shape))
 
     @classmethod
-    def stack(cls, histograms: Iterable[Histogram]) -> Histogram:
+    def stack(cls, histograms: Iterable[Self]) -> Self:
         """Histograms of one format and shape, along a new first axis: they share the work.
 
         Raises InputError if `histograms` is empty, or they differ in either.
@@ -109,8 +107,8 @@ class Histogram:
         """
         check.choice("updates", updates, "gaussian", "sign")
         sizes = self._in_units(size)
-        progress = gaussian_progress if updates == "gaussian" else sign_progress
-        grid = element_format(self._format)
+        progress = _gaussian_progress if updates == "gaussian" else _sign_progress
+        grid = _element_format(self._format)
         rows = self._shares.reshape(-1, len(self._values))
         distinct, column = np.unique(sizes, return_inverse=True)
         table = np.zeros((len(distinct), len(rows)))
@@ -149,7 +147,7 @@ class Histogram:
     def _edges(self, updates: Updates) -> tuple[np.ndarray, np.ndarray]:
         """The distinct largest updates that leave a weight in place, and the share of each."""
         check.choice("updates", updates, "gaussian", "sign")
-        down, up, ties_stay = limits(self._values, element_format(self._format))
+        down, up, ties_stay = limits(self._values, _element_format(self._format))
         sides = np.stack([down, up])
         if updates == "sign":
             sides = np.where(ties_stay, sides, np.nextafter(sides, 0))
@@ -198,25 +196,25 @@ def delivered_progress(
     return Histogram.of(weights, fmt).delivered_progress(size, updates=updates)
 
 
-def element_format(fmt: Format) -> Format:
+def _element_format(fmt: Format) -> Format:
     """The grid in units of the scale. Its top is open, as a scale grows with the weights."""
     if not fmt.scaled:
         return fmt
     return replace(fmt, scaled=False, exponent_bits=9, specials="ieee", overflow="inf")
 
 
-def of_array(weights: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray, float]:
+def _bin_array(weights: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray, float]:
     """The bins' magnitudes in units of the scale, their counts, and the scale."""
     flat = weights.ravel(order="K")
     scale = 1.0
     if fmt.scaled:
         ends = check.finite("weights", np.array([flat.min(), flat.max()]))
         scale = tensor_scale(float(np.abs(ends).max()), fmt)
-    grid = element_format(fmt)
+    grid = _element_format(fmt)
 
     def binned(part: np.ndarray, counts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         q = stored("weights", check.finite("weights", part) / scale, grid)
-        return _tally(_merged(np.abs(q), grid), counts)
+        return _tally(_merge_inner_bins(np.abs(q), grid), counts)
 
     if flat.dtype.kind not in "iu" and flat.itemsize <= 4 and fmt.mantissa_bits <= 10:
         return *binned(*_by_leading_bits(flat, fmt.mantissa_bits)), scale
@@ -224,7 +222,7 @@ def of_array(weights: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray, 
     return *_tally(*map(np.concatenate, zip(*parts, strict=True))), scale
 
 
-def of_gaussian(std: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
+def _bin_gaussian(std: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
     """The bins' magnitudes, and the chance of each for every `std`."""
     from scipy.special import erfc
 
@@ -253,7 +251,7 @@ def of_gaussian(std: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
     return values, shares
 
 
-def _merged(q: np.ndarray, fmt: Format) -> np.ndarray:
+def _merge_inner_bins(q: np.ndarray, fmt: Format) -> np.ndarray:
     length = 2**fmt.mantissa_bits
     if length <= 2 * _RIM:
         return q
@@ -287,12 +285,12 @@ def _by_leading_bits(flat: np.ndarray, mantissa_bits: int) -> tuple[np.ndarray, 
     return bits.view(np.float32), counts[keys]
 
 
-def sign_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarray:
+def _sign_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarray:
     grid = saturating(fmt)
     return (nearest(values + size, grid) - nearest(values - size, grid)) / (2 * size)
 
 
-def gaussian_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarray:
+def _gaussian_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarray:
     """The sum, over the grid's gaps, of each gap times the update's density at its midpoint."""
     # Gaps far below the update all deliver it whole, so a uniform grid stands in for them.
     # That bounds the number of terms, however many values crowd around zero.
@@ -302,11 +300,11 @@ def gaussian_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarra
     whole = (values + _REACH * size <= uniform_up_to) & (fmt.smallest <= stand_in)
 
     q = values[~whole]
-    lowest = np.floor(_code(q - _REACH * size, finest, fmt))
-    terms = (np.ceil(_code(q + _REACH * size, finest, fmt)) - lowest).astype(np.int64)
+    lowest = np.floor(_grid_index(q - _REACH * size, finest, fmt))
+    terms = (np.ceil(_grid_index(q + _REACH * size, finest, fmt)) - lowest).astype(np.int64)
     owner = np.repeat(np.arange(len(q)), terms)
-    codes = lowest[owner] + (np.arange(len(owner)) - (np.cumsum(terms) - terms)[owner])
-    low, high = _value(codes, finest, fmt), _value(codes + 1, finest, fmt)
+    indices = lowest[owner] + (np.arange(len(owner)) - (np.cumsum(terms) - terms)[owner])
+    low, high = _grid_value(indices, finest, fmt), _grid_value(indices + 1, finest, fmt)
     z = np.clip(((low - q[owner]) + (high - q[owner])) / (2 * size), -40, 40)
     delivered = (high - low) * np.exp(-z * z / 2) / (size * math.sqrt(2 * math.pi))
 
@@ -315,16 +313,17 @@ def gaussian_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarra
     return progress
 
 
-def _code(x: np.ndarray, finest: float, fmt: Format) -> np.ndarray:
+def _grid_index(x: np.ndarray, finest: float, fmt: Format) -> np.ndarray:
     """How many gaps lie between 0 and x, with its sign, when none is below `finest`."""
     units = np.abs(x) / finest
     doublings = np.maximum(np.frexp(units)[1] - 1 - fmt.mantissa_bits, 0)
     return np.copysign(np.ldexp(units, -doublings) + doublings * 2.0**fmt.mantissa_bits, x)
 
 
-def _value(code: np.ndarray, finest: float, fmt: Format) -> np.ndarray:
+def _grid_value(index: np.ndarray, finest: float, fmt: Format) -> np.ndarray:
+    """The inverse of `_grid_index`."""
     length = 2.0**fmt.mantissa_bits
-    doublings = np.maximum(np.floor(np.abs(code) / length) - 1, 0)
-    size = np.ldexp((np.abs(code) - doublings * length) * finest, doublings.astype(np.int32))
-    value = np.copysign(np.minimum(size, fmt.largest), code)
+    doublings = np.maximum(np.floor(np.abs(index) / length) - 1, 0)
+    size = np.ldexp((np.abs(index) - doublings * length) * finest, doublings.astype(np.int32))
+    value = np.copysign(np.minimum(size, fmt.largest), index)
     return value if fmt.subnormals else nearest(value, fmt)

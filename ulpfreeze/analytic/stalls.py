@@ -66,9 +66,8 @@ def second_moment_stall_chance(
         v = stored("moment", moment, grid)
         check.require("moment", v, v > 0, f"above 0 when stored in {grid.name}")
         down, up = (threshold / v for threshold in limits(v, grid)[:2])
-    b2, _, mean = check.together(
-        beta2=check.beta("beta2", beta2), moment=down, ratio=check.positive("ratio", ratio)
-    )
+    b2, mean = check.beta("beta2", beta2), check.positive("ratio", ratio)
+    b2, _, mean = check.together(beta2=b2, moment=down, ratio=mean)
     down, up = down / (1 - b2), up / (1 - b2)
 
     def mass(low: ArrayLike, high: ArrayLike, power: int = 0) -> np.ndarray:
@@ -92,9 +91,8 @@ def ema_dead_zone(average: ArrayLike, decay: ArrayLike, fmt: str | Format = "bf1
     `decay` is in [0, 1), and `fmt` holds `average`.
     """
     grid = check.plain_format(fmt)
-    q, keep = check.together(
-        average=stored("average", average, grid), decay=check.beta("decay", decay)
-    )
+    q, keep = stored("average", average, grid), check.beta("decay", decay)
+    q, keep = check.together(average=q, decay=keep)
     down, up, ties_stay = thresholds(q, grid)
     return Thresholds(down / (1 - keep), up / (1 - keep), ties_stay)
 
