@@ -213,6 +213,19 @@ def test_a_rank_that_died_unseen_is_given_up(run):
     assert code == 1 and "a rank has gone silent" in message
 
 
+def test_a_failed_rank_does_not_wait_long_for_a_stuck_rank_0(monkeypatch):
+    """Only when it exits does torchrun kill the others."""
+    monkeypatch.setattr("ulpfreeze.ranks.job._EXIT_WAIT", 0.2)
+    monkeypatch.setattr(dist, "destroy_process_group", lambda _: None)
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        jobs = list(pool.map(lambda rank: Job(gloo_group(store, rank, 2), rank), range(2)))
+    assert jobs[1].end(2, "bad input") == jobs[0].end(0) == (2, "bad input")
+    started = time.monotonic()
+    jobs[1].leave()
+    assert 0.2 <= time.monotonic() - started < 20
+
+
 def test_a_bare_cuda_is_the_local_ranks_card():
     job = Job(gloo_group(dist.HashStore(), 0, 1), local_rank=3)
     job.end(0)

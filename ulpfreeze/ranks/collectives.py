@@ -1,12 +1,10 @@
 """What ranks exchange, through torch.distributed."""
 
-from __future__ import annotations
-
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -18,10 +16,8 @@ from ulpfreeze.errors import InputError
 
 T = TypeVar("T")
 
-PATIENCE = 10.0  # seconds to wait for ranks that need not come
-_HOST_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], HostGroup]] = (
-    weakref.WeakKeyDictionary()
-)
+PATIENCE = 10.0  # seconds to wait for ranks that may never make the same call
+_HOST_GROUPS = WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], "HostGroup"]]()
 
 
 @dataclass(frozen=True)
@@ -45,12 +41,9 @@ class Ranks:
         table[self.rank] = row
         return self.all_reduce_sum(table)
 
-    def width(self, size: int) -> int:
-        return -(-size // self.size)
-
     def span(self, size: int) -> range:
         """This rank's share of a tensor of `size` coordinates."""
-        width = self.width(size)
+        width = -(-size // self.size)
         return range(min(size, self.rank * width), min(size, (self.rank + 1) * width))
 
     def all_to_all(self, flat: Tensor) -> Tensor:
@@ -83,11 +76,11 @@ class HostGroup:
     def __init__(self, ranks: tuple[int, ...]) -> None:
         is_subset = len(ranks) < dist.get_world_size()
         group = dist.new_group(list(ranks), backend="gloo", use_local_synchronization=is_subset)
-        self._group, self._world = weakref.ref(group), weakref.ref(dist.group.WORLD)
-        self.is_first, self.size = dist.get_rank() == ranks[0], len(ranks)
+        self._group, self._world = ref(group), ref(dist.group.WORLD)
+        self.is_first = dist.get_rank() == ranks[0]
 
     @classmethod
-    def of(cls, ranks: tuple[int, ...]) -> HostGroup:
+    def of(cls, ranks: tuple[int, ...]) -> "HostGroup":
         groups = _HOST_GROUPS.setdefault(cast(dist.ProcessGroup, dist.group.WORLD), {})
         if ranks not in groups:
             groups[ranks] = cls(ranks)
@@ -131,16 +124,19 @@ class HostGroup:
         return answer[0]
 
     def meet(self, occasion: str) -> bool:
-        """Whether every rank came within `PATIENCE`. All that come, even late, get one answer.
+        return timed_barrier(self.group, f"ulpfreeze/{occasion}", PATIENCE)
 
-        It goes through the store, since a collective that a rank never joins cannot be called off.
-        """
-        store, key = self.group.get_group_store(), f"ulpfreeze/{occasion}"
-        verdict, deadline = f"{key}/verdict", time.monotonic() + PATIENCE
-        everyone = store.add(key, 1) == self.size
-        while not (everyone or store.check([verdict]) or time.monotonic() > deadline):
-            time.sleep(0.005)
-        return store.compare_set(verdict, "", "met" if everyone else "missed") == b"met"
+
+def timed_barrier(group: dist.ProcessGroup, key: str, seconds: float) -> bool:
+    """Whether every rank arrived in time. All that arrive, even late, get the same answer.
+
+    It goes through the store, since a collective that a rank never joins cannot be cancelled.
+    """
+    store, verdict, deadline = group.get_group_store(), f"{key}/verdict", time.monotonic() + seconds
+    everyone = store.add(key, 1) == group.size()
+    while not (everyone or store.check([verdict]) or time.monotonic() > deadline):
+        time.sleep(0.005)
+    return store.compare_set(verdict, "", "met" if everyone else "missed") == b"met"
 
 
 def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:

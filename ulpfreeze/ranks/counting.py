@@ -50,7 +50,7 @@ class Portion:
             row[..., a:b] = local[..., at : at + b - a]
 
     def clip(self, segments: Segments) -> tuple[np.ndarray, np.ndarray, Segments]:
-        """Which segments reach into it, and those clipped: their starts, and them in its row."""
+        """The segments that overlap it, clipped: indices, starts, and segments of its own row."""
         tensor = np.searchsorted(self.end, segments.start, "right").clip(max=len(self.end) - 1)
         start = np.maximum(segments.start, self.start[tensor])
         length = np.minimum(segments.start + segments.length, self.end[tensor]) - start
@@ -69,12 +69,12 @@ class Portion:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _ShardGroup(Group):
-    """A rank's parts of `sample`'s tensors. What it gives for the counter to keep adds up."""
+    """A rank's parts of `sample`'s tensors. Its sums are unscaled, so they add up over ranks."""
 
     sample: Group
-    tensors: np.ndarray  # which of the whole's it has, without the spare
-    blocks: np.ndarray  # likewise, of the whole's parts
-    straddling: np.ndarray  # the whole's parts that lie on several ranks
+    tensors: np.ndarray  # the indices of `sample`'s tensors that it has, without the spare
+    blocks: np.ndarray  # likewise, of `sample`'s parts
+    straddling: np.ndarray  # the parts that lie on several ranks
     sweep: SweepSample
     snapshot_positions: np.ndarray
 
@@ -96,7 +96,7 @@ class _ShardGroup(Group):
         return np.add.reduceat(sums, self.first_part, axis=1)
 
     def sampling_variance(self, counts: np.ndarray) -> np.ndarray:
-        """The moments that give it. A straddling block is squared only once it is whole."""
+        """The moments for `variance`, which squares a straddling block once it is whole."""
         apart = np.append(np.isin(self.blocks, self.straddling), False)
         pieces = np.zeros((len(counts), len(self.straddling)))
         pieces[:, np.searchsorted(self.straddling, self.blocks[apart[:-1]])] = counts[:, apart]
@@ -174,7 +174,7 @@ class ShardCounter:
         )
 
     def _clip(self, segments: Segments) -> tuple[np.ndarray, Segments]:
-        """Which segments reach into this rank's portion, and them in its row, with the spare."""
+        """The segments that overlap this rank's portion: indices, and local ones with the spare."""
         inside, start, local = self._portion.clip(segments)
         spare = self._spare if self._in_place else self._portion.width
         start = np.append(start if self._in_place else local.start, spare)

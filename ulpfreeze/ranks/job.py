@@ -5,8 +5,6 @@ bad input. So a thread on each rank all-gathers a small status several times a s
 command runs. Only a rank that has died can keep that exchange waiting.
 """
 
-from __future__ import annotations
-
 import hashlib
 import heapq
 import os
@@ -17,17 +15,17 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 import torch.distributed as dist
 
-from ulpfreeze.ranks.collectives import all_gather, gather
+from ulpfreeze.ranks.collectives import all_gather, gather, timed_barrier
 from ulpfreeze.support.progress import READING, Part, Result, Work, progress_bar
 
-_BEAT = 0.1  # seconds between exchanges
-_SILENCE = timedelta(minutes=5)  # after which a rank is given up
-_FAREWELL = timedelta(seconds=30)  # that a finished rank waits for the others
+_INTERVAL = 0.1  # seconds between exchanges
+_TIMEOUT = timedelta(minutes=5)  # without an answer, after which a rank counts as dead
+_EXIT_WAIT = 30.0  # seconds that a finished rank waits for the others
 _DIFFERENT = (
     "the ranks found different files or arguments: give them all the same folder, and let no run "
     "add to it meanwhile"
@@ -57,13 +55,13 @@ class Job:
         threading.Thread(target=self._exchange, daemon=True).start()
 
     @classmethod
-    def join(cls) -> Job:
+    def join(cls) -> Self:
         cores = max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         os.environ.setdefault("NUMBA_NUM_THREADS", str(cores))
         store, rank, size = next(dist.rendezvous("env://"))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
         store = dist.PrefixStore(f"ulpfreeze/{attempt}", store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_SILENCE)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         return cls(cast(dist.ProcessGroup, dist.group.WORLD), int(os.environ.get("LOCAL_RANK", 0)))
 
     def device(self, name: str) -> str:
@@ -81,7 +79,7 @@ class Job:
         with progress_bar(READING, sum(work.costs[i] for i in tasks)) as on_bar:
 
             def advance(amount: float) -> None:
-                self._check()
+                self._raise_if_ended()
                 on_bar(amount)
 
             self._parts = {i: work.tasks[i](advance) for i in tasks}
@@ -89,7 +87,7 @@ class Job:
         if self.rank:
             return None
         wait([cast(Future[Any], self._gathered), self._outcome], return_when=FIRST_COMPLETED)
-        self._check()
+        self._raise_if_ended()
         parts = {i: part for sent in self._gathered.result() for i, part in sent.items()}
         return work.finish([parts[i] for i in range(len(work.tasks))])
 
@@ -99,23 +97,24 @@ class Job:
         return self._outcome.result()
 
     def leave(self) -> None:
-        """Wait until all have had their say, since torchrun kills the rest when one fails."""
-        with suppress(RuntimeError):
-            dist.monitored_barrier(self._group, _FAREWELL)
+        """Wait until all have printed their message: torchrun kills the rest when one fails."""
+        with suppress(RuntimeError):  # the store ends with the process that hosts it
+            timed_barrier(self._group, "exit", _EXIT_WAIT)
         dist.destroy_process_group(self._group)
 
-    def _check(self) -> None:
+    def _raise_if_ended(self) -> None:
         if self._outcome.done():
             raise RuntimeError("another rank has failed")
 
     def _exchange(self) -> None:
         try:
-            while not (
-                outcome := _shared_outcome(statuses := all_gather(self._status, self._group))
-            ):
+            while True:
+                statuses = all_gather(self._status, self._group)
+                if outcome := _shared_outcome(statuses):
+                    break
                 if all(status.ready for status in statuses) and not self._gathered.done():
                     self._gathered.set_result(gather(self._parts, self._group))
-                time.sleep(_BEAT)
+                time.sleep(_INTERVAL)
         except Exception as error:  # gloo's, when a rank is killed or its machine is gone
             outcome = Outcome(1, f"a rank has gone silent: see its machine's log ({error})")
         self._outcome.set_result(outcome)
@@ -123,9 +122,9 @@ class Job:
 
 def _shared_outcome(statuses: list[_Status]) -> Outcome | None:
     """The lowest rank's failure, or else rank 0's success. None while the job goes on."""
-    outcomes = [status.outcome for status in statuses if status.outcome]
-    if failure := next((outcome for outcome in outcomes if outcome.exit_code), None):
-        return failure
+    for status in statuses:
+        if status.outcome and status.outcome.exit_code:
+            return status.outcome
     inputs = {status.inputs for status in statuses if status.inputs or status.outcome}
     return Outcome(2, _DIFFERENT) if len(inputs) > 1 else statuses[0].outcome
 

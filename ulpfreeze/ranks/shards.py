@@ -37,9 +37,8 @@ def like(p: Tensor, values: Tensor) -> Tensor:
         return values
     from torch.distributed.tensor import DTensor
 
-    whole = DTensor.from_local(
-        values, p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
-    )
+    mesh = p.device_mesh
+    whole = DTensor.from_local(values, mesh, p.placements, shape=p.shape, stride=p.stride())
     return whole.to(values.device)  # which, under CPU offload, is not the mesh's
 
 
@@ -134,10 +133,8 @@ class Holders:
         def counted(p: Tensor) -> bool:
             if not _is_dtensor(p):
                 return dist.get_rank() == ranks[0]
-            split = split_axes(p)
-            return not any(
-                c for i, c in enumerate(p.device_mesh.get_coordinate() or ()) if i not in split
-            )
+            split, coordinate = split_axes(p), p.device_mesh.get_coordinate() or ()
+            return not any(index for axis, index in enumerate(coordinate) if axis not in split)
 
         return cls(ranks, tuple(map(counted, parameters)))
 
@@ -149,9 +146,8 @@ def is_first_replica(model: torch.nn.Module, parameters: Sequence[Tensor]) -> bo
     if meshes := [p.device_mesh for p in parameters if _is_dtensor(p)]:
         return not any(meshes[0].get_coordinate() or ())
     ddp = getattr(model, "_orig_mod", model)
-    return (
-        dist.get_rank(ddp.process_group if isinstance(ddp, DistributedDataParallel) else None) == 0
-    )
+    group = ddp.process_group if isinstance(ddp, DistributedDataParallel) else None
+    return dist.get_rank(group) == 0
 
 
 def reshard(model: torch.nn.Module) -> None:
@@ -212,7 +208,7 @@ def _store_whole(
 def _store_scaled(
     p: DTensor, old: Tensor, new: Tensor, fmt: Format, key: Key | None, buffer: Tensor | None
 ) -> Tensor:
-    """The kernels find the scale themselves, so they get an idle row with the whole's peak."""
+    """The kernels find the scale themselves, so add an idle row with the peak of all shards."""
     total = new
     if buffer is not None:
         total = old + tensors.round_tensor(buffer + (new - old), kahan_format(fmt))
@@ -240,10 +236,8 @@ def all_reduce_sum(parameters: Sequence[Tensor], sums: Sequence[Tensor]) -> list
             alike[p.device_mesh, *split_axes(p)].append(i)
     whole = list(sums)
     for members in alike.values():
-        table = torch.stack([sums[i] for i in members])
-        table = reduce_over_shards(
-            cast("DTensor", parameters[members[0]]), table, dist.ReduceOp.SUM
-        )
+        p = cast("DTensor", parameters[members[0]])
+        table = reduce_over_shards(p, torch.stack([sums[i] for i in members]), dist.ReduceOp.SUM)
         for i, row in zip(members, table, strict=True):
             whole[i] = row
     return whole
