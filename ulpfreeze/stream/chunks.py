@@ -1,12 +1,11 @@
 """The one stream that every source becomes."""
 
-from __future__ import annotations
-
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class Group:
     index: int = 0  # its place among the run's groups, which keys its random bits
 
     @classmethod
-    def whole(cls, shapes: dict[str, Shape], index: int = 0) -> Group:
+    def whole(cls, shapes: dict[str, Shape], index: int = 0) -> Self:
         sizes = [math.prod(shape) for shape in shapes.values()]
         spans = Segments.packed(sizes, [shape[-1] if shape else 1 for shape in shapes.values()])
         return cls(tuple(shapes), spans.length, spans, spans, np.arange(len(sizes)), index)
@@ -40,6 +39,10 @@ class Group:
     @property
     def width(self) -> int:
         return int(self.spans.length.sum())
+
+    @property
+    def part_counts(self) -> np.ndarray:
+        return np.diff(self.first_part, append=len(self.parts))
 
     @cached_property
     def sampled(self) -> bool:
@@ -56,28 +59,21 @@ class Group:
     def snapshot_blocks(self) -> list[tuple[np.ndarray, int]]:
         """For each tensor, the positions in the array that snapshots keep, and their block."""
         wanted = max(_SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP // len(self.names))
-        spans = zip(self.spans.length.tolist(), self.spans.row.tolist(), strict=True)
-        sampled = (equal_blocks(length, row, wanted) for length, row in spans)
-        return [
-            (start + at, row) for start, (at, row) in zip(self.spans.start, sampled, strict=True)
-        ]
+        starts, lengths, rows = self.spans.start, self.spans.length, self.spans.row
+        blocks = map(equal_blocks, lengths.tolist(), rows.tolist(), itertools.repeat(wanted))
+        return [(start + at, row) for start, (at, row) in zip(starts, blocks, strict=True)]
 
-    def subset(self, names: Collection[str]) -> tuple[Group, np.ndarray]:
+    def subset(self, names: Collection[str]) -> tuple["Group", np.ndarray]:
         """Some of the tensors, where they lie in the same array, and which those are."""
         chosen = np.array([name in names for name in self.names])
-        parts = np.diff(self.first_part, append=len(self.parts))
-        group = Group(
-            tuple(name for name in self.names if name in names),
-            self.sizes[chosen],
-            self.spans.take(chosen),
-            self.parts.take(np.repeat(chosen, parts)),
-            np.cumsum(parts[chosen]) - parts[chosen],
-        )
-        return group, chosen
+        chosen_names, counts = tuple(itertools.compress(self.names, chosen)), self.part_counts
+        spans, parts = self.spans.take(chosen), self.parts.take(np.repeat(chosen, counts))
+        first_part = np.cumsum(counts[chosen]) - counts[chosen]
+        return Group(chosen_names, self.sizes[chosen], spans, parts, first_part), chosen
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """From (steps, tensors) to (steps, parts)."""
-        return np.repeat(values, np.diff(self.first_part, append=len(self.parts)), axis=1)
+        return np.repeat(values, self.part_counts, axis=1)
 
     def by_tensor(self, sums: np.ndarray) -> np.ndarray:
         """From sums over parts, (steps, parts), to estimates for the whole tensors."""
@@ -88,12 +84,9 @@ class Group:
 
     def sampling_variance(self, counts: np.ndarray) -> np.ndarray:
         """The variance of `by_tensor(counts)`, from the spread between the sampled blocks."""
-        blocks = np.diff(self.first_part, append=len(self.parts))
-        share = self.spread(self.by_tensor(counts) / self.sizes)
-        squares = np.add.reduceat(
-            (counts - share * self.parts.length) ** 2, self.first_part, axis=1
-        )
-        fraction = self.spans.length / self.sizes
+        blocks, fraction = self.part_counts, self.spans.length / self.sizes
+        expected = self.spread(self.by_tensor(counts) / self.sizes) * self.parts.length
+        squares = np.add.reduceat((counts - expected) ** 2, self.first_part, axis=1)
         return squares * blocks / np.maximum(blocks - 1, 1) * (1 - fraction) / fraction**2
 
 

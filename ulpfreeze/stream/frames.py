@@ -1,11 +1,10 @@
 """Which coordinates a recording follows, and its frames as chunks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -23,11 +22,9 @@ class Sample:
     starts: dict[str, np.ndarray | None]
 
     @classmethod
-    def draw(cls, shapes: dict[str, Shape], per_tensor: int | None, seed: int) -> Sample:
+    def draw(cls, shapes: dict[str, Shape], per_tensor: int | None, seed: int) -> Self:
         total = sum(map(math.prod, shapes.values()))
-        starts = {
-            n: recorded_blocks(n, shape, per_tensor, total, seed) for n, shape in shapes.items()
-        }
+        starts = {n: recorded_blocks(n, shapes[n], per_tensor, total, seed) for n in shapes}
         return cls(shapes, starts)
 
     def _lengths(self, name: str) -> np.ndarray:
@@ -64,7 +61,7 @@ class Frame:
     lr: float
     before: np.ndarray
     after: np.ndarray
-    largest: np.ndarray  # each whole tensor's largest magnitude, measured lately
+    largest: np.ndarray  # each whole tensor's largest magnitude, as last measured
     has_gradient: np.ndarray | None = None
 
 
@@ -100,10 +97,8 @@ class Batcher:
             sample_max = np.maximum.reduceat(np.abs(after), self._spans.start, axis=1)
             largest = np.maximum(rows("largest"), sample_max)[:, self._chosen]
             tensor_max = group.spread(np.where(group.spans.length < group.sizes, largest, 0))
-        return Chunk(
-            group,
-            np.array([frame.step for frame in frames]),
-            Updates(before, after, group.parts, tensor_max),
-            lr=np.array([frame.lr for frame in frames]),
-            has_gradient=None if frames[0].has_gradient is None else rows("has_gradient"),
-        )
+        steps = np.array([frame.step for frame in frames])
+        lr = np.array([frame.lr for frame in frames])
+        has_gradient = None if frames[0].has_gradient is None else rows("has_gradient")
+        updates = Updates(before, after, group.parts, tensor_max)
+        return Chunk(group, steps, updates, lr, has_gradient)

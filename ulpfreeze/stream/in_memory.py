@@ -16,7 +16,7 @@ from ulpfreeze.support.arrays import Array, LazyTensor, as_floats, dtype_name, i
 Arrays = dict[str, Array]
 
 _TOO_SHORT = "a trajectory needs the weights before and after at least one step"
-_FEWEST_COORDINATES = 256  # coordinates; fewer may lie on a short grid because someone typed them
+_FEWEST_COORDINATES = 256  # fewer may lie on a short grid because someone typed them
 
 
 def from_memory(source: object, scope: Scope, reference: bool = True) -> Trajectory:
@@ -70,11 +70,9 @@ def _from_states(source: Iterable[object], scope: Scope, reference: bool) -> Tra
             raise InputError(f"state dict {i} has {new[0]!r}, which the first lacks: use one model")
         for name, shape in shapes.items():
             if name not in state or state[name].shape != shape:
-                difference = (
-                    f"shape {tuple(state[name].shape)}" if name in state else "no such tensor"
-                )
+                actual = f"shape {tuple(state[name].shape)}" if name in state else "no such tensor"
                 raise InputError(
-                    f"{name!r} has shape {shape} at first, but state dict {i} has {difference}: "
+                    f"{name!r} has shape {shape} at first, but state dict {i} has {actual}: "
                     "use the states of one model"
                 )
         return {name: state[name] for name in shapes}
@@ -131,12 +129,11 @@ def _step_by_step(
 ) -> Iterator[Chunk]:
     """For states that come once. Each is copied at once: it may be the live model's memory."""
     height = max(1, min(CHUNK // sum(group.width for group in groups), 1 << 12))
-    buffers = [
-        np.empty((height + 1, g.width), as_floats(initial[g.names[0]]).dtype) for g in groups
-    ]
+    dtypes = {group: as_floats(initial[group.names[0]]).dtype for group in groups}
+    buffers = {group: np.empty((height + 1, group.width), dtypes[group]) for group in groups}
 
     def fill(row: int, state: Arrays) -> None:
-        for group, w in zip(groups, buffers, strict=True):
+        for group, w in buffers.items():
             np.concatenate([as_floats(state[name]) for name in group.names], axis=None, out=w[row])
 
     fill(0, initial)
@@ -147,7 +144,7 @@ def _step_by_step(
             fill(count, state)
         if not count:
             break
-        for group, w in zip(groups, buffers, strict=True):
+        for group, w in buffers.items():
             yield _chunk(group, done + np.arange(1, count + 1), w[: count + 1])
             w[0] = w[count]
         done += count
@@ -173,9 +170,8 @@ def _as_state(item: object, index: int) -> Arrays:
 def state_weights(state: Arrays) -> tuple[Arrays, dict[str, str]]:
     """A state dict's weights, and why each other tensor is left out."""
     left_out: dict[str, str] = {}
-    leave_out_non_weights(
-        {name: LazyTensor.of(x, _memory_of(x)) for name, x in state.items()}, left_out
-    )
+    tensors = {name: LazyTensor.of(x, _memory_of(x)) for name, x in state.items()}
+    leave_out_non_weights(tensors, left_out)
     return {name: x for name, x in state.items() if name not in left_out}, left_out
 
 

@@ -3,18 +3,18 @@
 Its uses differ only in the stretch's length, in how many they take, and in the seed.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import zlib
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from ulpfreeze.kernels.types import Segments, Updates
 from ulpfreeze.support.arrays import Shape
 
+Seed = int | list[int]
 BLOCK = 32  # neighbours along the last axis are taken together, so that block formats replay
 EXACT_UP_TO = 1 << 17  # coordinates in a model whose mantissa sweep takes them all
 _SWEEP_STRETCH = 128  # neighbours, since memory is read in cache lines
@@ -22,7 +22,7 @@ _MODEL_BUDGET = 32  # times `per_tensor`, shared out by size, since large tensor
 
 
 def stratified(
-    sizes: np.ndarray, counts: np.ndarray, lengths: np.ndarray, seed: int | list[int]
+    sizes: np.ndarray, counts: np.ndarray, lengths: np.ndarray, seed: Seed
 ) -> np.ndarray:
     """For each i in turn, the starts of `counts[i]` stretches of `lengths[i]` within `sizes[i]`."""
     stratum = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -31,9 +31,7 @@ def stratified(
     return np.random.default_rng(seed).integers(low, high - length + 1)
 
 
-def _block_starts(
-    size: int, row: int, per_row: int, count: int, seed: int | list[int]
-) -> np.ndarray:
+def _block_starts(size: int, row: int, per_row: int, count: int, seed: Seed) -> np.ndarray:
     blocks, counts, lengths = np.array([[size // row * per_row], [count], [1]])
     rows, columns = np.divmod(stratified(blocks, counts, lengths, seed), per_row)
     return rows * row + columns * BLOCK
@@ -74,7 +72,7 @@ class SweepSample:
     scale: np.ndarray  # from a tensor's stretches to all of it
 
     @classmethod
-    def of(cls, spans: Segments, sizes: np.ndarray, model_size: int) -> SweepSample:
+    def of(cls, spans: Segments, sizes: np.ndarray, model_size: int) -> Self:
         """`spans` are what is at hand of tensors of those `sizes`. A sample is taken whole."""
         fraction = max(1 / 1024, (1 << 14) / model_size)
         counts = np.maximum(np.ceil(spans.length * fraction / _SWEEP_STRETCH).astype(np.int64), 2)

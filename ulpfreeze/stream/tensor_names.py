@@ -12,13 +12,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ulpfreeze.support.arrays import Shape, dtype_name
+from ulpfreeze.errors import InputError
+from ulpfreeze.support.arrays import FLOATS, LazyTensor, Shape, dtype_name, identical
 
 if TYPE_CHECKING:
     import torch
-
-from ulpfreeze.errors import InputError
-from ulpfreeze.support.arrays import FLOATS, LazyTensor, identical
 
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
@@ -159,9 +157,8 @@ def leave_out_non_weights(
         elif _BUFFER.search(name) or (_MAYBE_MASK.search(name) and _is_mask(tensor)):
             left_out[name] = Reason.BUFFER
     ties = find_ties({name: t.storage for name, t in tensors.items() if name not in left_out})
-    ties |= _copied_embeddings(
-        {n: t for n, t in tensors.items() if n not in left_out and n not in ties}
-    )
+    untied = {n: t for n, t in tensors.items() if n not in left_out and n not in ties}
+    ties |= _copied_embeddings(untied)
     ties = {name: ties.get(owner, owner) for name, owner in ties.items()}
     left_out |= {name: Reason.TIED.format(owner) for name, owner in ties.items()}
     return ties

@@ -1,7 +1,5 @@
 """The trace file: a header, then one frame a step, only appended. See docs/recording.md."""
 
-from __future__ import annotations
-
 import gc
 import json
 import math
@@ -12,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 
@@ -40,22 +38,19 @@ class Header:
     storage: Storage | None  # None for an fp32 reference
 
     def to_bytes(self) -> bytes:
-        blocks = {n: None if at is None else at.tolist() for n, at in self.sample.starts.items()}
-        tensors = [
-            {"name": n, "shape": s, "blocks": blocks[n]} for n, s in self.sample.shapes.items()
-        ]
+        shapes, starts = self.sample.shapes, self.sample.starts
+        blocks = {n: None if at is None else at.tolist() for n, at in starts.items()}
+        tensors = [{"name": n, "shape": s, "blocks": blocks[n]} for n, s in shapes.items()]
         fields = {"dtype": self.dtype, "left_out": self.left_out, "stored": self.storage}
         text = json.dumps({"tensors": tensors, **fields}).encode()
         return _START.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
 
     @classmethod
-    def from_text(cls, text: bytes) -> Header:
+    def from_text(cls, text: bytes) -> Self:
         fields = json.loads(text)
         shapes = {str(t["name"]): tuple(map(int, t["shape"])) for t in fields["tensors"]}
-        listed = {str(t["name"]): t["blocks"] for t in fields["tensors"]}
-        starts = {
-            n: at if at is None else np.array(at, np.int64, ndmin=1) for n, at in listed.items()
-        }
+        starts = {str(t["name"]): t["blocks"] for t in fields["tensors"]}
+        starts |= {n: np.array(at, np.int64, ndmin=1) for n, at in starts.items() if at is not None}
         # The kernels trust these numbers.
         if fields["dtype"] not in ("float32", "float64") or not shapes:
             raise ValueError("no usable tensors")
@@ -207,7 +202,6 @@ class Trace:
             raise InputError(f"{self.name} holds no steps yet: let the run take one")
         header, left_out = self.header, dict(self.header.left_out)
         shapes = scope.select(header.sample.shapes, left_out)
-
         chunks = Batcher(header.sample, shapes).chunks(self.frames())
         trajectory = Trajectory(shapes, chunks, len(self.entries), left_out, storage=header.storage)
         return replace(trajectory, where=lambda step: f"{self.name}, step {step}")
@@ -280,9 +274,9 @@ def _plain_shapes(header: Header) -> list[tuple[str, Shape]]:
 
 
 def _lock(file: BinaryIO) -> bool:
-    """Keep a second writer from between this one's frames, where locks exist.
+    """Lock the file against a second writer, where locks exist. False if another has it.
 
-    flock's belongs to this open file. lockf's would go when any reader in the process closed it.
+    flock ties the lock to this open file. With lockf, any close in the process would release it.
     """
     try:
         import fcntl
@@ -296,11 +290,11 @@ def _lock(file: BinaryIO) -> bool:
     return True
 
 
-def _disown() -> None:
+def _close_locked_files() -> None:
     """A forked data loader would otherwise hold the lock for as long as it outlived the run."""
     for file in list(_LOCKED):
         file.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_close_locked_files)
