@@ -18,11 +18,11 @@ from ulpfreeze.stream.chunks import Chunk, Group, Storage, Trajectory
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Reason, Scope
 
-_FP32 = (
+_FP32_NOTE = (
     "These weights are in full precision, so short storage has lost nothing: "
     "predict tells what it would lose."
 )
-_MASTERS = (
+_MASTERS_NOTE = (
     "If the trainer keeps fp32 master weights and saved a rounded copy, an unchanged value is no "
     "freeze: the updates add up in the master."
 )
@@ -60,8 +60,7 @@ class Audit:
         group, after = chunk.group, chunk.updates.after
         before = weights_before(chunk.updates)
         for w, back in ((after, 0), (before, 1)):
-            broken = _count(~np.isfinite(w), group.spans)
-            if broken.any():
+            if (broken := _count(~np.isfinite(w), group.spans)).any():
                 t, i = np.argwhere(broken)[0]
                 raise InputError(
                     f"{self.trajectory.where(int(chunk.steps[t]) - back)}: {group.names[i]!r} "
@@ -71,17 +70,14 @@ class Audit:
         idle = unchanged & (False if chunk.has_gradient is None else ~chunk.has_gradient)
         if chunk.lr is not None:
             idle[chunk.lr == 0] = unchanged[chunk.lr == 0]
-        unmoved = (
-            np.logical_and.accumulate(unchanged, axis=0) if len(after) > 1 else unchanged.copy()
-        )
+        unmoved = np.logical_and.accumulate(unchanged) if len(after) > 1 else unchanged.copy()
         unmoved &= self._unmoved.pop(group, True)
         if not chunk.last:
             self._unmoved[group] = unmoved[-1]
         name = self._format
         masks = {IDLE: idle, (name, "frozen"): unchanged, (name, "never_moved"): unmoved}
-        self.tally.merge(
-            [Sums.of(chunk, {c: _count(mask, group.parts) for c, mask in masks.items()})]
-        )
+        counts = {column: _count(mask, group.parts) for column, mask in masks.items()}
+        self.tally.merge([Sums.of(chunk, counts)])
 
     def covers(self, options: Options) -> bool:
         return True
@@ -94,16 +90,14 @@ class Audit:
 
     def result(self, options: Options) -> Analysis:
         name, threshold = self._format, options.threshold
-        totals, untrained = self.tally.totals(self.trajectory.shapes).without_untrained(
-            Reason.NO_GRADIENT
-        )
+        counted = self.tally.totals(self.trajectory.shapes)
+        totals, untrained = counted.without_untrained(Reason.NO_GRADIENT)
+        # Column-major, since the layout decides the last bit of a sum over tensors.
+        columns = {column: np.asfortranarray(values) for column, values in totals.columns.items()}
         if self._rounding != "nearest":  # it keeps the updates that it does not apply at once
-            columns = totals.columns
-            relabelled = {
-                (name, "unchanged"): columns[name, "frozen"],
-                (name, "frozen"): columns[IDLE],
-            }
-            totals = replace(totals, columns=columns | relabelled)
+            columns[name, "unchanged"] = columns[name, "frozen"]
+            columns[name, "frozen"] = columns[IDLE]
+        totals = replace(totals, columns=columns)
         result, steps = summarize(totals, name, self._rounding, threshold), totals.steps
         earlier = np.append(steps[0] - 1 if self._start is None else self._start, steps[:-1])
         for tensor, shares in result.tensors.items():
@@ -186,9 +180,9 @@ def audit_run(run: Run, options: Options, scope: Scope) -> Prediction:
     result.notes = run.notes if unused_state else list(dict.fromkeys(run.file_notes))
     short_state = any(mask and mask.dtype != "float32" for mask in last.has_gradient.values())
     if fmt == "fp32":
-        result.notes.append(_FP32)
+        result.notes.append(_FP32_NOTE)
     elif not run.format and not short_state:
-        result.notes.append(_MASTERS)
+        result.notes.append(_MASTERS_NOTE)
     return result
 
 
@@ -212,7 +206,7 @@ def _with_gradients(chunks: Iterable[Chunk], run: Run) -> Iterator[Chunk]:
 def _audit_one_checkpoint(run: Run, fmt: str, scope: Scope, options: Options) -> Prediction:
     """With no history, only a tensor that is still all ones or all zeros shows anything."""
     (checkpoint,) = run.checkpoints
-    left_out = dict(checkpoint.left_out)
+    path, left_out = checkpoint.path, dict(checkpoint.left_out)
     shapes = scope.select(checkpoint.shapes, left_out)
 
     def shares(size: int, cause: Cause | None = None) -> Shares:
@@ -231,9 +225,7 @@ def _audit_one_checkpoint(run: Run, fmt: str, scope: Scope, options: Options) ->
     for name in shapes:
         w = checkpoint.weights[name].read().ravel()
         if not np.isfinite(w).all():
-            raise InputError(
-                f"{checkpoint.path}: {name!r} holds NaN or infinity; use an earlier one"
-            )
+            raise InputError(f"{path}: {name!r} holds NaN or infinity; use an earlier one")
         cause = None
         if w[0] in (0, 1) and (w == w[0]).all():
             cause = Cause.UNDETERMINED
@@ -242,7 +234,6 @@ def _audit_one_checkpoint(run: Run, fmt: str, scope: Scope, options: Options) ->
                 cause = Cause.ROUNDED if wanted else Cause.NO_GRADIENT
         tensors[name] = shares(w.size, cause)
     size = sum(tensor.size for tensor in tensors.values())
-    model = FormatResult(
-        **vars(shares(size)), steps=np.array([checkpoint.step or 0]), tensors=tensors
-    )
+    steps = np.array([checkpoint.step or 0])
+    model = FormatResult(**vars(shares(size)), steps=steps, tensors=tensors)
     return replace(_as_audit(fmt, model, options.threshold, left_out), evidence="weights-only")

@@ -1,10 +1,8 @@
 """What a prediction is asked for, checked once."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
-from typing import cast
+from typing import Self, cast
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_formats
@@ -12,6 +10,7 @@ from ulpfreeze.kernels.types import Rounding, check_rounding
 from ulpfreeze.support.checks import check_seed, check_threshold
 
 METHODS = ("projected", "carried")
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?")
 
 
 @dataclass(frozen=True)
@@ -34,15 +33,13 @@ class Options:
         seed: int = 0,
         device: object = "cpu",
         budget: float | str | None = None,
-    ) -> Options:
+    ) -> Self:
         if method not in METHODS:
             raise InputError(f"unknown method {method!r}: choose {' or '.join(METHODS)}")
         check_rounding(rounding)
-        threshold = check_threshold(threshold)
-        checked = method, cast(Rounding, rounding), threshold, check_seed(seed), str(device)
-        return cls(
-            tuple(get_formats(formats)), *checked, None if budget is None else _bytes(budget)
-        )
+        threshold, formats = check_threshold(threshold), tuple(get_formats(formats))
+        seed, budget = check_seed(seed), None if budget is None else _bytes(budget)
+        return cls(formats, method, cast(Rounding, rounding), threshold, seed, str(device), budget)
 
     @property
     def carried(self) -> bool:
@@ -51,9 +48,6 @@ class Options:
 
 
 def _bytes(size: float | str) -> float:
-    match = re.fullmatch(
-        r"(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower()
-    )
-    if not match:
+    if not (match := _SIZE.fullmatch(str(size).strip().lower())):
         raise InputError(f"budget must be a size such as 200MB or 1.5GiB, not {size!r}")
     return float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")

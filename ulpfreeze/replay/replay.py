@@ -65,9 +65,8 @@ class Replay:
         if not sweep_all:
             sweep = sample.by_tensor(cpu.count(sample.narrow(updates), [], True).sweep)
         sweep = sweep.sum(axis=1) if len(group.names) > 1 else sweep[:, 0].copy()
-        self.tally.merge(
-            [replace(Sums.of(chunk, columns), sweep=sweep, sampled_progress=bool(swept))]
-        )
+        sums = Sums.of(chunk, columns)
+        self.tally.merge([replace(sums, sweep=sweep, sampled_progress=bool(swept))])
 
         if not isinstance(updates.before, Rebuild):  # a forecast takes its own samples
             if group not in self._takers:
@@ -78,14 +77,12 @@ class Replay:
         self, sample: SweepSample, updates: Updates, counts: Counts
     ) -> dict[Column, np.ndarray]:
         """Exact frozen counts from the sweep, and the progress from its sample."""
-        sampled, columns = (
-            cpu.count(sample.narrow(updates), list(self._swept)),
-            dict[Column, np.ndarray](),
-        )
+        sampled = cpu.count(sample.narrow(updates), list(self._swept))
         applied = sample.by_tensor(sampled.applied)
         intended = sample.by_tensor(sampled.intended[..., None])
         progress = np.divide(applied, intended, np.full_like(applied, np.nan), where=intended > 0)
         progress[counts.intended == 0] = 0
+        columns: dict[Column, np.ndarray] = {}
         for i, (fmt, bits) in enumerate(self._swept.items()):
             columns[fmt.name, "frozen"] = counts.sweep[..., bits - 1]
             columns[fmt.name, "applied"] = progress[..., i] * counts.intended
@@ -185,8 +182,9 @@ class Replay:
 
 
 def replayed_shares(totals: Sums, options: Options) -> dict[str, FormatResult]:
-    settings = options.rounding, options.threshold, freeze.REPLAY_MARGIN
-    return {fmt.name: summarize(totals, fmt.name, *settings) for fmt in options.formats}
+    rounding, threshold, margin = options.rounding, options.threshold, freeze.REPLAY_MARGIN
+    names = (fmt.name for fmt in options.formats)
+    return {name: summarize(totals, name, rounding, threshold, margin) for name in names}
 
 
 def overflow_notes(

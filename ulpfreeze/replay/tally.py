@@ -1,12 +1,10 @@
 """The one tally: sums for each step and tensor, and the shares that they amount to."""
 
-from __future__ import annotations
-
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -38,7 +36,7 @@ class Sums:
     sampled_progress: bool = False  # `applied` comes from a sample, though `frozen` does not
 
     @classmethod
-    def of(cls, chunk: Chunk, by_part: dict[Column, np.ndarray]) -> Sums:
+    def of(cls, chunk: Chunk, by_part: dict[Column, np.ndarray]) -> Self:
         """From the kernels' sums, which are over the parts of the chunk's group."""
         group, columns = chunk.group, {}
         for column, values in by_part.items():
@@ -66,14 +64,14 @@ class Sums:
         """Each tensor's largest magnitude at any step."""
         return dict(zip(self.names, self.columns[LARGEST].max(axis=0).tolist(), strict=True))
 
-    def take(self, tensors: Sequence[int]) -> Sums:
-        if list(tensors) == list(range(len(self.names))):
+    def take(self, tensors: list[int]) -> Self:
+        if tensors == list(range(len(self.names))):
             return self
         columns = {column: values[:, tensors] for column, values in self.columns.items()}
         names = tuple(self.names[i] for i in tensors)
-        return replace(self, names=names, sizes=self.sizes[list(tensors)], columns=columns)
+        return replace(self, names=names, sizes=self.sizes[tensors], columns=columns)
 
-    def without_untrained(self, reason: Reason) -> tuple[Sums, dict[str, str]]:
+    def without_untrained(self, reason: Reason) -> tuple[Self, dict[str, str]]:
         """The tensors that trained, and `reason` for each of the others."""
         trained = self.trained()
         if not trained.any():
@@ -164,18 +162,13 @@ def summarize(
     sums = {what: values for (fmt, what), values in totals.columns.items() if fmt in (None, name)}
     if rounding == "nearest":  # then it is `frozen`
         sums.pop("unchanged", None)
-
-    def shares(size: int, columns: dict[str, np.ndarray]) -> Shares:
-        return _shares(totals.steps, int(size), columns, threshold, margin)
-
-    tensors = {
-        tensor: shares(size, {what: values[:, i] for what, values in sums.items()})
-        for i, (tensor, size) in enumerate(zip(totals.names, totals.sizes, strict=True))
-    }
-    if len(tensors) == 1:
-        (model,) = tensors.values()
-    else:
-        model = shares(totals.sizes.sum(), {what: v.sum(axis=1) for what, v in sums.items()})
+    tensors = {}
+    for i, (tensor, size) in enumerate(zip(totals.names, totals.sizes.tolist(), strict=True)):
+        tensor_sums = {what: values[:, i] for what, values in sums.items()}
+        tensors[tensor] = model = _shares(totals.steps, size, tensor_sums, threshold, margin)
+    if len(tensors) > 1:
+        model_sums = {what: values.sum(axis=1) for what, values in sums.items()}
+        model = _shares(totals.steps, int(totals.sizes.sum()), model_sums, threshold, margin)
     return FormatResult(**vars(model), steps=totals.steps, tensors=tensors)
 
 
@@ -187,6 +180,7 @@ def _shares(
     active = idle < 1
     shown, share = steps[active], frozen[active]
     width = margin if error is None else np.hypot(margin, freeze.Z90 * error[active])
+    intended = sums["intended"].sum() if "intended" in sums else 0
     result = Shares(
         size=size,
         freeze_step=freeze.freeze_step(shown, share, threshold),
@@ -196,18 +190,14 @@ def _shares(
         frozen_share=frozen,
         idle_share=idle,
         sampling_error=error,
+        unchanged_share=sums["unchanged"] / size if "unchanged" in sums else None,
+        never_moved_share=sums["never_moved"] / size if "never_moved" in sums else None,
     )
-    intended = sums["intended"].sum() if "intended" in sums else 0
     with np.errstate(invalid="ignore", divide="ignore"):
         if "applied" in sums:
             result.progress = sums["applied"] / sums["intended"]
-            result.delivered_progress = (
-                float(sums["applied"].sum() / intended) if intended else None
-            )
-        if "unchanged" in sums:
-            result.unchanged_share = sums["unchanged"] / size
-        if "never_moved" in sums:
-            result.never_moved_share = sums["never_moved"] / size
+        if "applied" in sums and intended:
+            result.delivered_progress = float(sums["applied"].sum() / intended)
         if "drift" in sums:
             result.drift = np.sqrt(sums["drift"] / sums["norm"])
         if "noise" in sums and intended:
