@@ -39,6 +39,10 @@ def test_weights_that_start_at_zero_grow(tmp_path):
     assert curve_error(prediction, run.share()) < 0.03
 
 
+def test_a_tensor_may_have_an_empty_name():
+    assert list(preflight({"": torch.ones(8, 8)}, FLAT)["bf16"].tensors) == [""]
+
+
 def test_adams_first_steps_are_larger(tmp_path):
     schedule = Schedule(5e-5, 30, "constant")
     truth = noise_run(tmp_path, schedule, every=30).share()

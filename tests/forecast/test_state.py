@@ -195,6 +195,14 @@ def test_a_diverged_checkpoint_is_named(adam_run, tmp_path, part):
         predict(tmp_path, schedule=SCHEDULE)
 
 
+def test_the_earliest_diverged_checkpoint_is_named(tmp_path):
+    for step, scale in ((10, 1), (20, np.nan), (30, np.nan)):
+        weights = {name: w * scale for name, w in attention_weights().items()}
+        torch.save(weights, tmp_path / f"step_{step}.pt")
+    with pytest.raises(InputError, match=r"step_20.pt.*NaN"):
+        predict(tmp_path, schedule=SCHEDULE)
+
+
 def test_a_tensor_that_never_gets_a_gradient_is_left_out(tmp_path):
     weights = attention_weights()
     run = noise_run(tmp_path, weights=weights, gradient=lambda name, g: g * (name != "norm.weight"))

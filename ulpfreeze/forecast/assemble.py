@@ -7,11 +7,10 @@ import numpy as np
 
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.motion import Motion
-from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
 from ulpfreeze.forecast.stalls import Stalls
-from ulpfreeze.forecast.summary import Curve, Summary, TensorProbe
+from ulpfreeze.forecast.summary import Summary, TensorProbe
 from ulpfreeze.forecast.timeline import Rates, Timeline
-from ulpfreeze.forecast.timing import LIMIT, Timing, margins
+from ulpfreeze.forecast.timing import Timing
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels.types import MANTISSAS
 from ulpfreeze.replay.options import Options
@@ -29,14 +28,11 @@ class Forecast:
     """What is asked of a forecast, beside the tensors' motions."""
 
     timeline: Timeline
-    sampler: CheckpointSampler
-    samples: dict[str, TensorSample]
     options: Options
     shown: np.ndarray  # the result's `steps`
     rates: Rates | None  # the main schedule; None if the rates are unknown
-    exact: dict[str, FormatResult] | None = (
-        None  # counts at the shown steps, of some tensors or all
-    )
+    sampled: bool  # whether the samples leave out any coordinate
+    exact: dict[str, FormatResult] | None = None  # counts at `shown`, of some tensors or all
     beta2: float | None = None
     ema_decay: float | None = None
 
@@ -53,15 +49,14 @@ class Forecast:
         snapshots = {}
         with progress_bar("Forecasting", len(motions)) as advance:
             for name, motion in motions.items():
-                size, largest = math.prod(self.sampler.shapes[name]), self.samples[name].largest
-                probed = TensorProbe(motion, timeline, size, largest)
+                probed = TensorProbe(motion, timeline)
                 for fmt, total in merged.items():
                     exact = self.exact[fmt.name].tensors.get(name) if self.exact else None
                     known = (self.shown, exact.frozen_share) if exact else None
                     summary = probed.summary(fmt, options.rounding, known)
                     tensors[fmt][name] = self._shares(summary, exact, motion.rates)
                     total.add(summary)
-                    stalls[fmt].add(motion, size, largest)
+                    stalls[fmt].add(motion)
                 if not has_reference:
                     reference.add(probed.summary(REFERENCE_FORMAT, "nearest"))
                 snapshots[name] = probed.snapshots()
@@ -69,13 +64,13 @@ class Forecast:
 
         formats = {}
         for fmt, total in merged.items():
-            whole = self.exact is not None and self.exact[fmt.name].size == total.size
-            model = self._shares(total, self.exact[fmt.name] if self.exact and whole else None)
+            counted = self.exact[fmt.name] if self.exact else None
+            model = self._shares(total, counted if counted and counted.size == total.size else None)
             stalled = (stalls[fmt].result() or None) if nearest and self.rates else None
             formats[fmt.name] = FormatResult(
                 **vars(model), steps=self.shown, tensors=tensors[fmt], stalls=stalled
             )
-        peaks = {name: self.samples[name].largest for name in motions}
+        peaks = {name: motion.sample.largest for name, motion in motions.items()}
         lengths = self._mantissas(reference, formats)
         prediction = Prediction(
             evidence=evidence,
@@ -86,7 +81,7 @@ class Forecast:
             formats=formats,
             shortest_mantissa=shortest_mantissa(lengths),
             mantissa_freeze_steps=lengths,
-            sampled=self.exact is None and self.sampler.partial,
+            sampled=self.exact is None and self.sampled,
             mantissa_sampled=True,
             lr=self.rates.schedule.rates(self.shown) if self.rates else None,
             forecast_steps=timeline.steps,
@@ -101,7 +96,7 @@ class Forecast:
     ) -> Shares:
         timeline, curves = self.timeline, summary.curves
         counted = self.exact is not None and (exact is not None or tensor_rates is None)
-        timing, level = self._timing(summary, counted)
+        timing = Timing(summary, self.options.threshold, self.shown if counted else None)
         at = np.searchsorted(timeline.steps, self.shown)
         share = np.clip(summary.mean("frozen"), 0, 1)
         applied, intended = (float(curves[c] @ timeline.spans) for c in ("applied", "intended"))
@@ -126,26 +121,10 @@ class Forecast:
             peak = (tensor_rates or self.rates).peak
             if shares.delivered_progress is not None:
                 shares.equivalent_lr = shares.delivered_progress * peak
-            step = max(shares.freeze_step or timeline.steps[-1], tuned.SETTLED)
-            place = min(int(np.searchsorted(timing.steps, step)), len(level) - 1)
-            if self.options.rounding == "nearest" and abs(timing.margin[place]) < LIMIT * 0.99:
-                shares.critical_lr = peak * math.exp(level[place])
+            if self.options.rounding == "nearest":
+                step = max(shares.freeze_step or timeline.steps[-1], tuned.SETTLED)
+                shares.critical_lr = timing.critical_rate(step, peak)
         return shares
-
-    def _timing(
-        self, summary: Summary, counted: bool, threshold: np.ndarray | None = None
-    ) -> tuple[Timing, np.ndarray]:
-        """The timing, and at each of its steps the log of the critical rate over the peak."""
-        timeline = self.timeline
-        curve = Curve(summary, timeline.steps, summary.mean("frozen"))
-        active = curve.rate > 0
-        margin = margins(curve, self.options.threshold if threshold is None else threshold)
-        margin, rate = margin[active], curve.rate[active]
-        shown = self.shown if counted else self.shown[:0]
-        timing = Timing.of(
-            timeline.steps[active], timeline.spans[active], margin, rate, shown, summary.size
-        )
-        return timing, timing.trend + np.log(rate)
 
     def _interval(self, summary: Summary, timing: Timing) -> tuple[int, int] | None:
         steps = self.timeline.steps
@@ -156,14 +135,14 @@ class Forecast:
         if interval and idle[active].max() > tuned.SOME_IDLE and interval[1] < self.shown[0]:
             # What is idle at the first checkpoint may have moved before it, as ReLUs do until dead.
             raised = idle + self.options.threshold * (1 - idle)
-            alive = self._timing(summary, False, raised)[0].interval(early, late)
+            alive = Timing(summary, raised, counted=None).interval(early, late)
             latest = min(alive[1] if alive else steps[-1], self.shown[0])
             interval = interval[0], max(interval[1], int(latest))
         # Nothing is known of the steps before the forecast's first.
         return (1, interval[1]) if interval and interval[0] == steps[0] else interval
 
     def _mantissas(self, reference: Summary, formats: dict[str, FormatResult]) -> list[int | None]:
-        timing = self._timing(reference, counted=self.exact is not None)[0]
+        timing = Timing(reference, self.options.threshold, self.shown if self.exact else None)
         steps = [
             timing.freeze_step((REFERENCE_FORMAT.mantissa_bits - bits) * math.log(2))
             for bits in range(1, MANTISSAS + 1)

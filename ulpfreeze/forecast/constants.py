@@ -49,3 +49,12 @@ SIGNAL_FADES = 500  # steps
 # For other optimizers than Adam. Each follows from the reason beside it.
 UNSAVED_MOMENTUM = 0.6  # SGD with no state has 0 or Nesterov's 0.9; this errs equally from both
 UNKNOWN_RULE_SIGMA = 1.0  # Lion's and Adafactor's updates are over 4 times Adam's
+
+# Rules of thumb. What they were set on is not recorded.
+DECAY_TOLERANCE = 1e-3  # of a gap's shrinkage: how closely idle coordinates must agree on it
+MANY_STILL = 5 * STILL  # a share of still coordinates that is more than chance
+TOO_FAR = 3  # times the root of a gap's steps, in a random walk's distances: beyond Adam's reach
+SAME_RATE = 0.1  # a group whose rate is this near the main one's, relatively, has its schedule
+PRIOR_STEPS = 3  # the weight of `NOISE` against a measured noise
+LUCKY_NOISE = 3  # the most that the true noise is taken to be, over the measured
+SMOOTHING_PARTS, SMOOTHING_POWER = 10, 0.4  # the window is 1 / parts of the run at the usual noise

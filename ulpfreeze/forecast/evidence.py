@@ -1,14 +1,13 @@
 """Each tensor's `Motion`, from the best evidence that there is for it, with notes that say so."""
 
-import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Run
 from ulpfreeze.checkpoints.rates import FLAGS
 from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.forecast import constants as tuned
@@ -18,7 +17,7 @@ from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
 from ulpfreeze.forecast.timeline import Rates
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.rules import ADAM, UNKNOWN
-from ulpfreeze.rules.base import UpdateRule, UpdateScale
+from ulpfreeze.rules.base import LastUpdate, UpdateRule, UpdateScale
 from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import Shape
 
@@ -49,16 +48,13 @@ def roles_of(shapes: dict[str, Shape]) -> dict[str, Role]:
 class Evidence:
     """What the sampled checkpoints show of one tensor."""
 
-    name: str
-    checkpoints: Sequence[Checkpoint]
     sample: TensorSample
     rates: Rates
     decay: float
     beta1: float
 
     def __post_init__(self) -> None:
-        self.steps = np.array([checkpoint.step or 0 for checkpoint in self.checkpoints])
-        self.weights = self.sample.weights
+        self.steps, self.weights = self.sample.steps, self.sample.weights
         # The gaps in which anything could move, by the anchor that ends each.
         self.gaps = np.flatnonzero(np.diff(self.rates.total(self.steps)) > 0) + 1
 
@@ -74,30 +70,24 @@ class Evidence:
             return 0.0
         widths = ratios[few:] - ratios[:-few]
         ratio = ratios[widths.argmin() + few // 2]
-        if not (ratio > 0 and widths.min() < 1e-3 * (1 - ratio)):
+        if not (ratio > 0 and widths.min() < tuned.DECAY_TOLERANCE * (1 - ratio)):
             return 0.0
         return float(-np.log(ratio) / np.diff(self.rates.total(self.steps[gap - 1 : gap + 1]))[0])
 
-    def from_state(self) -> Motion | None:
-        if not self.sample.moments:
-            return None
+    def from_state(self, updates: list[LastUpdate]) -> Motion:
+        """`updates` are those of the sampled checkpoints that have state for the tensor."""
+        seen_steps, moments = self.steps[list(self.sample.moments)], self.sample.moments.values()
         directions = []
-        for i, (exp_avg, *exp_avg_sq) in self.sample.moments.items():
-            update = self.checkpoints[i].last_updates[self.name]
+        for step, update, (exp_avg, *exp_avg_sq) in zip(seen_steps, updates, moments, strict=True):
             step_size, root, eps, _ = update.coefficients(1.0)
             direction = step_size * exp_avg.astype(float)
             if exp_avg_sq:
                 direction /= np.sqrt(exp_avg_sq[0], dtype=float) * root + max(eps, 1e-300)
-            directions.append(
-                direction / usual_size(update.rule, np.array(self.steps[i]), update.betas[0])
-            )
-        seen_steps = self.steps[list(self.sample.moments)]
+            directions.append(direction / usual_size(update.rule, np.array(step), update.betas[0]))
         motion = self._motion(np.array(directions)[self._nearest(seen_steps)], update.rule)
         motion.beta1, motion.seen_steps = min(update.betas[0], 0.999), seen_steps
-        motion.log_sigma, motion.drift = (
-            (tuned.STATE_SIGMA, tuned.STATE_SIGMA),
-            tuned.GRADIENT_DRIFT,
-        )
+        motion.log_sigma = tuned.STATE_SIGMA, tuned.STATE_SIGMA
+        motion.drift = tuned.GRADIENT_DRIFT
         if update.rule.scale is UpdateScale.NORMALIZED:
             silent = float(np.mean(np.abs(motion.directions) < tuned.SILENT))
             motion.drift = tuned.NORMALIZED_DRIFT + tuned.SPARSE_DRIFT * silent
@@ -109,9 +99,8 @@ class Evidence:
         if movement and len(self.gaps):
             still = np.abs(self._walked()) < tuned.STILL
             # A Gaussian walk ends that near its start by chance, but seldom twice running.
-            still &= still[np.roll(np.arange(len(still)), 1)] | (
-                still.mean(axis=1, keepdims=True) > 5 * tuned.STILL
-            )
+            many = still.mean(axis=1, keepdims=True) > tuned.MANY_STILL
+            still &= np.roll(still, 1, axis=0) | many
             # Where some coordinates get no gradient, the others get it rarely.
             sparse = np.maximum((1 - still.mean(axis=1)) ** tuned.SPARSE_POWER, tuned.SPARSEST)
             sizes = (~still * sparse[:, None])[self._nearest(self.steps[self.gaps])]
@@ -120,12 +109,10 @@ class Evidence:
         elif role in (Role.INPUT, Role.NO_ATTENTION):
             early = tuned.MAYBE_IDLE_SIGMA
         motion = self._motion(sizes, rule)
-        motion.drawn, motion.log_sigma = True, (early, late)
         if role is Role.HEAD:
-            motion.snr, motion.log_sigma = (
-                tuned.HEAD_SNR,
-                (max(early, tuned.HEAD_SIGMA[0]), max(late, tuned.HEAD_SIGMA[1])),
-            )
+            motion.snr = tuned.HEAD_SNR
+            early, late = max(early, tuned.HEAD_SIGMA[0]), max(late, tuned.HEAD_SIGMA[1])
+        motion.drawn, motion.log_sigma = True, (early, late)
         return motion
 
     def from_movement(self) -> Motion:
@@ -155,13 +142,12 @@ class Evidence:
         if not len(self.gaps):
             return False
         walked = np.abs(self._walked())
-        moved = walked[
-            walked * self._reach() > tuned.DECAY_ROUNDING * np.abs(self.weights[self.gaps])
-        ]
+        rounding_error = tuned.DECAY_ROUNDING * np.abs(self.weights[self.gaps])
+        moved = walked[walked * self._reach() > rounding_error]
         if not moved.size:
             return False
-        farthest = np.quantile(moved, 0.9)
-        return bool(farthest < tuned.NOT_ADAM or farthest > 3 * np.sqrt(np.diff(self.steps).max()))
+        farthest, longest_gap = np.quantile(moved, 0.9), np.diff(self.steps).max()
+        return bool(farthest < tuned.NOT_ADAM or farthest > tuned.TOO_FAR * np.sqrt(longest_gap))
 
     def _walked(self) -> np.ndarray:
         """Each gap's movement beyond the decay, in units of a random walk at the gap's rates."""
@@ -178,10 +164,8 @@ class Evidence:
         return np.abs(self.steps[:, None] - steps).argmin(axis=1)
 
     def _motion(self, directions: np.ndarray, rule: UpdateRule) -> Motion:
-        row, directions = self.sample.row, directions.astype(self.weights.dtype)
-        return Motion(
-            self.rates, self.decay, row, self.steps, self.weights, directions, self.beta1, rule
-        )
+        directions = directions.astype(self.weights.dtype)
+        return Motion(self.sample, self.rates, self.decay, directions, self.beta1, rule)
 
 
 def _persistence(walked: np.ndarray) -> float:
@@ -190,15 +174,15 @@ def _persistence(walked: np.ndarray) -> float:
     return float(np.clip(np.sum(walked[1:] * walked[:-1]) / scale, 0, 1)) if scale else 1.0
 
 
-def idle_notes(roles: dict[str, Role]) -> list[str]:
-    """For tensors that no second checkpoint shows the idle coordinates of."""
+def idle_notes(names: Collection[str], roles: dict[str, Role]) -> list[str]:
+    """For tensors with no second checkpoint to show which of their coordinates are idle."""
     notes = []
-    if tables := [name for name, role in roles.items() if role is Role.INPUT]:
+    if tables := [name for name in names if roles.get(name) is Role.INPUT]:
         notes.append(
             f"Every row of {abbreviate_names(tables)} is taken to get a gradient. Rows of tokens "
             "that the data lacks are idle, so its share will be higher."
         )
-    if Role.NO_ATTENTION in roles.values():
+    if Role.NO_ATTENTION in map(roles.get, names):
         notes.append(
             "This does not look like a transformer. Dead ReLUs can leave half of such a network "
             "idle, which the weights do not show, so the interval reaches far earlier than the "
@@ -208,7 +192,9 @@ def idle_notes(roles: dict[str, Role]) -> list[str]:
 
 
 @dataclass
-class Choice:
+class EvidenceChooser:
+    """`motions` picks each tensor's evidence, and fills in the fields from `notes` on."""
+
     run: Run
     sampler: CheckpointSampler
     samples: dict[str, TensorSample]
@@ -220,29 +206,32 @@ class Choice:
     evidence: str = ""
     beta2: float | None = None  # of Adam, where it is known to be the optimizer
 
-    @property
-    def _rule(self) -> UpdateRule:
-        return self.run.rule or ADAM
-
     def motions(self, rates: dict[str, Rates]) -> dict[str, Motion]:
         """For each tensor that does not end up in `left_out`."""
-        run, motions, stateless = self.run, {}, {}
-        betas = run.betas or self.recipe.betas
-        self.beta2 = betas[1] if betas and self._rule.scale is UpdateScale.NORMALIZED else None
-        follows_gradient = self._rule.scale is UpdateScale.GRADIENT
-        usual = (tuned.UNSAVED_MOMENTUM, 0) if follows_gradient else USUAL_BETAS
-        for name, tensor_rates in rates.items():
-            sample, beta1 = self.samples[name], (betas or usual)[0]
-            evidence = Evidence(name, self.sampler.checkpoints, sample, tensor_rates, 0.0, beta1)
-            evidence.decay = self._decay(evidence)
-            if (motion := evidence.from_state()) is None:
+        run, saves, motions, stateless = self.run, self.sampler.checkpoints, {}, {}
+        rule, betas = run.rule or ADAM, run.betas or self.recipe.betas
+        self.beta2 = betas[1] if betas and rule.scale is UpdateScale.NORMALIZED else None
+        follows_gradient = rule.scale is UpdateScale.GRADIENT
+        usual_beta1 = tuned.UNSAVED_MOMENTUM if follows_gradient else USUAL_BETAS[0]
+        beta1 = betas[0] if betas else usual_beta1
+        for name in rates:
+            decay = run.weight_decay.get(name, 0.0)
+            evidence = Evidence(self.samples[name], rates[name], decay, beta1)
+            updates = [saved.last_updates[name] for saved in saves if name in saved.last_updates]
+            if not updates:
+                if name not in run.weight_decay:
+                    evidence.decay = self._unsaved_decay(name, evidence)
                 stateless[name] = evidence
-            elif motion.decay or motion.directions.any() or self._has_momentum(name):
+                continue
+            motion = evidence.from_state(updates)
+            # A sample of a large embedding can miss every row that has had a gradient.
+            has_momentum = (update.exp_avg.read().any() for update in updates)
+            if motion.decay or motion.directions.any() or any(has_momentum):
                 motions[name] = motion
             else:
                 self.left_out[name] = Reason.NOT_TRAINED
         if motions and follows_gradient and not (self.movement and len(run.checkpoints) > 1):
-            self.left_out |= dict.fromkeys(stateless, Reason.NO_STATE.format(self._rule.name))
+            self.left_out |= dict.fromkeys(stateless, Reason.NO_STATE.format(rule.name))
             stateless = {}
         counted_share = self._size(motions) / self._size(rates)
         self.evidence = "schedule" if self.has_schedule else "weights-only"
@@ -255,10 +244,10 @@ class Choice:
                 "for want of optimizer state; the others' are counted."
             )
         if stateless:
-            motions |= self._modelled(stateless)
+            motions |= self._modelled(stateless, rule)
         return {name: motions[name] for name in rates if name in motions}
 
-    def _modelled(self, tensors: dict[str, Evidence]) -> dict[str, Motion]:
+    def _modelled(self, tensors: dict[str, Evidence], rule: UpdateRule) -> dict[str, Motion]:
         run = self.run
         if not self.has_schedule:
             self.notes.append(
@@ -267,17 +256,14 @@ class Choice:
                 f"To narrow the interval, give {FLAGS}, with --betas; or save the optimizer too."
             )
             return {name: evidence.from_movement() for name, evidence in tensors.items()}
-        with_gaps = [
-            name for name, evidence in tensors.items() if self.movement and len(evidence.gaps)
-        ]
+        with_gaps = [name for name in tensors if self.movement and len(tensors[name].gaps)]
         unlike = [name for name in with_gaps if tensors[name].moves_unlike_adam()]
-        if self._rule.scale is UpdateScale.GRADIENT and not with_gaps:
+        if rule.scale is UpdateScale.GRADIENT and not with_gaps:
             raise InputError(
-                f"{run.checkpoints[-1].path}: {self._rule.name}'s updates depend on the gradients, "
-                "which these files do not show; give two fp32 checkpoints or more, or use "
-                "record()"
+                f"{run.checkpoints[-1].path}: {rule.name}'s updates depend on the gradients, "
+                "which these files do not show; give two fp32 checkpoints or more, or use record()"
             )
-        other = self._rule.scale is not UpdateScale.NORMALIZED
+        other = rule.scale is not UpdateScale.NORMALIZED
         if other or (run.rule is None and self._size(unlike) > self._size(tensors) / 2):
             unlike = with_gaps
         if unlike:
@@ -292,9 +278,8 @@ class Choice:
         roles = roles_of(self.sampler.shapes)
         modelled = [name for name in tensors if name not in motions]
         for name in modelled:
-            motions[name] = tensors[name].from_rule(
-                ADAM if other else self._rule, roles.get(name), self.movement
-            )
+            role = roles.get(name)
+            motions[name] = tensors[name].from_rule(ADAM if other else rule, role, self.movement)
             if other:
                 motions[name].log_sigma = (tuned.UNKNOWN_RULE_SIGMA, tuned.UNKNOWN_RULE_SIGMA)
         if modelled:
@@ -305,26 +290,13 @@ class Choice:
                 f"Updates are modelled as Adam's on noisy gradients, with beta1 {beta1:g}{given}"
                 f"{rough}. Saved optimizer state would narrow the interval."
             )
-            unseen = {
-                name: roles[name] for name in modelled if name in roles and name not in with_gaps
-            }
-            self.notes += idle_notes(unseen)
+            self.notes += idle_notes([name for name in modelled if name not in with_gaps], roles)
         return motions
 
-    def _decay(self, evidence: Evidence) -> float:
-        name, shape = evidence.name, self.sampler.shapes[evidence.name]
-        if name in self.run.weight_decay:
-            return self.run.weight_decay[name]
-        if any(name in saved.last_updates for saved in self.sampler.checkpoints):
-            return 0.0
+    def _unsaved_decay(self, name: str, evidence: Evidence) -> float:
         shown = evidence.shown_decay() if self.movement else 0.0
         given = self.recipe.weight_decay if self.has_schedule else None
-        return shown or decay_of(shape, given or 0.0)
-
-    def _has_momentum(self, name: str) -> bool:
-        """Anywhere: a sample of a large embedding can miss every row that has had a gradient."""
-        states = [s.last_updates[name] for s in self.sampler.checkpoints if name in s.last_updates]
-        return any(state.exp_avg.read().any() for state in states)
+        return shown or decay_of(self.sampler.shapes[name], given or 0.0)
 
     def _size(self, names: Iterable[str]) -> int:
-        return sum(math.prod(self.sampler.shapes[name]) for name in names)
+        return sum(self.samples[name].size for name in names)

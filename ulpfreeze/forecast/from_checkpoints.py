@@ -1,7 +1,7 @@
 """Predicting from checkpoints with gaps between them, by the best evidence that they hold."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
@@ -10,8 +10,9 @@ from ulpfreeze.checkpoints.checkpoint import Checkpoint, Coverage, Run
 from ulpfreeze.checkpoints.rates import FLAGS
 from ulpfreeze.checkpoints.trajectories import path_at, update_chunks, update_groups, with_state
 from ulpfreeze.errors import InputError
+from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.assemble import Forecast
-from ulpfreeze.forecast.evidence import Choice
+from ulpfreeze.forecast.evidence import EvidenceChooser
 from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.forecast.samples import MOST_CHECKPOINTS, CheckpointSampler, TensorSample, spread
 from ulpfreeze.forecast.timeline import Timeline
@@ -65,15 +66,15 @@ def from_checkpoints(
         left_out |= dict.fromkeys(_unchanged(run, schedules), Reason.NOT_TRAINED)
     end, first_step = max(main.steps, last.step or 0), _first_known(run, shown)
     span = np.linspace(first_step, end, 4096).round()
-    resting = {each for each in set(schedules.values()) if not each.rates(span).any()}
-    left_out |= {name: Reason.NOT_TRAINED for name, each in schedules.items() if each in resting}
-    shapes, rebuilt = _without(shapes, left_out, last), _without(rebuilt, left_out)
+    zero_rate = {each for each in set(schedules.values()) if not each.rates(span).any()}
+    left_out |= {name: Reason.NOT_TRAINED for name in shapes if schedules[name] in zero_rate}
+    shapes = {name: shape for name, shape in shapes.items() if name not in left_out}
+    _check_trains(shapes, last)
 
-    counted = rebuilt if options.rounding == "nearest" else {}
+    nearest = options.rounding == "nearest"
+    counted = {name: shape for name, shape in rebuilt.items() if nearest and name in shapes}
     sampler = CheckpointSampler(_sampled(run, shown), shapes, _COUNTED if counted else _MODELLED)
-    steps = [checkpoint.step for checkpoint in shown or run.checkpoints if checkpoint.step] or [
-        first_step
-    ]
+    steps = [saved.step for saved in shown or run.checkpoints if saved.step] or [first_step]
 
     def finish(parts: list[_Part]) -> Analysis:
         tally = Tally()
@@ -82,30 +83,28 @@ def from_checkpoints(
         exact = None  # a tensor whose shown steps are all idle has no exact counts
         if tally and (totals := tally.totals(counted)).trained().any():
             exact = replayed_shares(totals.without_untrained(Reason.NOT_TRAINED)[0], options)
-        sampled_steps = [checkpoint.step or 0 for checkpoint in sampler.checkpoints]
         in_use = {main, *(schedules[name] for name in shapes)}
-        timeline = Timeline.of(in_use, min(first_step, steps[0]), end, sampled_steps, steps)
-        choice = Choice(run, sampler, samples, recipe, schedule is not None, not short)
-        motions = choice.motions({name: timeline.rates[schedules[name]] for name in shapes})
-        _without(shapes, left_out | choice.left_out, last)
+        timeline = Timeline(in_use, min(first_step, steps[0]), end, sampler.steps, steps)
+        chooser = EvidenceChooser(run, sampler, samples, recipe, schedule is not None, not short)
+        motions = chooser.motions({name: timeline.rates[schedules[name]] for name in shapes})
+        _check_trains(motions, last)
         rates = timeline.rates[main] if schedule else None
         forecast = Forecast(
-            timeline, sampler, samples, options, np.array(steps), rates, exact, choice.beta2
+            timeline, options, np.array(steps), rates, sampler.partial, exact, chooser.beta2
         )
-        return forecast.result(
-            motions, choice.evidence, left_out | choice.left_out, notes + choice.notes
-        )
+        all_left_out = left_out | chooser.left_out
+        return forecast.result(motions, chooser.evidence, all_left_out, notes + chooser.notes)
 
     if schedule and run.schedule:
         notes.insert(0, f"The schedule: {schedule.describe()}.")
     elif schedule:
+        judged = f"steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else f"step {steps[0]:,}"
         notes.append(
-            f"The schedule is not known, so only {_span(steps)} could be judged. "
+            f"The schedule is not known, so only {judged} could be judged. "
             f"For the whole run, give {FLAGS}."
         )
-    return Work(
-        *_tasks(shown, counted, sampler, options), finish, describe_inputs(run, shapes, options)
-    )
+    tasks, costs = _tasks(shown, counted, sampler, options)
+    return Work(tasks, costs, finish, describe_inputs(run, shapes, options))
 
 
 def _tasks(
@@ -118,9 +117,7 @@ def _tasks(
         replay = Replay(trajectory, options)
         feed(update_chunks(shown, group, sampler.read), replay.add, advance)
         largest = replay.tally.totals().largest()
-        return replay.tally.state(), {
-            name: sampler.take(name, largest[name]) for name in group.names
-        }
+        return replay.tally.state(), {name: sampler.take(name, largest[name]) for name in largest}
 
     def sample(name: str, advance: Advance) -> _Part:
         advance(math.prod(sampler.shapes[name]))
@@ -158,22 +155,20 @@ def _used_rates(shown: list[Checkpoint], rebuilt: dict[str, Shape]) -> Schedule 
     """For want of a schedule, the rates of the steps that were rebuilt."""
     if not shown:
         return None
-    largest = max(rebuilt, key=lambda largest: math.prod(rebuilt[largest]))
-    return Schedule.from_points(
-        [s.step or 1 for s in shown], [s.last_updates[largest].lr for s in shown]
-    )
+    largest = max(rebuilt, key=lambda name: math.prod(rebuilt[name]))
+    rates = [saved.last_updates[largest].lr for saved in shown]
+    return Schedule.from_points([saved.step or 1 for saved in shown], rates)
 
 
 def _tensor_schedule(run: Run, name: str, main: Schedule) -> Schedule:
     if name in run.tensor_schedules:
         return run.tensor_schedules[name]
     # A group whose schedule is unknown follows the main one, at the multiple that it shows.
-    used = [
-        (s.step or 1, s.last_updates[name].lr) for s in run.checkpoints if name in s.last_updates
-    ]
+    saves = (saved for saved in run.checkpoints if name in saved.last_updates)
+    used = [(saved.step or 1, saved.last_updates[name].lr) for saved in saves]
     step, lr = max(used, key=lambda pair: pair[1], default=(1, 0.0))
     ratio = lr / rate if lr and (rate := float(main.rates(step))) else 1.0
-    return main if abs(ratio - 1) < 0.1 else scaled(main, ratio)
+    return main if abs(ratio - 1) < tuned.SAME_RATE else scaled(main, ratio)
 
 
 def _first_known(run: Run, shown: list[Checkpoint]) -> int:
@@ -198,16 +193,12 @@ def _unchanged(run: Run, schedules: dict[str, Schedule]) -> list[str]:
     ]
 
 
-def _without(
-    shapes: dict[str, Shape], left_out: dict[str, str], needed_by: Checkpoint | None = None
-) -> dict[str, Shape]:
-    remaining = {name: shape for name, shape in shapes.items() if name not in left_out}
-    if needed_by and not remaining:
+def _check_trains(names: Collection[str], last: Checkpoint) -> None:
+    if not names:
         raise InputError(
-            f"{needed_by.path}: no weight in scope changes; check that the run trains, and that "
-            "the checkpoints are not copies of one"
+            f"{last.path}: no weight in scope changes; check that the run trains, and that the "
+            "checkpoints are not copies of one"
         )
-    return remaining
 
 
 def _sampled(run: Run, shown: list[Checkpoint]) -> list[Checkpoint]:
@@ -220,7 +211,3 @@ def _sampled(run: Run, shown: list[Checkpoint]) -> list[Checkpoint]:
     before = spread(saves[:start][::-1], room // 2)[::-1]
     after = spread(saves[stop + 1 :], room - len(before))
     return [*before, *spread(shown, MOST_CHECKPOINTS - len(before) - len(after)), *after]
-
-
-def _span(steps: list[int]) -> str:
-    return f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"

@@ -1,6 +1,5 @@
 """A forecast from one set of weights and a recipe, with no reference run."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -28,8 +27,7 @@ def from_recipe(
     checkpoint, notes = _starting_point(run, schedule, from_step)
     left_out = dict(checkpoint.left_out)
     shapes = scope.select(checkpoint.shapes, left_out)
-    rule = ADAM
-    start, same_run = checkpoint.step or 0, bool(checkpoint.step and run.rule is rule)
+    same_run = bool(checkpoint.step and run.rule is ADAM)
     decays = run.weight_decay if same_run and weight_decay is None else None
     betas = betas or (run.betas if same_run else None)
     notes.insert(0, f"The schedule: {schedule.describe()}.")
@@ -38,25 +36,23 @@ def from_recipe(
     decay = USUAL_DECAY if weight_decay is None else weight_decay
 
     sampler, roles = CheckpointSampler([checkpoint], shapes, _LEAST), roles_of(checkpoint.shapes)
-    samples = {name: sampler.take(name) for name in shapes}
-    timeline = Timeline.of([schedule], 1, schedule.steps, [start], [])
+    timeline = Timeline({schedule}, 1, schedule.steps, sampler.steps, shown=[])
     rates, motions = timeline.rates[schedule], {}
     for name, shape in shapes.items():
         tensor_decay = decay_of(shape, decay) if decays is None else decays.get(name, 0.0)
-        evidence = Evidence(name, [checkpoint], samples[name], rates, tensor_decay, betas[0])
-        motions[name] = evidence.from_rule(rule, roles.get(name), movement=False)
+        evidence = Evidence(sampler.take(name), rates, tensor_decay, betas[0])
+        motions[name] = evidence.from_rule(ADAM, roles.get(name), movement=False)
 
-    end, sizes = np.array([schedule.steps]), {n: math.prod(shape) for n, shape in shapes.items()}
-    grown = sum(sizes[name] * motion.grown(end)[0] for name, motion in motions.items())
-    if grown > _GROWN * sum(sizes.values()):
+    end = np.array([schedule.steps])
+    grown = sum(motion.sample.size * motion.grown(end)[0] for motion in motions.values())
+    if grown > _GROWN * sum(motion.sample.size for motion in motions.values()):
         notes.append(
             "The weights will grow at these rates. That is modelled as a random walk, and widens "
             "the interval: a checkpoint from early in the run, with --from-step, narrows it."
         )
-    notes += idle_notes({name: roles[name] for name in shapes if name in roles})
-    forecast = Forecast(
-        timeline, sampler, samples, options, timeline.steps, rates, None, betas[1], ema_decay
-    )
+    notes += idle_notes(shapes, roles)
+    forecast = Forecast(timeline, options, timeline.steps, rates, sampler.partial)
+    forecast.beta2, forecast.ema_decay = betas[1], ema_decay
     analysis = forecast.result(motions, "schedule", left_out, notes)
     analysis.prediction.kind = "preflight"
     return analysis
@@ -75,7 +71,7 @@ def _starting_point(run: Run, schedule: Schedule, from_step: int) -> tuple[Check
     if from_step:
         also = f", though their file says {step:,}" if step and step != from_step else ""
         notes.append(f"The weights are taken to have had {from_step:,} of its steps{also}.")
-    elif step and _goes_on(run, saved, schedule):
+    elif step and _continues_run(run, saved, schedule):
         from_step = step
         notes.append(
             f"The checkpoint's rate is this schedule's at its step, {step:,}, so its run is taken "
@@ -90,7 +86,7 @@ def _starting_point(run: Run, schedule: Schedule, from_step: int) -> tuple[Check
     return replace(saved, step=from_step, last_updates={}), notes
 
 
-def _goes_on(run: Run, saved: Checkpoint, schedule: Schedule) -> bool:
+def _continues_run(run: Run, saved: Checkpoint, schedule: Schedule) -> bool:
     step = saved.step or 0
     rates = [last.lr for last in saved.last_updates.values()]
     if run.schedule is not None and run.schedule is not schedule and run.schedule != schedule:
@@ -109,8 +105,6 @@ def _optimizer_note(
         note += " and the checkpoint's weight decay"
     else:
         note += f" and weight decay {USUAL_DECAY if decay is None else decay:g} on matrices"
-    missing = ["--betas"] * (betas is None) + ["--weight-decay"] * (
-        decay is None and saved_decays is None
-    )
-    note += f" (give {' and '.join(missing)} if yours differ)" if missing else ""
-    return note + "."
+    assumed = {"--betas": betas is None, "--weight-decay": decay is None and saved_decays is None}
+    flags = " and ".join(flag for flag in assumed if assumed[flag])
+    return f"{note} (give {flags} if yours differ)." if flags else f"{note}."

@@ -7,6 +7,7 @@ from statistics import NormalDist
 import numpy as np
 
 from ulpfreeze.forecast import constants as tuned
+from ulpfreeze.forecast.samples import TensorSample
 from ulpfreeze.forecast.timeline import Rates
 from ulpfreeze.rules.adam import momentum_gain
 from ulpfreeze.rules.base import UpdateRule, UpdateScale
@@ -46,11 +47,9 @@ class Motion:
     The anchors are the sampled checkpoints. `constants` says what a sigma and a drift are.
     """
 
+    sample: TensorSample
     rates: Rates
     decay: float
-    row: int  # the length of the sample's blocks
-    steps: np.ndarray  # of the anchors
-    weights: np.ndarray
     directions: np.ndarray  # in units of `usual_size`
     beta1: float
     rule: UpdateRule
@@ -59,6 +58,9 @@ class Motion:
     log_sigma: tuple[float, float] = (0.0, 0.0)
     drift: float = 0.0
     seen_steps: np.ndarray | None = None  # at which the updates were seen
+
+    def __post_init__(self) -> None:
+        self.steps, self.weights = self.sample.steps, self.sample.weights
 
     def at(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights before each step, and its update at a rate of 1."""
@@ -79,9 +81,8 @@ class Motion:
             # The second moment holds the gradient itself, which makes the first step a sign.
             # The last factor keeps the RMS at 1.
             newest = (1 / steps).astype(np.float32)[:, None]
-            directions *= (
-                draws / np.sqrt(newest * draws**2 + 1 - newest) * (1 + newest * (1 - newest))
-            )
+            normalized = draws / np.sqrt(newest * draws**2 + 1 - newest)
+            directions *= normalized * (1 + newest * (1 - newest))
         directions *= usual_size(self.rule, steps, self.beta1, self.snr).astype(real)[:, None]
         return weights, -(directions + real(self.decay) * weights)
 
@@ -107,18 +108,17 @@ class Motion:
 
     def reach(self, start: float, stop: np.ndarray | float) -> np.ndarray:
         """The RMS distance that a weight with a gradient goes between two steps."""
-        return np.sqrt(
-            tuned.GROWTH * self.rates.walk(start, stop, self.decay)
-        ) * self._gradient_scale(-1)
+        variance = tuned.GROWTH * self.rates.walk(start, stop, self.decay)
+        return np.sqrt(variance) * self._gradient_scale(-1)
 
     def _mixed(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Between two anchors, each block comes from one: a mean of weights would be too small."""
         place = np.interp(steps, self.steps, np.arange(len(self.steps)))
-        blocks = self.weights.shape[1] // self.row
+        blocks = self.weights.shape[1] // self.sample.row
         turn = (np.arange(blocks) * _UPDATES % _LEVELS + 0.5) / _LEVELS
         source = (place[:, None] + turn).astype(int) * blocks + np.arange(blocks)
         weights, directions = (
-            values.reshape(-1, self.row).take(source, axis=0).reshape(len(steps), -1)
+            values.reshape(-1, self.sample.row).take(source, axis=0).reshape(len(steps), -1)
             for values in (self.weights, self.directions)
         )
         return weights, directions
@@ -129,9 +129,8 @@ class Motion:
         walk = functools.partial(self.rates.walk, decay=self.decay)
         ahead = walk(end, np.maximum(steps - 1, end)) * self._gradient_scale(-1) ** 2
         behind = np.maximum(walk(0, start) - walk(0, steps), 0) * self._gradient_scale(0) ** 2
-        return (tuned.GROWTH if end else tuned.GROWTH_AT_FIRST) * np.where(
-            steps < start, behind, ahead
-        )
+        growth = tuned.GROWTH if end else tuned.GROWTH_AT_FIRST
+        return growth * np.where(steps < start, behind, ahead)
 
     def _gradient_scale(self, anchor: int) -> float:
         """The RMS of a walk's independent steps over the lr: momentum only smooths them."""
@@ -139,6 +138,5 @@ class Motion:
         if not moving.size:
             return 0.0
         size = float(moving.mean()) * (1 if self.drawn else np.sqrt(np.pi / 2))
-        return (
-            size if self.rule.scale is UpdateScale.NORMALIZED else size / momentum_gain(self.beta1)
-        )
+        normalized = self.rule.scale is UpdateScale.NORMALIZED
+        return size if normalized else size / momentum_gain(self.beta1)

@@ -28,27 +28,27 @@ def spread(checkpoints: Sequence[Checkpoint], most: int) -> list[Checkpoint]:
 class TensorSample:
     """One tensor's sampled coordinates, at each of the sampled checkpoints."""
 
-    row: int  # the length of the sample's blocks
+    size: int  # of the whole tensor
     largest: float  # magnitude in the whole tensor
+    row: int  # the length of the sample's blocks
+    steps: np.ndarray  # of the checkpoints
     weights: np.ndarray  # (checkpoints, coordinates)
     moments: dict[int, list[np.ndarray]]  # by checkpoint: exp_avg, and any exp_avg_sq
 
 
 class CheckpointSampler:
-    """Samples `checkpoints`. Reading through `read` takes the sample while the pages are in."""
+    """Samples `checkpoints`. A tensor that goes through `read` need not be read a second time."""
 
-    def __init__(
-        self, checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape], least: int
-    ) -> None:
+    def __init__(self, checkpoints: list[Checkpoint], shapes: dict[str, Shape], least: int) -> None:
         self.checkpoints, self.shapes = checkpoints, shapes
+        self.steps = [checkpoint.step or 0 for checkpoint in checkpoints]
         total = sum(map(math.prod, shapes.values()))
         least = max(_FEWEST, min(least, least * _MANY_TENSORS // len(shapes)))
         self._blocks: dict[str, tuple[np.ndarray, int]] = {}
         for name, shape in shapes.items():
             size = math.prod(shape)
-            positions, row = equal_blocks(
-                size, shape[-1] if shape else 1, max(least, size * _IN_ALL // total)
-            )
+            wanted = max(least, size * _IN_ALL // total)
+            positions, row = equal_blocks(size, shape[-1] if shape else 1, wanted)
             # A tiny tensor is repeated, to meet enough different draws of a modelled update.
             self._blocks[name] = np.tile(positions, max(1, _FEWEST // len(positions))), row
         self.partial = any(len(self._blocks[n][0]) < math.prod(s) for n, s in shapes.items())
@@ -62,7 +62,7 @@ class CheckpointSampler:
 
     def read(self, tensor: LazyTensor) -> np.ndarray:
         values = tensor.read()
-        if name := self._names.get(id(tensor)):
+        if (name := self._names.get(id(tensor))) is not None:
             self._taken[id(tensor)] = values.reshape(-1)[self._blocks[name][0]]
         return values
 
@@ -76,8 +76,7 @@ class CheckpointSampler:
 
         if largest is None:
             values = self.read(self.checkpoints[-1].weights[name])
-            ends = _finite(np.array([values.min(), values.max()]), name, self.checkpoints[-1])
-            largest = float(np.abs(ends).max())
+            largest = float(np.abs([values.min(), values.max()]).max())
             del values  # before the next tensor is read
         weights = np.stack([sample(c.weights[name], c) for c in self.checkpoints])
         moments = {
@@ -85,7 +84,10 @@ class CheckpointSampler:
             for i, checkpoint in enumerate(self.checkpoints)
             if name in checkpoint.last_updates
         }
-        return TensorSample(self._blocks[name][1], largest, weights, moments)
+        # Checked last, so that an error names the earliest checkpoint that has diverged.
+        _finite(np.array(largest), name, self.checkpoints[-1])
+        size, row = math.prod(self.shapes[name]), self._blocks[name][1]
+        return TensorSample(size, largest, row, np.array(self.steps), weights, moments)
 
 
 def _moments(checkpoint: Checkpoint, name: str) -> list[LazyTensor]:

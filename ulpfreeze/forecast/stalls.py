@@ -24,15 +24,14 @@ class Stalls:
     counts: Counter[str] = field(default_factory=Counter)
     decay_rate: float = 0.0  # the largest lr * weight decay
 
-    def add(self, motion: Motion, size: int, largest: float) -> None:
+    def add(self, motion: Motion) -> None:
         # A block's scale follows its values, so they keep the whole of their mantissa.
         fmt = get_format(f"m{self.fmt.mantissa_bits}") if self.fmt.block else self.fmt
-        grid, scale = replace(fmt, scaled=False), tensor_scale(largest, fmt)
+        grid, scale = replace(fmt, scaled=False), tensor_scale(motion.sample.largest, fmt)
         every = max(1, motion.weights.shape[1] // _ENOUGH)
-        weights = np.clip(
-            motion.weights[-1, ::every] / np.float64(scale), -grid.largest, grid.largest
-        )
-        rates = motion.rates
+        scaled = motion.weights[-1, ::every] / np.float64(scale)
+        weights = np.clip(scaled, -grid.largest, grid.largest)
+        rates, size = motion.rates, motion.sample.size
         if rate := min(rates.peak * motion.decay, 1.0):
             self.decay_rate = max(self.decay_rate, rate)
             self._count("decay", size, decay_stalls(weights, rate, grid))

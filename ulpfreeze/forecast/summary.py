@@ -1,9 +1,7 @@
 """What a format does to a tensor's sampled steps, as sums, so that tensors merge by adding."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -28,17 +26,14 @@ class SampledSteps(NamedTuple):
 
     weights: np.ndarray
     update_at_peak_lr: np.ndarray
-    walked: np.ndarray | None  # since the run began; only Kahan's buffer needs it
     row: int
     largest: float
+    walked: np.ndarray | None = None  # since the run began; only Kahan's buffer needs it
 
-    def take(self, rows: np.ndarray) -> SampledSteps:
+    def take(self, rows: np.ndarray) -> "SampledSteps":
+        weights, update = self.weights[rows], self.update_at_peak_lr[rows]
         walked = None if self.walked is None else self.walked[rows]
-        return self._replace(
-            weights=self.weights[rows],
-            update_at_peak_lr=self.update_at_peak_lr[rows],
-            walked=walked,
-        )
+        return SampledSteps(weights, update, self.row, self.largest, walked)
 
 
 class StepMeans(NamedTuple):
@@ -51,11 +46,10 @@ class StepMeans(NamedTuple):
 
 
 def share_table(steps: SampledSteps, fmt: Format, rounding: str) -> np.ndarray:
-    """The frozen share at each step and rate, (steps, COLUMNS): read it with `columns`."""
+    """The frozen share at each step and rate, (steps, COLUMNS): see `table_columns`."""
     with np.errstate(all="ignore"):
-        critical = np.abs(_lost_below(steps, fmt, rounding) / steps.update_at_peak_lr).astype(
-            np.float32
-        )
+        lost_below = _lost_below(steps, fmt, rounding)
+        critical = np.abs(lost_below / steps.update_at_peak_lr).astype(np.float32)
     rows, width = critical.shape
     column = np.clip(critical.view(np.int32) >> _DROPPED, _LOWEST, _HIGHEST) - _LOWEST
     column += np.arange(rows, dtype=np.int32)[:, None] * COLUMNS
@@ -75,12 +69,9 @@ def step_means(steps: SampledSteps, rates: np.ndarray, fmt: Format, rounding: st
     """Each step at its rate over the peak. The remedies' figures are expected values."""
     d = steps.update_at_peak_lr * rates.astype(steps.update_at_peak_lr.dtype)[:, None]
     if rounding == "nearest":
-        width = d.shape[1]
+        width, largest = d.shape[1], np.full((len(d), 1), steps.largest)
         whole = Segments.packed([width], [steps.row])
-        updates = Updates(
-            steps.weights, steps.weights + d, whole, np.full((len(d), 1), steps.largest)
-        )
-        counts = cpu.count(updates, [fmt])
+        counts = cpu.count(Updates(steps.weights, steps.weights + d, whole, largest), [fmt])
         return StepMeans(counts.frozen[:, 0, 0] / width, counts.applied[:, 0, 0] / width)
     stored, scale = _stored(steps.weights, fmt, steps)
     if rounding == "stochastic":
@@ -110,7 +101,7 @@ def _lost_below(steps: SampledSteps, fmt: Format, rounding: str) -> np.ndarray:
 
 
 def _buffer(steps: SampledSteps, fmt: Format) -> np.ndarray:
-    """Kahan's: what the stored weight has yet to get of the way that it has come."""
+    """Kahan's buffer: the part of the distance walked that the stored weight does not hold."""
     start = np.multiply(*_stored(steps.weights, fmt, steps))
     now = np.multiply(*_stored(start + steps.walked, fmt, steps))
     return cpu.round_array(steps.walked - (now - start), _saturating(kahan_format(fmt)))
@@ -149,7 +140,7 @@ class Summary:
     tables: dict[Rates, np.ndarray] = field(default_factory=dict)
     curves: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def add(self, other: Summary) -> None:
+    def add(self, other: Self) -> None:
         self.size += other.size
         for rates, table in other.tables.items():
             self.tables[rates] = self.tables.get(rates, 0) + table
@@ -164,24 +155,22 @@ class Curve:
     """A summary's frozen share at each step, if every rate were some multiple of its own."""
 
     def __init__(self, summary: Summary, steps: np.ndarray, shares: np.ndarray) -> None:
-        """It passes through `shares` at `steps`, which mends the error of the sample."""
+        """It passes through `shares` at `steps`, which corrects the error of the sample."""
         self._summary, at = summary, summary.timeline.steps
-        self._rates = {r: r.schedule.rates(at) / (r.peak or 1) for r in summary.tables}
+        self._rates = {rates: rates.over_peak(at) for rates in summary.tables}
         self.rate = np.max(list(self._rates.values()), axis=0)  # over the peak
-        self._misses, self._slopes = np.zeros(len(at)), np.ones(len(at))
+        self._errors, self._slopes = np.zeros(len(at)), np.ones(len(at))
         index = np.searchsorted(at, steps)
         if (active := self.rate[index] > 0).any():
             tabled = self._tabled(1.0)[index][active]
-            self._misses = np.interp(at, steps[active], shares[active] - tabled)
+            self._errors = np.interp(at, steps[active], shares[active] - tabled)
             self._slopes = np.interp(at, steps[active], tabled * (1 - tabled) + _FLAT)
 
     def shares(self, factor: np.ndarray | float = 1.0) -> np.ndarray:
         tabled = self._tabled(factor)
-        # A miss where the curve is flat says little of where it is steep, so it never grows.
-        mended = tabled + self._misses * np.minimum(
-            (tabled * (1 - tabled) + _FLAT) / self._slopes, 1
-        )
-        return np.where(self.rate > 0, np.clip(mended, 0, 1), 1.0)
+        # An error where the curve is flat says little of where it is steep, so it never grows.
+        damping = np.minimum((tabled * (1 - tabled) + _FLAT) / self._slopes, 1)
+        return np.where(self.rate > 0, np.clip(tabled + self._errors * damping, 0, 1), 1.0)
 
     def _tabled(self, factor: np.ndarray | float) -> np.ndarray:
         before, after, toward = self._summary.timeline.between_knots
@@ -197,22 +186,16 @@ class Curve:
 class TensorProbe:
     """One tensor's sample, replayed at the timeline's probes."""
 
-    def __init__(self, motion: Motion, timeline: Timeline, size: int, largest: float) -> None:
-        self._motion, self._timeline, self._size = motion, timeline, size
+    def __init__(self, motion: Motion, timeline: Timeline) -> None:
+        self._motion, self._timeline, self._size = motion, timeline, motion.sample.size
         rates, probes = motion.rates, timeline.probes
-        weights, update = motion.at(probes)
-        update_at_peak_lr = update * weights.dtype.type(rates.peak)
-        self.steps = SampledSteps(
-            weights, update_at_peak_lr, None, motion.row, max(largest, np.abs(weights).max())
-        )
-        self._rates, self._all_rates = (
-            rates.schedule.rates(at) / (rates.peak or 1) for at in (probes, timeline.steps)
-        )
-        self._after = weights + update_at_peak_lr * self._rates.astype(weights.dtype)[:, None]
-        self._power = (
-            np.einsum("ij,ij->i", update_at_peak_lr, update_at_peak_lr, dtype=float)
-            / update_at_peak_lr.shape[1]
-        )
+        weights, unit_update = motion.at(probes)
+        update = unit_update * weights.dtype.type(rates.peak)
+        largest = max(motion.sample.largest, np.abs(weights).max())
+        self.steps = SampledSteps(weights, update, motion.sample.row, largest)
+        self._rates, self._all_rates = rates.over_peak(probes), rates.over_peak(timeline.steps)
+        self._after = weights + update * self._rates.astype(weights.dtype)[:, None]
+        self._power = np.einsum("ij,ij->i", update, update, dtype=float) / update.shape[1]
         idle = self._spread(np.mean(self._after == weights, axis=1))
         early, late = motion.log_sigmas(timeline.steps)
         self._curves = {
@@ -249,10 +232,8 @@ class TensorProbe:
         timeline, row = self._timeline, self.steps.row
         blocks = self._after.shape[1] // row
         chosen = np.unique(np.linspace(0, blocks - 1, -(-_SNAPSHOT // row)).astype(int))
-        at = np.ix_(
-            np.searchsorted(timeline.probes, timeline.even),
-            (chosen[:, None] * row + np.arange(row)).ravel(),
-        )
+        positions = (chosen[:, None] * row + np.arange(row)).ravel()
+        at = np.ix_(np.searchsorted(timeline.probes, timeline.even), positions)
         before, after = self.steps.weights[at], self._after[at]
         return Snapshots(timeline.even, before, after, row, float(self.steps.largest))
 
@@ -266,9 +247,6 @@ class TensorProbe:
     def _with_walk(self) -> SampledSteps:
         weights = self.steps.weights
         reach = self._motion.reach(0, self._timeline.probes - 1)
-        walked = (
-            normal_draws(magnitude_ranks(weights[-1])[::-1])
-            * reach[:, None]
-            * (self.steps.update_at_peak_lr != 0)
-        )
+        draws = normal_draws(magnitude_ranks(weights[-1])[::-1])
+        walked = draws * reach[:, None] * (self.steps.update_at_peak_lr != 0)
         return self.steps._replace(walked=walked.astype(weights.dtype))

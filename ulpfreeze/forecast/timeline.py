@@ -1,10 +1,6 @@
 """The steps that a forecast is worked out at, and what each schedule does between them."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -30,6 +26,9 @@ class Rates:
         self._sum = np.cumsum(self.lr * self._widths)
         self._walks: dict[float, np.ndarray] = {}
 
+    def over_peak(self, steps: np.ndarray) -> np.ndarray:
+        return self.schedule.rates(steps) / (self.peak or 1)
+
     def decay_factor(self, start: Steps, stop: Steps, decay: float) -> np.ndarray:
         """What weight decay leaves of a weight, from after step `start` to after `stop`."""
         return np.exp(-decay * (self.total(stop) - self.total(start)))
@@ -49,53 +48,35 @@ class Rates:
         return np.maximum(after - before * self.decay_factor(start, stop, decay) ** 2, 0)
 
 
-@dataclass(frozen=True, eq=False)
 class Timeline:
-    """Each array of steps ascends, and `steps` holds all the others."""
+    """From step `start` to `end`, with checkpoints at the steps `sampled` and `shown`.
 
-    steps: np.ndarray  # of the curve
-    knots: np.ndarray  # where the share is worked out for every rate
-    even: np.ndarray  # spread evenly over the run
-    rates: dict[Schedule, Rates]
+    Each array of steps ascends, and `steps`, those of the curve, holds all the others. The share
+    is worked out for every rate at the `knots`, and a step is replayed on the sample at the
+    `probes`: the knots, and the `even` steps, which are spread evenly over the run.
+    """
 
-    @classmethod
-    def of(
-        cls,
-        schedules: Iterable[Schedule],
-        start: int,
-        end: int,
-        sampled: Sequence[int],
-        shown: Sequence[int],
-    ) -> Timeline:
-        """From step `start` to `end`, with checkpoints at the steps `sampled` and `shown`."""
-        rates = {schedule: Rates(schedule, end) for schedule in schedules}
+    def __init__(
+        self, schedules: set[Schedule], start: int, end: int, sampled: list[int], shown: list[int]
+    ) -> None:
+        self.rates = rates = {schedule: Rates(schedule, end) for schedule in schedules}
         length = end - start + 1
         # Updates shrink and weights leave zero fastest at the start.
         doubling = 2 ** np.arange(max(6, (end // _FAR).bit_length()))
         far = np.linspace(start, end, _FAR + 1).round()
         far = far[(far < min(sampled)) | (far > max(sampled))]
-        knots = _within(start, end, doubling, far, sampled, [start, end])
-        even = _within(start, end, start + (np.arange(_EVEN) + 0.5) * length // _EVEN)
+        self.knots = _within(start, end, doubling, far, sampled, [start, end])
+        self.even = _within(start, end, start + (np.arange(_EVEN) + 0.5) * length // _EVEN)
+        self.probes = np.union1d(self.knots, self.even)
         curve = np.arange(start, end + 1) if length <= 2 * _CURVE else _curve(rates, start, end)
-        return cls(_within(start, end, curve, knots, even, shown), knots, even, rates)
-
-    @cached_property
-    def probes(self) -> np.ndarray:
-        """Where a step is replayed on the sample."""
-        return np.union1d(self.knots, self.even)
-
-    @cached_property
-    def spans(self) -> np.ndarray:
-        """How many of the run's steps each of `steps` stands for."""
-        middles = (self.steps[1:] + self.steps[:-1]) / 2
-        return np.diff(middles, prepend=self.steps[0] - 0.5, append=self.steps[-1] + 0.5)
-
-    @cached_property
-    def between_knots(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each step, the knots before and after it, and how far it is toward the second."""
-        place = np.interp(self.steps, self.knots, np.arange(len(self.knots)))
+        self.steps = steps = _within(start, end, curve, self.probes, shown)
+        # How many of the run's steps each of `steps` stands for.
+        middles = (steps[1:] + steps[:-1]) / 2
+        self.spans = np.diff(middles, prepend=steps[0] - 0.5, append=steps[-1] + 0.5)
+        # For each step, the knots before and after it, and how far it is toward the second.
+        place = np.interp(steps, self.knots, np.arange(len(self.knots)))
         low = place.astype(int)
-        return low, np.minimum(low + 1, len(self.knots) - 1), place - low
+        self.between_knots = low, np.minimum(low + 1, len(self.knots) - 1), place - low
 
 
 def _within(start: int, end: int, *steps: Iterable[float]) -> np.ndarray:

@@ -4,76 +4,64 @@ Everything here works on the margin: the log of the factor by which a step's rat
 the share still at the threshold. An error in the size of the updates simply shifts it.
 """
 
-from __future__ import annotations
-
 import math
-from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
 
 from ulpfreeze.forecast import constants as tuned
-from ulpfreeze.forecast.summary import Curve
+from ulpfreeze.forecast.summary import Curve, Summary
 
-LIMIT = 40.0  # of a margin: no rate crosses the threshold
+_LIMIT = 40.0  # of a margin: no rate crosses the threshold
 _HALVINGS = 20
 _TAIL = 0.05  # left out at each end of an interval
 _DRAWS = np.array([NormalDist().inv_cdf((i + 0.5) / 40) for i in range(40)])[:, None]
 _NOISE_DRAWS = np.exp(tuned.NOISE_SIGMA * _DRAWS[np.arange(40) * 17 % 40])
 _Z = np.linspace(-16, 16, 641)
-_LOG_CDF = np.log(
-    [
-        (1 - tuned.SPIKY_STEPS) * math.erfc(-z / 2**0.5) / 2
-        + tuned.SPIKY_STEPS * math.erfc(-z / 8**0.5) / 2
-        for z in _Z
-    ]
-)
+_USUAL_CDF = np.array([math.erfc(-z / 2**0.5) / 2 for z in _Z])
+_SPIKY_CDF = np.array([math.erfc(-z / 8**0.5) / 2 for z in _Z])  # at twice the noise
+_LOG_CDF = np.log((1 - tuned.SPIKY_STEPS) * _USUAL_CDF + tuned.SPIKY_STEPS * _SPIKY_CDF)
 
 
-def margins(curve: Curve, threshold: np.ndarray | float) -> np.ndarray:
-    margin, reach = np.zeros(len(curve.rate)), LIMIT
+def _margins(curve: Curve, threshold: np.ndarray | float) -> np.ndarray:
+    margin, reach = np.zeros(len(curve.rate)), _LIMIT
     for _ in range(_HALVINGS):
         reach /= 2
         margin += np.where(curve.shares(np.exp(margin)) >= threshold - 1e-9, reach, -reach)
     return margin
 
 
-@dataclass(frozen=True)
 class Timing:
-    """The margins of the steps that are not wholly idle."""
+    """A summary's margins at the steps that are not wholly idle.
 
-    steps: np.ndarray
-    spans: np.ndarray
-    margin: np.ndarray  # through the shown steps' own
-    trend: np.ndarray  # without their noise
-    shown: np.ndarray  # the places of the steps that were counted
-    noise: float
-    measured: bool  # whether `noise` was
+    `margin` passes through those of the steps that were `counted`; `trend` is without their noise.
+    """
 
-    @classmethod
-    def of(
-        cls,
-        steps: np.ndarray,
-        spans: np.ndarray,
-        margin: np.ndarray,
-        rate: np.ndarray,
-        counted: np.ndarray,
-        size: int,
-    ) -> Timing:
-        shown = np.flatnonzero(np.isin(steps, counted))
-        bounded = shown[np.abs(margin[shown]) < LIMIT / 2]
-        if len(bounded) < tuned.FEWEST_COUNTED:
-            noise = math.hypot(tuned.NOISE, 1 / math.sqrt(size))
-            return cls(steps, spans, margin, margin, shown, noise, False)
-        # The critical rate changes slowly, so what is left of it about a smooth line is noise.
-        at, level = steps[bounded].astype(float), margin[bounded] + np.log(rate[bounded])
-        noise = _roughness(at, level)
-        # A few points can be smooth by luck, but not that much.
-        usual = min(tuned.NOISE, 3 * noise)
-        noise = math.sqrt(((len(at) - 3) * noise**2 + 3 * usual**2) / len(at))
-        width = (at[-1] - at[0]) / 10 * (noise / tuned.NOISE * math.sqrt(10 / len(at))) ** 0.4
-        trend = margin + np.interp(steps, at, _smoothed(at, level, width) - level)
-        return cls(steps, spans, margin, trend, shown, noise, True)
+    def __init__(
+        self, summary: Summary, threshold: np.ndarray | float, counted: np.ndarray | None
+    ) -> None:
+        timeline = summary.timeline
+        curve = Curve(summary, timeline.steps, summary.mean("frozen"))
+        active = curve.rate > 0
+        self.steps, self.spans = timeline.steps[active], timeline.spans[active]
+        self.margin = self.trend = _margins(curve, threshold)[active]
+        self._log_rate = np.log(curve.rate[active])
+        self.shown = np.flatnonzero(np.isin(self.steps, [] if counted is None else counted))
+        bounded = self.shown[np.abs(self.margin[self.shown]) < _LIMIT / 2]
+        self.noise = math.hypot(tuned.NOISE, 1 / math.sqrt(summary.size))
+        self.measured = len(bounded) >= tuned.FEWEST_COUNTED  # whether `noise` was
+        if self.measured:
+            # The critical rate changes slowly, so what is left of it about a smooth line is noise.
+            at, level = self.steps[bounded].astype(float), (self.margin + self._log_rate)[bounded]
+            self.noise = _noise(at, level)
+            residuals = _smoothed(at, level, self.noise) - level
+            self.trend = self.margin + np.interp(self.steps, at, residuals)
+
+    def critical_rate(self, step: int, peak: float) -> float | None:
+        """The rate at which the share at that step is the threshold, if there is one."""
+        place = min(int(np.searchsorted(self.steps, step)), len(self.steps) - 1)
+        crosses = abs(self.margin[place]) < _LIMIT * 0.99
+        return peak * math.exp(self.trend[place] + self._log_rate[place]) if crosses else None
 
     def freeze_step(self, shift: float = 0.0) -> int | None:
         """With `shift` added to every margin. It never contradicts a step that was counted."""
@@ -108,9 +96,8 @@ class Timing:
         last = int(steps[-1]) if step is None else step - 1
         moving = np.flatnonzero(self.margin < 0)
         place = moving[0] if len(moving) else int(np.argmin(self.trend))
-        start = (
-            self._between(place - 1, self.margin, 0.0) if place and len(moving) else steps[place]
-        )
+        crosses = place and len(moving)
+        start = self._between(place - 1, self.margin, 0.0) if crosses else steps[place]
         return min(int(start), last), last
 
     def _chance_frozen(self, margin: np.ndarray) -> np.ndarray:
@@ -134,17 +121,22 @@ class Timing:
         return int(np.clip(math.ceil(start + part * (stop - start)), start + 1, stop))
 
 
-def _roughness(at: np.ndarray, level: np.ndarray) -> float:
+def _noise(at: np.ndarray, level: np.ndarray) -> float:
     """The noise's standard deviation, from how far each point is off its neighbours' line."""
     part = (at[1:-1] - at[:-2]) / (at[2:] - at[:-2])
     off = level[1:-1] - (1 - part) * level[:-2] - part * level[2:]
     squares = np.sort(off**2 / (1 + part**2 + (1 - part) ** 2))
     # The largest is as a rule the bend after the warm-up. The factor makes up for its loss.
-    return float(np.sqrt(squares[:-1].mean() * (1 + 3.5 / len(squares))))
+    measured = float(np.sqrt(squares[:-1].mean() * (1 + 3.5 / len(squares))))
+    # A few points can be smooth by luck, so the estimate is pulled toward the usual noise.
+    usual, prior = min(tuned.NOISE, tuned.LUCKY_NOISE * measured), tuned.PRIOR_STEPS
+    return math.sqrt(((len(at) - prior) * measured**2 + prior * usual**2) / len(at))
 
 
-def _smoothed(at: np.ndarray, level: np.ndarray, width: float) -> np.ndarray:
-    """Local straight lines, under a Gaussian window."""
+def _smoothed(at: np.ndarray, level: np.ndarray, noise: float) -> np.ndarray:
+    """Local straight lines, under a Gaussian window that widens with the noise."""
+    relative_noise = noise / tuned.NOISE * math.sqrt(tuned.SMOOTHING_PARTS / len(at))
+    width = (at[-1] - at[0]) / tuned.SMOOTHING_PARTS * relative_noise**tuned.SMOOTHING_POWER
     offset = (at - at[:, None]) / max(width, 1e-3)
     weight = np.exp(-(offset**2) / 2)
     moment1, moment2 = ((weight * offset**k).sum(axis=1, keepdims=True) for k in (1, 2))
