@@ -1,4 +1,5 @@
 import itertools
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -147,3 +148,8 @@ def test_the_budget_is_spent_as_brute_force_would(budget):
     affordable = (c for c in choices if 4 * sum(map(sizes.get, c)) <= budget)
     best = max(affordable, key=lambda choice: sum(map(lost.get, choice)))
     assert fixes(prediction)["fp32-budget"].tensors == list(best)
+
+
+def test_a_dropped_result_is_freed_at_once(recording):
+    result = weakref.ref(predict(recording)["bf16"])
+    assert result() is None

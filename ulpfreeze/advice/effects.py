@@ -66,9 +66,8 @@ class Effects:
     def _round(self, x: np.ndarray, fmt: Format, random: float | None) -> np.ndarray:
         def rounded(part: np.ndarray, row: int, largest: float) -> np.ndarray:
             fractions = None if random is None else np.full(part.size, random)
-            return reference.round_to(part.reshape(-1, row), fmt, fractions, largest).reshape(
-                part.shape
-            )
+            rows = reference.round_to(part.reshape(-1, row), fmt, fractions, largest)
+            return rows.reshape(part.shape)
 
         if not (fmt.scaled or fmt.block):
             return rounded(x, 1, 0.0)

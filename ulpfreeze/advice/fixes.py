@@ -3,7 +3,9 @@
 import glob
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,8 @@ from ulpfreeze.advice.effects import Effects
 from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import MANTISSAS, kahan_format
 from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.snapshots import Snapshots
 from ulpfreeze.replay.tally import Analysis
-from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction, defer_advice
+from ulpfreeze.results.prediction import Advice, Fix, Prediction, defer_advice
 from ulpfreeze.stream.tensor_names import matches
 
 MODEL_PROGRESS = 0.99  # a fix suffices if the model gets this much of its progress,
@@ -26,18 +27,17 @@ _MASTER = 4  # bytes
 def with_advice(analysis: Analysis, options: Options) -> Prediction:
     """The result, with each format's `advice` to be worked out from the snapshots on first use."""
     prediction, snapshots = analysis
-    forecast = prediction.forecast_steps
-    rates = prediction.lr if forecast is None else prediction.forecast_lr
     for fmt in options.formats if snapshots else ():
         result = prediction[fmt.name]
-        steps = result.steps if forecast is None else forecast
-        defer_advice(result, partial(_advise, fmt, result, snapshots or {}, steps, rates, options))
+        # Copies, since a result that referred to itself would hold the snapshots until a gc pass.
+        copied = Analysis(replace(prediction, formats={fmt.name: replace(result)}), snapshots)
+        defer_advice(result, partial(_advise, fmt, copied, options))
     return prediction
 
 
-def _advise(*arguments: Any) -> Advice:
+def _advise(fmt: Format, analysis: Analysis, options: Options) -> Advice:
     # Sorting is stable, so among equals the earlier in `fixes` wins.
-    fixes = sorted(_Adviser(*arguments).fixes(), key=lambda fix: fix.bytes_per_parameter)
+    fixes = sorted(_Adviser(fmt, analysis, options).fixes(), key=attrgetter("bytes_per_parameter"))
     return Advice(recommended=next((fix.kind for fix in fixes if fix.suffices), None), fixes=fixes)
 
 
@@ -46,24 +46,22 @@ def _ratio(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
 
 
 class _Adviser:
-    def __init__(
-        self,
-        fmt: Format,
-        result: FormatResult,
-        snapshots: dict[str, Snapshots],
-        steps: np.ndarray,
-        rates: np.ndarray | None,
-        options: Options,
-    ) -> None:
+    def __init__(self, fmt: Format, analysis: Analysis, options: Options) -> None:
+        prediction, snapshots = analysis
+        assert snapshots is not None
+        result = prediction[fmt.name]
         self.fmt, self.names, self.options = fmt, list(result.tensors), options
-        self.steps, self.rates, self.delivered = steps, rates, result.delivered_progress
+        self.delivered, self.bytes = result.delivered_progress, fmt.bits / 8
+        self.steps, self.rates = result.steps, prediction.lr
+        if prediction.forecast_steps is not None:
+            self.steps, self.rates = prediction.forecast_steps, prediction.forecast_lr
         self.sizes = sizes = np.array([shares.size for shares in result.tensors.values()])
         progress = (shares.delivered_progress for shares in result.tensors.values())
         self.progress = np.array([1.0 if p is None else p for p in progress])
         self.effects = Effects([snapshots[name] for name in self.names], self.sizes)
         self.intended = self.effects.intended.sum(axis=0)
         self.weight = _ratio(self.intended * len(sizes), self.intended.sum()) / len(sizes)
-        self.bytes = fmt.bits / 8
+        self.shortfall = self.weight * np.maximum(1 - self.progress, 0)
         self.overflows = (self.effects.largest > fmt.largest) & (not (fmt.scaled or fmt.block))
 
     def fixes(self) -> Iterator[Fix]:
@@ -73,9 +71,9 @@ class _Adviser:
             return
         yield from self._roundings()
         yield self._longer_mantissa()
-        yield self._keep("fp32-tensors", self._enough_tensors())
+        yield self._keep_fp32("fp32-tensors", self._enough_tensors())
         if self.options.budget is not None:
-            yield self._keep("fp32-budget", self._within(self.options.budget))
+            yield self._keep_fp32("fp32-budget", self._within_budget(self.options.budget))
         yield from self._lr_floor()
         yield self._masters()
 
@@ -114,9 +112,8 @@ class _Adviser:
     def _roundings(self) -> Iterator[Fix]:
         variance, kahan = self.effects.remedies(self.fmt)
         length = self.steps[-1] - self.steps[0] + 1
-        noise = float(
-            np.sqrt(_ratio(variance.sum(axis=1).mean() * length, self.effects.norm[-1].sum()))
-        )
+        summed_variance = variance.sum(axis=1).mean() * length
+        noise = float(np.sqrt(_ratio(summed_variance, self.effects.norm[-1].sum())))
         amount = f"{noise * 100:.2g}%" if noise < 0.1 else f"{noise:.0%}"
         yield self._fix(
             "stochastic",
@@ -152,24 +149,20 @@ class _Adviser:
                 break
         return fix
 
-    @property
-    def _shortfall(self) -> np.ndarray:
-        return self.weight * np.maximum(1 - self.progress, 0)
-
     def _enough_tensors(self) -> np.ndarray:
         """Those that fall short, then those that win back the most for each byte."""
         in_fp32 = (self.progress < TENSOR_PROGRESS) | self.overflows
-        for i in np.argsort(-self._shortfall / self.sizes):
+        for i in np.argsort(-self.shortfall / self.sizes):
             if self.weight @ np.where(in_fp32, 1, self.progress) >= MODEL_PROGRESS:
                 break
             in_fp32[i] = True
         return in_fp32
 
-    def _within(self, budget: float) -> np.ndarray:
+    def _within_budget(self, budget: float) -> np.ndarray:
         """The tensors that win back the most progress within `budget` bytes: a knapsack."""
         from scipy.optimize import Bounds, LinearConstraint, milp
 
-        gain, room = self._shortfall, budget // _MASTER
+        gain, room = self.shortfall, budget // _MASTER
         useful = (gain > 0) & (self.sizes <= room)
         if self.sizes[useful].sum() <= room:
             return useful
@@ -186,7 +179,7 @@ class _Adviser:
             in_fp32[np.flatnonzero(in_fp32)[gain[in_fp32].argmin()]] = False
         return in_fp32
 
-    def _keep(self, kind: str, in_fp32: np.ndarray) -> Fix:
+    def _keep_fp32(self, kind: str, in_fp32: np.ndarray) -> Fix:
         names = [name for name, keep in zip(self.names, in_fp32, strict=True) if keep]
         extra = _MASTER * self.sizes[in_fp32].sum()
         which = "within the budget, " if kind == "fp32-budget" else ""
@@ -211,10 +204,8 @@ class _Adviser:
             return
         last = np.flatnonzero(decaying)[-1]
         for floor in np.geomspace(max(self.rates[-1], peak / 100), peak, 13)[1:]:
-            stretch = np.where(
-                decaying, np.maximum(_ratio(np.full_like(rates, floor), rates), 1), 1
-            )
-            counts = self.effects.nearest([self.fmt], stretch)
+            raised = np.maximum(_ratio(np.full_like(rates, floor), rates), 1)
+            counts = self.effects.nearest([self.fmt], stretch=np.where(decaying, raised, 1))
             if counts.frozen[last].sum() < self.options.threshold * self.sizes.sum():
                 break
         applied, intended = counts.applied[..., 0].sum(axis=0), counts.intended.sum(axis=0)
@@ -235,10 +226,8 @@ class _Adviser:
         for k in reversed(range(len(applied))):
             step = int(self.effects.steps[k]) if k else 1
             progress = self._by_tensor(np.concatenate([applied[:k], intended[k:]]))
-            description, code = (
-                f"master weights from step {step:,}",
-                self._code(f"master_from={step}"),
-            )
+            description = f"master weights from step {step:,}"
+            code = self._code(f"master_from={step}")
             fix = self._fix("master", description, self.bytes + _MASTER, progress, code, step=step)
             if fix.suffices:
                 break
