@@ -10,13 +10,12 @@ import numpy as np
 REPLAY_MARGIN = 0.015
 Z90 = 1.645
 
-
 # The gap between a real share and its replay, taken as AR(1) noise. Set on seeds 100 to 103.
 GAP = 0.65  # its standard deviation, over that of the share's change from step to step
 MEMORY = 0.7  # its correlation from one step to the next
 REACH = 50  # steps on each side of the freeze, in which that change is measured
-_FEWEST_STEPS = 20  # steps, to measure it from
-_FORGOTTEN = 64  # steps, after which a gap says nothing of the next
+_FEWEST_STEPS = 20  # to measure it from
+_UNCORRELATED = 64  # steps apart, from which two gaps count as independent
 _GAPS, _CELL = np.linspace(-4.5, 4.5, 61, retstep=True)  # in standard deviations
 
 
@@ -78,9 +77,9 @@ def _last_dip(clearance: np.ndarray) -> int:
     The gap is a stationary AR(1) process, the same backwards. `chances` holds, for each gap at a
     place, the chance of having it and of never dipping from there on.
     """
-    chances, later = _transition(_FORGOTTEN)[0], len(clearance)
+    chances, later = _transition(_UNCORRELATED)[0], len(clearance)
     for place in np.flatnonzero(clearance < _GAPS[-1])[::-1].tolist():
-        chances = chances @ _transition(min(later - place, _FORGOTTEN))
+        chances = chances @ _transition(min(later - place, _UNCORRELATED))
         chances *= np.clip((_GAPS + clearance[place]) / _CELL + 0.5, 0, 1)
         if chances.sum() < 0.5:
             return place

@@ -12,7 +12,6 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -115,7 +114,7 @@ class FormatResult(Shares):
     stalls: dict[str, Stall] | None = None
     _advise: Callable[[], Advice] | None = None
 
-    @cached_property
+    @functools.cached_property
     def advice(self) -> Advice | None:
         """Worked out on first use, so that a sweep over formats does not pay for it."""
         return self._advise() if self._advise else None
@@ -216,10 +215,8 @@ class Prediction(Mapping[str, FormatResult]):
         """The result that `save` or `--json` wrote to `path`. Raises InputError if it is none."""
         try:
             plain = json.loads(Path(path).read_bytes())
-            if plain["schema"] > SCHEMA:
-                raise InputError(
-                    f"{path} has schema {plain['schema']}: upgrade ulpfreeze to read it"
-                )
+            if (schema := plain["schema"]) > SCHEMA:
+                raise InputError(f"{path} has schema {schema}: upgrade ulpfreeze to read it")
             prediction = from_plain(cls, plain)
             for name, result in prediction.formats.items():
                 result.advice = from_plain(Advice, plain["formats"][name].get("advice"))
@@ -237,12 +234,9 @@ class Prediction(Mapping[str, FormatResult]):
 
 def to_plain(value: object) -> Any:
     if dataclasses.is_dataclass(value):
-        return {
-            f.name: to_plain(getattr(value, f.name))
-            for f in dataclasses.fields(value)
-            if not f.name.startswith("_")
-            and not (f.default is None and getattr(value, f.name) is None)
-        }
+        public = (f for f in dataclasses.fields(value) if not f.name.startswith("_"))
+        shown = (f for f in public if f.default is not None or getattr(value, f.name) is not None)
+        return {f.name: to_plain(getattr(value, f.name)) for f in shown}
     if isinstance(value, np.ndarray):
         finite = np.isfinite(value)
         return (value if finite.all() else np.where(finite, value, None)).tolist()  # type: ignore[call-overload]
