@@ -1,5 +1,6 @@
 import copy
 import io
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -104,6 +105,35 @@ def test_kept_tensors_and_late_masters_train_in_full_precision():
     on_grid = [{n for n, w in s.items() if torch.equal(quantize(w, "bf16"), w)} for s in states]
     assert on_grid[2] == states[0].keys() - {"1.weight"}
     assert not on_grid[3]
+
+
+def test_reading_the_share_at_each_step_keeps_no_memory_and_changes_no_bit():
+    def run(read):
+        torch.manual_seed(0)
+        parameters = [torch.nn.Parameter(torch.randn(8)) for _ in range(40)]
+        optimizer = LowPrecision(torch.optim.SGD(parameters, 0.01))
+        for step in range(100):
+            if step == 1:  # once the kernels are loaded
+                tracemalloc.start()
+            for p in parameters:
+                p.grad = torch.randn(8)
+            optimizer.step()
+            assert not read or 0 < optimizer.frozen_share < 1
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return optimizer.measured().progress, held
+
+    (unread, baseline), (read, held) = run(False), run(True)
+    np.testing.assert_array_equal(read, unread)
+    assert held < baseline + 100_000
+
+
+def test_a_state_with_two_moments_stacked_in_one_tensor_loads():
+    p = torch.nn.Parameter(torch.ones(4))
+    optimizer = LowPrecision(torch.optim.SGD([p], 0.1))
+    optimizer.state[p]["state1"] = torch.ones(2, 4)  # as bitsandbytes' AdEMAMix keeps them
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[p]["state1"].shape == (2, 4)
 
 
 def test_closures_late_groups_and_copies():

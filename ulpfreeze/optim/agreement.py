@@ -1,16 +1,19 @@
 """The running sum of the gradients that agree."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ulpfreeze.ranks.collectives import Ranks
+
 Metric = Literal["cosine", "sign", "l2"]
 Blocks = int | Literal["tensor"]
 Gradient = list[Tensor | None]  # one flat tensor a parameter; None where it has no gradient
+Row = tuple["Piece", Tensor, Tensor | None]  # a piece, and two gradients' values in it
 
 PIECE = 2**20  # coordinates in one float32 dot product; the pieces are added in float64
 TINY = 1e-24  # above this, what underflow takes from a piece's square is below float32's rounding
@@ -26,10 +29,11 @@ class Piece(NamedTuple):
         return flat if self.stop - self.start == flat.numel() else flat[self.start : self.stop]
 
 
-def cut(sizes: Sequence[int], blocks: Blocks, spans: Sequence[range]) -> Iterator[Piece]:
-    """Pieces that each lie in one tensor and one block, counted from the start of `spans[i]`."""
+def cut(sizes: Sequence[int], blocks: Blocks, ranks: Ranks | None) -> Iterator[Piece]:
+    """Pieces that each lie in one tensor and one block, within this rank's share of the tensor."""
     length, offset = -(-sum(sizes) // (1 if blocks == "tensor" else blocks)), 0
-    for tensor, (size, span) in enumerate(zip(sizes, spans, strict=True)):
+    for tensor, size in enumerate(sizes):
+        span = ranks.span(size) if ranks else range(size)
         start = span.start
         while start < span.stop:
             block, stop = tensor, min(span.stop, start + PIECE)
@@ -42,28 +46,22 @@ def cut(sizes: Sequence[int], blocks: Blocks, spans: Sequence[range]) -> Iterato
 
 
 class Agreement:
-    """One step's filter. `all_reduce_sum` is for ranks that each hold part of every tensor.
+    """One step's filter. With `ranks`, each of them holds part of every tensor.
 
     The few numbers of each block are Python floats: on a small model, NumPy's calls would cost as
     much as the dot products.
     """
 
     def __init__(
-        self,
-        pieces: Sequence[Piece],
-        tensors: int,
-        blocks: int,
-        threshold: float,
-        metric: Metric,
-        all_reduce_sum: Callable[[np.ndarray], np.ndarray] | None = None,
+        self, sizes: list[int], blocks: Blocks, tau: float, metric: Metric, ranks: Ranks | None
     ) -> None:
-        self.pieces, self.threshold, self.metric = pieces, threshold, metric
-        self.all_reduce_sum = all_reduce_sum
-        self.sums: Gradient = [None] * tensors
-        self.counts = [0] * blocks
+        self.pieces = list(cut(sizes, blocks, ranks))
+        self.threshold, self.metric, self.ranks = tau, metric, ranks
+        self.sums: Gradient = [None] * len(sizes)
+        self.counts = [0] * (len(sizes) if blocks == "tensor" else blocks)
         self.offered = 0
         self.distances: list[list[float]] = []
-        self._parts: Gradient = [None] * len(pieces)  # of the sum, where a gradient was accepted
+        self._parts: Gradient = [None] * len(self.pieces)  # of the sum; None until added to
         self._squares: list[float] | None = None  # sum.sum in each block, while it is known
 
     def offer(self, gradient: Gradient) -> None:
@@ -75,13 +73,13 @@ class Agreement:
             self.distances.append([math.nan] * len(new))
         elif not self.counts[0]:
             self.counts = [1] * len(new)
-            self.sums = [None if flat is None else _own(flat) for flat in gradient]
+            self.sums = [None if flat is None else _as_sum(flat) for flat in gradient]
             self._parts, self._squares = self._cut(self.sums), new
         else:
             old = self._squares or self._products(self._parts, [None] * len(parts))[0]
             self.distances.append(list(map(self._distance, old, both, new, self.counts)))
             accepted = [distance <= self.threshold for distance in self.distances[-1]]
-            self._squares = self._grown(old, both, new, accepted)
+            self._squares = self._squares_after(old, both, new, accepted)
             if any(accepted):
                 self._add(gradient, parts, accepted)
 
@@ -99,9 +97,9 @@ class Agreement:
             else:
                 torch._foreach_zero_(parts)
         self._parts = []
-        return self.sums, (
-            self.all_reduce_sum(np.array(agreed)) > 0
-        ).tolist() if self.all_reduce_sum else agreed
+        if self.ranks:
+            agreed = (self.ranks.all_reduce_sum(np.array(agreed)) > 0).tolist()
+        return self.sums, agreed
 
     def _cut(self, flats: Gradient) -> Gradient:
         return [None if (flat := flats[p.tensor]) is None else p.of(flat) for p in self.pieces]
@@ -120,11 +118,9 @@ class Agreement:
         for (piece, _, _), (square, both) in zip(rows, dots, strict=True):
             table[0][piece.block] += square
             table[1][piece.block] += both
-        return self.all_reduce_sum(np.array(table)).tolist() if self.all_reduce_sum else table
+        return self.ranks.all_reduce_sum(np.array(table)).tolist() if self.ranks else table
 
-    def _dots(
-        self, rows: list[tuple[Piece, Tensor, Tensor | None]], least: torch.dtype
-    ) -> list[tuple[float, float]]:
+    def _dots(self, rows: list[Row], least: torch.dtype) -> list[tuple[float, float]]:
         dots = []
         for _, part, other in rows:
             part = self._values(part, least)
@@ -136,7 +132,7 @@ class Agreement:
 
     def _values(self, part: Tensor, least: torch.dtype) -> Tensor:
         values = part.to(least) if part.itemsize < least.itemsize else part
-        # Adding 0 * x keeps a NaN or an infinity in sight, which sign() would hide.
+        # Adding 0 * x gives NaN for a NaN or an infinity, which sign() would make finite.
         return values.sign().add_(values * 0) if self.metric == "sign" else values
 
     def _distance(self, old: float, both: float, new: float, count: int) -> float:
@@ -146,7 +142,7 @@ class Agreement:
             scale = old if old == new else math.sqrt(old) * math.sqrt(new)
         return min(max(1 - both / scale, 0.0), 2.0) if scale else 1.0
 
-    def _grown(
+    def _squares_after(
         self, old: list[float], both: list[float], new: list[float], accepted: list[bool]
     ) -> list[float] | None:
         """The sum's squares with no pass over it; None for signs, or if the terms would cancel."""
@@ -182,7 +178,7 @@ def _sum_dtype(flat: Tensor) -> torch.dtype:
     return torch.promote_types(flat.dtype, torch.float32)
 
 
-def _own(flat: Tensor) -> Tensor:
+def _as_sum(flat: Tensor) -> Tensor:
     """`flat` as the sum's buffer: itself, unless it is narrow or lies in a larger bucket."""
     shared = flat.untyped_storage().nbytes() > flat.nbytes
     return flat.to(_sum_dtype(flat), copy=True) if shared or flat.itemsize < 4 else flat

@@ -14,6 +14,7 @@ from ulpfreeze.support.arrays import StateDict
 
 State = tuple[Tensor, ...]
 Bias = Tensor | None
+Cell = Callable[[Tensor, Tensor, State], State]  # W_ih x + b_ih, W_hh h + b_hh and the old state
 
 
 def losses_at(
@@ -21,15 +22,14 @@ def losses_at(
 ) -> Tensor:
     """`closure()` with `model` holding each row of `weights` in turn, in one pass."""
     call = partial(torch.func.functional_call, _Holder(model, closure))
+    prefixed = {f"model.{name}": rows for name, rows in weights.items()}
     with ExitStack() as stack:
         if any(isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in model.modules()):
             # With cuDNN on, a recurrent layer would try to repack the batched weights.
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))
             stack.enter_context(_PlainRecurrence())
         try:
-            return torch.vmap(call, randomness="same")(
-                {f"model.{n}": w for n, w in weights.items()}
-            )
+            return torch.vmap(call, randomness="same")(prefixed)
         except RuntimeError as error:
             error.add_note("CDRGE ran the closure under torch.vmap; batch=1 does not.")
             raise
@@ -59,7 +59,7 @@ class _PlainRecurrence(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if (cell := _CELLS.get(name.removesuffix("_cell"))) and not kwargs:
             if name.endswith("_cell"):
-                state = cell(args[0], _as_state(args[1]), *args[2:])
+                state = _advance(cell, args[0], _as_state(args[1]), *args[2:])
                 return state if cell is _lstm else state[0]
             if isinstance(args[3], bool):  # a packed sequence has its weights here
                 return _layers(cell, *args)
@@ -70,43 +70,34 @@ def _as_state(state: Tensor | Sequence[Tensor]) -> State:
     return (state,) if isinstance(state, Tensor) else tuple(state)
 
 
-def _lstm(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias) -> State:
-    i, f, g, o = (F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)).chunk(4, -1)
+def _advance(
+    cell: Cell, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias
+) -> State:
+    return cell(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+
+
+def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    i, f, g, o = (from_input + from_hidden).chunk(4, -1)
     cell = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
     return o.sigmoid() * cell.tanh(), cell
 
 
-def _gru(x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias) -> State:
-    from_input, from_hidden = (
-        F.linear(x, w_ih, b_ih).chunk(3, -1),
-        F.linear(state[0], w_hh, b_hh).chunk(3, -1),
-    )
-    r, z = (from_input[0] + from_hidden[0]).sigmoid(), (from_input[1] + from_hidden[1]).sigmoid()
-    return ((1 - z) * (from_input[2] + r * from_hidden[2]).tanh() + z * state[0],)
+def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    r, z = (x_r + h_r).sigmoid(), (x_z + h_z).sigmoid()
+    return ((1 - z) * (x_n + r * h_n).tanh() + z * state[0],)
 
 
-def _elman(
-    activation: Callable[[Tensor], Tensor],
-    x: Tensor,
-    state: State,
-    w_ih: Tensor,
-    w_hh: Tensor,
-    b_ih: Bias,
-    b_hh: Bias,
-) -> State:
-    return (activation(F.linear(x, w_ih, b_ih) + F.linear(state[0], w_hh, b_hh)),)
-
-
-_CELLS: dict[str, Callable[..., State]] = {
+_CELLS: dict[str, Cell] = {
     "lstm": _lstm,
     "gru": _gru,
-    "rnn_tanh": partial(_elman, torch.tanh),
-    "rnn_relu": partial(_elman, torch.relu),
+    "rnn_tanh": lambda from_input, from_hidden, _: ((from_input + from_hidden).tanh(),),
+    "rnn_relu": lambda from_input, from_hidden, _: ((from_input + from_hidden).relu(),),
 }
 
 
 def _layers(
-    cell: Callable[..., State],
+    cell: Cell,
     x: Tensor,
     initial: Tensor | Sequence[Tensor],
     weights: list[Tensor],
@@ -127,7 +118,7 @@ def _layers(
             b_ih, b_hh, *projection = rest if biased else (None, None, *rest)
             state, outputs = tuple(part[index] for part in _as_state(initial)), []
             for item in inputs[::order]:
-                state = cell(item, state, w_ih, w_hh, b_ih, b_hh)
+                state = _advance(cell, item, state, w_ih, w_hh, b_ih, b_hh)
                 if projection:
                     state = (F.linear(state[0], projection[0]), *state[1:])  # type: ignore[arg-type]
                 outputs.append(state[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -15,11 +15,13 @@ from torch.optim.optimizer import ParamsT
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim.batched import losses_at
+from ulpfreeze.optim.widening import widen
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import check_count, check_number
 
 Closure = Callable[[], Tensor | float]
+Loss = Callable[[], Tensor]  # a closure whose result has been checked
 STATE_VERSION = 1
 SIGNS_AT_ONCE = 2**20  # in one tensor, while the update is formed
 
@@ -128,10 +130,8 @@ class CDRGE(Optimizer):
     def _probed(self) -> list[_Probed]:
         probed = []
         for group in self.param_groups:
-            lr, decay = (
-                check_number("lr", group["lr"]),
-                check_number("weight_decay", group["weight_decay"]),
-            )
+            lr = check_number("lr", group["lr"])
+            decay = check_number("weight_decay", group["weight_decay"])
             tied = group["epsilon"] is None
             epsilon = lr if tied else check_number("epsilon", group["epsilon"], zero=False)
             probed += [_Probed(p, lr, epsilon, decay) for p in group["params"] if p.requires_grad]
@@ -158,16 +158,24 @@ class CDRGE(Optimizer):
         self._ranks_checked = True
 
     def _signs(self, probes: range, probed: list[_Probed]) -> Iterator[Tensor]:
-        return rademacher(self.seed, self.steps, probes, [one.param for one in probed])
+        """For each parameter in turn, Rademacher float32 +-1 of shape (len(probes), *param.shape).
+
+        A probe depends on its seed, step and number alone: not on the device or the other probes.
+        """
+        streams = [np.random.PCG64([self.seed, self.steps, probe]) for probe in probes]
+        for param in (one.param for one in probed):
+            size = param.numel()
+            words = np.stack([stream.random_raw(-(-size // 64)) for stream in streams])
+            codes = torch.from_numpy(words.view(np.uint8)).to(param.device)
+            unpacked = _signs_of_bytes(param.device).index_select(0, codes.view(-1).int())
+            yield unpacked.view(len(probes), -1)[:, :size].reshape(len(probes), *param.shape)
 
     def _shifted(self, one: _Probed, origin: Tensor, sign: Tensor, side: int) -> Tensor:
         """`origin + side * epsilon * sign`, rounded once to what the parameter can store."""
-        values = _wide(origin).add(sign, alpha=side * one.epsilon)
+        values = widen(origin).add(sign, alpha=side * one.epsilon)
         return self._round(one.param, values) if self._round else values.to(origin.dtype)
 
-    def _one_by_one(
-        self, closure: Callable[[], Tensor], probed: list[_Probed], probes: range
-    ) -> list[Tensor]:
+    def _one_by_one(self, closure: Loss, probed: list[_Probed], probes: range) -> list[Tensor]:
         # Adding a probe and taking it off again would not give the same bits back.
         origins = [one.param.clone() for one in probed]
         losses = []
@@ -183,16 +191,12 @@ class CDRGE(Optimizer):
                 one.param.copy_(origin)
         return losses
 
-    def _many_at_once(
-        self, closure: Callable[[], Tensor], probed: list[_Probed], probes: range
-    ) -> list[Tensor]:
+    def _many_at_once(self, closure: Loss, probed: list[_Probed], probes: range) -> list[Tensor]:
         names = self._names(probed)
         assert self.model is not None
         # A coordinate takes only two values in all the probes, so two roundings serve them all.
-        ends = [
-            [self._shifted(one, one.param, torch.ones(()), side) for side in (1, -1)]
-            for one in probed
-        ]
+        unit = torch.ones(())
+        ends = [[self._shifted(one, one.param, unit, side) for side in (1, -1)] for one in probed]
         losses = []
         for start in range(0, len(probes), self.batch):
             directions = self._signs(probes[start : start + self.batch], probed)
@@ -204,12 +208,12 @@ class CDRGE(Optimizer):
         return losses
 
     def _update(self, probed: list[_Probed], slopes: np.ndarray) -> None:
-        totals = [torch.zeros_like(_wide(one.param)) for one in probed]
+        totals = [torch.zeros_like(widen(one.param)) for one in probed]
         count = max(1, SIGNS_AT_ONCE // max(1, *(total.numel() for total in totals)))
         for start in range(0, self.probes, count):
             probes = range(start, min(start + count, self.probes))
             for total, sign in zip(totals, self._signs(probes, probed), strict=True):
-                # Not a matrix product, which autocast or TF32 would shorten.
+                # Not a matrix product, whose precision autocast or TF32 would lower.
                 weights = total.new_tensor(slopes[probes]).view(-1, *[1] * total.ndim)
                 total += (weights * sign).sum(0)
         for one, total in zip(probed, totals, strict=True):
@@ -218,11 +222,7 @@ class CDRGE(Optimizer):
                 one.param.copy_(total.add_(one.param))
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _repeatable(closure: Closure, probed: list[_Probed]) -> Callable[[], Tensor]:
+def _repeatable(closure: Closure, probed: list[_Probed]) -> Loss:
     """`closure` with a checked result, and the same dropout masks at each call."""
     state = torch.get_rng_state()
     devices = {one.param.device for one in probed if one.param.is_cuda}
@@ -248,24 +248,8 @@ def _repeatable(closure: Closure, probed: list[_Probed]) -> Callable[[], Tensor]
     return call
 
 
-def rademacher(
-    seed: int, step: int, probes: Sequence[int], params: list[Tensor]
-) -> Iterator[Tensor]:
-    """For each parameter in turn, float32 +-1 of shape (len(probes), *param.shape).
-
-    A probe depends on its seed, step and number alone: not on the device, or on its company.
-    """
-    streams = [np.random.PCG64([seed, step, probe]) for probe in probes]
-    for param in params:
-        size = param.numel()
-        words = np.stack([stream.random_raw(-(-size // 64)) for stream in streams])
-        codes = torch.from_numpy(words.view(np.uint8)).to(param.device)
-        unpacked = _table(param.device).index_select(0, codes.view(-1).int())
-        yield unpacked.view(len(probes), -1)[:, :size].reshape(len(probes), *param.shape)
-
-
 @cache
-def _table(device: torch.device) -> Tensor:
+def _signs_of_bytes(device: torch.device) -> Tensor:
     """The eight signs in each byte."""
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
     return torch.tensor(2.0 * bits - 1, dtype=torch.float32, device=device)

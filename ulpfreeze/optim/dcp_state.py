@@ -14,21 +14,21 @@ from torch.optim import Optimizer
 
 from ulpfreeze.support.arrays import StateDict
 
-_NOTE = 256  # bytes
+_JSON_BYTES = 256
 
 
-def write_note(fields: StateDict, device: torch.device) -> Tensor:
-    text = json.dumps(fields).encode().ljust(_NOTE)
+def to_tensor(fields: StateDict, device: torch.device) -> Tensor:
+    text = json.dumps(fields).encode().ljust(_JSON_BYTES)
     return torch.tensor(list(text), dtype=torch.uint8, device=device)
 
 
-def read_note(note: Tensor) -> StateDict:
-    return json.loads(bytes(note.tolist()))
+def from_tensor(encoded: Tensor) -> StateDict:
+    return json.loads(bytes(encoded.tolist()))
 
 
 def attach(optimizer: Optimizer, state: StateDict, extras: dict[Tensor, StateDict]) -> StateDict:
     """`state` with each parameter's extras among its own."""
-    keys = _keys(optimizer, state)
+    keys = state_keys(optimizer, state)
     merged = {keys[p]: state["state"].get(keys[p], {}) | extra for p, extra in extras.items()}
     for p, extra in extras.items():
         # A flattened state is read back by the names in the live one.
@@ -41,7 +41,7 @@ def detach(
 ) -> tuple[StateDict, dict[Tensor, StateDict]]:
     """The inverse of `attach`."""
     rest, extras = dict(state["state"]), {}
-    for p, key in _keys(optimizer, state).items():
+    for p, key in state_keys(optimizer, state).items():
         entry = dict(rest.get(key, {}))
         if taken := {name: entry.pop(name) for name in names if name in entry}:
             extras[p], rest[key] = taken, entry
@@ -57,6 +57,6 @@ def forget(optimizer: Optimizer, names: Iterable[str]) -> None:
             del optimizer.state[p]
 
 
-def _keys(optimizer: Optimizer, state: StateDict) -> dict[Tensor, int | str]:
+def state_keys(optimizer: Optimizer, state: StateDict) -> dict[Tensor, int | str]:
     groups = zip(optimizer.param_groups, state["param_groups"], strict=True)
     return {p: key for a, b in groups for p, key in zip(a["params"], b["params"], strict=True)}

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.optim.agreement import Agreement, Blocks, Gradient, Metric, cut
+from ulpfreeze.optim.agreement import Agreement, Blocks, Gradient, Metric
 from ulpfreeze.optim.wrapper import Wrapper, parameters_of
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
 from ulpfreeze.support.arrays import StateDict
@@ -99,8 +99,12 @@ class GAF(Wrapper):
         params = parameters_of(self)
         if self._agreed is not None:
             raise InputError("accumulate() came after combine(): call step() first")
-        for param in params:
-            _check_gradient(param.grad)
+        grads = (param.grad for param in params if param.grad is not None)
+        if any(grad.is_sparse or grad.is_complex() or hasattr(grad, "to_local") for grad in grads):
+            raise InputError(
+                "a gradient is sparse, complex or sharded, and GAF compares dense real ones: "
+                "use sparse=False in embeddings, and DDP in place of FSDP"
+            )
         agreement = self._agreement or self._begin(params)
         if self._ranks is None:
             agreement.offer([_take(param) for param in params])
@@ -158,7 +162,7 @@ class GAF(Wrapper):
                 torch.nn.utils.clip_grad_norm_(params, self.max_norm)
             if agreed:
                 self.optimizer.step()
-            elif hasattr(self.optimizer, "_skip_step"):  # so that its measurements keep our numbers
+            elif hasattr(self.optimizer, "_skip_step"):  # LowPrecision counts skipped steps too
                 self.optimizer._skip_step()
         finally:
             for param in params:  # or the mean would leak into the next micro-gradient
@@ -197,11 +201,7 @@ class GAF(Wrapper):
                 "loop over `gaf.order(micro_batches)` in each step"
             )
         sizes = [param.numel() for param in params]
-        spans = [ranks.span(size) if ranks else range(size) for size in sizes]
-        count = len(sizes) if self.blocks == "tensor" else self.blocks
-        pieces = list(cut(sizes, self.blocks, spans))
-        all_reduce_sum = ranks.all_reduce_sum if ranks else None
-        return Agreement(pieces, len(sizes), count, self.threshold, self.metric, all_reduce_sum)
+        return Agreement(sizes, self.blocks, self.threshold, self.metric, ranks)
 
     def _exchange(self, params: list[Tensor], ranks: Ranks) -> list[Gradient]:
         """Trade this rank's whole gradient for its share of every rank's, with the pivot first."""
@@ -226,14 +226,6 @@ class GAF(Wrapper):
             )
         gradients.insert(0, gradients.pop(int(header[0, 0])))  # rank 0's draw holds for all
         return gradients
-
-
-def _check_gradient(grad: Tensor | None) -> None:
-    if grad is not None and (grad.is_sparse or grad.is_complex() or hasattr(grad, "to_local")):
-        raise InputError(
-            "a gradient is sparse, complex or sharded, and GAF compares dense real ones: "
-            "use sparse=False in embeddings, and DDP in place of FSDP"
-        )
 
 
 def _take(param: Tensor) -> Tensor | None:

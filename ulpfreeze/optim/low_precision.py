@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from ulpfreeze.optim import dcp_state, widening
 from ulpfreeze.optim.history import History
 from ulpfreeze.optim.wrapper import Wrapper, chain, parameters_of
 from ulpfreeze.ranks import shards
-from ulpfreeze.replay.tally import Tally, summarize
+from ulpfreeze.replay.tally import summarize
 from ulpfreeze.results.prediction import FormatResult
 from ulpfreeze.rules import rounding_in
 from ulpfreeze.stream.chunks import Storage
@@ -27,9 +27,9 @@ from ulpfreeze.support.frames import in_dcp_state_dict
 
 STATE_KEY = "low_precision"
 STATE_VERSION = 1
-_PER_PARAMETER = _NOTE, _KAHAN, _MASTER = STATE_KEY, f"{STATE_KEY}_kahan", f"{STATE_KEY}_master"
+_PER_PARAMETER = _SETTINGS, _KAHAN, _MASTER = STATE_KEY, f"{STATE_KEY}_kahan", f"{STATE_KEY}_master"
 _FP32, _FP64 = get_format("fp32"), get_format("e11m52")
-_ALONE = (
+_INNER_STATE_ONLY = (
     "ulpfreeze: this state has nothing of LowPrecision's, so its buffers and step count are not "
     "restored. If it is a flattened state of LowPrecision's, call get_state_dict before loading it."
 )
@@ -83,10 +83,8 @@ class LowPrecision(Wrapper):
     @property
     def frozen_share(self) -> float | None:
         """The share of coordinates that lost their update at the last step; None before one."""
-        if not (tally := self._tally()):
-            return None
-        _, size, sums = tally.latest()
-        return sums[self.format.name, "frozen"] / size if size else 1.0
+        sizes = [p.numel() for p in parameters_of(self)]
+        return self._history.frozen_share(sizes, self._counted()) if self._history else None
 
     def measured(self, threshold: float = 0.5) -> FormatResult:
         """Every step's real shares, in the shape of `predict(...)[format]`.
@@ -96,23 +94,25 @@ class LowPrecision(Wrapper):
         step, or if no weight has had an update.
         """
         threshold = check_threshold(threshold)
-        if not (tally := self._tally()):
+        if not self._history:
             raise InputError("nothing is measured yet: call step() first")
-        totals, _ = tally.totals().without_untrained(Reason.NOT_TRAINED)
-        return summarize(totals, self.format.name, self.rounding, threshold)
-
-    def _tally(self) -> Tally:
         parameters = parameters_of(self)
-        names = {i: self._names[p] for i, p in enumerate(parameters)}
-        short = {i: name for i, name in names.items() if parameters[i] not in self._kept}
-        return self._history.tally(short or names, [p.numel() for p in parameters], self.format)
+        names, sizes = [self._names[p] for p in parameters], [p.numel() for p in parameters]
+        sums = self._history.sums(names, sizes, self._counted(), self.format)
+        trained, _ = sums.without_untrained(Reason.NOT_TRAINED)
+        return summarize(trained, self.format.name, self.rounding, threshold)
+
+    def _counted(self) -> list[int]:
+        """The indices of the parameters outside `keep_fp32`, or of all if it takes them all."""
+        parameters = parameters_of(self)
+        short = [i for i, p in enumerate(parameters) if p not in self._kept]
+        return short or list(range(len(parameters)))
 
     def _skip_step(self) -> None:
         """Count a step that a wrapper did not take, so that the steps keep the loop's numbers."""
         parameters = parameters_of(self)
-        self._history.add(
-            shards.all_reduce_sum(parameters, [History.idle(shards.local(p)) for p in parameters])
-        )
+        idle = [History.idle(shards.local(p)) for p in parameters]
+        self._history.add(shards.all_reduce_sum(parameters, idle))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Step the inner optimizer, and round. Returns what `closure` does, if there is one."""
@@ -121,7 +121,7 @@ class LowPrecision(Wrapper):
         if in_dcp_state_dict():
             return self._make_state(parameters)
         if not self._on_grid:
-            self._snap(parameters)
+            self._round_in_place(parameters)
             self._on_grid = True
         if not any(map(widening.is_short, parameters)):
             with torch.no_grad():
@@ -170,18 +170,16 @@ class LowPrecision(Wrapper):
             sums = shards.store(p, old, new, self.format, buffer=buffer)
             self._kahan[p] = shards.like(p, buffer.to(self._buffer_dtype(new.dtype)))
         else:
-            key = Key(self._seed, self._history.steps + 1, index)
-            sums = shards.store(
-                p, old, new, self.format, key if self.rounding != "nearest" else None
-            )
+            stochastic = self.rounding == "stochastic"
+            key = Key(self._seed, self._history.steps + 1, index) if stochastic else None
+            sums = shards.store(p, old, new, self.format, key)
         if new.data_ptr() != (shard := shards.local(p)).data_ptr():
             shard.copy_(new)
         return sums
 
     def _buffer_dtype(self, wide: torch.dtype) -> torch.dtype:
-        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
-            kahan_format(self.format).name, wide
-        )
+        dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
+        return dtypes.get(kahan_format(self.format).name, wide)
 
     def _is_kept(self, p: Tensor) -> bool:
         late = self._master_from is not None and self._history.steps + 1 >= self._master_from
@@ -191,7 +189,7 @@ class LowPrecision(Wrapper):
         return values if self._is_kept(p) else shards.round_like(p, values, self.format)
 
     @torch.no_grad()
-    def _snap(self, parameters: Iterable[Tensor]) -> None:
+    def _round_in_place(self, parameters: Iterable[Tensor]) -> None:
         for p in parameters:
             p.copy_(self._round(p, p.detach()))
 
@@ -226,7 +224,7 @@ class LowPrecision(Wrapper):
                 check_holds(dtype_name(p), self.format)
         if any(map(widening.is_short, parameters)):
             self._check_native()
-        self._snap(parameters)
+        self._round_in_place(parameters)
 
     def add_param_group(self, param_group: StateDict) -> None:
         super().add_param_group(param_group)
@@ -255,17 +253,15 @@ class LowPrecision(Wrapper):
             "shapes": [list(p.shape) for p in parameters],
             "history": self._history.table(),
             "missed": self._history.missed,
-            "kahan": {i: self._kahan[p] for i, p in enumerate(parameters) if p in self._kahan},
-            "masters": {
-                i: self._masters[p] for i, p in enumerate(parameters) if p in self._masters
-            },
         }
+        for key, buffers in (("kahan", self._kahan), ("masters", self._masters)):
+            state[key] = {i: buffers[p] for i, p in enumerate(parameters) if p in buffers}
         return {**super().state_dict(), STATE_KEY: state}
 
     def _extras(self, p: Tensor, settings: StateDict) -> dict[str, Tensor]:
         """What `p` has or may come to have, for torch.distributed.checkpoint."""
-        note = {**settings, "missed": self._history.steps, "mastered": p in self._masters}
-        extras = {_NOTE: dcp_state.write_note(note, p.device)}
+        fields = {**settings, "missed": self._history.steps, "mastered": p in self._masters}
+        extras = {_SETTINGS: dcp_state.to_tensor(fields, p.device)}
         if self.rounding == "kahan" and p not in self._kept:
             dtype = self._buffer_dtype(torch.promote_types(p.dtype, torch.float32))
             live = self._kahan.get(p)
@@ -279,10 +275,9 @@ class LowPrecision(Wrapper):
         state: StateDict = {"shapes": [], "history": None, "kahan": {}, "masters": {}}
         for i, p in enumerate(parameters_of(self)):
             extra = extras.get(p, {})
-            state["shapes"].append(
-                list(cast(Tensor, extra.get(_KAHAN, extra.get(_MASTER, p))).shape)
-            )
-            state |= dcp_state.read_note(extra[_NOTE]) if extra else {"mastered": False}
+            saved = next((extra[name] for name in (_KAHAN, _MASTER) if name in extra), p)
+            state["shapes"].append(list(saved.shape))
+            state |= dcp_state.from_tensor(extra[_SETTINGS]) if extra else {"mastered": False}
             if _KAHAN in extra:
                 state["kahan"][i] = extra[_KAHAN]
             if state["mastered"] and _MASTER in extra:
@@ -303,7 +298,7 @@ class LowPrecision(Wrapper):
         state = self._from_extras(extras) if extras else state
         if state is None:
             if in_dcp_state_dict():
-                warnings.warn(_ALONE, RuntimeWarning, stacklevel=2)
+                warnings.warn(_INNER_STATE_ONLY, RuntimeWarning, stacklevel=2)
             widening.load_state(self.optimizer, inner)
             self._on_grid = False
             return

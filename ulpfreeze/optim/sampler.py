@@ -36,10 +36,8 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
         self.batch_size = check_count("batch_size", batch_size, 1)
         self.micro_batches = check_count("micro_batches", micro_batches, 2)
         self.seed, self.epoch = check_count("seed", seed, 0), 0
-        self.rank, self.world_size = (
-            check_count("rank", rank, 0),
-            check_count("world_size", world_size, 1),
-        )
+        self.rank = check_count("rank", rank, 0)
+        self.world_size = check_count("world_size", world_size, 1)
         if rank >= world_size or micro_batches % world_size:
             raise InputError(
                 f"rank {rank} of world_size {world_size} cannot share {micro_batches} "

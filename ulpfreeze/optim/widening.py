@@ -1,15 +1,18 @@
 """Running an ordinary optimizer in float32 on parameters that are shorter."""
 
-from __future__ import annotations
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.optim.dcp_state import state_keys
 from ulpfreeze.optim.wrapper import parameters_of
-from ulpfreeze.rules.base import SHAPED_STATE
 from ulpfreeze.support.arrays import StateDict
+
+# Not bitsandbytes' `state1`, in which its AdEMAMix stacks two moments.
+_SHAPED_STATE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
 
 def is_short(x: object) -> bool:
@@ -28,7 +31,7 @@ class Float32Stepper:
         self._group_of = {p: group for group in self._groups for p in group["params"]}
         self._stepped: dict[int, StateDict] = {}
 
-    def __enter__(self) -> Float32Stepper:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -56,20 +59,16 @@ def check_fits(optimizer: Optimizer, state: StateDict) -> None:
     """Refuse a state for other parameters; torch would load it, and fail only at the next step."""
     if not {"state", "param_groups"} <= state.keys():
         raise InputError("this is no optimizer's state: pass what state_dict() returned")
-    ours, theirs = (
-        [g["params"] for g in gs] for gs in (optimizer.param_groups, state["param_groups"])
-    )
-    if list(map(len, ours)) != list(map(len, theirs)):
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if sizes != [len(group["params"]) for group in state["param_groups"]]:
         raise InputError("the state has other parameter groups: load it into the same model")
-    for parameters, keys in zip(ours, theirs, strict=True):
-        for p, key in zip(parameters, keys, strict=True):
-            for name in SHAPED_STATE:
-                moment = state["state"].get(key, {}).get(name)
-                if isinstance(moment, Tensor) and moment.shape != p.shape:
-                    raise InputError(
-                        f"the state was saved for other shapes ({tuple(moment.shape)}, not "
-                        f"{tuple(p.shape)}): load it into the same model"
-                    )
+    for p, key in state_keys(optimizer, state).items():
+        for moment in map(state["state"].get(key, {}).get, _SHAPED_STATE):
+            if isinstance(moment, Tensor) and moment.shape != p.shape:
+                raise InputError(
+                    f"the state was saved for other shapes ({tuple(moment.shape)}, not "
+                    f"{tuple(p.shape)}): load it into the same model"
+                )
 
 
 def load_state(optimizer: Optimizer, state: StateDict) -> None:

@@ -1,7 +1,5 @@
 """The base of optimizers that wrap another."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 
@@ -11,9 +9,7 @@ from torch.optim import Optimizer
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.arrays import StateDict
 
-_WRAPPED_BY: weakref.WeakKeyDictionary[Optimizer, weakref.ref[Wrapper]] = (
-    weakref.WeakKeyDictionary()
-)
+_WRAPPED_BY = weakref.WeakKeyDictionary[Optimizer, "weakref.ref[Wrapper]"]()
 
 
 def chain(optimizer: object) -> list[Optimizer]:
@@ -50,6 +46,7 @@ def _shared(name: str) -> Any:
 class Wrapper(Optimizer):
     """An optimizer around `.optimizer`, with the same groups and state and its own step hooks."""
 
+    optimizer: Optimizer
     param_groups = _shared("param_groups")
     state = _shared("state")
     defaults = _shared("defaults")
@@ -64,9 +61,8 @@ class Wrapper(Optimizer):
 
     def __getstate__(self) -> StateDict:
         # Hooks, and the step that a scheduler patches in, belong to this object alone.
-        return {
-            k: v for k, v in vars(self).items() if not k.startswith("_optimizer_") and k != "step"
-        }
+        state = vars(self).items()
+        return {k: v for k, v in state if not k.startswith("_optimizer_") and k != "step"}
 
     def __setstate__(self, state: StateDict) -> None:
         had_key = "differentiable" in state["optimizer"].defaults
@@ -74,8 +70,6 @@ class Wrapper(Optimizer):
         if not had_key:
             del self.defaults["differentiable"]
         _WRAPPED_BY[self.optimizer] = weakref.ref(self)
-
-    optimizer: Optimizer
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
