@@ -26,9 +26,8 @@ _Plan = tuple[Tensor | None, Tensor | None]
 def steps_taken(optimizer: Optimizer) -> int | None:
     """The optimizer's own count of its steps, if it keeps one."""
     states = [*optimizer.state.values(), *optimizer.param_groups]
-    return max(
-        (int(s["step"]) for s in states if isinstance(s, dict) and "step" in s), default=None
-    )
+    counts = [int(s["step"]) for s in states if isinstance(s, dict) and "step" in s]
+    return max(counts, default=None)
 
 
 class StepHooks:
@@ -85,7 +84,7 @@ class Gatherer:
         self._targets = self._row.split(lengths)
         self._plans = [_plan(p, at) for p, at in shards]
         self._pending: deque[tuple[list[Tensor], torch.cuda.Event | None, int]] = deque()
-        self._places: list[int] = []
+        self._pointers: list[int] = []
         self._from_weights: list[Callable[[], object]] = []
         self._before, self._largest, self._taken = self._row, self._row, 0
 
@@ -98,10 +97,10 @@ class Gatherer:
         return self._row.clone()
 
     def _weights(self) -> Tensor:
-        # Making the views costs more than copying through them, so they last while the memory does.
-        places = [local(p).data_ptr() for p in self._parameters]
-        if places != self._places:
-            self._places, self._from_weights = places, self._copies(self._parameters)
+        # Making the views costs more than copying through them: reuse them until a tensor moves.
+        pointers = [local(p).data_ptr() for p in self._parameters]
+        if pointers != self._pointers:
+            self._pointers, self._from_weights = pointers, self._copies(self._parameters)
         return self._gather(self._from_weights)
 
     @torch.no_grad()

@@ -1,14 +1,12 @@
 """`record`: following a live run."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, Self, cast
 
 import numpy as np
 import torch
@@ -45,7 +43,7 @@ def record(
     rounding: str = "nearest",
     step: Callable[[], int] | None = None,
     distributed: bool = True,
-) -> Recording:
+) -> "Recording":
     """Follow the optimizer's steps until the `with` block ends, or `close()` is called.
 
     formats, method, rounding: what is counted as the run goes.
@@ -127,7 +125,7 @@ class Recording:
         self._path = None if path is None else Path(path).absolute()
         self._notes: list[str] = []
         self._trace: Trace | None = None
-        self._resumed_trace: Trace | None = None  # the trace to resume from
+        self._resumed_trace: Trace | None = None
         self._gatherer: Gatherer | None = None
         self._step: int | None = None
         self._groups = len(optimizer.param_groups)
@@ -144,12 +142,13 @@ class Recording:
         if self._resumed_trace:
             self._header = self._resumed_trace.header  # a resumed run follows the same coordinates
         header, shapes = self._header, self._header.sample.shapes
-        self._trace = self._trace or self._spool(header)
+        self._trace = self._trace or self._temporary_trace(header)
         self._batcher = Batcher(header.sample, shapes)
         trajectory = Trajectory(shapes, (), None, header.left_out, self._notes, header.storage)
         self._counter = counter_for(trajectory, self._options)
+        self._add_chunk = self._counter.add
 
-    def __enter__(self) -> Recording:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -172,7 +171,7 @@ class Recording:
         for trace in filter(None, [self._trace, self._resumed_trace]):
             trace.file.close()
 
-    def _spool(self, header: Header) -> Trace | None:
+    def _temporary_trace(self, header: Header) -> Trace | None:
         """A temporary trace, so that a run of modest length can be replayed for other formats."""
         if header.sample.group.width * 4 * 256 > _SPOOL_LIMIT:
             return None
@@ -252,13 +251,10 @@ class Recording:
             return False
         return bool(self._path) or trace.end <= _SPOOL_LIMIT
 
-    def _add(self, chunk: Chunk) -> None:
-        self._counter.add(chunk)
-
     def _count(self, chunk: Chunk | None) -> None:
         if chunk is not None and self._failure is None:
             try:
-                self._add(chunk)
+                self._add_chunk(chunk)
             except InputError as error:  # a diverged run is the user's to stop
                 self._fail(error)
 
@@ -281,9 +277,8 @@ class Recording:
         else:
             result = self._replay_again(options, scope)
         if len(self._optimizer.param_groups) > self._groups:
-            result.prediction.notes.append(
-                "Parameter groups added after the recording began are not in it."
-            )
+            note = "Parameter groups added after the recording began are not in it."
+            result.prediction.notes.append(note)
         return result
 
     def _replay_again(self, options: Options, scope: Scope) -> Analysis:
