@@ -11,8 +11,8 @@ from ulpfreeze.report import words
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
 
-_PATIENCE = 3  # looks in a row that find the share at the threshold
-_EARLY = 0.1  # of the run: a freeze this far ahead of its forecast is news
+_PATIENCE = 3  # calls of `look` in a row that find the share at the threshold
+_EARLY = 0.1  # of the run: a freeze this far ahead of its forecast is warned of again
 _AT_RISK = (
     "This run is at risk: it stores its weights in {}, with no fp32 master copy. Train fp32 "
     "weights under mixed precision, or see ulpfreeze.optim.LowPrecision."
@@ -84,14 +84,14 @@ class Alarm:
         self.begun, name = True, min(frozen, key=frozen.__getitem__)
         if frozen[name] < self._expected_from:
             share, step = words.percent(words.at_end(prediction[name])), words.last_step(prediction)
-            news = f"{name} has been frozen since step {frozen[name]:,}. At step {step:,}, {share}"
-            self._warn(f"{news} of the weights lose their update.", name)
+            since = f"{name} has been frozen since step {frozen[name]:,}."
+            self._warn(f"{since} At step {step:,}, {share} of the weights lose their update.", name)
 
     def _lost(self, frozen: float, idle: float) -> bool:
         """Idle weights, such as unused embeddings, count as frozen but have nothing to lose."""
         return frozen - idle >= self._threshold * (1 - idle)
 
-    def _warn(self, news: str, name: str) -> None:
+    def _warn(self, message: str, name: str) -> None:
         if self._is_main:
             risk = (_AT_RISK if self._at_risk else _WHAT_IF).format(name)
-            warnings.warn(printable(f"ulpfreeze: {news} {risk}"), RuntimeWarning, 2)
+            warnings.warn(printable(f"ulpfreeze: {message} {risk}"), RuntimeWarning, 2)

@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulpfreeze.callbacks.monitor import RunMonitor
+from ulpfreeze.callbacks.monitor import ARGUMENTS, RunMonitor
 from ulpfreeze.schedules.schedulers import Cadence
 from ulpfreeze.support.arrays import StateDict
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
-    from torch.optim import Optimizer
+    from lightning.pytorch import LightningModule as Module
+    from lightning.pytorch import Trainer
     from torch.optim.lr_scheduler import LRScheduler
 
 
@@ -32,26 +32,25 @@ def _bases() -> list[type]:
 
 
 class LightningCallback(RunMonitor, *_bases()):  # type: ignore[misc]
-    """`Trainer(callbacks=[LightningCallback()])` records the run and warns of a freeze.
+    __doc__ = f"""`Trainer(callbacks=[LightningCallback()])` records a run and warns of a freeze.
+    {ARGUMENTS}"""
 
-    Its arguments and errors (InputError) are those of `RunMonitor`; `result()` gives the run.
-    """
-
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
         if not trainer.optimizers:
             return
         optimizer, self._last = trainer.optimizers[0], trainer.global_step
-        scheduler, cadence = _cadence(trainer, module, optimizer)
+        scheduler, cadence = _cadence(trainer, module)
         # A resumed run logs to a new version's folder, and its trace stays in the first one's.
         root = getattr(trainer.logger, "save_dir", None) or trainer.default_root_dir
         folder = trainer.log_dir or root
         if "://" in str(folder):  # a trace is appended to, which a bucket does not allow
             folder = root = "."
-        step, main = lambda: trainer.global_step + 1, trainer.is_global_zero
-        self._begin(module, optimizer, scheduler, cadence, step, Path(folder), Path(root), main)
+        folder, root = Path(folder), Path(root)
+        self._start_recording(module, optimizer, lambda: trainer.global_step + 1, folder, root)
+        self._start_alarm(scheduler, cadence, is_main=trainer.is_global_zero)
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, *_: object, **__: object
+        self, trainer: Trainer, module: Module, *_: object, **__: object
     ) -> None:
         if not self._running or trainer.global_step == self._last:  # gradients are accumulating
             return
@@ -62,12 +61,10 @@ class LightningCallback(RunMonitor, *_bases()):  # type: ignore[misc]
             for logger in trainer.loggers:
                 logger.log_metrics(figures, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, module: Module) -> None:
         self._end()
 
-    def on_exception(
-        self, trainer: Trainer, module: LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: Trainer, module: Module, exception: BaseException) -> None:
         if trainer.world_size == 1:  # the other ranks may not be here
             self._stop()
 
@@ -78,15 +75,12 @@ class LightningCallback(RunMonitor, *_bases()):  # type: ignore[misc]
         self._saved = state_dict
 
 
-def _cadence(
-    trainer: Trainer, module: LightningModule, optimizer: Optimizer
-) -> tuple[LRScheduler | None, Cadence]:
-    taken = trainer.global_step
+def _cadence(trainer: Trainer, module: Module) -> tuple[LRScheduler | None, Cadence]:
+    taken, optimizer = trainer.global_step, trainer.optimizers[0]
     configs = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is optimizer]
-    batches = trainer.num_training_batches
-    per_epoch = (
-        math.ceil(batches / trainer.accumulate_grad_batches) if batches < math.inf else batches
-    )
+    per_epoch = trainer.num_training_batches
+    if per_epoch < math.inf:
+        per_epoch = math.ceil(per_epoch / trainer.accumulate_grad_batches)
     limits = [math.inf if trainer.max_steps < 0 else trainer.max_steps]
     if trainer.max_epochs is not None and trainer.max_epochs > 0:
         limits.append(trainer.max_epochs * per_epoch)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.nn import Module
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ulpfreeze.api.predict import predict
@@ -33,18 +35,19 @@ from ulpfreeze.support.arrays import StateDict
 _STATE_VERSION = 1
 _STEM = "_ulpfreeze"  # Trainer's push_to_hub leaves out what starts with an underscore
 _TRUSTED_AFTER = 3  # steps whose rates agree with the plan
-
-
-class RunMonitor:
-    """Records a trainer's run, logs its shares, and warns once of a freeze.
-
+# The end of each callback's docstring.
+ARGUMENTS = """
     formats, sample, seed, include, exclude, method, rounding: as for `record`.
     path: the trace; by default, a new one in the trainer's folder.
     trace: False writes none.
     threshold: the frozen share that counts as a freeze.
     preflight: False makes no forecast.
-    Raises InputError for an option out of range.
+    `result()` gives the run. Raises InputError for an option out of range.
     """
+
+
+class RunMonitor:
+    """Records a trainer's run, logs its shares, and warns once of a freeze."""
 
     def __init__(
         self,
@@ -80,26 +83,16 @@ class RunMonitor:
         """
         if self.recording is None:
             raise InputError("the callback has seen no run: pass it to a trainer, and train first")
-        if self._result is not None:
-            return self._result
-        return predict(self.recording, threshold=self._options.threshold)
+        return self._result or predict(self.recording, threshold=self._options.threshold)
 
-    def _begin(
-        self,
-        model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
-        scheduler: LRScheduler | None,
-        cadence: Cadence,
-        step: Callable[[], int],
-        folder: Path,
-        root: Path,
-        is_main: bool,
+    def _start_recording(
+        self, model: Module, optimizer: Optimizer, step: Callable[[], int], folder: Path, root: Path
     ) -> None:
         """`folder` gets a new trace. A resumed one is continued if it lies within `root`."""
         self._stop()  # a run that raised never ended
         self._result = self.forecast = self.recording = None
         self._root, options = root.absolute(), self._options
-        self.path = self._choose_path(folder.absolute(), cadence.taken > 0) if self._trace else None
+        self.path = self._choose_path(folder, resumed=step() > 1) if self._trace else None
         self.recording = record(
             model,
             optimizer,
@@ -116,12 +109,14 @@ class RunMonitor:
         self._model, self._optimizer = model, chain(optimizer)[0]
         self._named, self._left_out = trained_parameters(model, self._optimizer)
         self._storage = storage_of(self._optimizer, self._named.values())
+
+    def _start_alarm(self, scheduler: LRScheduler | None, cadence: Cadence, is_main: bool) -> None:
         self._plan = planned_schedule(scheduler, self._optimizer.param_groups[0], cadence)
         self._taken, self._agreed = cadence.taken, 0
         self._lr: Any = None  # of the last step that the optimizer took
         self._looks_every = int(np.clip(cadence.total / 100, 1, 50))
         self._is_main, self._next_look = is_main, 0
-        self._alarm = Alarm(options.threshold, self._storage is not None, is_main)
+        self._alarm = Alarm(self._options.threshold, self._storage is not None, is_main)
         self._hook = self._optimizer.register_step_post_hook(torch.compiler.disable(self._note_lr))
         self._running = True
 
@@ -133,7 +128,7 @@ class RunMonitor:
         ours = saved.get("version") == _STATE_VERSION and self._root in path.parents
         if not (ours and is_trace(path)):
             names = (f"{_STEM}{f'-{n}' if n > 1 else ''}.ulptrace" for n in itertools.count(1))
-            path = next(folder / name for name in names if not (folder / name).exists())
+            path = next(folder.absolute() / name for name in names if not (folder / name).exists())
         chosen = [path]
         if dist.is_available() and dist.is_initialized():
             dist.broadcast_object_list(chosen)
@@ -145,17 +140,16 @@ class RunMonitor:
         trace = self.path.relative_to(self._root).as_posix() if self.path and inside else None
         return {"version": _STATE_VERSION, "trace": trace}
 
-    def _note_lr(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _note_lr(self, optimizer: Optimizer, *_: object) -> None:
         if self._lr is None:  # some optimizers settle their options at their first step
             self._storage = storage_of(self._optimizer, self._named.values())
-        self._lr = optimizer.param_groups[0].get("lr") or 0.0
-        if isinstance(self._lr, torch.Tensor):
-            self._lr = self._lr.clone()  # a scheduler changes it in place
+        lr = optimizer.param_groups[0].get("lr") or 0.0
+        self._lr = lr.clone() if torch.is_tensor(lr) else lr  # a scheduler changes it in place
 
     def _watch(self, step: int) -> None:
         """After each of the trainer's steps, on every rank."""
         if self._plan is not None and self._agreed < _TRUSTED_AFTER:
-            self._try_plan(step, self._plan)
+            self._check_plan(step, self._plan)
         if step >= self._next_look and self._warns and not self._alarm.begun:
             self._next_look = step + self._looks_every
             if figures := self._latest(step):
@@ -175,8 +169,8 @@ class RunMonitor:
     def _warns(self) -> bool:
         return (self._storage or self._options).rounding == "nearest"
 
-    def _try_plan(self, step: int, plan: Schedule) -> None:
-        """Rates may be set behind the scheduler's back, so the first steps must bear it out."""
+    def _check_plan(self, step: int, plan: Schedule) -> None:
+        """Other code may set the rates too, so check the plan against the first steps' rates."""
         if self._lr is None:
             return  # the gradient scaler has let no step through
         # After a step that the scaler skips, Trainer's scheduler lags.
@@ -214,7 +208,7 @@ class RunMonitor:
                 weight_decay=max(float(group["weight_decay"]) for group in groups),
                 from_step=step,
             )
-        except Exception as error:  # no forecast is worth the run
+        except Exception as error:  # a failed forecast must not stop the training
             message = f"ulpfreeze: no forecast ({error}); the recording goes on."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         else:

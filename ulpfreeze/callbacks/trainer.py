@@ -1,46 +1,39 @@
 """The callback for Hugging Face's Trainer."""
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.frames import calling_instance
+from typing import Any
 
 try:
+    from transformers import TrainerControl as Control
+    from transformers import TrainerState as State
+    from transformers import TrainingArguments as Arguments
     from transformers import trainer_callback
 except ImportError as error:
     raise ImportError(
         'TrainerCallback needs transformers: install ulpfreeze with its "trainer" extra'
     ) from error
 
-from ulpfreeze.callbacks.monitor import RunMonitor
+from ulpfreeze.callbacks.monitor import ARGUMENTS, RunMonitor
 from ulpfreeze.schedules.schedulers import Cadence
+from ulpfreeze.support.frames import calling_instance
 
-if TYPE_CHECKING:
-    from transformers import TrainerControl as Control
-    from transformers import TrainerState as State
-    from transformers import TrainingArguments as Arguments
-
+Logs = dict[str, float] | None
 _KEY = "ulpfreeze"
 
 
 class TrainerCallback(RunMonitor, trainer_callback.TrainerCallback):
-    """`Trainer(..., callbacks=[TrainerCallback()])` records the run and warns of a freeze.
-
-    Its arguments and errors (InputError) are those of `RunMonitor`; `result()` gives the run.
-    """
+    __doc__ = f"""`Trainer(..., callbacks=[TrainerCallback()])` records a run and warns of a freeze.
+    {ARGUMENTS}"""
 
     def on_train_begin(self, args: Arguments, state: State, control: Control, **parts: Any) -> None:
         self._go_before_the_loggers()
         self._saved = state.stateful_callbacks.get(_KEY)
         self._figures: dict[str, float] = {}
-        training = parts["model"], parts["optimizer"], parts["lr_scheduler"]
-        cadence, folder = Cadence(state.global_step, state.max_steps), Path(args.output_dir)
-        main = state.is_world_process_zero
-        self._begin(*training, cadence, lambda: state.global_step + 1, folder, folder, main)
+        model, optimizer, folder = parts["model"], parts["optimizer"], Path(args.output_dir)
+        self._start_recording(model, optimizer, lambda: state.global_step + 1, folder, root=folder)
+        cadence = Cadence(state.global_step, state.max_steps)
+        self._start_alarm(parts["lr_scheduler"], cadence, is_main=state.is_world_process_zero)
         state.stateful_callbacks[_KEY] = self._state()  # saved in each trainer_state.json
 
     def _go_before_the_loggers(self) -> None:
@@ -67,12 +60,7 @@ class TrainerCallback(RunMonitor, trainer_callback.TrainerCallback):
         self._figures = self._to_log(state.global_step) if control.should_log else {}
 
     def on_log(
-        self,
-        args: Arguments,
-        state: State,
-        control: Control,
-        logs: StateDict | None = None,
-        **_: object,
+        self, args: Arguments, state: State, control: Control, logs: Logs = None, **_: object
     ) -> None:
         if self._running and self._figures and logs and "loss" in logs:
             logs.update(self._figures)
