@@ -1,7 +1,5 @@
 """The command line: arguments only. Whatever is slow to import waits for its command."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -37,7 +35,7 @@ def main() -> None:
     sys.exit(code)
 
 
-def run_as_rank(job: Job, arguments: list[str]) -> tuple[int, str]:
+def run_as_rank(job: "Job", arguments: list[str]) -> tuple[int, str]:
     """The exit code and message of all the ranks. Only `predict` has work for any but the first."""
     if job.rank and arguments[:1] != ["predict"]:
         return job.end(0)
@@ -53,7 +51,7 @@ def run_as_rank(job: Job, arguments: list[str]) -> tuple[int, str]:
     return job.end(code, message)
 
 
-def _run(arguments: list[str], job: Job | None = None) -> tuple[int, str]:
+def _run(arguments: list[str], job: "Job | None" = None) -> tuple[int, str]:
     from ulpfreeze.cli.commands import app
 
     try:

@@ -1,15 +1,14 @@
 """The commands."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import ulpfreeze
 from ulpfreeze.cli import flags
-from ulpfreeze.cli.flags import Outputs
+from ulpfreeze.cli.flags import Outputs, takes
 from ulpfreeze.errors import InputError
 
 app = typer.Typer(
@@ -39,24 +38,15 @@ def _root(
 @app.command()
 def demo(
     as_json: flags.Json = False,
-    plot: Annotated[Path, Option(metavar="FILE", help="Where the plot goes.")] = Path(
-        "ulpfreeze-demo.png"
-    ),
+    plot: Annotated[Path, takes("FILE", "Where the plot goes.")] = Path("ulpfreeze-demo.png"),
     steps: Annotated[int, Option(metavar="N", min=2, help="The length of each run.")] = 1500,
     seed: Annotated[int, Option(metavar="N", min=0, help="For the weights and the batches.")] = 0,
 ) -> None:
     """Predict a small GPT's freeze, then measure it in bf16."""
     Outputs(as_json, plot).check([])
-    from ulpfreeze.demo import run
+    from ulpfreeze.demo.run import run_demo
 
-    if not as_json:
-        run.show_introduction(steps)
-    comparison = run.compare(steps, seed, (lambda _: None) if as_json else run.show_prediction)
-    run.plot_comparison(comparison, plot)
-    if as_json:
-        print(json.dumps(comparison.to_dict()))
-    else:
-        run.show_comparison(comparison, plot)
+    run_demo(steps, seed, plot, as_json)
 
 
 @app.command()
@@ -74,16 +64,16 @@ def predict(
     paths: flags.Paths,
     *,
     formats: flags.Formats = None,
-    method: Annotated[str, Option(metavar="M", help="projected or carried.")] = "projected",
-    rounding: Annotated[str, Option(metavar="R", help="nearest, stochastic or kahan.")] = "nearest",
-    seed: Annotated[int, Option(metavar="N", help="For stochastic rounding.")] = 0,
+    method: Annotated[str, takes("M", "projected or carried.")] = "projected",
+    rounding: Annotated[str, takes("R", "nearest, stochastic or kahan.")] = "nearest",
+    seed: Annotated[int, takes("N", "For stochastic rounding.")] = 0,
     selection: flags.Selection,
     schedule_flags: flags.ScheduleFlags,
     betas: flags.Betas = None,
     weight_decay: flags.WeightDecay = None,
     budget: flags.Budget = None,
     skip_broken: flags.SkipBroken = False,
-    device: Annotated[str, Option(metavar="D", help="cpu, cuda or another torch device.")] = "cpu",
+    device: Annotated[str, takes("D", "cpu, cuda or another torch device.")] = "cpu",
     outputs: Outputs,
 ) -> None:
     """Predict the freeze from an fp32 run's files."""
@@ -114,9 +104,9 @@ def preflight(
     schedule_flags: flags.ScheduleFlags,
     betas: flags.Betas = None,
     weight_decay: flags.WeightDecay = None,
-    ema_decay: Annotated[float | None, Option(metavar="X", help="Check an EMA too.")] = None,
+    ema_decay: Annotated[float | None, takes("X", "Check an EMA too.")] = None,
     from_step: Annotated[
-        int, Option(metavar="N", help="The steps of the schedule that the weights have had.")
+        int, takes("N", "The steps of the schedule that the weights have had.")
     ] = 0,
     budget: flags.Budget = None,
     outputs: Outputs,
@@ -126,9 +116,18 @@ def preflight(
     schedule = schedule_flags.read()
     if schedule is None:
         raise InputError("preflight needs a schedule: give --lr and --steps, or --lr-file")
-    keywords: dict[str, Any] = vars(selection) | {"betas": betas, "weight_decay": weight_decay}
-    keywords |= {"ema_decay": ema_decay, "from_step": from_step, "budget": budget}
-    outputs.emit(ulpfreeze.preflight(weights, schedule, formats or ["bf16"], **keywords))
+    prediction = ulpfreeze.preflight(
+        weights,
+        schedule,
+        formats or ["bf16"],
+        **vars(selection),
+        betas=betas,
+        weight_decay=weight_decay,
+        ema_decay=ema_decay,
+        from_step=from_step,
+        budget=budget,
+    )
+    outputs.emit(prediction)
 
 
 @app.command()

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -16,74 +16,53 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.support.files import write_atomically
 
 if TYPE_CHECKING:
+    from ulpfreeze.results.prediction import Prediction
     from ulpfreeze.schedules.schedule import Schedule
 
-Paths = Annotated[
-    list[Path],
-    Argument(
-        metavar="PATH...", readable=False, help="A run's folder, its checkpoints, or a trace."
-    ),
-]
+
+def takes(metavar: str, help: str) -> object:
+    """A flag with its argument's name, whose value --help shows as `metavar`."""
+    return Option(metavar=metavar, help=help)
+
+
+_PATHS_HELP = "A run's folder, its checkpoints, or a trace."
+_KINDS_HELP = "cosine (default), linear, constant, wsd, exponential."
+Paths = Annotated[list[Path], Argument(metavar="PATH...", readable=False, help=_PATHS_HELP)]
 Formats = Annotated[
     list[str] | None,
     Option("--format", "-f", metavar="F", help="A storage format; repeat for more. Default: bf16."),
 ]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="Go on without unreadable checkpoints.")]
 
-Betas = Annotated[tuple[float, float] | None, Option(metavar="B1 B2", help="Adam's betas.")]
-WeightDecay = Annotated[float | None, Option(metavar="X", help="Decoupled weight decay.")]
+Betas = Annotated[tuple[float, float] | None, takes("B1 B2", "Adam's betas.")]
+WeightDecay = Annotated[float | None, takes("X", "Decoupled weight decay.")]
 Budget = Annotated[
-    str | None,
-    Option(metavar="SIZE", help="Also advise the best tensors to keep in fp32 within, say, 200MB."),
+    str | None, takes("SIZE", "Also advise the best tensors to keep in fp32 within, say, 200MB.")
 ]
 
 Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
-if TYPE_CHECKING:
-    from ulpfreeze.results.prediction import Prediction
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".npz", ".distcp", ".ulptrace")
 
 
 @dataclass(frozen=True)
 class Selection:
-    threshold: Annotated[
-        float, Option(metavar="X", help="The frozen share that counts as a freeze.")
-    ] = 0.5
-    include: Annotated[
-        list[str] | None, Option(metavar="GLOB", help="Only these tensors; repeatable.")
-    ] = None
-    exclude: Annotated[
-        list[str] | None, Option(metavar="GLOB", help="Not these tensors; repeatable.")
-    ] = None
+    threshold: Annotated[float, takes("X", "The frozen share that counts as a freeze.")] = 0.5
+    include: Annotated[list[str] | None, takes("GLOB", "Only these tensors; repeatable.")] = None
+    exclude: Annotated[list[str] | None, takes("GLOB", "Not these tensors; repeatable.")] = None
 
 
 @dataclass(frozen=True)
 class ScheduleFlags:
-    lr: Annotated[float | None, Option(metavar="X", help="The peak learning rate.")] = None
-    steps: Annotated[
-        int | None, Option(metavar="N", help="The run's length in optimizer steps.")
-    ] = None
-    kind: Annotated[
-        str | None,
-        Option(
-            "--schedule",
-            metavar="KIND",
-            help="cosine (default), linear, constant, wsd, exponential.",
-        ),
-    ] = None
-    warmup: Annotated[int | None, Option(metavar="N", help="Steps of linear warm-up.")] = None
-    min_lr: Annotated[
-        float | None, Option(metavar="X", help="The final learning rate. Default: 0.")
-    ] = None
-    decay_steps: Annotated[
-        int | None, Option(metavar="N", help="wsd's decay. Default: the last 20%.")
-    ] = None
+    lr: Annotated[float | None, takes("X", "The peak learning rate.")] = None
+    steps: Annotated[int | None, takes("N", "The run's length in optimizer steps.")] = None
+    kind: Annotated[str | None, Option("--schedule", metavar="KIND", help=_KINDS_HELP)] = None
+    warmup: Annotated[int | None, takes("N", "Steps of linear warm-up.")] = None
+    min_lr: Annotated[float | None, takes("X", "The final learning rate. Default: 0.")] = None
+    decay_steps: Annotated[int | None, takes("N", "wsd's decay. Default: the last 20%.")] = None
     lr_file: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="The rates as CSV or JSON, in place of --lr and --steps."),
+        Path | None, takes("FILE", "The rates as CSV or JSON, in place of --lr and --steps.")
     ] = None
-    lr_column: Annotated[
-        str | None, Option(metavar="NAME", help="The column of --lr-file to use.")
-    ] = None
+    lr_column: Annotated[str | None, takes("NAME", "The column of --lr-file to use.")] = None
 
     def read(self) -> "Schedule | None":
         from ulpfreeze.schedules.schedule import Schedule
@@ -103,21 +82,18 @@ class ScheduleFlags:
         if self.lr is None or self.steps is None:
             missing = "--lr" if self.lr is None else "--steps"
             raise InputError(f"a schedule needs --lr and --steps: add {missing}")
-        defaulted = self.kind or "cosine", self.warmup or 0, self.min_lr or 0.0
-        return Schedule(self.lr, self.steps, *defaulted, decay_steps=self.decay_steps)
+        kind, warmup, min_lr = self.kind or "cosine", self.warmup or 0, self.min_lr or 0.0
+        return Schedule(self.lr, self.steps, kind, warmup, min_lr, decay_steps=self.decay_steps)
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer each dataclass argument's fields, as flags in that argument's place."""
-    parameters = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)
-    }
-    flat = [
-        flag
-        for name, p in parameters.items()
-        for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [p])
-    ]
+    parameters, groups = inspect.signature(command).parameters, {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in parameters.items():
+        if isinstance(group := parameter.annotation, type) and is_dataclass(group):
+            groups[name] = group
+        flat += inspect.signature(group).parameters.values() if name in groups else [parameter]
 
     @functools.wraps(command)
     def run(**values: object) -> None:
@@ -133,15 +109,9 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 @dataclass(frozen=True)
 class Outputs:
     as_json: Json = False
-    plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Save a plot: .png, .svg or .pdf.")
-    ] = None
-    report: Annotated[
-        Path | None, Option(metavar="FILE", help="Save a self-contained HTML page.")
-    ] = None
-    csv: Annotated[
-        Path | None, Option(metavar="FILE", help="Save a row for each format and tensor.")
-    ] = None
+    plot: Annotated[Path | None, takes("FILE", "Save a plot: .png, .svg or .pdf.")] = None
+    report: Annotated[Path | None, takes("FILE", "Save a self-contained HTML page.")] = None
+    csv: Annotated[Path | None, takes("FILE", "Save a row for each format and tensor.")] = None
     fail_on_freeze: Annotated[
         bool,
         Option("--fail-on-freeze", help="Exit 1 if the model, or any of its tensors, freezes."),
@@ -187,8 +157,6 @@ class Outputs:
             from ulpfreeze.report.rows import as_csv
 
             write_atomically(self.csv, as_csv(prediction))
-        everything = (
-            s for result in prediction.values() for s in (result, *result.tensors.values())
-        )
-        if self.fail_on_freeze and any(shares.freeze_step is not None for shares in everything):
+        shares = (s for result in prediction.values() for s in (result, *result.tensors.values()))
+        if self.fail_on_freeze and any(s.freeze_step is not None for s in shares):
             raise typer.Exit(1)

@@ -1,8 +1,7 @@
 """The demo's two training runs, the prediction between them, and what it shows of them."""
 
+import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,35 +14,12 @@ from ulpfreeze.demo.model import CharGPT
 from ulpfreeze.errors import printable
 from ulpfreeze.live.recording import record
 from ulpfreeze.optim.low_precision import LowPrecision
-from ulpfreeze.report import plot as plotting
-from ulpfreeze.report import terminal
+from ulpfreeze.report import plot, terminal
 from ulpfreeze.results.prediction import SCHEMA, FormatResult, Prediction
-from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.progress import progress_bar
 
 BATCH, CONTEXT = 16, 32
 PEAK_LR, FINAL_LR = 1e-3, 1e-4
-
-
-@dataclass(frozen=True)
-class Comparison:
-    prediction: Prediction
-    measured: FormatResult
-    losses: dict[str, float]  # on held-out text
-
-    def to_dict(self) -> StateDict:
-        predicted = self.prediction["bf16"]
-        error = predicted.frozen_share - self.measured.frozen_share
-        return {
-            "schema": SCHEMA,
-            "steps": len(predicted.steps),
-            "predicted_freeze_step": predicted.freeze_step,
-            "measured_freeze_step": self.measured.freeze_step,
-            "rmse": float(np.sqrt(np.mean(error**2))),
-            "validation_loss": self.losses,
-            "predicted_share": predicted.frozen_share.tolist(),
-            "measured_share": self.measured.frozen_share.tolist(),
-        }
 
 
 class Training:
@@ -93,48 +69,52 @@ class Training:
             return self.loss(self._held_out).item()
 
 
-def compare(steps: int, seed: int, on_prediction: Callable[[Prediction], None]) -> Comparison:
+def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
     """Train in fp32, predict, and only then train with the weights stored in bf16."""
+    out = terminal.console()
+    out.quiet = as_json
+    out.print(
+        f"1. Training a character GPT in fp32 for {steps:,} steps, on Python's own help text.\n"
+    )
     reference = Training(steps, seed)
     with record(reference.model, reference.optimizer, ["bf16"], sample=None) as recording:
         fp32_loss = reference.run("Training in fp32")
     prediction = predict(recording)
-    on_prediction(prediction)
+    if not as_json:  # showing it works out the advice, which takes time
+        terminal.show(prediction, out)
 
+    out.print("\n2. Training it again from the same start, with the weights stored in bf16.\n")
     real = Training(steps, seed)
     real.optimizer = optimizer = LowPrecision(real.optimizer, "bf16", model=real.model)
     bf16_loss = real.run("Training in bf16")
-    return Comparison(prediction, optimizer.measured(), {"fp32": fp32_loss, "bf16": bf16_loss})
 
-
-def show_introduction(steps: int) -> None:
-    terminal.console().print(
-        f"1. Training a character GPT in fp32 for {steps:,} steps, on Python's own help text.\n"
-    )
-
-
-def show_prediction(predicted: Prediction) -> None:
-    out = terminal.console()
-    terminal.show(predicted, out)
-    out.print("\n2. Training it again from the same start, with the weights stored in bf16.\n")
-
-
-def show_comparison(compared: Comparison, plot_path: Path) -> None:
-    out, figures = terminal.console(), compared.to_dict()
-    for which in ("predicted", "measured"):
-        step = figures[f"{which}_freeze_step"]
-        out.print(f"{which.capitalize() + ' freeze step:':23}{step or 'none'}", style="bold")
-    out.print(f"The two share curves differ by an RMSE of {figures['rmse']:.4f}.")
-    out.print("Held-out loss: {fp32:.3f} in fp32, {bf16:.3f} in bf16.".format(**compared.losses))
+    predicted, measured = prediction["bf16"], optimizer.measured()
+    rmse = float(np.sqrt(np.mean((predicted.frozen_share - measured.frozen_share) ** 2)))
+    _plot(prediction, measured, plot_path)
+    out.print(f"Predicted freeze step: {predicted.freeze_step or 'none'}", style="bold")
+    out.print(f"Measured freeze step:  {measured.freeze_step or 'none'}", style="bold")
+    out.print(f"The two share curves differ by an RMSE of {rmse:.4f}.")
+    out.print(f"Held-out loss: {fp32_loss:.3f} in fp32, {bf16_loss:.3f} in bf16.")
     out.print(f"The plot is in {printable(str(plot_path))}.")
+    if as_json:
+        figures = {
+            "schema": SCHEMA,
+            "steps": len(predicted.steps),
+            "predicted_freeze_step": predicted.freeze_step,
+            "measured_freeze_step": measured.freeze_step,
+            "rmse": rmse,
+            "validation_loss": {"fp32": fp32_loss, "bf16": bf16_loss},
+            "predicted_share": predicted.frozen_share.tolist(),
+            "measured_share": measured.frozen_share.tolist(),
+        }
+        print(json.dumps(figures))
 
 
-def plot_comparison(compared: Comparison, path: Path) -> None:
-    predicted = compared.prediction
-    figure, (shares, rates) = plotting.share_axes(predicted.threshold, with_lr=True)
-    plotting.draw(shares, compared.measured, "measured in bf16", "C1")
-    plotting.draw(shares, predicted["bf16"], "predicted from fp32", "C0")
+def _plot(prediction: Prediction, measured: FormatResult, path: Path) -> None:
+    figure, (shares, rates) = plot.share_axes(prediction.threshold, with_lr=True)
+    plot.draw(shares, measured, "measured in bf16", "C1")
+    plot.draw(shares, prediction["bf16"], "predicted from fp32", "C0")
     shares.set_title("A small GPT with its weights stored in bf16")
-    if predicted.lr is not None:
-        rates.plot(compared.measured.steps, predicted.lr, color="0.3")
-    plotting.finish(figure, path)
+    if prediction.lr is not None:
+        rates.plot(measured.steps, prediction.lr, color="0.3")
+    plot.finish(figure, path)
