@@ -1,7 +1,5 @@
 """`predict`: any source, by the best evidence that it holds."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -90,7 +88,7 @@ def predict_files(
     skip_broken: bool,
 ) -> Work[Any, Prediction]:
     """`predict` for paths, as work that the command line can divide among ranks."""
-    if trace := find_trace(paths):  # which is small, and whose steps come in one piece
+    if trace := find_trace(paths):  # a trace is small, so ranks do not divide it
         return undivided(lambda: with_advice(analyse_trace(trace, options, scope), options))
     run = open_run(paths, schedule=schedule, skip_broken=skip_broken)
     if run.has_every_step and not model_format(run.checkpoints[-1].weights.values()):
@@ -105,7 +103,7 @@ def _finish(options: Options, schedule: Schedule | None, analysis: Analysis) -> 
     return prediction
 
 
-def is_recording(source: object) -> TypeGuard[Recording]:
+def is_recording(source: object) -> TypeGuard["Recording"]:
     module = sys.modules.get("ulpfreeze.live.recording")  # importing it would load torch
     return module is not None and isinstance(source, module.Recording)
 

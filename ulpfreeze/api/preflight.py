@@ -44,13 +44,6 @@ def preflight(
     options = Options.of(formats, threshold=threshold, budget=budget)
     scope = Scope.of(include, exclude)
     recipe = Recipe(betas, weight_decay, ema_decay).checked()
-    _check(schedule, from_step)
-
-    run = open_weights(weights, schedule)
-    return with_advice(from_recipe(run, schedule, int(from_step), options, scope, recipe), options)
-
-
-def _check(schedule: object, from_step: object) -> None:
     if not isinstance(schedule, Schedule):
         raise InputError(
             f"schedule is a {type(schedule).__name__}: pass one such as "
@@ -59,8 +52,11 @@ def _check(schedule: object, from_step: object) -> None:
     if not schedule.lr or (schedule.steps == 1 and not schedule.rates(1)):
         raise InputError("schedule has no rate above 0, so nothing would train: check its source")
     whole = isinstance(from_step, Integral) and not isinstance(from_step, bool)
-    if not whole or not 0 <= from_step <= schedule.steps:  # type: ignore[operator]
+    if not whole or not 0 <= from_step <= schedule.steps:
         raise InputError(
             f"from_step must be a whole number from 0 to the schedule's {schedule.steps:,} steps, "
             f"not {from_step!r}"
         )
+
+    run = open_weights(weights, schedule)
+    return with_advice(from_recipe(run, schedule, int(from_step), options, scope, recipe), options)
