@@ -27,12 +27,9 @@ def join(children: Iterable[str | None]) -> Markup:
 
 def tag(name: str, /, *children: str | None, **attributes: str | None) -> Markup:
     """`class_="x"` gives `class="x"`, and `aria_label` gives `aria-label`."""
-    pairs = Markup().join(
-        Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value)
-        for key, value in attributes.items()
-        if value is not None
-    )
-    return Markup("<{0}{1}>{2}</{0}>").format(name, pairs, join(children))
+    named = {key.rstrip("_").replace("_", "-"): value for key, value in attributes.items()}
+    pairs = [Markup(' {}="{}"').format(k, v) for k, v in named.items() if v is not None]
+    return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), join(children))
 
 
 def html_table(table: Table) -> Markup:
@@ -41,7 +38,7 @@ def html_table(table: Table) -> Markup:
         kinds = ["text" if i < table.text_columns else None for i in range(len(texts))]
         return tag("tr", *(tag(cell, t, class_=k) for t, k in zip(texts, kinds, strict=True)))
 
-    rows = (line("td", row, i == table.strong_row) for i, row in enumerate(table.rows))
+    rows = (line("td", row, i in table.strong_rows) for i, row in enumerate(table.rows))
     return tag("table", tag("thead", line("th", table.header)), tag("tbody", *rows))
 
 
@@ -99,15 +96,10 @@ def as_html(prediction: Prediction) -> str:
         parts = [formats_table(prediction)]
     else:
         parts = [_format(prediction, name) for name in prediction]
-    sentence = words.mantissa_sentence(prediction)
-    block = tag(
-        "div",
-        tag("style", _STYLE),
-        *parts,
-        sentence and tag("p", sentence),
-        basis(prediction),
-        class_="ulpfreeze tex2jax_ignore mathjax_ignore",  # a name with two $ is no formula
-    )
+    if sentence := words.mantissa_sentence(prediction):
+        parts.append(tag("p", sentence))
+    classes = "ulpfreeze tex2jax_ignore mathjax_ignore"  # a name with two $ is no formula
+    block = tag("div", tag("style", _STYLE), *parts, basis(prediction), class_=classes)
     return str(block)  # a plain str, which any notebook can store
 
 

@@ -31,7 +31,6 @@ def as_page(prediction: Prediction) -> str:
     data = json.dumps(
         page_data(prediction), separators=(",", ":"), allow_nan=False, default=lambda n: n.item()
     )
-    title = _TITLES.get(prediction.kind, "Result")
     forecast = heat_is_forecast(next(iter(prediction.values())))
     return Template(_asset("page.html")).substitute(
         policy=policy,
@@ -39,7 +38,7 @@ def as_page(prediction: Prediction) -> str:
         script=script,
         data=base64.b64encode(gzip.compress(data.encode(), 6, mtime=0)).decode(),
         version=f"ulpfreeze {__version__}, schema {SCHEMA}",
-        title=title,
+        title=_TITLES.get(prediction.kind, "Result"),
         measure=measure(prediction).capitalize(),
         heat_measure=("forecast " if forecast else "") + measure(prediction),
         options=join(tag("option", name) for name in prediction),
@@ -118,5 +117,5 @@ def _left_out(prediction: Prediction) -> Markup:
     if not prediction.left_out:
         return Markup()
     summary = tag("summary", f"{words.count(len(prediction.left_out), 'tensor')} left out")
-    rows = html_table(Table(("tensor", "reason"), prediction.left_out.items(), 2))
+    rows = html_table(Table(("tensor", "reason"), prediction.left_out.items(), text_columns=2))
     return tag("details", summary, _scrolling("Tensors left out", rows))

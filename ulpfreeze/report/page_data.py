@@ -11,10 +11,11 @@ from ulpfreeze.report.tables import columns, worst_first
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 from ulpfreeze.support.arrays import StateDict
 
+Curve = dict[str, list[float]]  # under "x" and "y"
 POINTS = 1200  # of a curve
 _CELLS = 2_000_000  # of all heat maps together, at a byte each before compression
 _FEWEST, _MOST = 32, 400  # columns of a heat map
-IDLE_CELL = 255  # in a heat map, where nothing was asked of a tensor
+IDLE_CELL = 255  # in a heat map, where a tensor had no update
 
 
 def page_data(prediction: Prediction) -> StateDict:
@@ -72,9 +73,7 @@ def forecast_of(prediction: Prediction, shares: Shares) -> np.ndarray | None:
     return np.where(prediction.forecast_lr == 0, np.nan, shares.forecast_share)
 
 
-def curve(
-    steps: np.ndarray | None, values: np.ndarray | None, most: int = POINTS
-) -> dict[str, list[float]] | None:
+def curve(steps: np.ndarray | None, values: np.ndarray | None, most: int = POINTS) -> Curve | None:
     if steps is None or values is None:
         return None
     x, y = extremes(steps, values, most)
@@ -90,13 +89,13 @@ def heat_steps(prediction: Prediction, result: FormatResult) -> np.ndarray:
     return steps if steps is not None and heat_is_forecast(result) else result.steps
 
 
-def _shown(prediction: Prediction, result: FormatResult) -> dict[str, list[float]] | None:
+def _shown(prediction: Prediction, result: FormatResult) -> Curve | None:
     if prediction.kind == "preflight" and result.forecast_share is not None:
         return None  # its input shows no step
     return curve(result.steps, active(result, result.frozen_share))
 
 
-def _idle(result: FormatResult) -> dict[str, list[float]] | None:
+def _idle(result: FormatResult) -> Curve | None:
     idle = curve(result.steps, active(result, result.idle_share))
     return idle if idle and max(idle["y"]) >= 0.01 else None  # less lies on the axis
 

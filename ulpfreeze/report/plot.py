@@ -29,9 +29,8 @@ def plot(prediction: Prediction, path: str | os.PathLike[str] | None = None) -> 
     figure, axes = share_axes(prediction.threshold, has_lr)
     for i, (name, result) in enumerate(prediction.items()):
         draw(axes[0], result, name, f"C{i % 10}", prediction.forecast_steps)
-    axes[0].set_title(
-        f"Weights stored short, with no master copy (evidence: {prediction.evidence})"
-    )
+    title = f"Weights stored short, with no master copy (evidence: {prediction.evidence})"
+    axes[0].set_title(title)
     if has_lr and steps is not None and lr is not None:
         axes[1].plot(steps, lr, color="0.3")
     return finish(figure, path)
@@ -41,9 +40,8 @@ def share_axes(threshold: float, with_lr: bool) -> tuple[Figure, list[Axes]]:
     figure = _Figure(figsize=(8, 5.2 if with_lr else 4.2), layout="constrained")
     FigureCanvasAgg(figure)
     ratios = [3, 1][: 1 + with_lr]
-    axes = list(
-        figure.subplots(len(ratios), squeeze=False, sharex=True, height_ratios=ratios)[:, 0]
-    )
+    figure.subplots(len(ratios), sharex=True, height_ratios=ratios)
+    axes = figure.axes
     axes[0].axhline(threshold, color="0.6", linewidth=0.8, linestyle=":")
     axes[0].set(ylabel="frozen share", ylim=(-0.02, 1.02))
     axes[-1].set_xlabel("step")
@@ -57,9 +55,7 @@ def draw(
 ) -> None:
     step = result.freeze_step
     label = f"{name}: {'no freeze' if step is None else f'freezes at step {step:,}'}"
-    active = (
-        np.ones(len(result.steps), bool) if result.idle_share is None else result.idle_share < 1
-    )
+    active = slice(None) if result.idle_share is None else result.idle_share < 1
     steps, share = result.steps[active], result.frozen_share[active]
     if forecast is not None and result.forecast_share is not None:
         axes.plot(forecast, result.forecast_share, color=color, linewidth=1.2, label=label)
@@ -78,8 +74,7 @@ def draw(
 
 
 def finish(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
-    many = len(figure.axes[0].get_legend_handles_labels()[0]) > 6
-    if many:
+    if len(figure.axes[0].get_legend_handles_labels()[0]) > 6:
         figure.legend(loc="outside right upper", fontsize="x-small")
     else:
         figure.axes[0].legend(loc="best")

@@ -1,7 +1,5 @@
 """A result as rows: a pandas frame, or CSV. docs/report.md lists the columns."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math
@@ -51,7 +49,7 @@ def as_csv(prediction: Prediction) -> str:
     return text.getvalue()
 
 
-def as_frame(prediction: Prediction, per_step: bool = False) -> pandas.DataFrame:
+def as_frame(prediction: Prediction, per_step: bool = False) -> "pandas.DataFrame":
     try:
         import pandas as pd
     except ImportError as error:
@@ -85,16 +83,19 @@ def as_frame(prediction: Prediction, per_step: bool = False) -> pandas.DataFrame
     return pd.DataFrame(columns, copy=False)
 
 
-def _rows(prediction: Prediction) -> Iterator[tuple[str | float | None, ...]]:
-    source = prediction.kind, prediction.evidence, prediction.rounding, SCHEMA
+def _rows(prediction: Prediction) -> Iterator[list[str | float | None]]:
+    """A column that is not set here is the field of that name, of the result or of the tensor."""
     for fmt, result in prediction.items():
-        for name, t in result.tensors.items():
-            spans = *(t.freeze_interval or (None, None)), *(t.moving_window or (None, None))
-            ends = at_end(t), *(optional_at_end(t, v) for v in (t.idle_share, t.unchanged_share))
-            never = None if t.never_moved_share is None else float(t.never_moved_share[-1])
-            figures = t.delivered_progress, t.noise_to_signal, t.critical_lr, t.equivalent_lr
-            rest = t.cause, t.unchanged_since, *source
-            yield fmt, name, t.size, t.freeze_step, *spans, *ends, never, *figures, *rest
+        for name, shares in result.tensors.items():
+            row = dict(vars(prediction) | vars(shares), format=fmt, tensor=name, schema=SCHEMA)
+            row["freeze_earliest"], row["freeze_latest"] = shares.freeze_interval or (None, None)
+            row["moves_from"], row["moves_to"] = shares.moving_window or (None, None)
+            row["frozen_share_at_end"] = at_end(shares)
+            row["idle_share_at_end"] = optional_at_end(shares, shares.idle_share)
+            row["unchanged_share_at_end"] = optional_at_end(shares, shares.unchanged_share)
+            if shares.never_moved_share is not None:
+                row["never_moved_share"] = float(shares.never_moved_share[-1])
+            yield [row[column] for column in _COLUMNS]
 
 
 def _cell(value: str | float | None) -> str | float | None:

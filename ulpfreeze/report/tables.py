@@ -7,14 +7,7 @@ from typing import Any, NamedTuple
 
 from ulpfreeze.errors import printable
 from ulpfreeze.report import words
-from ulpfreeze.report.words import (
-    at_end,
-    optional_at_end,
-    percent,
-    stillest_tensors,
-    unchanged_at_end,
-    usually_idle,
-)
+from ulpfreeze.report.words import at_end, optional_at_end, percent, usually_idle
 from ulpfreeze.results.prediction import Advice, FormatResult, Prediction, Shares
 
 WORST = 8  # tensors in a short table
@@ -25,7 +18,7 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Iterable[Sequence[str]]
     text_columns: int = 1  # the first ones; the others hold numbers
-    strong_row: int | None = None
+    strong_rows: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +48,7 @@ _NOT_LOST = Column("unchanged, not lost", lambda t: optional_at_end(t, t.unchang
 _PROGRESS = Column("progress", lambda t: t.delivered_progress, percent)
 _CRITICAL = Column("frozen below lr", lambda t: t.critical_lr, "{:.2g}".format)
 _CAUSE = Column("cause", lambda t: t.cause, printable)
-_UNCHANGED = Column("unchanged at end", unchanged_at_end, percent)
+_UNCHANGED = Column("unchanged at end", words.unchanged_at_end, percent)
 _SINCE = Column("wholly since step", lambda t: t.unchanged_since, _WHOLE)
 
 _PREDICTED = (_SIZE, _FREEZES, _MOVES, _FROZEN, _IDLE, _NOT_LOST, _PROGRESS, _CRITICAL)
@@ -76,26 +69,22 @@ def columns(prediction: Prediction, result: FormatResult) -> list[Column]:
 
 
 def worst_first(prediction: Prediction, result: FormatResult) -> list[tuple[str, Shares]]:
-    return stillest_tensors(result) if prediction.kind == "audit" else words.worst_tensors(result)
+    return (words.stillest_tensors if prediction.kind == "audit" else words.worst_tensors)(result)
 
 
 def tensor_table(
     prediction: Prediction, result: FormatResult, shown: Sequence[Column], title: str
 ) -> Table:
-    rows = [
-        (name, *(column.cell(shares)[1] for column in shown))
-        for name, shares in worst_first(prediction, result)[:WORST]
-    ]
+    worst = worst_first(prediction, result)[:WORST]
+    rows = [(name, *(column.cell(shares)[1] for column in shown)) for name, shares in worst]
     return Table((title, *(column.title for column in shown)), rows)
 
 
 def fixes_table(advice: Advice) -> Table:
-    rows, kinds = [], [fix.kind for fix in advice.fixes]
+    header, rows = ("fix", "bytes/weight", "progress", "worst tensor", "suffices"), []
     for fix in advice.fixes:
         progress = percent(fix.delivered_progress), percent(fix.worst_tensor_progress)
         cost, suffices = f"{fix.bytes_per_parameter:.3g}", "yes" if fix.suffices else "no"
         rows.append((fix.description, cost, *progress, suffices))
-    recommended = kinds.index(advice.recommended) if advice.recommended in kinds else None
-    return Table(
-        ("fix", "bytes/weight", "progress", "worst tensor", "suffices"), rows, 1, recommended
-    )
+    recommended = [i for i, fix in enumerate(advice.fixes) if fix.kind == advice.recommended]
+    return Table(header, rows, strong_rows=recommended)

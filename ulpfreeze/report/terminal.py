@@ -4,21 +4,13 @@ import io
 
 import rich.table
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.text import Text
 
 from ulpfreeze.errors import printable
 from ulpfreeze.formats import FORMATS
-from ulpfreeze.report import words
-from ulpfreeze.report.tables import (
-    DETAILED,
-    NARROW_AUDITED,
-    NARROW_PREDICTED,
-    WORST,
-    Table,
-    fixes_table,
-    tensor_table,
-)
+from ulpfreeze.report import tables, words
+from ulpfreeze.report.tables import DETAILED, WORST, Table, fixes_table, tensor_table
 from ulpfreeze.report.words import percent
 from ulpfreeze.results.prediction import FormatResult, Prediction
 
@@ -44,9 +36,8 @@ def console(file: io.StringIO | None = None) -> Console:
 def _rich(table: Table) -> rich.table.Table:
     drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for i, title in enumerate(table.header):
-        drawn.add_column(
-            title, justify="left" if i < table.text_columns else "right", overflow="fold"
-        )
+        justify: JustifyMethod = "left" if i < table.text_columns else "right"
+        drawn.add_column(title, justify=justify, overflow="fold")
     for row in table.rows:
         drawn.add_row(*(Text(printable(cell)) for cell in row))
     return drawn
@@ -99,8 +90,8 @@ def show(prediction: Prediction, out: Console) -> None:
 
 def _tensors(prediction: Prediction, result: FormatResult) -> Table:
     if prediction.kind != "audit":
-        return tensor_table(prediction, result, NARROW_PREDICTED, "worst tensors")
-    table = tensor_table(prediction, result, NARROW_AUDITED, "stillest tensors")
+        return tensor_table(prediction, result, tables.NARROW_PREDICTED, "worst tensors")
+    table = tensor_table(prediction, result, tables.NARROW_AUDITED, "stillest tensors")
     return table._replace(text_columns=2)
 
 

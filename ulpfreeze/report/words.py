@@ -18,8 +18,6 @@ MODELLED = (
 )
 NO_FIX = "No fix is needed: every tensor gets nearly all of its progress."
 _MOSTLY_IDLE = 0.05  # an idle share worth a mention
-
-
 _CAUSES = {
     Cause.ROUNDED: "Updates rounded away",
     Cause.UNDETERMINED: "Cause undetermined, since without optimizer state a zero gradient and "
@@ -53,9 +51,7 @@ def at_end(shares: Shares, values: np.ndarray | None = None) -> float:
     if values is None and shares.forecast_share is not None:
         return float(shares.forecast_share[-1])
     values = shares.frozen_share if values is None else values
-    active = (
-        np.zeros(0, int) if shares.idle_share is None else np.flatnonzero(shares.idle_share < 1)
-    )
+    active = np.flatnonzero([] if shares.idle_share is None else shares.idle_share < 1)
     return float(values[active[-1] if len(active) else -1])
 
 
@@ -72,13 +68,12 @@ def usually_idle(shares: Shares) -> float:
 def worst_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
     """The tensors, those that freeze first and deliver least at the front."""
 
-    def harm(item: tuple[str, Shares]) -> tuple[float, ...]:
-        shares = item[1]
+    def harm(shares: Shares) -> tuple[float, ...]:
         progress = shares.delivered_progress
         step = np.inf if shares.freeze_step is None else shares.freeze_step
         return step, 1.0 if progress is None else progress, -at_end(shares)
 
-    return sorted(result.tensors.items(), key=harm)
+    return sorted(result.tensors.items(), key=lambda item: harm(item[1]))
 
 
 def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
@@ -93,10 +88,8 @@ def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
     if result.freeze_step is not None and interval and prediction.evidence == "weights-only":
         headline = f"{subject} may freeze between steps {interval[0]:,} and {interval[1]:,}."
     elif result.freeze_step is not None:
-        headline = f"{subject} freezes at step {result.freeze_step:,} of {end:,}"
-        headline += (
-            f" (likely {span(interval)})." if interval and interval[0] < interval[1] else "."
-        )
+        likely = f" (likely {span(interval)})" if interval and interval[0] < interval[1] else ""
+        headline = f"{subject} freezes at step {result.freeze_step:,} of {end:,}{likely}."
     elif interval is not None:
         headline = f"{subject} may freeze from step {interval[0]:,} of {end:,}, or not at all."
     elif frozen:
@@ -107,13 +100,13 @@ def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
     share = percent(at_end(result))
     if result.sampling_error is not None:
         share += f" (±{max(at_end(result, result.sampling_error), 0.001):.1%} from sampling)"
-    sentences = [f"At the end, {share} of the weights lose their update at each step."]
+    sentences = []
     if result.likely_freeze_step not in (None, result.freeze_step):
-        sentences.insert(
-            0,
+        sentences.append(
             "The share wavers about the threshold there, so the best guess for a real run is step "
-            f"{result.likely_freeze_step:,}.",
+            f"{result.likely_freeze_step:,}."
         )
+    sentences.append(f"At the end, {share} of the weights lose their update at each step.")
     if (idle := usually_idle(result)) >= _MOSTLY_IDLE:
         sentences.append(
             f"On a typical step {percent(idle)} are idle, which counts as frozen but is not "
@@ -132,15 +125,13 @@ def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
             delivered += f", as if its peak lr were {result.equivalent_lr:.2g}"
         sentences.append(delivered + ".")
     if result.noise_to_signal is not None and prediction.rounding == "stochastic":
-        sentences.append(
-            f"A step's rounding noise is {result.noise_to_signal:.2g} times its update."
-        )
+        noise = result.noise_to_signal
+        sentences.append(f"A step's rounding noise is {noise:.2g} times its update.")
     if result.critical_lr is not None:
         sentences.append(f"It is frozen at any lr below {result.critical_lr:.2g}.")
     if frozen and len(result.tensors) > 1:
-        sentences.append(
-            f"{len(frozen):,} of {count(len(result.tensors), 'tensor')} freeze, first {frozen[0]}."
-        )
+        tensors = count(len(result.tensors), "tensor")
+        sentences.append(f"{len(frozen):,} of {tensors} freeze, first {frozen[0]}.")
     return headline, " ".join(sentences)
 
 
@@ -176,9 +167,8 @@ def basis(prediction: Prediction) -> str:
 def left_out_sentence(prediction: Prediction) -> str | None:
     by_reason: dict[str, list[str]] = {}
     for name, reason in prediction.left_out.items():
-        by_reason.setdefault("tied" if Reason.parse(reason) is Reason.TIED else reason, []).append(
-            name
-        )
+        label = "tied" if Reason.parse(reason) is Reason.TIED else reason
+        by_reason.setdefault(label, []).append(name)
     parts = [f"{abbreviate_names(names)} ({reason})" for reason, names in by_reason.items()]
     return f"Left out of the totals: {'; '.join(parts)}." if parts else None
 
@@ -190,13 +180,12 @@ def unchanged_at_end(shares: Shares) -> float:
 def stillest_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
     """The tensors, with those that rounding stopped, and stopped longest, at the front."""
 
-    def order(item: tuple[str, Shares]) -> tuple[float, ...]:
-        shares = item[1]
+    def order(shares: Shares) -> tuple[float, ...]:
         since = np.inf if shares.unchanged_since is None else shares.unchanged_since
         rank = [*_CAUSES, shares.cause].index(shares.cause)
         return rank, since, -np.nan_to_num(unchanged_at_end(shares))
 
-    return sorted(result.tensors.items(), key=order)
+    return sorted(result.tensors.items(), key=lambda item: order(item[1]))
 
 
 def audit_verdict(result: FormatResult, name: str) -> tuple[str, str]:
@@ -208,9 +197,8 @@ def audit_verdict(result: FormatResult, name: str) -> tuple[str, str]:
         headline = f"{name}: {stopped:,} of {tensors} are still all ones or all zeros."
         sentences = ["One checkpoint shows no more than that: give two or more to compare them."]
     else:
-        whole = sum(
-            s.unchanged_since is not None and s.cause != Cause.NO_GRADIENT for _, s in ranked
-        )
+        with_gradient = [shares for _, shares in ranked if shares.cause != Cause.NO_GRADIENT]
+        whole = sum(shares.unchanged_since is not None for shares in with_gradient)
         headline = f"{name}: none of {tensors} is frozen."
         if stopped:
             headline = f"{name}: {stopped:,} of {tensors} have stopped, {whole:,} of them wholly."
