@@ -6,32 +6,19 @@ from typing import TYPE_CHECKING, Any
 from ulpfreeze.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ulpfreeze import analytic, optim
-    from ulpfreeze.api.audit import audit
-    from ulpfreeze.api.predict import predict
-    from ulpfreeze.api.preflight import preflight
-    from ulpfreeze.errors import InputError
-    from ulpfreeze.formats import Format, get_format
-    from ulpfreeze.kernels.quantize import quantize
-    from ulpfreeze.live.recording import Recording, record
-    from ulpfreeze.results.prediction import Prediction
-    from ulpfreeze.schedules.schedule import Schedule
-
-__all__ = [
-    "Format",
-    "InputError",
-    "Prediction",
-    "Recording",
-    "Schedule",
-    "analytic",
-    "audit",
-    "get_format",
-    "optim",
-    "predict",
-    "preflight",
-    "quantize",
-    "record",
-]
+    from ulpfreeze import analytic as analytic
+    from ulpfreeze import optim as optim
+    from ulpfreeze.api.audit import audit as audit
+    from ulpfreeze.api.predict import predict as predict
+    from ulpfreeze.api.preflight import preflight as preflight
+    from ulpfreeze.errors import InputError as InputError
+    from ulpfreeze.formats import Format as Format
+    from ulpfreeze.formats import get_format as get_format
+    from ulpfreeze.kernels.quantize import quantize as quantize
+    from ulpfreeze.live.recording import Recording as Recording
+    from ulpfreeze.live.recording import record as record
+    from ulpfreeze.results.prediction import Prediction as Prediction
+    from ulpfreeze.schedules.schedule import Schedule as Schedule
 
 # Loaded on first use, so that the command line starts without NumPy, Numba or torch.
 _HOMES = {
@@ -48,6 +35,7 @@ _HOMES = {
     "Recording": "live.recording",
 }
 _MODULES = ("analytic", "callbacks", "formats", "optim")
+__all__ = sorted([*_HOMES, "analytic", "optim"])
 
 
 def __getattr__(name: str) -> Any:

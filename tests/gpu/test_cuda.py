@@ -12,9 +12,9 @@ from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import backend as backend_on
 from ulpfreeze.kernels import cpu, tensors
 from ulpfreeze.kernels.device import passes
-from ulpfreeze.kernels.tensors import count_tensors
 from ulpfreeze.kernels.types import Rebuild, Segments, Updates
 from ulpfreeze.optim import LowPrecision
+from validation.speed.device import count_tensors
 
 pytestmark = pytest.mark.gpu
 

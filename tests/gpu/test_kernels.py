@@ -16,8 +16,8 @@ from ulpfreeze import predict, quantize
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import reference, tensors
 from ulpfreeze.kernels.device import eager, passes
-from ulpfreeze.kernels.tensors import count_tensors
 from ulpfreeze.kernels.types import Counts, Key, Rebuild, Segments, Updates, kahan_format
+from validation.speed.device import count_tensors
 
 DTYPES = [np.float32, np.float64]
 KEY = Key(2**63 + 2**31 + 5, step=7, tensor=3, offset=2**34 - 1001)

@@ -15,6 +15,7 @@ import torch
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import tensors
 from ulpfreeze.kernels.types import Key, Rebuild, Segments
+from validation.speed.device import count_tensors
 
 triton = pytest.importorskip("triton")
 pytestmark = [
@@ -76,12 +77,12 @@ def empty(*shape, dtype=torch.float32):
 
 def adam_and_sweep(gpu):
     w = empty(1, 2**20)
-    tensors.count_tensors(Rebuild(w, w, 1e-3), w, Segments.packed([2**20]), get_formats("m7"), True)
+    count_tensors(Rebuild(w, w, 1e-3), w, Segments.packed([2**20]), get_formats("m7"), True)
 
 
 def scales_in_float64(gpu):
     w, segments = empty(2, 60, dtype=torch.float64), Segments.packed([30, 30], [15, 30])
-    tensors.count_tensors(Rebuild(w, w, 1e-3), w, segments, get_formats("nvfp4:scaled"))
+    count_tensors(Rebuild(w, w, 1e-3), w, segments, get_formats("nvfp4:scaled"))
 
 
 def kahan_on_ragged_rows(gpu):

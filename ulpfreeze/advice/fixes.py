@@ -4,24 +4,89 @@ import glob
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from ulpfreeze.advice.effects import Effects
 from ulpfreeze.formats import FORMATS, Format, get_format
-from ulpfreeze.kernels.types import MANTISSAS, kahan_format
+from ulpfreeze.kernels import cpu, reference
+from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS, Counts, Segments, Updates, kahan_format
 from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.snapshots import Snapshots
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.prediction import Advice, Fix, Prediction, defer_advice
 from ulpfreeze.stream.tensor_names import matches
 
+_MOST = 1 << 20  # sampled updates; beyond that, steps are thinned
+_FEWEST_STEPS = 8
 MODEL_PROGRESS = 0.99  # a fix suffices if the model gets this much of its progress,
 TENSOR_PROGRESS = 0.9  # and every tensor this much
 NOISE_LIMIT = 0.6  # stochastic rounding's summed noise, against the weights' own size
 _MASTER = 4  # bytes
+
+
+class Effects:
+    """Sums are (steps, tensors), scaled up to the whole tensors."""
+
+    def __init__(self, snapshots: list[Snapshots], sizes: np.ndarray) -> None:
+        widths = np.array([s.after.shape[1] for s in snapshots])
+        steps = snapshots[0].steps
+        stride = max(1, min(len(steps) * widths.sum() // _MOST, len(steps) // _FEWEST_STEPS))
+        self.steps, self._scale = steps[::stride], sizes / widths
+        self._before = np.concatenate([s.before[::stride] for s in snapshots], axis=1)
+        self._after = np.concatenate([s.after[::stride] for s in snapshots], axis=1)
+        self._segments = Segments.packed(widths, [s.row for s in snapshots])
+        self.largest = np.array([s.largest for s in snapshots])
+
+    def _sum(self, values: np.ndarray) -> np.ndarray:
+        finite = np.where(np.isfinite(values), values, 0).astype(float)
+        return np.add.reduceat(finite, self._segments.start, axis=1) * self._scale
+
+    @cached_property
+    def intended(self) -> np.ndarray:
+        return self._sum((self._after - self._before).astype(float) ** 2)
+
+    @property
+    def norm(self) -> np.ndarray:
+        return self._sum(self._after.astype(float) ** 2)
+
+    def nearest(self, formats: list[Format], stretch: np.ndarray | None = None) -> Counts:
+        """Projected replay, with each step's updates multiplied by `stretch`."""
+        before, after = self._before, self._after
+        if stretch is not None:
+            after = (before + (after - before) * stretch[:, None]).astype(after.dtype)
+        known = np.broadcast_to(self.largest, (len(after), len(self.largest)))
+        counts = cpu.count(Updates(before, after, self._segments, known), formats)
+        counts.intended = counts.intended * self._scale
+        counts.applied = counts.applied * self._scale[:, None]
+        counts.frozen = counts.frozen * self._scale[:, None]
+        return counts
+
+    def remedies(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
+        """Stochastic rounding's variance, and sum(applied * d) under Kahan summation."""
+        d = self._after - self._before
+        total = self._round(self._before, fmt, None) + d
+        near = self._round(total, fmt, 0.0)
+        far = self._round(total, fmt, 1 - 2.0**-RANDOM_BITS)
+        with np.errstate(invalid="ignore"):
+            variance = np.abs((total - near).astype(float) * (far - total))
+            # A buffer must pass half the gap to move its weight, so its last binade decides.
+            buffer = cpu.round_array(np.copysign(0.375 * np.abs(far - near), d), kahan_format(fmt))
+            applied = cpu.round_array(buffer + d, kahan_format(fmt)) - buffer
+            return self._sum(variance), self._sum(applied.astype(float) * d)
+
+    def _round(self, x: np.ndarray, fmt: Format, random: float | None) -> np.ndarray:
+        def rounded(part: np.ndarray, row: int, largest: float) -> np.ndarray:
+            fractions = None if random is None else np.full(part.size, random)
+            rows = reference.round_to(part.reshape(-1, row), fmt, fractions, largest)
+            return rows.reshape(part.shape)
+
+        if not (fmt.scaled or fmt.block):
+            return rounded(x, 1, 0.0)
+        parts = np.split(x, self._segments.start[1:], axis=1)
+        return np.concatenate(list(map(rounded, parts, self._segments.row, self.largest)), axis=1)
 
 
 def with_advice(analysis: Analysis, options: Options) -> Prediction:

@@ -61,11 +61,6 @@ def count(name: str, value: ArrayLike) -> np.ndarray:
     return require(name, values, whole, "a whole number, at least 1")
 
 
-def choice(name: str, value: object, *options: str) -> None:
-    if not isinstance(value, str) or value not in options:
-        raise InputError(f"{name} must be {' or '.join(map(repr, options))}: got {value!r}")
-
-
 def together(**arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     """The arguments, broadcast against each other."""
     try:

@@ -13,6 +13,7 @@ from ulpfreeze.analytic.grid import binade, gaps, limits, nearest, saturating, s
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.reference import tensor_scale
+from ulpfreeze.support.checks import check_choice
 
 Updates = Literal["gaussian", "sign"]
 # Values further than this many gaps from a power of two share two bins, an even and an odd one.
@@ -105,7 +106,7 @@ class Histogram:
         with more than 7 mantissa bits). Raises InputError as `frozen_share` does for `size` and
         `updates`.
         """
-        check.choice("updates", updates, "gaussian", "sign")
+        check_choice("updates", updates, ("gaussian", "sign"))
         sizes = self._in_units(size)
         progress = _gaussian_progress if updates == "gaussian" else _sign_progress
         grid = _element_format(self._format)
@@ -146,7 +147,7 @@ class Histogram:
 
     def _edges(self, updates: Updates) -> tuple[np.ndarray, np.ndarray]:
         """The distinct largest updates that leave a weight in place, and the share of each."""
-        check.choice("updates", updates, "gaussian", "sign")
+        check_choice("updates", updates, ("gaussian", "sign"))
         down, up, ties_stay = limits(self._values, _element_format(self._format))
         sides = np.stack([down, up])
         if updates == "sign":

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from ulpfreeze.analytic import _arguments as check
 from ulpfreeze.analytic.grid import Thresholds, holds, limits, stored, thresholds
 from ulpfreeze.formats import Format
+from ulpfreeze.support.checks import check_choice
 
 
 class DecayLimits(NamedTuple):
@@ -58,7 +59,7 @@ def second_moment_stall_chance(
     """
     from scipy.special import gammainc
 
-    check.choice("rounding", rounding, "nearest", "stochastic")
+    check_choice("rounding", rounding, ("nearest", "stochastic"))
     grid = check.plain_format(fmt)
     if moment is None:
         down = up = np.asarray(np.log(2) / 2.0 ** (grid.mantissa_bits + 1))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from numbers import Integral
 
 from ulpfreeze.advice.fixes import with_advice
-from ulpfreeze.checkpoints.weights import open_weights
+from ulpfreeze.checkpoints.run import open_weights
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.from_recipe import from_recipe
 from ulpfreeze.forecast.recipe import Recipe

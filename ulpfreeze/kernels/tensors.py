@@ -16,7 +16,7 @@ from ulpfreeze.formats import Format
 from ulpfreeze.kernels import cpu, types
 from ulpfreeze.kernels.device import eager, passes
 from ulpfreeze.kernels.device.ops import sums_device
-from ulpfreeze.kernels.types import Carry, Counts, Key, Rebuild, Replayed, Segments, Updates
+from ulpfreeze.kernels.types import Carry, Counts, Key, Replayed, Updates
 from ulpfreeze.support.arrays import as_floats
 
 
@@ -95,30 +95,6 @@ class DeviceBackend:
         job = passes.Pass(formats, sweep)
         sums = passes.run(self.kernels, slabs, self.device, shape, job, updates.tensor_max)
         return Counts.of(sums.cpu().numpy(), len(formats))
-
-
-def count_tensors(
-    before: Tensor | Rebuild,
-    after: Tensor,
-    segments: Segments,
-    formats: Sequence[Format],
-    sweep: bool = False,
-) -> Counts:
-    """Projected replay of tensors where they are, each (steps, coordinates) with contiguous rows.
-
-    A `Rebuild` holds tensors too, and so does the result. On CUDA nothing waits for the device.
-    """
-    arrays, factors = types.operands(before, after)
-    for x in arrays:  # the kernels take raw pointers
-        if (x.dtype, x.shape, x.device) != (after.dtype, after.shape, after.device):
-            raise TypeError("expected tensors of one dtype, shape and device")
-        if x.ndim != 2 or (x.shape[1] > 1 and x.stride(1) != 1):
-            raise TypeError("expected (steps, coordinates), with contiguous rows")
-    passes.check_within(segments, after.shape[1])
-    slab = passes.Slab(arrays, factors, segments, slice(None), slice(None))
-    kernels, shape = kernels_for(after.device) or eager, (len(after), len(segments))
-    sums = passes.run(kernels, [slab], after.device, shape, passes.Pass(formats, sweep), None)
-    return Counts.of(sums, len(formats))
 
 
 def round_tensor(x: Tensor, fmt: Format, key: Key | None = None) -> Tensor:

@@ -1,10 +1,8 @@
 """What every back end takes and gives."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar, get_args
 
 import numpy as np
 
@@ -77,7 +75,7 @@ class Rebuild:
     decay: float = 0.0
 
 
-def operands(before: Array | Rebuild, after: Array) -> tuple[list[Any], list[float] | None]:
+def operands(before: "Array | Rebuild", after: Array) -> tuple[list[Any], list[float] | None]:
     """The arrays that a count reads, `after` first, and the factors of a `Rebuild`."""
     if not isinstance(before, Rebuild):
         return [after, before], None
@@ -94,13 +92,13 @@ class Segments:
     row: np.ndarray  # the length of the last axis, along which scales' blocks run
 
     @classmethod
-    def packed(cls, length: object, row: object = None) -> Segments:
+    def packed(cls, length: object, row: object = None) -> Self:
         """Segments that follow each other from 0."""
         lengths = np.asarray(length, np.int64)
         rows = lengths if row is None else np.asarray(row, np.int64)
         return cls(np.cumsum(lengths) - lengths, lengths, rows)
 
-    def take(self, chosen: np.ndarray | slice) -> Segments:
+    def take(self, chosen: np.ndarray | slice) -> "Segments":
         return Segments(self.start[chosen], self.length[chosen], self.row[chosen])
 
     def span(self, i: int) -> slice:
@@ -133,7 +131,7 @@ class Counts:
     sweep: np.ndarray  # frozen under m1 to m23; the last axis is empty unless asked for
 
     @classmethod
-    def of(cls, table: Any, formats: int) -> Counts:
+    def of(cls, table: Any, formats: int) -> Self:
         """Views of a count's columns, which are the last axis of an array or a tensor."""
         end = FORMATS_AT + 2 * formats
         frozen, applied = table[..., FORMATS_AT:end:2], table[..., FORMATS_AT + 1 : end : 2]

@@ -1,7 +1,5 @@
 """Central-difference random gradient estimation (Chaubard and Kochenderfer, arXiv 2505.17852)."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

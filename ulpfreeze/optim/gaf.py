@@ -1,7 +1,5 @@
 """Gradient Agreement Filtering (Chaubard, Eddy and Kochenderfer, arXiv 2412.18052)."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Callable, Iterable

@@ -141,13 +141,13 @@ class LowPrecision(Wrapper):
 
     @torch.no_grad()
     def _make_state(self, parameters: list[Tensor]) -> None:
+        """torch.distributed.checkpoint takes an idle step, only so that the state exists."""
         if not any(map(widening.is_short, parameters)):
             self.optimizer.step()
             return
         with widening.Float32Stepper(self.optimizer) as stepper:
-            for p in parameters:
-                if p.grad is not None:
-                    stepper.step(p, widening.widen(p).contiguous().clone())
+            for p in (p for p in parameters if p.grad is not None):
+                stepper.step(p, widening.widen(p).contiguous().clone())
 
     def _step_native(self, stepper: widening.Float32Stepper, index: int, p: Tensor) -> Tensor:
         if p.grad is None:
@@ -313,10 +313,8 @@ class LowPrecision(Wrapper):
         self._on_grid = True
 
     def _check_state(self, state: StateDict, shapes: list[list[int]]) -> None:
-        if state["version"] > STATE_VERSION:
-            raise InputError(
-                f"the state has version {state['version']}: upgrade ulpfreeze to load it"
-            )
+        if (version := state["version"]) > STATE_VERSION:
+            raise InputError(f"the state has version {version}: upgrade ulpfreeze to load it")
         for what, ours in (("format", self.format.name), ("rounding", self.rounding)):
             if state[what] != ours:
                 raise InputError(

@@ -1,12 +1,10 @@
 """Which part of a parameter this rank holds, and rounding it to the bits of the whole."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeGuard, cast
+from typing import TYPE_CHECKING, Self, TypeGuard, cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def _is_dtensor(x: object) -> TypeGuard[DTensor]:
+def _is_dtensor(x: object) -> "TypeGuard[DTensor]":
     return hasattr(x, "placements")
 
 
@@ -50,7 +48,7 @@ def split_axes(p: Tensor) -> list[int]:
     return [i for i, how in placements if not how.is_replicate() and p.device_mesh.size(i) > 1]
 
 
-def is_sharded(p: Tensor) -> TypeGuard[DTensor]:
+def is_sharded(p: Tensor) -> "TypeGuard[DTensor]":
     return bool(split_axes(p))
 
 
@@ -104,7 +102,7 @@ def cuts_blocks(p: Tensor, block: int) -> bool:
     return False
 
 
-def reduce_over_shards(p: DTensor, values: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
+def reduce_over_shards(p: "DTensor", values: Tensor, op: "dist.ReduceOp.RedOpType") -> Tensor:
     """`values` combined over the ranks that share one copy of `p`. The host does not wait."""
     total = values.to(p.device_mesh.device_type)
     for axis in split_axes(p):
@@ -120,7 +118,7 @@ class Holders:
     counted: tuple[bool, ...]
 
     @classmethod
-    def of(cls, parameters: Sequence[Tensor]) -> Holders:
+    def of(cls, parameters: Sequence[Tensor]) -> Self:
         meshes = {p.device_mesh for p in parameters if _is_dtensor(p)}
         sets = {tuple(sorted(mesh.mesh.flatten().tolist())) for mesh in meshes}
         if len(sets) != 1:
@@ -190,7 +188,7 @@ def store(
 
 
 def _store_whole(
-    p: DTensor, old: Tensor, new: Tensor, fmt: Format, key: Key | None, buffer: Tensor | None
+    p: "DTensor", old: Tensor, new: Tensor, fmt: Format, key: Key | None, buffer: Tensor | None
 ) -> Tensor:
     """For a vector whose blocks lie on two ranks. Vectors are small, so each rounds all of it."""
     positions = local_range(p)
@@ -206,7 +204,7 @@ def _store_whole(
 
 
 def _store_scaled(
-    p: DTensor, old: Tensor, new: Tensor, fmt: Format, key: Key | None, buffer: Tensor | None
+    p: "DTensor", old: Tensor, new: Tensor, fmt: Format, key: Key | None, buffer: Tensor | None
 ) -> Tensor:
     """The kernels find the scale themselves, so add an idle row with the peak of all shards."""
     total = new

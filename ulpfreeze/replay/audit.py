@@ -29,9 +29,8 @@ _MASTERS_NOTE = (
 
 
 def _count(mask: np.ndarray, parts: Segments) -> np.ndarray:
-    if len(parts) == 1:
-        part = mask[:, parts.span(0)]
-        return np.array([[np.count_nonzero(row)] for row in part], float)
+    if len(parts) == 1:  # far quicker than reduceat
+        return np.array([[np.count_nonzero(row)] for row in mask[:, parts.span(0)]], float)
     edges = np.stack([parts.start, parts.start + parts.length], axis=1).ravel()
     edges = edges[:-1] if edges[-1] == mask.shape[1] else edges
     return np.add.reduceat(mask, edges, axis=1, dtype=np.int64)[:, ::2].astype(float)

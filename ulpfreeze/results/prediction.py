@@ -1,7 +1,5 @@
 """The result that `predict`, `preflight` and `audit` share, and its JSON. See docs/results.md."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json
@@ -13,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -185,7 +183,7 @@ class Prediction(Mapping[str, FormatResult]):
                 plain["formats"][name]["advice"] = to_plain(result.advice)
         return plain
 
-    def to_frame(self, per_step: bool = False) -> pandas.DataFrame:
+    def to_frame(self, per_step: bool = False) -> "pandas.DataFrame":
         """A pandas frame with a row for each format and tensor, or with `per_step` for each step.
 
         Raises ImportError without pandas.
@@ -194,7 +192,7 @@ class Prediction(Mapping[str, FormatResult]):
 
         return as_frame(self, per_step)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """A matplotlib figure, also saved to any `path`. Raises InputError if that cannot be."""
         from ulpfreeze.report.plot import plot
 
@@ -211,7 +209,7 @@ class Prediction(Mapping[str, FormatResult]):
         write_atomically(path, json.dumps(self.to_dict()))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Prediction:
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         """The result that `save` or `--json` wrote to `path`. Raises InputError if it is none."""
         try:
             plain = json.loads(Path(path).read_bytes())

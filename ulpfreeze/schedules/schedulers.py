@@ -1,7 +1,5 @@
 """The curves of torch's and transformers' lr schedulers, from saved settings or from live ones."""
 
-from __future__ import annotations
-
 import json
 import math
 from dataclasses import dataclass
@@ -164,7 +162,7 @@ class Cadence:
 
 
 def planned_schedule(
-    scheduler: LRScheduler | None, group: StateDict, cadence: Cadence
+    scheduler: "LRScheduler | None", group: StateDict, cadence: Cadence
 ) -> Schedule | None:
     """The first parameter group's schedule, or None where it cannot be known."""
     taken, total, every = cadence.taken, cadence.total, cadence.every
@@ -187,7 +185,7 @@ def planned_schedule(
         return None
 
 
-def _live_curve(scheduler: LRScheduler, group: StateDict) -> RateCurve | None:
+def _live_curve(scheduler: "LRScheduler", group: StateDict) -> RateCurve | None:
     from torch.optim import lr_scheduler
 
     # Exact types only: a subclass may keep the same state and follow another rule.

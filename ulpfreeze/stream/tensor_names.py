@@ -1,14 +1,12 @@
 """Tensors' names, and which tensors count: no buffers, no integers, and tied ones once."""
 
-from __future__ import annotations
-
 import fnmatch
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -46,7 +44,7 @@ class Reason(StrEnum):
     KEPT_IN_FP32 = "kept in fp32"
 
     @classmethod
-    def parse(cls, text: str) -> Reason | None:
+    def parse(cls, text: str) -> Self | None:
         """The reason that a stored text stands for."""
         return next((r for r in cls if fnmatch.fnmatchcase(text, r.format("*"))), None)
 
@@ -59,7 +57,7 @@ class Scope:
     exclude: Sequence[str] = ()
 
     @classmethod
-    def of(cls, include: str | Iterable[str] | None, exclude: str | Iterable[str] | None) -> Scope:
+    def of(cls, include: str | Iterable[str] | None, exclude: str | Iterable[str] | None) -> Self:
         return cls(as_patterns(include), as_patterns(exclude))
 
     def select(
@@ -123,15 +121,15 @@ def find_ties(storages: Mapping[str, Hashable | None]) -> dict[str, str]:
     }
 
 
-def module_names(model: torch.nn.Module) -> dict[str, str]:
+def module_names(model: "torch.nn.Module") -> dict[str, str]:
     """`unwrapped`, for a module's buffers and parameters."""
     named = (*model.named_buffers(), *model.named_parameters(remove_duplicate=False))
     return unwrapped(name for name, _ in named)
 
 
 def module_weights(
-    model: torch.nn.Module, trains: Callable[[torch.Tensor], bool]
-) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    model: "torch.nn.Module", trains: "Callable[[torch.Tensor], bool]"
+) -> "tuple[dict[str, torch.Tensor], dict[str, str]]":
     """The parameters that count, by their plain names, and why each other tensor is left out."""
     plain = module_names(model)
     left_out: dict[str, str] = {plain[name]: Reason.BUFFER for name, _ in model.named_buffers()}

@@ -1,13 +1,11 @@
 """Arrays from what users pass, without importing torch; lazy tensors; saved scalars."""
 
-from __future__ import annotations
-
 import functools
 import math
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -23,7 +21,7 @@ FLOATS = frozenset({"float64", "float32", "float16", "bfloat16", *FP8_DTYPES})
 _RUN = 256  # `peek` takes neighbours in runs of this many, to touch few pages
 
 
-def is_tensor(x: object) -> TypeGuard[torch.Tensor]:
+def is_tensor(x: object) -> "TypeGuard[torch.Tensor]":
     loaded = sys.modules.get("torch")
     return loaded is not None and isinstance(x, loaded.Tensor)
 
@@ -65,7 +63,7 @@ class LazyTensor:
     take: Callable[[np.ndarray], np.ndarray] | None = None  # flat positions, without a whole read
 
     @classmethod
-    def of(cls, x: Array, storage: Hashable | None = None) -> LazyTensor:
+    def of(cls, x: Array, storage: Hashable | None = None) -> Self:
         return cls(tuple(x.shape), dtype_name(x), lambda: as_floats(x), storage)
 
     @property

@@ -26,7 +26,7 @@ def check_number(name: str, value: object, *, zero: bool = True, most: float = m
 
 
 def check_choice(name: str, value: T, options: tuple[str, ...]) -> T:
-    if value not in options:
+    if not isinstance(value, str) or value not in options:
         raise InputError(f"{name} is {value!r}: choose from {', '.join(map(repr, options))}")
     return value
 

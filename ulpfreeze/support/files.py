@@ -4,14 +4,9 @@ import json
 import os
 import secrets
 import stat
-import struct
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
-from tokenize import TokenError
 from typing import Any, BinaryIO
 
 from ulpfreeze.errors import InputError
@@ -19,38 +14,20 @@ from ulpfreeze.errors import InputError
 MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
 MAX_DEPTH = 100
 
-# What parsing damaged bytes, or walking a structure of the wrong form, can raise.
-_PARSE_ERRORS = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    RuntimeError,
-    SyntaxError,
-    TokenError,
-    TypeError,
-    UnpicklingError,
-    ValueError,
-    struct.error,
-    zipfile.BadZipFile,
-    zlib.error,
-)
-
 
 @contextmanager
 def as_input_error(path: Path) -> Iterator[None]:
     """Turn a failure to parse `path` into a message that names it."""
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError, ImportError, Warning):
         raise
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path, or copy it again.") from None
     except OSError as error:
         why = error.strerror or error
         raise InputError(f"{path} cannot be read ({why}). Check it and its permissions.") from None
-    except _PARSE_ERRORS as error:
+    except Exception as error:  # damaged bytes, or contents of the wrong form, can raise anything
         cause = str(error)[:120] or "it ends early"
         message = f"{path} is truncated or damaged ({cause}). Copy or save it again."
         raise InputError(message) from error

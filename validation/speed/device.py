@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import ulpfreeze
-from ulpfreeze.formats import get_formats
-from ulpfreeze.kernels.tensors import count_tensors
-from ulpfreeze.kernels.types import Segments
+from ulpfreeze.formats import Format, get_formats
+from ulpfreeze.kernels import tensors, types
+from ulpfreeze.kernels.device import eager, passes
+from ulpfreeze.kernels.types import Counts, Rebuild, Segments
 from validation.speed import peers
 from validation.speed.arrays import agree, frozen, walk
 from validation.speed.timing import medians
 
 _CALLS = 10  # between waits, so that launching overlaps running
+
+
+def count_tensors(
+    before: Tensor | Rebuild,
+    after: Tensor,
+    segments: Segments,
+    formats: Sequence[Format],
+    sweep: bool = False,
+) -> Counts:
+    """Projected replay of tensors where they are, each (steps, coordinates) with contiguous rows.
+
+    A `Rebuild` holds tensors too, and so does the result. On CUDA nothing waits for the device.
+    """
+    arrays, factors = types.operands(before, after)
+    for x in arrays:  # the kernels take raw pointers
+        if (x.dtype, x.shape, x.device) != (after.dtype, after.shape, after.device):
+            raise TypeError("expected tensors of one dtype, shape and device")
+        if x.ndim != 2 or (x.shape[1] > 1 and x.stride(1) != 1):
+            raise TypeError("expected (steps, coordinates), with contiguous rows")
+    passes.check_within(segments, after.shape[1])
+    slab = passes.Slab(arrays, factors, segments, slice(None), slice(None))
+    kernels, shape = tensors.kernels_for(after.device) or eager, (len(after), len(segments))
+    sums = passes.run(kernels, [slab], after.device, shape, passes.Pass(formats, sweep), None)
+    return Counts.of(sums, len(formats))
 
 
 def resident(size: int, repeats: int, device: str, compile_too: bool) -> dict[str, Any]:

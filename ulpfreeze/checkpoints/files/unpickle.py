@@ -117,9 +117,7 @@ class _Reader(pickle._Unpickler):
     def mark(self) -> None:
         if len(self.metastack) > 4 * MAX_DEPTH:  # an object opens a few marks for each level
             raise too_deep(self.path)
-        self.metastack.append(self.stack)
-        self.stack = []
-        self.append = self.stack.append
+        self.load_mark()  # type: ignore[attr-defined]
 
     def byte_array(self) -> None:
         self.stack.append(self.read(struct.unpack("<Q", self.read(8))[0]))

@@ -176,8 +176,7 @@ def read_lightning(path: Path, contents: object) -> RawCheckpoint | None:
         rates = [group.options.get("lr") for group in optimizer.groups]
         fits = [s for s in schedulers if len(saved.optimizers) == 1 or s.get("_last_lr") == rates]
         optimizer.scheduler = fits[0] if len(fits) == 1 else None
-        if len(saved.optimizers) == 1:
-            optimizer.periods = _periods(contents)
+        optimizer.periods = _periods(contents) if len(saved.optimizers) == 1 else None
     return saved
 
 

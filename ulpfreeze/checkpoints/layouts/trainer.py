@@ -1,7 +1,5 @@
 """Hugging Face: Trainer's `checkpoint-N` folders, PEFT adapters, and plain model folders."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import logging
@@ -107,7 +105,7 @@ def _recover_order(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
         return Order({}, missing=f"{cause}; install the version that trained it")
 
 
-def _build(settings: StateDict, head: str | None = None) -> torch.nn.Module:
+def _build(settings: StateDict, head: str | None = None) -> "torch.nn.Module":
     import torch
     import transformers
 
@@ -151,7 +149,7 @@ def _safe_settings(settings: StateDict) -> StateDict:
     return plain
 
 
-def _model_order(model: torch.nn.Module, tensors: dict[str, LazyTensor]) -> Order:
+def _model_order(model: "torch.nn.Module", tensors: dict[str, LazyTensor]) -> Order:
     import torch
 
     saved_as = _saved_names(model, tensors)
@@ -173,7 +171,7 @@ def _model_order(model: torch.nn.Module, tensors: dict[str, LazyTensor]) -> Orde
     return Order(shapes, groups, buffers & set(tensors))
 
 
-def _saved_names(model: torch.nn.Module, tensors: dict[str, LazyTensor]) -> dict[str, str]:
+def _saved_names(model: "torch.nn.Module", tensors: dict[str, LazyTensor]) -> dict[str, str]:
     """The name under which each tensor is saved, where it is saved unchanged."""
     state = model.state_dict()
     same = {name: name for name in state}

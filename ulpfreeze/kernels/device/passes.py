@@ -25,7 +25,7 @@ class Slab:
     """Some steps of some segments, on the device."""
 
     arrays: Sequence[Tensor]  # the weights after, then those before or else the moments
-    factors: Sequence[float] | None  # for `arithmetic.rebuild`, where on_device are moments
+    factors: Sequence[float] | None  # for `arithmetic.rebuild`, where there are moments
     segments: Segments  # within these arrays
     steps: slice  # where its results belong
     owners: slice | Tensor
