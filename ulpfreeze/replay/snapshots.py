@@ -56,12 +56,10 @@ class SnapshotTaker:
         while self._step_count > 2 * _STEPS * self._stride:
             self._stride *= 2
             self._taken = {i: taken for i, taken in self._taken.items() if i % self._stride == 0}
-        rows = np.arange(-start % self._stride, len(chunk.steps), self._stride)
-        if len(rows):
-            at = np.ix_(rows, self._positions)
-            pairs = np.stack([weights_before(chunk.updates)[at], chunk.updates.after[at]])
-            for k, row in enumerate(rows.tolist()):
-                self._taken[start + row] = int(chunk.steps[row]), pairs[:, k]
+        weights = weights_before(chunk.updates), chunk.updates.after
+        for row in range(-start % self._stride, len(chunk.steps), self._stride):
+            pair = np.stack([w[row].take(self._positions) for w in weights])
+            self._taken[start + row] = int(chunk.steps[row]), pair
 
     def state(self) -> GroupSnapshots:
         steps, pairs = zip(*self._taken.values(), strict=True)
