@@ -113,9 +113,9 @@ class LSTM(nn.Module):
         hidden, cell = state or (torch.zeros_like(inputs[0]), torch.zeros_like(inputs[0]))
         outputs = []
         for x in inputs:
-            write, keep, new, show = self.gates(torch.cat([x, hidden], -1)).chunk(4, -1)
-            cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
-            hidden = show.sigmoid() * cell.tanh()
+            i, f, g, o = self.gates(torch.cat([x, hidden], -1)).chunk(4, -1)
+            cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+            hidden = o.sigmoid() * cell.tanh()
             outputs.append(hidden)
         return self.head(torch.stack(outputs, 1)), (hidden, cell)
 

@@ -51,9 +51,9 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
     interleaved = enum_value(ranks[0].get("zero_stage")) == 3
     masters_key = "fp32_flat_groups" if interleaved else "single_partition_of_fp32_groups"
     masters = [rank[masters_key] for rank in ranks]
-    found = [dicts.find_optimizers(rank, 2) for rank in ranks]
+    by_rank = [dicts.find_optimizers(rank, 2) for rank in ranks]
     groups = model["param_shapes"]
-    inner = [opts[0] for opts in found if len(opts) == 1 and len(opts[0].groups) == len(groups)]
+    inner = [opts[0] for opts in by_rank if len(opts) == 1 and len(opts[0].groups) == len(groups)]
     states = [[opt.state.get(key, {}) for g in opt.groups for key in g.keys] for opt in inner]
     has_state = len(inner) == len(ranks) and all(len(s) == len(masters[0]) for s in states)
     saved = RawCheckpoint(path, {}, as_count(model.get("global_steps")), every_optimizer=True)
