@@ -48,12 +48,25 @@ def _apply(
     random = np.array(key or (0, 0, 0, 0), np.uint64).view(np.int64)
     sums = np.zeros((len(tasks), len(types.STORE_SUMS)))
     like, grids = x.dtype.type(0), (exact.grid_of(fmt), exact.grid_of(kahan_format(fmt)))
-    if fmt.scaled and old is not None and buffer is not None:  # what is rounded sets the scale
-        with np.errstate(all="ignore"):
-            flat = (old + round_array(buffer + (x - old), kahan_format(fmt))).reshape(-1)
-    largest = exact.finite_max(flat, 0, x.size) if fmt.scaled else 0.0
+    largest = tk.with_scratch(_largest, arrays, x.size, like, grids[1]) if fmt.scaled else 0.0
     tk.run(_round, tasks, arrays, like, *grids, largest, key is not None, random, sums, cost=8)
     return sums.sum(axis=0)
+
+
+@kernel
+def _largest(arrays: np.ndarray, scratch: int, size: int, like: float, buffer_grid: Grid) -> float:
+    """The largest finite magnitude that will be rounded."""
+    if not arrays[3]:
+        return exact.finite_max(pointer(arrays[0], like), 0, size)
+    total, pending, largest = pointer(scratch, like), pointer(scratch + tk.SCRATCH, like), 0.0
+    for start in range(0, size, tk.TILE):
+        n, at = min(tk.TILE, size - start), start * itemsize(like)
+        x, old = pointer(arrays[0] + at, like), pointer(arrays[2] + at, like)
+        for i in range(n):
+            total[i] = x[i] - old[i]
+        exact.kahan_add(old, total, pointer(arrays[3] + at, like), pending, total, n, buffer_grid)
+        largest = max(largest, exact.finite_max(total, 0, n))
+    return largest
 
 
 @kernel

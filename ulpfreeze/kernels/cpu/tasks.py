@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numba import config
 
-from ulpfreeze.kernels.types import Segments
+from ulpfreeze.kernels.types import Segments, Values
 
 TILE = 2048  # coordinates that stay in the first-level cache
 PIECE = 16 * TILE  # and in the second, from one step to the next
@@ -67,7 +67,7 @@ def run(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object, cost
     load = np.cumsum(tasks[:, LENGTH] * (tasks[:, END_STEP] - tasks[:, FIRST_STEP])) * cost
     threads = min(config.NUMBA_NUM_THREADS, len(tasks), load[-1] // _WORTH_A_THREAD)
     if threads < 2:
-        _with_scratch(kernel, tasks, *arguments)
+        with_scratch(kernel, tasks, *arguments)
         return
     # More shares than threads, so that a core that is held up leaves its part to the others.
     count = threads * max(1, min(16, load[-1] // (8 * _WORTH_A_THREAD * threads)))
@@ -76,7 +76,7 @@ def run(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object, cost
 
     def work() -> None:
         for share in shares:
-            _with_scratch(kernel, share, *arguments)
+            with_scratch(kernel, share, *arguments)
 
     others = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:
@@ -86,13 +86,13 @@ def run(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object, cost
             other.result()
 
 
-def _with_scratch(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object) -> None:
+def with_scratch(kernel: Callable[..., Values], tasks: np.ndarray, *arguments: object) -> Values:
     """Lend the kernel the address of six buffers, SCRATCH bytes apart.
 
     They are made here because Numba frees an array once only pointers to it remain.
     """
     scratch = np.empty(6 * SCRATCH // 8)
-    kernel(tasks, scratch.ctypes.data, *arguments)
+    return kernel(tasks, scratch.ctypes.data, *arguments)
 
 
 @functools.cache
