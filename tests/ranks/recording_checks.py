@@ -144,7 +144,7 @@ def fsdp_on_one_rank(folder):
     with record(model, optimizer, path=folder / "t" if first else None) as recording:
         train(model, optimizer, range(2))
         if first:
-            with mock.patch("ulpfreeze.ranks.collectives.PATIENCE", 0.05):
+            with mock.patch("ulpfreeze.live.sharded._PATIENCE", 0.05):
                 optimizer.state_dict()
         train(model, optimizer, [2])
     if first:

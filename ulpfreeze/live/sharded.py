@@ -16,7 +16,7 @@ from ulpfreeze.formats import FORMATS
 from ulpfreeze.live.hooks import Gatherer
 from ulpfreeze.live.recording import Recording
 from ulpfreeze.ranks import shards
-from ulpfreeze.ranks.collectives import HostGroup
+from ulpfreeze.ranks.collectives import HostGroup, all_gather, gather, timed_barrier
 from ulpfreeze.ranks.counting import Portion, ShardCounter
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.tally import Analysis
@@ -26,6 +26,7 @@ from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.stream.trace import Header, Trace, open_trace
 from ulpfreeze.support.arrays import Shape
 
+_PATIENCE = 10.0  # seconds to wait for ranks that may never make the same call
 _BATCH = 32  # steps whose coordinates travel together,
 _BATCH_VALUES = 1 << 24  # unless they would be more than this
 _ROWS = ("before", "after", "has_gradient")
@@ -50,7 +51,7 @@ class ShardedRecording(Recording):
         self._name = hosts.run_on_first(secrets.token_hex)  # the store outlives a restarted job
         self._outer_exception = sys.exc_info()[1]
         arguments = zlib.crc32(self._header.to_bytes() + repr(self._options).encode())
-        if len(set(hosts.all_gather(arguments))) > 1:
+        if len(set(all_gather(arguments, hosts.group))) > 1:
             raise InputError("the ranks differ: give record() the same arguments on each of them")
         self._path, self._header = hosts.run_on_first(self._open_shared_trace)
 
@@ -66,7 +67,7 @@ class ShardedRecording(Recording):
                 self._positions.append(positions[start:end] - local_range.start)
             edges.append((start, end))
         self._portion = portion = Portion(*(np.array(edges).T + group.spans.start))
-        self._portions = hosts.all_gather(portion)
+        self._portions = all_gather(portion, hosts.group)
         lengths = [*(portion.end - portion.start).tolist(), 1]
         shapes: dict[str, Shape] = {str(i): (length,) for i, length in enumerate(lengths)}
         self._local_sample = Sample(shapes, dict.fromkeys(shapes))
@@ -140,7 +141,7 @@ class ShardedRecording(Recording):
     def _saving(self) -> None:
         # One rank may well ask for the optimizer's state alone.
         if self._path and self._calls > max(self._sent, self._missed) and self._hosts.connected:
-            if self._hosts.meet(f"{self._name}/{self._calls}"):
+            if timed_barrier(self._hosts.group, f"ulpfreeze/{self._name}/{self._calls}", _PATIENCE):
                 self._send_frames()
             else:
                 self._missed = self._calls
@@ -155,7 +156,7 @@ class ShardedRecording(Recording):
         """Send the first rank the steps that the trace lacks."""
         self._collect(wait=True)
         frames, self._unsent, self._sent = self._unsent, [], self._calls
-        sent = self._hosts.gather(frames)
+        sent = gather(frames, self._hosts.group)
         if self._shared_trace is None:
             return
         if len({tuple(frame.step for frame in frames) for frames in sent}) > 1:
@@ -181,7 +182,7 @@ class ShardedRecording(Recording):
         counted, trace = self._steps_counted(), self._shared_trace
         if not self._path:
             return counted or 0
-        parts = self._hosts.gather(weights)
+        parts = gather(weights, self._hosts.group)
         step = self._hosts.run_on_first(lambda: self._find_step(trace, self._join(parts)))
         earlier = trace.frames(below=step + 1) if trace else iter(())
         while frames := self._hosts.run_on_first(lambda: list(islice(earlier, self._batch))):
@@ -212,7 +213,7 @@ class ShardedRecording(Recording):
         if self._path:
             return super()._replay_again(options, scope)
         self._check_scales(options, scope.select(self._header.sample.shapes, {}))
-        if not all(self._hosts.all_gather(self._trace is not None)):
+        if not all(all_gather(self._trace is not None, self._hosts.group)):
             raise self._only_counts()
         assert self._trace is not None
         counter, failure = self._counter_for(options, scope), None

@@ -146,8 +146,9 @@ class LowPrecision(Wrapper):
             self.optimizer.step()
             return
         with widening.Float32Stepper(self.optimizer) as stepper:
-            for p in (p for p in parameters if p.grad is not None):
-                stepper.step(p, widening.widen(p).contiguous().clone())
+            for p in parameters:
+                if p.grad is not None:
+                    stepper.step(p, widening.widen(p).contiguous().clone())
 
     def _step_native(self, stepper: widening.Float32Stepper, index: int, p: Tensor) -> Tensor:
         if p.grad is None:

@@ -16,7 +16,6 @@ from ulpfreeze.errors import InputError
 
 T = TypeVar("T")
 
-PATIENCE = 10.0  # seconds to wait for ranks that may never make the same call
 _HOST_GROUPS = WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], "HostGroup"]]()
 
 
@@ -104,12 +103,6 @@ class HostGroup:
         dist.all_reduce(total, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, self.group)
         return total.numpy()
 
-    def all_gather(self, value: T) -> list[T]:
-        return all_gather(value, self.group)
-
-    def gather(self, value: T) -> list[T]:
-        return gather(value, self.group)
-
     def run_on_first(self, work: Callable[[], T]) -> T:
         """What `work` gives on rank 0. An InputError there is raised again on every rank."""
         answer: list[Any] = [None, None]
@@ -122,9 +115,6 @@ class HostGroup:
         if answer[1] is not None:
             raise InputError(answer[1])
         return answer[0]
-
-    def meet(self, occasion: str) -> bool:
-        return timed_barrier(self.group, f"ulpfreeze/{occasion}", PATIENCE)
 
 
 def timed_barrier(group: dist.ProcessGroup, key: str, seconds: float) -> bool:

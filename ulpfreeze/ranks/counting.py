@@ -12,7 +12,7 @@ import numpy as np
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.kernels.types import Segments, Updates
-from ulpfreeze.ranks.collectives import HostGroup
+from ulpfreeze.ranks.collectives import HostGroup, all_gather
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import Replay
 from ulpfreeze.replay.snapshots import GroupSnapshots
@@ -122,7 +122,7 @@ class _ShardGroup(Group):
         share, fraction = counts / whole.spans.length, whole.spans.length / whole.sizes
         lengths = np.add.reduceat(whole.parts.length.astype(float) ** 2, whole.first_part)
         spread = np.maximum(squares - 2 * share * products + share**2 * lengths, 0)
-        blocks = np.diff(whole.first_part, append=len(whole.parts))
+        blocks = whole.part_counts
         return spread * blocks / np.maximum(blocks - 1, 1) * (1 - fraction) / fraction**2
 
 
@@ -193,7 +193,7 @@ class ShardCounter:
         """Add up the steps since the last exchange. Gives the first failure of any rank."""
         state, self._local.tally = self._local.tally.state(), Tally()
         steps = [(sums.steps[0], sums.steps[-1], len(sums.steps)) for sums in state]
-        reports = self._hosts.all_gather((str(failure or ""), steps))
+        reports = all_gather((str(failure or ""), steps), self._hosts.group)
         if message := next((message for message, _ in reports if message), None):
             return InputError(message)
         if any(report != reports[0] for report in reports):
