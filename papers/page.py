@@ -16,7 +16,7 @@ from papers.section import Finding, Picture, table
 from papers.stored import Stored, Unfinished
 from ulpfreeze.errors import InputError
 
-SCALES = ("cpu", "full")
+SCALES = ("cpu", "gpu", "full")
 Placed = tuple[Finding, str]  # with a link to its section
 
 INTRODUCTION = """\
@@ -45,7 +45,7 @@ def files(results: Path) -> dict[str, str | bytes]:
             if not found:
                 body += [f"## {module.TITLE}", "Not run."]
             for stored in found:
-                title = module.TITLE + ", at full scale" * (stored.scale == "full")
+                title = module.TITLE + f", at {stored.scale} scale" * (stored.scale != "cpu")
                 try:
                     section = module.section(stored)
                 except Unfinished as missing:
@@ -61,7 +61,7 @@ def files(results: Path) -> dict[str, str | bytes]:
     full = (
         f"The `full` scale has been run for {', '.join(at_full)}, and for no other study."
         if at_full
-        else "**The `full` scale, with the papers' sizes on a GPU, has not been run.**"
+        else "**The `full` scale, with the papers' longest runs and their data, has not been run.**"
     )
     parts = [INTRODUCTION, full, "## The claims"]
     for paper, claims in PAPERS.items():
@@ -99,8 +99,10 @@ def _provenance(stored: Stored) -> str:
     data = sorted({r["data"]["name"] for r in runs if r.get("data")})
     on_gpu = any(r["hardware"]["device"] != "cpu" for r in runs)
     command = f"python -m validation {stored.folder.name} --scale {stored.scale}"
-    command += " --device cuda" * on_gpu + " --data DIR" * bool(data)
+    command += " --device cuda" * (on_gpu and stored.scale != "gpu") + " --data DIR" * bool(data)
     text = f"From `{command}`" + f", on {'; '.join(sorted(machines))}" * bool(machines) + "."
+    kinds = sorted({r["result"]["arithmetic"] for r in runs if "arithmetic" in r["result"]})
+    text += f" Arithmetic: {'; '.join(kinds)}." * bool(kinds)
     return text + f" Data: {'; '.join(data)}." * bool(data)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 import time
@@ -12,18 +13,26 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 import ulpfreeze
 from ulpfreeze.errors import InputError
 from validation import cifar, results
 from validation import data as datasets
 from validation.data import Data, Examples, Text
+from validation.jobs import OutOfTime
 from validation.loop import Run, curve, train
 from validation.recipes import Recipe
+from validation.resume import Resume
 
+SCALES = ("smoke", "cpu", "gpu", "full")
 T = TypeVar("T")
 Result = dict[str, Any]
 Extra = Callable[[Run], Result] | None  # more to save of a finished run
+
+
+class NoSuchScale(InputError):
+    """A study has no settings for the scale."""
 
 
 @dataclass(frozen=True)
@@ -34,24 +43,46 @@ class Context:
     data: Path | None
     folder: Path
     rerun: bool = False
+    deadline: float = math.inf  # as `time.time()`
+    rehearsal: bool = False  # of the gpu scale
 
-    def pick(self, *, smoke: T, cpu: T, full: T | None = None) -> T:
-        """The setting for this scale. A study that gives no `full` refuses to run at it."""
-        if self.scale == "full":
-            if full is None:
-                raise InputError(f"study {self.study!r} has no full scale: use --scale cpu")
-            return full
-        return smoke if self.scale == "smoke" else cpu
+    @property
+    def tiny(self) -> bool:
+        """Whether this only checks the code, on built-in data."""
+        return self.scale == "smoke" or self.rehearsal
+
+    def pick(self, *, smoke: T, cpu: T | None, gpu: T | None = None, full: T | None = None) -> T:
+        """The setting for this scale. A study that gives none refuses to run at it."""
+        settings = dict(zip(SCALES, (smoke, cpu, gpu, full), strict=True))
+        if (setting := settings[self.scale]) is None:
+            known = ", ".join(scale for scale in SCALES if settings[scale] is not None)
+            raise NoSuchScale(f"study {self.study!r} has no {self.scale} scale: use one of {known}")
+        return setting
+
+    def sized(self, recipe: Recipe) -> Recipe:
+        """`recipe`, or in a rehearsal a few steps of it on small batches."""
+        if not self.rehearsal:
+            return recipe
+        return replace(
+            recipe.shortened(4),
+            batch=min(recipe.batch, 10),
+            context=min(recipe.context, 8),
+            eval_every=2,
+            eval_size=20,
+        )
+
+    def seeds(self, count: int) -> range:
+        return range(1 if self.rehearsal else count)
 
     def text(self, name: str = "tinyshakespeare.txt") -> Text:
-        """The characters of a file in the data folder; at smoke scale, Python's help topics."""
-        if self.scale == "smoke":
+        """The characters of a file in the data folder; if `tiny`, Python's help topics."""
+        if self.tiny:
             return datasets.help_topics()
         return datasets.text(self._data_folder(name) / name)
 
     def mnist(self, train: int | None = None) -> Examples:
-        """MNIST from the data folder; at smoke scale, synthetic images."""
-        if self.scale == "smoke":
+        """MNIST from the data folder; if `tiny`, synthetic images."""
+        if self.tiny:
             return datasets.synthetic_images()
         return datasets.mnist(self._data_folder("MNIST's IDX files"), train)
 
@@ -73,6 +104,9 @@ class Context:
             if all(saved.get(field) == value for field, value in key.items()):
                 self.say(f"{name}: already saved")
                 return saved["result"]
+        if time.time() >= self.deadline:
+            raise OutOfTime
+        torch.backends.cudnn.allow_tf32 = False  # on by default, and it has 10 mantissa bits
         started, wall, cpu = datetime.now(UTC), time.perf_counter(), time.process_time()
         result = results.plain(compute(), digits=7)
         seconds = round(time.perf_counter() - wall, 2)
@@ -92,20 +126,29 @@ class Context:
         self.say(f"{name}: done in {seconds:.0f} s")
         return result
 
-    def train(self, name: str, recipe: Recipe, data: Data, extra: Extra = None) -> Result:
-        """The saved summary of one training run. If it is cut short, it resumes."""
-        resume = self._path(name).with_suffix(".resume")
+    def resumable(
+        self, name: str, compute: Callable[[Resume], Result], *, config: Any, data: Data
+    ) -> Result:
+        """`run`, for a `compute` that hands its argument to the training loop."""
+        resume = Resume(
+            self._path(name).with_suffix(".resume"),
+            results.plain([config, data.source, self.device]),
+            self.deadline,
+        )
         if self.rerun:
-            resume.unlink(missing_ok=True)
+            resume.discard()
+        result = self.run(name, lambda: compute(resume), config=config, data=data)
+        resume.discard()
+        return result
 
-        def compute() -> Result:
-            resume.parent.mkdir(parents=True, exist_ok=True)
+    def train(self, name: str, recipe: Recipe, data: Data, extra: Extra = None) -> Result:
+        """The saved summary of one training run."""
+
+        def compute(resume: Resume) -> Result:
             run = train(recipe, data, device=self.device, resume=resume)
             return run.summary() | (extra(run) if extra else {})
 
-        result = self.run(name, compute, config=recipe, data=data)
-        resume.unlink(missing_ok=True)
-        return result
+        return self.resumable(name, compute, config=recipe, data=data)
 
     def predict(
         self, name: str, recipe: Recipe, data: Data, formats: list[str], extra: Extra = None
@@ -116,13 +159,14 @@ class Context:
         """
         twin = replace(recipe, storage=None, rounding="nearest", dtype="float32")
 
-        def compute() -> Result:
-            run = train(twin, data, device=self.device, record={"formats": formats, "sample": None})
-            prediction = ulpfreeze.predict(run.recording)
+        def compute(resume: Resume) -> Result:
+            record = {"formats": formats, "sample": None}
+            run = train(twin, data, device=self.device, record=[record], resume=resume)
+            prediction = ulpfreeze.predict(run.recordings[0])
             predicted = {"predicted": {f: curve(prediction[f]) for f in formats}}
             return run.summary() | predicted | (extra(run) if extra else {})
 
-        return self.run(name, compute, config={"recipe": twin, "formats": formats}, data=data)
+        return self.resumable(name, compute, config={"recipe": twin, "formats": formats}, data=data)
 
     def summarize(self, summary: Result, name: str = "summary") -> None:
         """Save and print figures that were worked out from this study's runs."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import argparse
 import hashlib
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -12,6 +14,7 @@ import numpy as np
 import torch
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.files import write_atomically
 from validation.data import Text
 
 VOCABULARY = 50_257
@@ -95,3 +98,26 @@ def _token_files(folder: Path) -> Text:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m validation.corpus",
+        description="Write corpus.txt as train.bin and val.bin, which need no tokenizer to read.",
+    )
+    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="its folder")
+    folder = parser.parse_args(argv).data
+    try:
+        if (folder / "train.bin").exists():
+            raise InputError(f"{folder / 'train.bin'} exists: move it away first")
+        text = corpus(folder)
+        for name, tokens in (("val.bin", text.held_out), ("train.bin", text.train)):
+            write_atomically(folder / name, tokens.numpy().tobytes())
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import glob
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,10 +17,12 @@ from torch.nn import functional as F
 import ulpfreeze
 from ulpfreeze import optim
 from ulpfreeze.errors import InputError
-from validation import results
+from ulpfreeze.support.arrays import dtype_name
 from validation.data import Batch, Data, Examples
+from validation.jobs import OutOfTime
 from validation.models import MODELS
 from validation.recipes import Recipe
+from validation.resume import Resume, State, counts_of, restore_counts
 
 SAVE_SECONDS = 60.0
 PATIENCE = 100  # evaluations
@@ -35,7 +36,7 @@ class Run:
     optimizer: Any  # the outermost: the one that is stepped
     low_precision: Any = None
     gaf: Any = None
-    recording: Any = None
+    recordings: list[Any] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)  # one a step
     evaluations: list[dict[str, float]] = field(default_factory=list)
 
@@ -45,6 +46,7 @@ class Run:
         means = [part.mean() for part in torch.tensor(self.losses).split(every)]
         summary = {
             "parameters": sum(p.numel() for p in self.model.parameters()),
+            "arithmetic": arithmetic(self.model),
             "loss": {"every": every, "mean": means},
             "evaluations": self.evaluations,
             "final": self.evaluations[-1],
@@ -62,35 +64,40 @@ def train(
     *,
     device: str = "cpu",
     model: nn.Module | None = None,
-    record: dict[str, Any] | None = None,
+    record: Sequence[dict[str, Any]] = (),
     after_step: Callable[[int, Run], object] | None = None,
-    resume: Path | None = None,
+    resume: Resume | None = None,
+    fp32_through: int = 0,
 ) -> Run:
     """Train by `recipe`, and return the run.
 
     model: a model to train in place of the recipe's; it returns logits.
-    record: the options of `ulpfreeze.record`, to leave a recording in `Run.recording`.
+    record: the options of `ulpfreeze.record`, for each of `Run.recordings`.
     after_step: called with each step's number, and with 0 before the first.
-    resume: a file that the state is saved to every minute, and taken from if it is there.
+    resume: where the state is saved every minute, and taken from. At its deadline the state is
+        saved too, and OutOfTime is raised.
+    fp32_through: the step after which the recipe's storage begins.
     """
-    if record is not None and resume is not None:
-        raise InputError("a recorded run cannot resume: drop `record` or `resume`")
     torch.manual_seed(recipe.seed)
     if model is None:
         model = MODELS[recipe.model](data.classes, **recipe.model_options)
     model.to(device, getattr(torch, recipe.dtype))
-    run = prepare(recipe, model)
-    key = results.plain([recipe, data.source, device])
-    if resume is not None and resume.exists():
-        _restore(run, resume, key)
-    done, saved_at = len(run.losses), time.monotonic()
+    state = resume.load() if resume else None
+    done, saved_at = len(state["losses"]) if state else 0, time.monotonic()
+    run = prepare(recipe if done >= fp32_through else replace(recipe, storage=None), model)
+    if state:
+        _restore(run, state)
     batches = islice(_micro_batches(recipe, data), done * recipe.micro_batches, None)
 
     with ExitStack() as stack:
-        if record is not None:
-            options: dict[str, Any] = {"exclude": out_of_scope(recipe, model), **record}
-            recorder = ulpfreeze.record(model, run.optimizer, **options)
-            run.recording = stack.enter_context(recorder)
+        for i, options in enumerate(record):
+            options = {"exclude": out_of_scope(recipe, model), **options}
+            recording = ulpfreeze.record(
+                model, run.optimizer, step=lambda: len(run.losses) + 1, **options
+            )
+            run.recordings.append(stack.enter_context(recording))
+            if state and state["counts"][i]:
+                restore_counts(recording, state["counts"][i])
         if after_step and not done:
             after_step(0, run)
         for step in range(done + 1, recipe.steps + 1):
@@ -101,12 +108,27 @@ def train(
             run.losses.append(take_step(recipe, run, micro))
             if step == recipe.steps or (recipe.eval_every and step % recipe.eval_every == 0):
                 run.evaluations.append({"step": step, **evaluate(recipe, model, data)})
+            if step == fp32_through:
+                store_short(recipe, run)
             if after_step:
                 after_step(step, run)
-            if resume is not None and time.monotonic() - saved_at >= SAVE_SECONDS:
-                _save(run, resume, key)
-                saved_at = time.monotonic()
+            if resume and step < recipe.steps:
+                late = time.time() >= resume.deadline
+                if late or time.monotonic() - saved_at >= SAVE_SECONDS:
+                    resume.save(_state(run, record))
+                    saved_at = time.monotonic()
+                if late:
+                    raise OutOfTime
     return run
+
+
+def arithmetic(model: nn.Module) -> str:
+    """What the forward and backward passes compute in."""
+    weight = next(model.parameters())
+    if any(getattr(module, "autocast", False) for module in model.modules()):
+        return "bfloat16 autocast"
+    tf32 = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
+    return "TF32" if tf32 and weight.is_cuda and weight.itemsize == 4 else dtype_name(weight)
 
 
 def plateaus(evaluations: list[dict[str, float]]) -> int:
@@ -126,10 +148,10 @@ def take_step(recipe: Recipe, run: Run, micro: list[Batch]) -> float:
     model, optimizer = run.model, run.optimizer
     if recipe.optimizer == "cdrge":
         return float(optimizer.step(lambda: sum(loss(model(x), y) for x, y in micro) / len(micro)))
-    total = 0.0
+    values = []
     for inputs, targets in micro:
         value = loss(model(inputs), targets)
-        total += value.item()
+        values.append(value.detach())
         if run.gaf is None:
             (value / len(micro)).backward()
         else:
@@ -139,7 +161,7 @@ def take_step(recipe: Recipe, run: Run, micro: list[Batch]) -> float:
         nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
     optimizer.step()
     optimizer.zero_grad()
-    return total / len(micro)
+    return sum(torch.stack(values).tolist()) / len(micro)
 
 
 def loss(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -154,7 +176,7 @@ def loss(outputs: Tensor, targets: Tensor) -> Tensor:
 def evaluate(recipe: Recipe, model: nn.Module, data: Data) -> dict[str, float]:
     """`train_loss`, `val_loss` and, for classes, `train_accuracy` and `val_accuracy`."""
     model.eval()
-    scores: dict[str, float] = {}
+    scores: dict[str, Any] = {}  # on the device until the end: each reading waits for it
     for part in ("train", "val"):
         inputs, targets = data.sample(part == "val", recipe.eval_size, recipe.context)
         for piece in zip(inputs.split(recipe.batch), targets.split(recipe.batch), strict=True):
@@ -164,9 +186,9 @@ def evaluate(recipe: Recipe, model: nn.Module, data: Data) -> dict[str, float]:
             if not y.is_floating_point():
                 found[f"{part}_accuracy"] = (outputs.argmax(-1) == y).float().mean()
             for name, value in found.items():
-                scores[name] = scores.get(name, 0.0) + value.item() * len(x) / len(inputs)
+                scores[name] = scores.get(name, 0.0) + value.double() * len(x) / len(inputs)
     model.train()
-    return scores
+    return {name: value.item() for name, value in scores.items()}
 
 
 def out_of_scope(recipe: Recipe, model: nn.Module) -> list[str]:
@@ -233,28 +255,25 @@ def _micro_batches(recipe: Recipe, data: Data) -> Iterator[Batch]:
 def _to(batch: Batch, model: nn.Module) -> Batch:
     weight, (inputs, targets) = next(model.parameters()), batch
     dtype = weight.dtype if inputs.is_floating_point() else None
-    return inputs.to(weight.device, dtype), targets.to(weight.device)
+    device = weight.device
+    return inputs.to(device, dtype, non_blocking=True), targets.to(device, non_blocking=True)
 
 
-def _save(run: Run, path: Path, key: Any) -> None:
-    state = {
-        "key": key,
+def _state(run: Run, record: Sequence[dict[str, Any]]) -> State:
+    pairs = zip(run.recordings, record, strict=True)
+    return {
         "model": run.model.state_dict(),
         "optimizer": run.optimizer.state_dict(),
+        # A recording with a path resumes from its own trace.
+        "counts": [None if "path" in options else counts_of(each) for each, options in pairs],
         "losses": run.losses,
         "evaluations": run.evaluations,
         "random": torch.get_rng_state(),
         "cuda_random": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
     }
-    partial = path.with_suffix(".tmp")
-    torch.save(state, partial)
-    partial.replace(path)
 
 
-def _restore(run: Run, path: Path, key: Any) -> None:
-    state = torch.load(path, map_location="cpu", weights_only=True)
-    if state["key"] != key:  # left by another recipe: start afresh
-        return
+def _restore(run: Run, state: State) -> None:
     run.model.load_state_dict(state["model"])
     run.optimizer.load_state_dict(state["optimizer"])
     run.losses, run.evaluations = state["losses"], state["evaluations"]

@@ -19,9 +19,16 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 
-def alone(function: Callable[..., T], *args: Any) -> T:
+def alone(function: Callable[..., T], *args: Any, threads: int | None = None) -> T:
     with _pool(1) as pool:
+        if threads:
+            pool.submit(_use_threads, threads).result()
         return pool.submit(function, *args).result()
+
+
+def _use_threads(threads: int) -> None:
+    os.environ["NUMBA_NUM_THREADS"] = str(threads)  # read when Numba is imported
+    torch.set_num_threads(threads)
 
 
 def as_ranks(size: int, function: Callable[..., T], *args: Any) -> list[T]:

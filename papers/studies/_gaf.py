@@ -91,7 +91,7 @@ def described(cell: Cell) -> str:
     first = cell.records[0]
     model, data = first["config"]["model"], first["data"]
     return (
-        f"{ {'mlp': 'an MLP', 'resnet18': 'a ResNet-18'}[model] } of "
+        f"{ {'mlp': 'an MLP', 'cnn': 'a CNN', 'resnet18': 'a ResNet-18'}[model] } of "
         f"{first['result']['parameters']:,} weights, {data['train']:,} "
         f"{'CIFAR-100' if on_cifar(cell) else 'MNIST'} images, {first['config']['steps']:,} steps, "
         f"{count(len(cell.runs), 'seed')}"

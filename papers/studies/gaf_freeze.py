@@ -68,12 +68,14 @@ def section(stored: Stored) -> Section:
             twins
         )
     first, seeds = stored.record("tau=0.97-seed=0-bf16"), max(map(len, runs.values()))
-    config, gpt = first["config"], stored.beside("small_gpt")
-    ran = takewhile(lambda seed: gpt.names(f"measured-seed={seed}-bf16"), range(seeds))
-    plain = [_averaging(gpt, seed) for seed in ran]
+    config, native = first["config"], first["config"]["dtype"] == "bfloat16"
+    gpt, real = stored.beside("paper_gpt" if native else "small_gpt"), "bf16" + "-native" * native
+    ran = takewhile(lambda seed: gpt.names(f"measured-seed={seed}-{real}"), range(seeds))
+    plain = [_averaging(gpt, seed, real) for seed in ran]
     shown = {"averaging": plain} | runs if plain else runs
     blocks: list[str | Picture] = [
-        f"The character GPT with its matrices in bf16: {first['result']['parameters']:,} weights, "
+        f"The character GPT with its matrices in {'native ' * native}bf16: "
+        f"{first['result']['parameters']:,} weights, "
         f"{config['steps']:,} steps of two micro-batches of {config['batch']}, "
         f"{count(seeds, 'seed')}. Shares and freeze steps pass over skipped steps, through which "
         "the schedule runs on.",
@@ -91,7 +93,7 @@ def section(stored: Stored) -> Section:
     ]
     if plain:
         blocks += [
-            "Each GAF run less plain averaging, which is [the small GPT](#the-small-gpt) on the "
+            "Each GAF run less plain averaging, which is the same GPT above on the "
             "same seed and batches. A freeze step can jump by "
             "[one dip of the curve](#where-the-error-comes-from), so the crossing of the moving "
             "mean is the steadier measure of a shift.",
@@ -117,8 +119,8 @@ def section(stored: Stored) -> Section:
     return Section(blocks)
 
 
-def _averaging(stored: Stored, seed: int) -> Twins:
-    twin, real = stored[f"predicted-seed={seed}"], stored[f"measured-seed={seed}-bf16"]
+def _averaging(stored: Stored, seed: int, variant: str) -> Twins:
+    twin, real = stored[f"predicted-seed={seed}"], stored[f"measured-seed={seed}-{variant}"]
 
     def shares(run: Record, curve: Record) -> Shares:
         values = np.repeat(curve["frozen_share"]["values"], curve["frozen_share"]["every"])

@@ -61,7 +61,7 @@ class Case:
 def section(stored: Stored) -> Section:
     blocks: list[str | Picture] = [
         "GPT-2 from its initialization, with one seed. Its matrices are on the grid, with no "
-        "master copy; the arithmetic, the moments and the norms are fp32. One fp32 run predicts "
+        "master copy; the moments and the norms are fp32. One fp32 run predicts "
         "every format and rounding, from a sample of its coordinates. The real never-moved share "
         "is that of every 97th weight. Stochastic rounding too can leave a weight unchanged at "
         "most steps, so it is the never-moved share that tells a lasting freeze."
@@ -84,7 +84,8 @@ def section(stored: Stored) -> Section:
         nearest, stochastic = cases[: len(done)], cases[len(done) : 2 * len(done)]
         recipe = stored.record(f"predicted-steps={steps}")["config"]["recipe"]
         blocks += [
-            f"{size}. The validation loss is over {recipe['eval_size'] * recipe['context']:,} "
+            f"{size}, computed in {reference.get('arithmetic', 'float32')}. The validation "
+            f"loss is over {recipe['eval_size'] * recipe['context']:,} "
             f"tokens, the same for every run; fp32 ends at {_loss(reference):.3f}.",
             Picture(f"gpt2-{steps}", "Shares and validation loss", _figure(nearest + stochastic)),
             _table(cases),

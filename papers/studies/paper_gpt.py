@@ -17,6 +17,10 @@ def section(stored: Stored) -> Section:
     _pairs.draw_shares(axes[0], pairs)
     _crossing.draw(axes[1], pairs[0])
     groups = {"projected": pairs, "carried": _pairs.trained(stored, method="carried")}
+    findings = headline_findings(pairs, size)
+    if native := _pairs.trained(stored, variant="native"):
+        groups["projected, against native bfloat16"] = native
+        findings += headline_findings(native, f"native bfloat16; {size}")
     blocks: list[str | Picture] = [
         f"The paper's four layers, parameter count and length **[2nd]**, in bf16: {size}. Its "
         "batch and learning rates are not known; the rates here are the small GPT's.",
@@ -25,4 +29,4 @@ def section(stored: Stored) -> Section:
         "A single dip can decide a seed's error: see "
         "[the smaller model's spread](#where-the-error-comes-from).",
     ]
-    return Section(blocks, headline_findings(pairs, size))
+    return Section(blocks, findings)

@@ -9,6 +9,7 @@ from validation import data, loop, watched
 from validation.context import Context
 from validation.models import MODELS
 from validation.recipes import SMALL_GPT
+from validation.resume import Resume
 from validation.studies import _freeze, _grids, regression
 
 TEXT = data.help_topics()
@@ -51,8 +52,8 @@ def test_never_moved_shares_survive_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
     recipe = replace(RECIPE, storage="e5m2", rounding="stochastic")
     with pytest.raises(KeyboardInterrupt):
-        watched_run(recipe, stop=4, resume=tmp_path / "run")
-    resumed = watched_run(recipe, resume=tmp_path / "run").model.shares()
+        watched_run(recipe, stop=4, resume=Resume(tmp_path / "run", 0))
+    resumed = watched_run(recipe, resume=Resume(tmp_path / "run", 0)).model.shares()
     assert all(map(torch.equal, resumed, watched_run(recipe).model.shares()))
 
 

@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+import ulpfreeze
 from ulpfreeze.errors import InputError
 from validation import data, loop, recipes, results, studies
 from validation.__main__ import main
 from validation.context import Context
+from validation.jobs import OutOfTime
 from validation.recipes import Recipe
+from validation.resume import Resume
 
 TINY = Recipe(model="mlp", model_options={"hidden": [8]}, steps=12, batch=20, lr=1e-3, eval_size=40)
 
@@ -66,7 +69,7 @@ def test_missing_data_or_scale_is_an_error(tmp_path):
     context = Context("s", "full", "cpu", None, tmp_path)
     with pytest.raises(InputError, match="--data"):
         context.text()
-    with pytest.raises(InputError, match="no full scale"):
+    with pytest.raises(InputError, match="no full scale: use one of smoke, cpu"):
         context.pick(smoke=1, cpu=2)
     with pytest.raises(InputError, match=r"tinyshakespeare\.txt is missing"):
         replace(context, data=tmp_path).text()
@@ -140,7 +143,11 @@ def test_the_data_seed_leaves_the_initial_weights_alone():
 )
 def test_a_run_cut_short_resumes_to_the_same_result(changes, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0.0)
-    recipe, images, path = replace(TINY, **changes), data.synthetic_images(), tmp_path / "r.resume"
+    recipe, images, path = (
+        replace(TINY, **changes),
+        data.synthetic_images(),
+        Resume(tmp_path / "r", 0),
+    )
 
     def cut(step, run):
         if step == 7:
@@ -154,3 +161,58 @@ def test_a_run_cut_short_resumes_to_the_same_result(changes, tmp_path, monkeypat
     assert steps[0] == 7
     assert torch.equal(weights(resumed), weights(whole))
     assert results.plain(resumed.summary()) == results.plain(whole.summary())
+
+
+def step_by_step(recipe, folder, **options):
+    """Out of time after every step."""
+    for _ in range(recipe.steps - 1):
+        with pytest.raises(OutOfTime):
+            loop.train(recipe, data.synthetic_images(), resume=Resume(folder, 0, 0), **options)
+    return loop.train(recipe, data.synthetic_images(), resume=Resume(folder, 0, 0), **options)
+
+
+@pytest.mark.parametrize("gaf", [None, {"threshold": 0.9}])
+def test_recordings_resume_to_the_same_prediction(gaf, tmp_path):
+    recipe = replace(TINY, steps=5, lr=1e-4, gaf=gaf, micro_batches=2)
+
+    def record(trace):
+        carried = {"method": "carried", "rounding": "stochastic", "formats": ["m5", "e4m3:scaled"]}
+        return [{"sample": None}, carried, {"path": tmp_path / trace}]
+
+    resumed = step_by_step(recipe, tmp_path / "state", record=record("a"))
+    whole = loop.train(recipe, data.synthetic_images(), record=record("b"))
+    for pair in zip(resumed.recordings, whole.recordings, strict=True):
+        got, want = map(ulpfreeze.predict, pair)
+        for fmt in want:
+            assert got[fmt].steps.tolist() == [1, 2, 3, 4, 5]
+            assert got[fmt].delivered_progress == want[fmt].delivered_progress
+            for curve in ("frozen_share", "never_moved_share", "drift"):
+                np.testing.assert_array_equal(getattr(got[fmt], curve), getattr(want[fmt], curve))
+
+
+def test_a_run_that_turns_short_resumes_on_either_side(tmp_path):
+    recipe = replace(TINY, steps=5, storage="bf16")
+    resumed = step_by_step(recipe, tmp_path, fp32_through=2)
+    whole = loop.train(recipe, data.synthetic_images(), fp32_through=2)
+    assert torch.equal(weights(resumed), weights(whole))
+    assert len(resumed.low_precision.measured().steps) == 3
+
+
+def test_another_runs_state_is_not_used(tmp_path):
+    Resume(tmp_path / "r", 1).save({"losses": [0.0]})
+    assert Resume(tmp_path / "r", 1).load()["losses"] == [0.0]
+    assert Resume(tmp_path / "r", 2).load() is None
+
+
+@pytest.mark.slow
+def test_gpt2_computes_what_transformers_does():
+    from validation.gpt2 import GPT2
+    from validation.studies.gpt2 import TINY, LibraryGPT2
+
+    ours, theirs = GPT2(70, **TINY), LibraryGPT2(70, **TINY)
+    for p in theirs.parameters():
+        p.data.normal_(std=0.3)
+    state = theirs.gpt2.transformer.state_dict()
+    ours.load_state_dict({k: v.t() if ".c_" in k else v for k, v in state.items()})
+    tokens = torch.randint(70, (2, 9))
+    torch.testing.assert_close(ours(tokens), theirs(tokens), atol=1e-4, rtol=1e-4)

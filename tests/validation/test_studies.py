@@ -357,7 +357,7 @@ def native_storage(runs):
 
 def speed(runs):
     """The study itself compares every count with torch's and ml_dtypes' before it times it."""
-    summary = runs["cpu-summary"]
+    summary = named(runs, "cpu-")
     assert summary["one-step"].keys() >= {"bf16", "torch casts", "ml_dtypes"}
     for name in ("record-demo", "record-gpt2"):
         row = summary[name]
@@ -368,6 +368,16 @@ def speed(runs):
     parameters = (128 + 1024 + 13 + 2) * width + 12 * width**2
     # Each holds the weights and two moments, in float32.
     assert row["bytes"] == approx(row["checkpoints"] * 12 * parameters, rel=0.1)
+
+
+def kernel_bits(runs):
+    for fmt, checks in runs["bits"]["torch"].items():
+        assert checks == {
+            "nearest": [4000, 0],
+            "stochastic": [4000, 0],
+            "kahan": [4000, 0],
+            "counts": [2 * 24 if fmt == "bf16" else 2, 0],
+        }
 
 
 CHECKS = {
@@ -387,6 +397,7 @@ CHECKS = {
     "gaf_language": gaf_language,
     "gaf_overhead": gaf_overhead,
     "gpt2": gpt2,
+    "kernel_bits": kernel_bits,
     "native_storage": native_storage,
     "paper_gpt": freeze,
     "preflight": preflight,

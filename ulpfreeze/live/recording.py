@@ -19,6 +19,7 @@ from ulpfreeze.optim.low_precision import kept_in_fp32, storage_of
 from ulpfreeze.optim.wrapper import chain, parameters_of
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.replay import Replay
 from ulpfreeze.replay.sources import analyse, analyse_trace, counter_for
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.stream.chunks import Chunk, Trajectory
@@ -303,3 +304,10 @@ def recorded_options(recording: Recording) -> Options:
 
 def analyse_recording(recording: Recording, options: Options, scope: Scope) -> Analysis:
     return recording._analyse(options, scope)
+
+
+def replay_of(recording: Recording) -> Replay:
+    """What has counted every step of a reference run so far."""
+    recording._catch_up()
+    assert isinstance(recording._counter, Replay)
+    return recording._counter

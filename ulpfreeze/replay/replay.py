@@ -41,7 +41,7 @@ class Replay:
         self._sweep_samples: dict[Group, SweepSample] = {}
         self._takers: dict[Group, SnapshotTaker] = {}
         self._merged_snapshots: dict[tuple[str, ...], GroupSnapshots] = {}
-        self._carries: dict[Group, dict[Format, Carry]] = {}
+        self.carries: dict[tuple[int, tuple[str, ...]], dict[Format, Carry]] = {}  # by group
 
     def add(self, chunk: Chunk) -> None:
         group, updates, options = chunk.group, chunk.updates, self.options
@@ -90,12 +90,12 @@ class Replay:
 
     def _carry(self, chunk: Chunk) -> dict[Column, np.ndarray]:
         group, updates, options = chunk.group, chunk.updates, self.options
-        carries = self._carries.pop(group, None) or {
+        carries = self.carries.pop((group.index, group.names), None) or {
             fmt: Carry(updates.after[0], options.rounding, options.seed, group.index)
             for fmt in options.formats
         }
         if not chunk.last:
-            self._carries[group] = carries
+            self.carries[group.index, group.names] = carries
         return {
             (fmt.name, what): values
             for fmt, carry in carries.items()

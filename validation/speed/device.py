@@ -16,9 +16,7 @@ from ulpfreeze.kernels.device import eager, passes
 from ulpfreeze.kernels.types import Counts, Rebuild, Segments
 from validation.speed import peers
 from validation.speed.arrays import agree, frozen, walk
-from validation.speed.timing import medians
-
-_CALLS = 10  # between waits, so that launching overlaps running
+from validation.speed.timing import device_medians, medians
 
 
 def count_tensors(
@@ -60,18 +58,12 @@ def resident(size: int, repeats: int, device: str, compile_too: bool) -> dict[st
     for name, theirs in in_torch.items():
         agree(name, theirs(*pair), ours)
 
-    def repeat(call: Callable[[], object]) -> None:
-        for _ in range(_CALLS):
-            call()
-        if pair.is_cuda:
-            torch.cuda.synchronize()
-
     work: dict[str, Callable[[], object]] = {
         "copy": partial(torch.empty_like(pair[0]).copy_, pair[0]),
         **{name: partial(count, get_formats(name)) for name in ("bf16", "fp16", "e4m3")},
         "m1 to m23": partial(count, [], True),
         **{name: partial(theirs, *pair) for name, theirs in in_torch.items()},
     }
-    seconds = medians({name: partial(repeat, call) for name, call in work.items()}, repeats)
+    seconds = device_medians(work, repeats, device)
     from_host = {"predict from the host": partial(ulpfreeze.predict, w, device=device)}
-    return {name: time / _CALLS for name, time in seconds.items()} | medians(from_host, repeats)
+    return seconds | medians(from_host, repeats)

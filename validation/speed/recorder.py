@@ -12,7 +12,8 @@ import torch
 
 import ulpfreeze
 from ulpfreeze.demo.run import Training
-from validation.speed.files import gpt2
+from validation.gpt2 import GPT2
+from validation.loop import loss
 
 
 def _overhead(
@@ -62,13 +63,13 @@ def on_the_demo(steps: int) -> dict[str, float]:
     return _overhead(training.model, training.optimizer, training.step, steps)
 
 
-def on_gpt2(steps: int, tokens: int, device: str, **options: int) -> dict[str, float]:
-    model = gpt2(**options).to(device)
+def on_gpt2(steps: int, tokens: int, device: str, **options: Any) -> dict[str, float]:
+    model = GPT2(**options).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def step(_: int) -> None:
         batch = torch.randint(100, (max(1, tokens // 1024), min(tokens, 1024)), device=device)
-        model(batch, labels=batch).loss.backward()
+        loss(model(batch), batch).backward()
         optimizer.step()
         optimizer.zero_grad()
 

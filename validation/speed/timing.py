@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
+import torch
 
 THREADS = numba.config.NUMBA_NUM_THREADS
 _POOL = ThreadPoolExecutor(THREADS)
@@ -23,6 +25,22 @@ def medians(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str,
             call()
             seconds[name].append(time.perf_counter() - start)
     return {name: float(np.median(times[1:])) for name, times in seconds.items()}
+
+
+def device_medians(
+    work: Mapping[str, Callable[[], object]], repeats: int, device: str
+) -> dict[str, float]:
+    """`medians`, for work that a GPU does after its call has returned."""
+    calls = 10 if device == "cuda" else 1  # between waits, so that launching overlaps running
+
+    def repeat(call: Callable[[], object]) -> None:
+        for _ in range(calls):
+            call()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    seconds = medians({name: partial(repeat, call) for name, call in work.items()}, repeats)
+    return {name: time / calls for name, time in seconds.items()}
 
 
 @numba.njit(nogil=True)

@@ -54,8 +54,8 @@ def try_advice(
 
     def advise() -> Result:
         options = {"formats": list(formats)}
-        run = train(recipe, data, device=context.device, model=build(), record=options)
-        predicted = ulpfreeze.predict(run.recording).to_dict()["formats"]
+        run = train(recipe, data, device=context.device, model=build(), record=[options])
+        predicted = ulpfreeze.predict(run.recordings[0]).to_dict()["formats"]
         return run.summary() | {"advice": {fmt: predicted[fmt]["advice"] for fmt in formats}}
 
     config = {"recipe": recipe, "formats": list(formats)}

@@ -57,6 +57,6 @@ def checkpointed_twin(recipe: Recipe, data: Data, device: str, scratch: Path = S
         torch.save(weights | {"optimizer": optimizer}, folder / "state" / f"step_{step}.pt")
 
     record = {"formats": ["bf16"], "sample": None}
-    run = train(twin, data, device=device, record=record, after_step=save)
-    ulpfreeze.predict(run.recording).save(folder / "every-step.json")
+    run = train(twin, data, device=device, record=[record], after_step=save)
+    ulpfreeze.predict(run.recordings[0]).save(folder / "every-step.json")
     return folder

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,8 +12,9 @@ import numpy as np
 import ulpfreeze
 from validation.context import Context, Result
 from validation.data import Data
-from validation.loop import Run, out_of_scope, store_short, train
+from validation.loop import Run, train
 from validation.recipes import Recipe
+from validation.resume import Resume
 
 MOST_POINTS = 3000
 METHODS = ("projected", "carried")
@@ -46,31 +46,17 @@ def predict(
 ) -> Result:
     """Train in fp32, follow every coordinate, and save `predicted[method][format]`."""
 
-    def compute() -> Result:
-        recordings = {}
-        with ExitStack() as stack:
-
-            def follow(step: int, run: Run) -> None:
-                for method in METHODS if step == 0 else ():
-                    recording = ulpfreeze.record(
-                        run.model,
-                        run.optimizer,
-                        formats,
-                        sample=None,
-                        exclude=out_of_scope(recipe, run.model),
-                        method=method,
-                    )
-                    recordings[method] = stack.enter_context(recording)
-
-            run = train(recipe, data, device=context.device, after_step=follow)
+    def compute(resume: Resume) -> Result:
+        record = [{"formats": formats, "sample": None, "method": method} for method in METHODS]
+        run = train(recipe, data, device=context.device, record=record, resume=resume)
         predicted = {
             method: {fmt: shares(result) for fmt, result in ulpfreeze.predict(recording).items()}
-            for method, recording in recordings.items()
+            for method, recording in zip(METHODS, run.recordings, strict=True)
         }
         return run.summary() | {"predicted": predicted}
 
     config = {"recipe": recipe, "formats": formats}
-    return context.run(f"predicted-{name}", compute, config=config, data=data)
+    return context.resumable(f"predicted-{name}", compute, config=config, data=data)
 
 
 def measure(context: Context, name: str, recipe: Recipe, data: Data) -> Result:
@@ -87,19 +73,15 @@ def measure(context: Context, name: str, recipe: Recipe, data: Data) -> Result:
 def measure_late(context: Context, name: str, recipe: Recipe, data: Data, start: int) -> Result:
     """Like `measure`, but in fp32 through step `start`. The shares up to there are NaN."""
 
-    def switch(step: int, run: Run) -> None:
-        if step == start:
-            store_short(recipe, run)
-
-    def compute() -> Result:
-        run = train(replace(recipe, storage=None), data, device=context.device, after_step=switch)
+    def compute(resume: Resume) -> Result:
+        run = train(recipe, data, device=context.device, resume=resume, fp32_through=start)
         real = run.low_precision.measured()
         share = thinned(np.pad(real.frozen_share, (start, 0), constant_values=np.nan))
         step = real.freeze_step and start + real.freeze_step
         return run.summary() | {"measured": {"freeze_step": step, "frozen_share": share}}
 
     config = asdict(recipe) | {"fp32_through": start}
-    return context.run(f"measured-{name}", compute, config=config, data=data)
+    return context.resumable(f"measured-{name}", compute, config=config, data=data)
 
 
 def compare(

@@ -22,6 +22,7 @@ MLP = Recipe(
     eval_every=50,
     eval_size=4000,
 )
+CNN = replace(MLP, model="cnn", model_options={"channels": 32, "hidden": 256}, eval_every=100)
 # From examples/1_cifar_100_train_loop_exposed.py in github.com/Fchaubard/
 # gradient_agreement_filtering, but for the length: its default is 20 times this.
 RESNET = replace(

@@ -1,38 +1,48 @@
 """The freeze of the small GPT in bf16, under GAF, predicted from its fp32 twin.
 
-A step's two micro-batches are the halves of small_gpt's batch, so that study is plain averaging.
+A step's two micro-batches are the halves of the batch of small_gpt, or on a GPU of paper_gpt, so
+that study is plain averaging.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ulpfreeze.results.freeze import freeze_step
 from validation.context import Context, Result
+from validation.jobs import Job
 from validation.loop import Run
-from validation.recipes import SMALL_GPT
+from validation.recipes import SMALL_GPT, Recipe
 from validation.studies._freeze import seeded
 from validation.studies.small_gpt import PAPER_GPT
 
 RECIPE = replace(SMALL_GPT, batch=8, micro_batches=2, storage="bf16")
-FULL = replace(PAPER_GPT, batch=PAPER_GPT.batch // 2, micro_batches=2, storage="bf16")
+NATIVE = replace(
+    PAPER_GPT, batch=PAPER_GPT.batch // 2, micro_batches=2, storage="bf16", dtype="bfloat16"
+)
 
 
-def run(context: Context) -> None:
+def run(context: Context) -> list[Job]:
     base, taus, seeds = context.pick(
         smoke=(RECIPE.shortened(10), [0.97], 1),
         cpu=(RECIPE, [0.97, 0.92], 5),
-        full=(FULL, [0.97, 0.92], 5),
+        gpu=(context.sized(NATIVE), [0.97, 0.92], 3),
+        full=(NATIVE, [0.97, 0.92], 5),
     )
-    text = context.text()
-    for seed in range(seeds):
-        for tau in taus:
-            name = f"tau={tau}-seed={seed}"
-            recipe = replace(seeded(base, seed), gaf={"threshold": tau})
-            context.predict(f"{name}-fp32", recipe, text, ["bf16"], _decisions)
-            context.train(f"{name}-bf16", recipe, text, _measured)
+    return [
+        partial(_twins, context, replace(seeded(base, seed), gaf={"threshold": tau}), tau)
+        for seed in context.seeds(seeds)
+        for tau in taus
+    ]
+
+
+def _twins(context: Context, recipe: Recipe, tau: float) -> None:
+    name, text = f"tau={tau}-seed={recipe.seed}", context.text()
+    context.predict(f"{name}-fp32", recipe, text, ["bf16"], _decisions)
+    context.train(f"{name}-bf16", recipe, text, _measured)
 
 
 def _decisions(run: Run) -> Result:

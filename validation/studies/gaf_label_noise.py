@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from validation.context import Context
+from validation.jobs import Job
+from validation.recipes import Recipe
 from validation.studies._freeze import seeded
-from validation.studies._gaf import MLP, RESNET, images
+from validation.studies._gaf import CNN, MLP, RESNET, images
 
 # (matched classes, share of labels redrawn, taus). The last two were added after the first two had
 # run, to see whether the sampler matters.
@@ -18,15 +21,22 @@ GRID = [
 ]
 
 
-def run(context: Context) -> None:
+def run(context: Context) -> list[Job]:
     smoke = replace(MLP.shortened(5), eval_every=1)
-    base, seeds = context.pick(smoke=(smoke, 1), cpu=(MLP, 3), full=(RESNET, 3))
-    clean = images(context, mnist=4000)
-    for matched, noise, taus in GRID:
-        for tau in (None, *taus):
-            name = f"noise={noise}-" + (f"tau={tau}" if tau else "averaging")
-            name = name if matched else f"shuffled-{name}"
-            recipe = replace(base, matched=matched, gaf={"threshold": tau} if tau else None)
-            for seed in range(seeds):
-                data = clean.with_label_noise(noise, seed)
-                context.train(f"{name}-seed={seed}", seeded(recipe, seed), data)
+    base, seeds = context.pick(
+        smoke=(smoke, 1), cpu=(MLP, 3), gpu=(context.sized(CNN), 3), full=(RESNET, 3)
+    )
+    jobs: list[Job] = []
+    for seed in context.seeds(seeds):
+        for matched, noise, taus in GRID:
+            for tau in (None, *taus):
+                name = f"noise={noise}-" + (f"tau={tau}" if tau else "averaging")
+                name = name if matched else f"shuffled-{name}"
+                recipe = replace(base, matched=matched, gaf={"threshold": tau} if tau else None)
+                jobs.append(partial(_train, context, name, seeded(recipe, seed), noise))
+    return jobs
+
+
+def _train(context: Context, name: str, recipe: Recipe, noise: float) -> None:
+    data = images(context, mnist=4000).with_label_noise(noise, recipe.seed)
+    context.train(f"{name}-seed={recipe.seed}", recipe, data)

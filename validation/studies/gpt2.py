@@ -1,15 +1,15 @@
 """GPT-2 with its matrices on an fp8 grid: shares, never-moved shares and validation loss.
 
-The `cpu` scale cuts the batch and the steps, not the model. The `smoke` model is a tiny one.
+The `cpu` and `gpu` scales cut the batch, and `cpu` the steps, not the model. The `smoke` model is
+a tiny one.
 """
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
@@ -21,8 +21,11 @@ from ulpfreeze.errors import InputError
 from validation.context import Context, Result
 from validation.corpus import corpus
 from validation.data import Text
+from validation.gpt2 import GPT2
+from validation.jobs import Job
 from validation.loop import train
 from validation.recipes import Recipe
+from validation.resume import Resume
 from validation.studies._freeze import thinned
 from validation.watched import FP8, Watched
 
@@ -47,6 +50,7 @@ FULL = Recipe(
 CPU = replace(
     FULL, steps=200, batch=2, micro_batches=1, context=64, warmup=20, eval_every=25, eval_size=16
 )
+GPU = replace(FULL, model_options={"autocast": True}, batch=4, micro_batches=1, eval_size=64)
 TINY = {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 64}
 SMOKE = replace(CPU, model_options=TINY, steps=4, warmup=1, eval_every=2, eval_size=2)
 
@@ -57,8 +61,8 @@ POINTS = 300
 EMBEDDINGS = ("wte.weight", "wpe.weight")
 
 
-class GPT2(nn.Module):
-    """transformers' GPT-2, newly initialized and without dropout: 124M parameters by default."""
+class LibraryGPT2(nn.Module):
+    """transformers' own. The `cpu` results are from its initial weights, which are other draws."""
 
     def __init__(self, classes: int, **options: Any) -> None:
         super().__init__()
@@ -72,65 +76,79 @@ class GPT2(nn.Module):
         return self.gpt2(tokens, use_cache=False).logits
 
 
-def run(context: Context) -> None:
+def run(context: Context) -> list[Job]:
     longer = replace(FULL, steps=10_000, eval_every=500)
+    gpu = replace(GPU, model_options=GPU.model_options | TINY) if context.rehearsal else GPU
     recipes, native = context.pick(
-        smoke=([SMOKE], True), cpu=([CPU], False), full=([FULL, longer], True)
+        smoke=([SMOKE], True),
+        cpu=([CPU], False),
+        gpu=([context.sized(gpu)], False),
+        full=([FULL, longer], True),
     )
-    if context.scale == "smoke":
-        data = context.text()
-    elif context.data is None:
+    return [partial(_predict, context, recipe, native) for recipe in recipes]
+
+
+def _data(context: Context) -> Text:
+    if context.tiny:
+        return context.text()
+    if context.data is None:
         raise InputError("study 'gpt2' needs a corpus: name its folder with --data")
-    else:
-        data = corpus(context.data)
-    for base in recipes:
-        formats, prefix = [*FORMATS, *["bf16"] * native], f"steps={base.steps}"
-        predict = partial(_predict, context, base, data, formats)
-        config = {"recipe": base, "formats": formats, "sample": SAMPLE}
-        context.run(f"predicted-{prefix}", predict, config=config, data=data)
-        for fmt in FORMATS:
-            for rounding in ROUNDINGS:
-                stored = replace(base, storage=fmt, rounding=rounding)
-                _measure(context, f"{prefix}-{fmt}-{rounding}", stored, data)
-        if native:
-            for fmt in FP8:
-                _measure(context, f"{prefix}-{fmt}-native", base, data, fmt)
-            bf16 = replace(base, storage="bf16", dtype="bfloat16")
-            _measure(context, f"{prefix}-bf16-native", bf16, data)
+    return corpus(context.data)
 
 
-def _model(recipe: Recipe, data: Text) -> nn.Module:
+def _model(context: Context, recipe: Recipe, data: Text) -> nn.Module:
     torch.manual_seed(recipe.seed)
-    return GPT2(data.classes, **recipe.model_options)
+    return (LibraryGPT2 if context.scale == "cpu" else GPT2)(data.classes, **recipe.model_options)
 
 
-def _predict(context: Context, recipe: Recipe, data: Text, formats: list[str]) -> Result:
-    """One fp32 run, replayed for every format and rounding."""
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "gpt2.ulptrace")
+def _predict(context: Context, base: Recipe, native: bool) -> list[Job]:
+    """One fp32 run, replayed for every format and rounding. Gives the runs that test it."""
+    formats, prefix, data = [*FORMATS, *["bf16"] * native], f"steps={base.steps}", _data(context)
+
+    def compute(resume: Resume) -> Result:
+        trace, model = resume.folder / "trace", _model(context, base, data)
         record = {"formats": formats[:1], "path": trace, "sample": SAMPLE}
-        run = train(recipe, data, device=context.device, model=_model(recipe, data), record=record)
-        projected = ulpfreeze.predict(trace, formats)
-        carried = {r: ulpfreeze.predict(trace, formats, "carried", rounding=r) for r in ROUNDINGS}
-    predicted = {"projected": {fmt: _shares(projected[fmt].tensors) for fmt in formats}}
-    for rounding, prediction in carried.items():
-        predicted[f"carried-{rounding}"] = {
-            fmt: _shares(result.tensors)
-            | {"never_moved_share": thinned(result.never_moved_share, POINTS)}
-            for fmt, result in prediction.items()
+        run = train(base, data, device=context.device, model=model, record=[record], resume=resume)
+        with ThreadPoolExecutor() as pool:
+            projected = pool.submit(ulpfreeze.predict, trace, formats)
+            carried = {
+                rounding: pool.submit(
+                    ulpfreeze.predict, trace, formats, "carried", rounding=rounding
+                )
+                for rounding in ROUNDINGS
+            }
+        predicted = {
+            "projected": {fmt: _shares(projected.result()[fmt].tensors) for fmt in formats}
         }
-    return run.summary() | {"predicted": predicted}
+        for rounding, prediction in carried.items():
+            predicted[f"carried-{rounding}"] = {
+                fmt: _shares(result.tensors)
+                | {"never_moved_share": thinned(result.never_moved_share, POINTS)}
+                for fmt, result in prediction.result().items()
+            }
+        return run.summary() | {"predicted": predicted}
+
+    config = {"recipe": base, "formats": formats, "sample": SAMPLE}
+    context.resumable(f"predicted-{prefix}", compute, config=config, data=data)
+    real = {
+        f"{fmt}-{rounding}": (replace(base, storage=fmt, rounding=rounding), "")
+        for fmt in FORMATS
+        for rounding in ROUNDINGS
+    }
+    if native:
+        real |= {f"{fmt}-native": (base, fmt) for fmt in FP8}
+        real["bf16-native"] = replace(base, storage="bf16", dtype="bfloat16"), ""
+    return [
+        partial(_measure, context, f"{prefix}-{name}", recipe, fp8 or None)
+        for name, (recipe, fp8) in real.items()
+    ]
 
 
-def _measure(
-    context: Context, name: str, recipe: Recipe, data: Text, fp8: str | None = None
-) -> None:
-    resume = context.folder / f"measured-{name.replace(':', '_')}.resume"
+def _measure(context: Context, name: str, recipe: Recipe, fp8: str | None) -> None:
+    data = _data(context)
 
-    def compute() -> Result:
-        if context.rerun:
-            resume.unlink(missing_ok=True)
-        model = Watched(_model(recipe, data), recipe.steps, fp8)
+    def compute(resume: Resume) -> Result:
+        model = Watched(_model(context, recipe, data), recipe.steps, fp8)
         run = train(
             recipe,
             data,
@@ -144,8 +162,7 @@ def _measure(
         measured = {"unchanged_share": unchanged} | counted | {"never_moved_share": never_moved}
         return run.summary() | {"measured": measured}
 
-    context.run(f"measured-{name}", compute, config={"recipe": recipe, "fp8": fp8}, data=data)
-    resume.unlink(missing_ok=True)
+    context.resumable(f"measured-{name}", compute, config={"recipe": recipe, "fp8": fp8}, data=data)
 
 
 def _shares(tensors: dict[str, Any]) -> Result:

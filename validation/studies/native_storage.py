@@ -65,14 +65,13 @@ def _measure(dtype: torch.dtype, make: Make, shapes: list[tuple[int, int]], devi
 
 def run(context: Context) -> None:
     """Bytes are what lasts between steps: weights, gradients and the optimizer's state."""
-    smoke = context.scale == "smoke"
-    shapes = [(8, 32)] * 2 if smoke else [(768, 3072)] * 16
+    shapes = context.pick(smoke=[(8, 32)] * 2, cpu=[(768, 3072)] * 16)
     summary = {
         name: context.run(
             f"{context.device}-{name}",
             partial(_measure, dtype, make, shapes, context.device),
             config={"shapes": shapes, "threads": torch.get_num_threads()},
         )
-        for name, dtype, make in _contenders(compile_too=not smoke)
+        for name, dtype, make in _contenders(compile_too=not context.tiny)
     }
     context.summarize(summary, f"{context.device}-summary")

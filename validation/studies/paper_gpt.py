@@ -3,16 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from validation.context import Context
-from validation.studies._freeze import compare, seeded
+from validation.jobs import Job
+from validation.recipes import Recipe
+from validation.studies._freeze import measure, predict, seeded
 from validation.studies.small_gpt import PAPER_GPT
 
 
-def run(context: Context) -> None:
+def run(context: Context) -> list[Job]:
     affordable = replace(PAPER_GPT, batch=4, eval_size=256)
     base, seeds = context.pick(
-        smoke=(affordable.shortened(2), 1), cpu=(affordable, 3), full=(PAPER_GPT, 1)
+        smoke=(affordable.shortened(2), 1),
+        cpu=(affordable, 3),
+        gpu=(context.sized(PAPER_GPT), 6),
+        full=(PAPER_GPT, 20),
     )
-    for seed in range(seeds):
-        compare(context, f"seed={seed}", seeded(base, seed), context.text(), ["bf16"])
+    return [partial(_predict, context, seeded(base, seed)) for seed in context.seeds(seeds)]
+
+
+def _predict(context: Context, recipe: Recipe) -> list[Job]:
+    name, bf16 = f"seed={recipe.seed}", replace(recipe, storage="bf16")
+    predict(context, name, recipe, context.text(), ["bf16"])
+    real = (
+        {"bf16-native": replace(bf16, dtype="bfloat16")} if context.scale in ("gpu", "full") else {}
+    )
+    return [
+        partial(_measure, context, f"{name}-{k}", v) for k, v in (real | {"bf16": bf16}).items()
+    ]
+
+
+def _measure(context: Context, name: str, recipe: Recipe) -> None:
+    measure(context, name, recipe, context.text())

@@ -1,44 +1,78 @@
-"""The speed of the replay and of the recorder. Run it on a quiet machine."""
+"""The speed of the replay, the optimizers and the recorder. Run it on a quiet machine."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
+
+import torch
 
 from validation.context import Context, Result
-from validation.speed import arrays, files, recorder
+from validation.gpt2 import GPT2
+from validation.jobs import Job
+from validation.speed import arrays, files, optimizers, recorder
 from validation.speed.device import resident
 from validation.speed.timing import THREADS
 
 BENCHMARK = True
-TINY_GPT2 = {"n_layer": 1, "n_embd": 24, "vocab_size": 128, "bos_token_id": 0, "eos_token_id": 0}
+TINY_GPT2: dict[str, Any] = {"n_layer": 1, "n_embd": 24, "classes": 128}
+TINY_LIBRARY_GPT2 = {
+    "n_layer": 1,
+    "n_embd": 24,
+    "vocab_size": 128,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
 
 
-def run(context: Context) -> None:
-    smoke, device = context.scale == "smoke", context.device
-    size, repeats, model = (1 << 16, 1, TINY_GPT2) if smoke else (3 << 25, 5, {})
-    tokens = 16 if smoke else 128 if device == "cpu" else 8192
-    parts: dict[str, Callable[[], Result]] = {
-        "checkpoints": partial(
-            files.checkpoints, 2 if smoke else 10, min(repeats, 3), device, **model
+def run(context: Context) -> list[Job]:
+    context.pick(smoke=True, cpu=True, gpu=True)
+    return [partial(_time, context, name) for name in _parts(context)]
+
+
+def _time(context: Context, name: str) -> None:
+    config = {"coordinates": _size(context), "threads": THREADS, "repeats": _repeats(context)}
+    result = context.run(f"{context.device}-{name}", _parts(context)[name], config=config)
+    print(f"speed: {name}: {result}")
+
+
+def _size(context: Context) -> int:
+    return 1 << 16 if context.tiny else 3 << 25
+
+
+def _repeats(context: Context) -> int:
+    return 1 if context.tiny else 5
+
+
+def _parts(context: Context) -> dict[str, Callable[[], Result]]:
+    tiny, device, size, repeats = context.tiny, context.device, _size(context), _repeats(context)
+    model = TINY_GPT2 if tiny else {}
+    tokens = 16 if tiny else 128 if device == "cpu" else 8192
+    with torch.device("meta"):
+        shapes = [p.shape for p in GPT2(**model).parameters()]
+    anywhere: dict[str, Callable[[], Result]] = {
+        "optimizers": partial(optimizers.steps, shapes, repeats, device),
+        "record-gpt2": partial(
+            recorder.on_gpt2, 2 if tiny else 16, tokens, device, autocast=device != "cpu", **model
         ),
-        "record-gpt2": partial(recorder.on_gpt2, 2 if smoke else 16, tokens, device, **model),
     }
-    if device != "cpu" or smoke:  # a smoke run takes this path through plain torch
-        parts = {"resident": partial(resident, 4 * size, repeats, device, not smoke), **parts}
-    if device == "cpu":
-        parts = {
-            "one-step": partial(arrays.one_step, size, repeats, compile_too=not smoke),
-            "other-shapes": partial(arrays.other_shapes, size, repeats),
-            **parts,
-            "record-demo": partial(recorder.on_the_demo, 3 if smoke else 1000),
-            "start-up": partial(files.start_up, repeats),
-        }
-    config = {"coordinates": size, "threads": THREADS, "repeats": repeats}
-    context.summarize(
-        {
-            name: context.run(f"{device}-{name}", part, config=config)
-            for name, part in parts.items()
-        },
-        f"{device}-summary",
-    )
+    if device != "cpu" or tiny:  # a tiny run takes this path through plain torch
+        anywhere = {"resident": partial(resident, 4 * size, repeats, device, not tiny), **anywhere}
+    if context.scale == "gpu":
+        return anywhere
+    library = TINY_LIBRARY_GPT2 if tiny else {}
+    parts = anywhere | {
+        "checkpoints": partial(
+            files.checkpoints, 2 if tiny else 10, min(repeats, 3), device, **library
+        )
+    }
+    if device != "cpu":
+        return parts
+    return {
+        "one-step": partial(arrays.one_step, size, repeats, compile_too=not tiny),
+        "other-shapes": partial(arrays.other_shapes, size, repeats),
+        **parts,
+        "record-demo": partial(recorder.on_the_demo, 3 if tiny else 1000),
+        "start-up": partial(files.start_up, repeats),
+    }

@@ -42,8 +42,8 @@ def run(context: Context) -> None:
 def _predict(recipe: Recipe, text: Text, device: str) -> Result:
     # Another seed than the real run's, whose random bits the prediction must not know.
     options = {"formats": [FORMAT], "rounding": "stochastic", "seed": recipe.seed + 1000}
-    run = train(recipe, text, device=device, record=options)
-    return run.summary() | _unchanged(ulpfreeze.predict(run.recording)[FORMAT])
+    run = train(recipe, text, device=device, record=[options])
+    return run.summary() | _unchanged(ulpfreeze.predict(run.recordings[0])[FORMAT])
 
 
 def _unchanged(result: Any) -> Result:

@@ -1,0 +1,124 @@
+import math
+import os
+import subprocess
+import sys
+import tarfile
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from papers import page
+from validation import results, studies
+from validation.__main__ import main
+from validation.jobs import Outcome, OutOfTime, run_jobs
+
+ROOT = Path(__file__).parents[2]
+
+
+def fail(error):
+    raise error
+
+
+def test_jobs_go_in_order_and_a_failure_stops_no_other(capsys):
+    done = []
+
+    def job(name, *later):
+        return lambda: done.append(name) or later
+
+    plan = {
+        "a": job("a", job("a0", job("a00")), partial(fail, ZeroDivisionError()), job("a2")),
+        "b": job("b", partial(fail, OutOfTime())),
+        "c": job("c"),
+    }
+    outcomes = run_jobs(plan, 0, math.inf)
+    assert done == ["a", "a0", "a00", "a2", "b", "c"]
+    assert list(outcomes.values()) == [Outcome.FAILED, Outcome.STOPPED, Outcome.DONE]
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    assert run_jobs({"late": job("late")}, 0, time.time()) == {"late": Outcome.STOPPED}
+    assert "late" not in done
+
+
+@pytest.mark.slow
+def test_a_process_that_dies_stops_no_other(tmp_path):
+    plan = {"dies": partial(os._exit, 1), "lives": (tmp_path / "made").touch}
+    assert run_jobs(plan, 1, math.inf) == {"dies": Outcome.FAILED, "lives": Outcome.DONE}
+    assert (tmp_path / "made").exists()
+
+
+def test_a_scale_with_no_names_runs_the_studies_that_have_it(tmp_path, monkeypatch, capsys):
+    body = "def run(c):\n    c.summarize({{'x': c.pick(smoke=1, cpu=2, full={})}})\n"
+    (tmp_path / "made_a.py").write_text(body.format(None))
+    (tmp_path / "made_b.py").write_text(body.format(3))
+    monkeypatch.setattr(studies, "__path__", [str(tmp_path)])
+    assert main(["--scale", "full", "--out", str(tmp_path)]) == 0
+    assert capsys.readouterr().out == "made_b: x: 3\n"
+    assert main(["made_a", "--scale", "full", "--out", str(tmp_path)]) == 2
+    for name in studies.names():
+        del sys.modules[f"validation.studies.{name}"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--scale", "gpu", "--device", "cpu"], "add --rehearse"),
+        (["--rehearse"], "is for --scale gpu"),
+        (["--scale", "gpu", "--rehearse", "--out", str(results.RESULTS)], "replace real results"),
+        (["--minutes", "0"], "must be positive"),
+    ],
+)
+def test_bad_options_are_named(arguments, cause, capsys):
+    assert main(arguments) == 2
+    assert cause in capsys.readouterr().err
+
+
+# Runs the command with those imports refused, and with the time up after any training step.
+COMMAND = """
+import os, sys
+sys.modules.update(dict.fromkeys(["transformers", "tokenizers", "ml_dtypes", "gfloat", "torchao"]))
+from validation import context
+if os.environ["STOP"]:
+    resume = context.Resume
+    context.Resume = lambda folder, key, deadline: resume(folder, key, 0)
+if __name__ == "__main__":
+    from validation.__main__ import main
+    sys.exit(main())
+"""
+
+
+@pytest.mark.slow
+def test_the_gpu_scale_rehearses_with_a_stop_and_a_resume(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "command.py").write_text(COMMAND)
+
+    def command(stop):
+        options = ["--scale", "gpu", "--rehearse", "--minutes", "8", "--jobs", "2"]
+        return subprocess.run(
+            [sys.executable, "command.py", *options, "--out", "out", "--pack", "gpu.tar.gz"],
+            env={**os.environ, "PYTHONPATH": str(ROOT), "STOP": stop},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+
+    first = command(stop="yes")
+    assert first.returncode == Outcome.STOPPED, first.stderr
+    stopped = {path.parent.parent.name for path in tmp_path.glob("out/gpu/*/*.resume/state.pt")}
+    assert stopped == set(studies.ON_GPU[2:])
+    second = command(stop="")
+    assert second.returncode == 0, second.stderr
+    assert "kernel_bits: bits: already saved" in second.stderr
+    assert not list(tmp_path.glob("out/gpu/*/*.resume"))
+
+    with tarfile.open(tmp_path / "gpu.tar.gz") as archive:
+        archive.extractall(tmp_path / "results", filter="data")
+    gpu = tmp_path / "results/gpu"
+    assert {path.name for path in gpu.iterdir()} == set(studies.ON_GPU)
+    assert "triton" in results.load(gpu / "kernel_bits/bits.json")["result"]
+    predicted = results.load(gpu / "gpt2/predicted-steps=4.json")["result"]
+    assert predicted["arithmetic"] == "bfloat16 autocast"
+    assert len(predicted["predicted"]["projected"]["e5m2"]["unchanged_share"]["values"]) == 4
+    text = page.files(tmp_path / "results")["README.md"]
+    assert text.count(", at gpu scale\n") == 5
+    assert "Not finished" not in text
