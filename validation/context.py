@@ -105,7 +105,7 @@ class Context:
                 self.say(f"{name}: already saved")
                 return saved["result"]
         if time.time() >= self.deadline:
-            raise OutOfTime
+            raise OutOfTime(f"{name}: not started")
         torch.backends.cudnn.allow_tf32 = False  # on by default, and it has 10 mantissa bits
         started, wall, cpu = datetime.now(UTC), time.perf_counter(), time.process_time()
         result = results.plain(compute(), digits=7)

@@ -56,7 +56,8 @@ def run_jobs(
             for i, job in enumerate(result() or ()):
                 heapq.heappush(waiting, _Entry((*entry.rank, i), entry.study, job))
             return
-        except OutOfTime:
+        except OutOfTime as stop:
+            print(f"{entry.study}: {stop}", file=sys.stderr)
             outcome = Outcome.STOPPED
         except InputError as error:
             print(f"error: {error}", file=sys.stderr)

@@ -118,7 +118,7 @@ def train(
                     resume.save(_state(run, record))
                     saved_at = time.monotonic()
                 if late:
-                    raise OutOfTime
+                    raise OutOfTime(f"{resume.folder.stem}: stopped after step {step}")
     return run
 
 

@@ -39,8 +39,8 @@ def section(stored: Stored) -> Section:
     for run in map(speed.__getitem__, speed.names("*-record-gpt2")):
         blocks.append(
             f"`record` adds {run['record_ms']:.1f} ms to GPT-2's step of {run['step_ms']:.0f} ms "
-            f"on {run['tokens']:,} tokens, or {run['share']:.0%}. That is with a wait for the device "
-            "on each side of its hooks, so none of their time hides behind other work."
+            f"on {run['tokens']:,} tokens, or {run['share']:.0%}. That is with a wait for the "
+            "device on each side of its hooks, so none of their time hides behind other work."
         )
     return Section(blocks)
 
