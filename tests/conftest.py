@@ -1,4 +1,14 @@
 import os
 
+import pytest
+
 # The models are tiny, and tests run side by side: more threads would only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if os.environ.get("TRITON_INTERPRET") == "1" or not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

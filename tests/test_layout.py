@@ -62,6 +62,7 @@ def public_callables():
             made_for_users = name in (
                 "InputError",
                 "Prediction",
+                "Trial",
                 "Recording",
                 "Histogram",
                 "ProbeFreeze",

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ulpfreeze.api.audit import audit as audit
     from ulpfreeze.api.predict import predict as predict
     from ulpfreeze.api.preflight import preflight as preflight
+    from ulpfreeze.api.trial import trial as trial
     from ulpfreeze.errors import InputError as InputError
     from ulpfreeze.formats import Format as Format
     from ulpfreeze.formats import get_format as get_format
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ulpfreeze.live.recording import Recording as Recording
     from ulpfreeze.live.recording import record as record
     from ulpfreeze.results.prediction import Prediction as Prediction
+    from ulpfreeze.results.trial import Trial as Trial
     from ulpfreeze.schedules.schedule import Schedule as Schedule
 
 # Loaded on first use, so that the command line starts without NumPy, Numba or torch.
@@ -30,6 +32,8 @@ _HOMES = {
     "predict": "api.predict",
     "audit": "api.audit",
     "preflight": "api.preflight",
+    "trial": "api.trial",
+    "Trial": "results.trial",
     "Prediction": "results.prediction",
     "record": "live.recording",
     "Recording": "live.recording",

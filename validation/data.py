@@ -7,7 +7,7 @@ import hashlib
 import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -29,6 +29,7 @@ class Text:
     held_out: Tensor
     classes: int
     source: dict[str, Any]
+    alphabet: str = field(default="", kw_only=True)  # of a text of characters
 
     def batches(self, size: int, context: int, seed: int) -> Iterator[Batch]:
         rng = np.random.default_rng(seed)
@@ -149,7 +150,9 @@ def _characters(content: str, name: str) -> Text:
     tokens, cut = torch.from_numpy(numbers), len(numbers) * 9 // 10
     digest = hashlib.sha256(content.encode()).hexdigest()
     source = {"name": name, "split": "last tenth held out", "sha256": digest}
-    return Text(tokens[:cut], tokens[cut:], len(alphabet), source)
+    return Text(
+        tokens[:cut], tokens[cut:], len(alphabet), source, alphabet="".join(map(chr, alphabet))
+    )
 
 
 def _labelled_images(folder: Path, part: str) -> tuple[Batch, dict[str, str]]:

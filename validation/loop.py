@@ -206,8 +206,8 @@ def curve(result: Any) -> dict[str, Any]:
 def prepare(recipe: Recipe, model: nn.Module) -> Run:
     """The recipe's optimizers around `model`, before any step."""
     options = {"lr": recipe.lr, **recipe.optimizer_options}
-    matrices = [p for p in model.parameters() if p.ndim >= 2]
-    vectors = [p for p in model.parameters() if p.ndim < 2]
+    matrices = [p for p in model.parameters() if p.requires_grad and p.ndim >= 2]
+    vectors = [p for p in model.parameters() if p.requires_grad and p.ndim < 2]
     groups: list[dict[str, Any]] = [
         {"params": params, "weight_decay": decay}
         for params, decay in ((matrices, recipe.weight_decay), (vectors, 0.0))

@@ -17,11 +17,6 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 CUDA = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda-triton", "cuda-torch")]
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (INTERPRETING or not torch.cuda.is_available()):
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture(params=["interpreter"] if INTERPRETING else ["torch", *CUDA])
 def backend(request, monkeypatch):
     """A `DeviceBackend`, whose kernels also serve every tensor for the length of the test."""

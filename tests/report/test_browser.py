@@ -9,7 +9,7 @@ import pytest
 
 from tests.report.helpers import HOSTILE, KINDS, built, hostile, replayed, shares_of
 from ulpfreeze.errors import printable
-from ulpfreeze.report import words
+from ulpfreeze.report import verdict, words
 
 pytestmark = pytest.mark.slow
 
@@ -158,19 +158,19 @@ def test_each_kind_of_result_opens(opened, tmp_path, kind):
     prediction = KINDS[kind](tmp_path)
     name, result = next(iter(prediction.items()))
     with opened(prediction) as page:
-        assert words.verdict(prediction, name)[0] in page.locator("#verdicts").inner_text()
+        assert verdict.headline(prediction, name) in page.locator("#verdicts").inner_text()
         assert set(column(page, "tensor")) == set(result.tensors)
         for chart in page.locator("#curves:visible, #heat:visible").all():
             chart.press("End")
         assert not any(bad in page.locator("main").inner_html() for bad in ("NaN", "undefined"))
     assert len(prediction.to_frame()) == len(prediction) * len(result.tensors)
     assert set(prediction.to_frame(per_step=True).tensor) == set(result.tensors)
-    assert words.verdict(prediction, name)[0] in prediction._repr_html_()
+    assert verdict.headline(prediction, name) in prediction._repr_html_()
 
 
 def test_without_scripts_the_verdict_and_the_fixes_remain(opened):
     prediction = replayed()
     with opened(prediction, java_script_enabled=False) as page:
         text = page.locator("main").inner_text()
-    for part in (words.verdict(prediction, "bf16")[0], "Fixes for fp16", "need JavaScript"):
+    for part in (verdict.headline(prediction, "bf16"), "Fixes for fp16", "need JavaScript"):
         assert part in text

@@ -7,7 +7,7 @@ import pytest
 
 from tests.report.helpers import HOSTILE, built, hostile, replayed, shares_of
 from ulpfreeze import Prediction
-from ulpfreeze.report import page_data, words
+from ulpfreeze.report import page_data, verdict, words
 from ulpfreeze.report.page import as_page
 
 
@@ -30,7 +30,7 @@ def test_users_text_makes_no_element(show, scripts):
     parsed = Parsed(show(prediction))
     assert "img" not in parsed.tags
     assert parsed.tags.count("script") == scripts
-    for sentence in (words.verdict(prediction, "fp16")[0], words.MODELLED, *HOSTILE[:11]):
+    for sentence in (verdict.headline(prediction, "fp16"), words.MODELLED, *HOSTILE[:11]):
         assert sentence in parsed.text
     assert not {"\x1b", "\u202e", "\ud800"} & set(parsed.text)
 
@@ -39,7 +39,7 @@ def test_a_notebook_display_stays_small():
     for prediction in (built(20_000, 1000, 3), built(100, 10, 23)):
         html = prediction._repr_html_()
         assert len(html) < 40_000
-        assert all(words.verdict(prediction, name)[0] in html for name in prediction)
+        assert all(verdict.headline(prediction, name) in html for name in prediction)
 
 
 def test_thinning_keeps_every_lone_spike_and_invents_no_point():

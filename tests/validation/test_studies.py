@@ -380,6 +380,22 @@ def kernel_bits(runs):
         }
 
 
+def loss_cost(runs):
+    for name, tried in named(runs, "trial-").items():
+        fp32 = runs[f"fp32-{name}"]
+        gaps = {
+            f: real["loss"] - fp32["loss"] for f, real in named(runs, f"measured-{name}-").items()
+        }
+        assert tried["start"] > fp32["loss"] and tried["steps_for_one_format"] <= 24
+        for forecast in (
+            gaps,
+            fp32["carried"],
+            runs[f"pair-{name}"],
+            {fmt: cost["loss_gap"] for fmt, cost in tried["trial"].items()},
+        ):
+            assert forecast["m5"] > max(forecast["bf16"], 0)
+
+
 CHECKS = {
     "advice": advice,
     "advice_finetune": advised,
@@ -398,6 +414,7 @@ CHECKS = {
     "gaf_overhead": gaf_overhead,
     "gpt2": gpt2,
     "kernel_bits": kernel_bits,
+    "loss_cost": loss_cost,
     "native_storage": native_storage,
     "paper_gpt": freeze,
     "preflight": preflight,

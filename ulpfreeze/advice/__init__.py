@@ -1,1 +1,1 @@
-"""What to change: the fixes for a freeze, each with its cost and its effect."""
+"""What a freeze costs, and what to change: the harm, and each fix's cost and effect."""

@@ -3,134 +3,61 @@
 import glob
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from ulpfreeze.advice.effects import Effects, lost_way, ratio
+from ulpfreeze.advice.harm import NOISE_LIMIT, SPREAD, gain_lost, importance
 from ulpfreeze.formats import FORMATS, Format, get_format
-from ulpfreeze.kernels import cpu, reference
-from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS, Counts, Segments, Updates, kahan_format
+from ulpfreeze.kernels.types import MANTISSAS, kahan_format
 from ulpfreeze.replay.options import Options
-from ulpfreeze.replay.snapshots import Snapshots
-from ulpfreeze.replay.tally import Analysis
-from ulpfreeze.results.prediction import Advice, Fix, Prediction, defer_advice
+from ulpfreeze.results.harm import Harm
+from ulpfreeze.results.prediction import Advice, Fix, Prediction, tensor_sizes
 from ulpfreeze.stream.tensor_names import matches
 
-_MOST = 1 << 20  # sampled updates; beyond that, steps are thinned
-_FEWEST_STEPS = 8
-MODEL_PROGRESS = 0.99  # a fix suffices if the model gets this much of its progress,
-TENSOR_PROGRESS = 0.9  # and every tensor this much
-NOISE_LIMIT = 0.6  # stochastic rounding's summed noise, against the weights' own size
 _MASTER = 4  # bytes
 
 
-class Effects:
-    """Sums are (steps, tensors), scaled up to the whole tensors."""
-
-    def __init__(self, snapshots: list[Snapshots], sizes: np.ndarray) -> None:
-        widths = np.array([s.after.shape[1] for s in snapshots])
-        steps = snapshots[0].steps
-        stride = max(1, min(len(steps) * widths.sum() // _MOST, len(steps) // _FEWEST_STEPS))
-        self.steps, self._scale = steps[::stride], sizes / widths
-        self._before = np.concatenate([s.before[::stride] for s in snapshots], axis=1)
-        self._after = np.concatenate([s.after[::stride] for s in snapshots], axis=1)
-        self._segments = Segments.packed(widths, [s.row for s in snapshots])
-        self.largest = np.array([s.largest for s in snapshots])
-
-    def _sum(self, values: np.ndarray) -> np.ndarray:
-        finite = np.where(np.isfinite(values), values, 0).astype(float)
-        return np.add.reduceat(finite, self._segments.start, axis=1) * self._scale
-
-    @cached_property
-    def intended(self) -> np.ndarray:
-        return self._sum((self._after - self._before).astype(float) ** 2)
-
-    @property
-    def norm(self) -> np.ndarray:
-        return self._sum(self._after.astype(float) ** 2)
-
-    def nearest(self, formats: list[Format], stretch: np.ndarray | None = None) -> Counts:
-        """Projected replay, with each step's updates multiplied by `stretch`."""
-        before, after = self._before, self._after
-        if stretch is not None:
-            after = (before + (after - before) * stretch[:, None]).astype(after.dtype)
-        known = np.broadcast_to(self.largest, (len(after), len(self.largest)))
-        counts = cpu.count(Updates(before, after, self._segments, known), formats)
-        counts.intended = counts.intended * self._scale
-        counts.applied = counts.applied * self._scale[:, None]
-        counts.frozen = counts.frozen * self._scale[:, None]
-        return counts
-
-    def remedies(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
-        """Stochastic rounding's variance, and sum(applied * d) under Kahan summation."""
-        d = self._after - self._before
-        total = self._round(self._before, fmt, None) + d
-        near = self._round(total, fmt, 0.0)
-        far = self._round(total, fmt, 1 - 2.0**-RANDOM_BITS)
-        with np.errstate(invalid="ignore"):
-            variance = np.abs((total - near).astype(float) * (far - total))
-            # A buffer must pass half the gap to move its weight, so its last binade decides.
-            buffer = cpu.round_array(np.copysign(0.375 * np.abs(far - near), d), kahan_format(fmt))
-            applied = cpu.round_array(buffer + d, kahan_format(fmt)) - buffer
-            return self._sum(variance), self._sum(applied.astype(float) * d)
-
-    def _round(self, x: np.ndarray, fmt: Format, random: float | None) -> np.ndarray:
-        def rounded(part: np.ndarray, row: int, largest: float) -> np.ndarray:
-            fractions = None if random is None else np.full(part.size, random)
-            rows = reference.round_to(part.reshape(-1, row), fmt, fractions, largest)
-            return rows.reshape(part.shape)
-
-        if not (fmt.scaled or fmt.block):
-            return rounded(x, 1, 0.0)
-        parts = np.split(x, self._segments.start[1:], axis=1)
-        return np.concatenate(list(map(rounded, parts, self._segments.row, self.largest)), axis=1)
-
-
-def with_advice(analysis: Analysis, options: Options) -> Prediction:
-    """The result, with each format's `advice` to be worked out from the snapshots on first use."""
-    prediction, snapshots = analysis
-    for fmt in options.formats if snapshots else ():
-        result = prediction[fmt.name]
-        # Copies, since a result that referred to itself would hold the snapshots until a gc pass.
-        copied = Analysis(replace(prediction, formats={fmt.name: replace(result)}), snapshots)
-        defer_advice(result, partial(_advise, fmt, copied, options))
-    return prediction
-
-
-def _advise(fmt: Format, analysis: Analysis, options: Options) -> Advice:
+def advise(fmt: Format, prediction: Prediction, effects: Effects, options: Options) -> Advice:
     # Sorting is stable, so among equals the earlier in `fixes` wins.
-    fixes = sorted(_Adviser(fmt, analysis, options).fixes(), key=attrgetter("bytes_per_parameter"))
+    fixes = list(_Adviser(fmt, prediction, effects, options).fixes())
+    fixes.sort(key=attrgetter("bytes_per_parameter"))
     return Advice(recommended=next((fix.kind for fix in fixes if fix.suffices), None), fixes=fixes)
 
 
-def _ratio(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
-    return np.divide(applied, intended, np.ones_like(applied, float), where=intended > 0)
-
-
 class _Adviser:
-    def __init__(self, fmt: Format, analysis: Analysis, options: Options) -> None:
-        prediction, snapshots = analysis
-        assert snapshots is not None
-        result = prediction[fmt.name]
-        self.fmt, self.names, self.options = fmt, list(result.tensors), options
-        self.delivered, self.bytes = result.delivered_progress, fmt.bits / 8
+    def __init__(
+        self, fmt: Format, prediction: Prediction, effects: Effects, options: Options
+    ) -> None:
+        self.result = result = prediction[fmt.name]
+        self.fmt, self.names, self.effects, self.options = (
+            fmt,
+            list(result.tensors),
+            effects,
+            options,
+        )
+        self.bytes, self.overflows = fmt.bits / 8, effects.overflows(fmt)
         self.steps, self.rates = result.steps, prediction.lr
         if prediction.forecast_steps is not None:
             self.steps, self.rates = prediction.forecast_steps, prediction.forecast_lr
         self.sizes = sizes = np.array([shares.size for shares in result.tensors.values()])
         progress = (shares.delivered_progress for shares in result.tensors.values())
         self.progress = np.array([1.0 if p is None else p for p in progress])
-        self.effects = Effects([snapshots[name] for name in self.names], self.sizes)
-        self.intended = self.effects.intended.sum(axis=0)
-        self.weight = _ratio(self.intended * len(sizes), self.intended.sum()) / len(sizes)
-        self.shortfall = self.weight * np.maximum(1 - self.progress, 0)
-        self.overflows = (self.effects.largest > fmt.largest) & (not (fmt.scaled or fmt.block))
+        self.intended = effects.intended.sum(axis=0)
+        self.weight = ratio(self.intended * len(sizes), self.intended.sum()) / len(sizes)
+        self.importance = importance(tensor_sizes(result))
+        self.losses = effects.losses(fmt) * self.importance  # of the model's way
+        self.shortfall = self.losses.sum(axis=0)
 
     def fixes(self) -> Iterator[Fix]:
-        nothing = self._fix("none", "change nothing", self.bytes, self.progress, "", self.delivered)
+        way_lost, delivered = self.shortfall.sum(), self.result.delivered_progress
+        nothing = self._fix(
+            "none", "change nothing", self.bytes, self.progress, way_lost, "", delivered
+        )
+        nothing.harm, nothing.gain_lost = self.result.harm, self.result.gain_lost
+        nothing.suffices = nothing.harm == Harm.NONE
         yield nothing
         if nothing.suffices:
             return
@@ -148,6 +75,7 @@ class _Adviser:
         description: str,
         cost: float,
         progress: np.ndarray,
+        way_lost: float,
         code: str,
         overall: float | None = None,
         viable: bool | None = None,
@@ -155,14 +83,17 @@ class _Adviser:
     ) -> Fix:
         overall = float(self.weight @ progress) if overall is None else overall
         viable = not self.overflows.any() if viable is None else viable
-        worst = float(progress.min())
+        lost = gain_lost(way_lost) if viable else None
+        harm = Harm.UNDETERMINED if lost is None else Harm.of(lost)
         return Fix(
             kind=kind,
             description=description,
             bytes_per_parameter=float(cost),
             delivered_progress=overall,
-            worst_tensor_progress=worst,
-            suffices=bool(viable and overall >= MODEL_PROGRESS and worst >= TENSOR_PROGRESS),
+            worst_tensor_progress=float(progress.min()),
+            suffices=harm is Harm.NONE,
+            harm=harm.value,
+            gain_lost=lost,
             code=code,
             **details,
         )
@@ -172,26 +103,29 @@ class _Adviser:
         return f"optimizer = ulpfreeze.optim.LowPrecision({listed})"
 
     def _by_tensor(self, applied: np.ndarray) -> np.ndarray:
-        return _ratio(applied.sum(axis=0), self.intended)
+        return ratio(applied.sum(axis=0), self.intended)
+
+    def _way_lost(self, fmt: Format, stretch: np.ndarray | None = None) -> float:
+        return float(self.effects.losses(fmt, stretch).sum(axis=0) @ self.importance)
 
     def _roundings(self) -> Iterator[Fix]:
         variance, kahan = self.effects.remedies(self.fmt)
-        length = self.steps[-1] - self.steps[0] + 1
-        summed_variance = variance.sum(axis=1).mean() * length
-        noise = float(np.sqrt(_ratio(summed_variance, self.effects.norm[-1].sum())))
+        noise = self.effects.summed_noise(variance, np.ptp(self.steps) + 1)
         amount = f"{noise * 100:.2g}%" if noise < 0.1 else f"{noise:.0%}"
         yield self._fix(
             "stochastic",
             f"stochastic rounding (its noise sums to {amount} of the weights)",
             self.bytes,
             np.ones_like(self.progress),
+            0.0,
             self._code('rounding="stochastic"'),
             viable=noise <= NOISE_LIMIT and not self.overflows.any(),
-            noise_to_signal=float(np.sqrt(_ratio(variance.sum(), self.intended.sum()))),
+            noise_to_signal=float(np.sqrt(ratio(variance.sum(), self.intended.sum()))),
         )
         cost = self.bytes + kahan_format(self.fmt).bits / 8
         code = self._code('rounding="kahan"')
-        yield self._fix("kahan", "Kahan summation", cost, self._by_tensor(kahan), code)
+        way_lost = lost_way(kahan, self.effects.intended).sum(axis=0) @ self.importance
+        yield self._fix("kahan", "Kahan summation", cost, self._by_tensor(kahan), way_lost, code)
 
     def _longer_mantissa(self) -> Fix:
         lengths = range(min(self.fmt.mantissa_bits + 1, MANTISSAS), MANTISSAS + 1)
@@ -206,25 +140,26 @@ class _Adviser:
                 f"a longer mantissa: {fmt.mantissa_bits} bits, stored as {stored.name}",
                 stored.bits / 8,
                 self._by_tensor(applied[..., i]),
+                way_lost := self._way_lost(fmt),
                 self._code(fmt=fmt) if fmt in halves else "model.float()",
                 viable=self.effects.largest.max() <= fmt.largest,
                 format=fmt.name,
             )
-            if fix.suffices:
+            if fix.suffices and _safely_none(way_lost):
                 break
         return fix
 
     def _enough_tensors(self) -> np.ndarray:
-        """Those that fall short, then those that win back the most for each byte."""
-        in_fp32 = (self.progress < TENSOR_PROGRESS) | self.overflows
+        """Those that overflow, then those that win back the most for each byte."""
+        in_fp32 = self.overflows.copy()
         for i in np.argsort(-self.shortfall / self.sizes):
-            if self.weight @ np.where(in_fp32, 1, self.progress) >= MODEL_PROGRESS:
+            if _safely_none(self.shortfall[~in_fp32].sum()):
                 break
             in_fp32[i] = True
         return in_fp32
 
     def _within_budget(self, budget: float) -> np.ndarray:
-        """The tensors that win back the most progress within `budget` bytes: a knapsack."""
+        """The tensors that win back the most within `budget` bytes: a knapsack."""
         from scipy.optimize import Bounds, LinearConstraint, milp
 
         gain, room = self.shortfall, budget // _MASTER
@@ -253,6 +188,7 @@ class _Adviser:
             f"{which}{len(names):,} of {len(in_fp32):,} tensors in fp32",
             self.bytes + extra / self.sizes.sum(),
             np.where(in_fp32, 1, self.progress),
+            self.shortfall[~in_fp32].sum(),
             self._code(f"keep_fp32={_patterns(names, self.names)!r}", "model=model"),
             viable=not (self.overflows & ~in_fp32).any(),
             tensors=names,
@@ -269,8 +205,9 @@ class _Adviser:
             return
         last = np.flatnonzero(decaying)[-1]
         for floor in np.geomspace(max(self.rates[-1], peak / 100), peak, 13)[1:]:
-            raised = np.maximum(_ratio(np.full_like(rates, floor), rates), 1)
-            counts = self.effects.nearest([self.fmt], stretch=np.where(decaying, raised, 1))
+            raised = np.maximum(ratio(np.full_like(rates, floor), rates), 1)
+            stretch = np.where(decaying, raised, 1)
+            counts = self.effects.nearest([self.fmt], stretch)
             if counts.frozen[last].sum() < self.options.threshold * self.sizes.sum():
                 break
         applied, intended = counts.applied[..., 0].sum(axis=0), counts.intended.sum(axis=0)
@@ -278,25 +215,31 @@ class _Adviser:
             "lr-floor",
             f"an lr floor of {floor:.2g}, which changes the recipe",
             self.bytes,
-            _ratio(applied, intended),
+            ratio(applied, intended),
+            self._way_lost(self.fmt, stretch),
             f"for group in optimizer.param_groups:  # after warm-up, before each step\n"
             f'    group["lr"] = max(group["lr"], {floor:.2g})',
-            float(_ratio(applied.sum(), intended.sum())),
+            float(ratio(applied.sum(), intended.sum())),
             min_lr=float(f"{floor:.2g}"),
         )
 
     def _masters(self) -> Fix:
         """Master weights from the latest step that suffices."""
-        applied, intended = self.effects.nearest([self.fmt]).applied[..., 0], self.effects.intended
-        for k in reversed(range(len(applied))):
-            step = int(self.effects.steps[k]) if k else 1
-            progress = self._by_tensor(np.concatenate([applied[:k], intended[k:]]))
-            description = f"master weights from step {step:,}"
-            code = self._code(f"master_from={step}")
-            fix = self._fix("master", description, self.bytes + _MASTER, progress, code, step=step)
-            if fix.suffices:
-                break
-        return fix
+        before = np.cumsum([0, *self.losses.sum(axis=1)[:-1]])
+        k = int(np.argmin([*map(_safely_none, before), False])) - 1
+        step = int(self.effects.steps[k]) if k else 1
+        # The sample tells what part of each tensor's loss comes before the step, and no more.
+        applied = self.effects.nearest([self.fmt]).applied[..., 0]
+        lost = np.maximum(self.effects.intended - applied, 0)
+        progress = 1 - (1 - self.progress) * ratio(lost[:k].sum(axis=0), lost.sum(axis=0)) * (k > 0)
+        description, code = f"master weights from step {step:,}", self._code(f"master_from={step}")
+        cost = self.bytes + _MASTER
+        return self._fix("master", description, cost, progress, before[k], code, step=step)
+
+
+def _safely_none(way_lost: float) -> bool:
+    """For a fix that comes in degrees: one that only just sufficed would fail half of the time."""
+    return Harm.of(gain_lost(way_lost, SPREAD[1])) is Harm.NONE
 
 
 def _patterns(chosen: list[str], everything: list[str]) -> list[str]:

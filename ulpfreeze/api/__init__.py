@@ -1,1 +1,1 @@
-"""The entry points: `predict`, `preflight` and `audit`."""
+"""The entry points: `predict`, `preflight`, `audit` and `trial`."""

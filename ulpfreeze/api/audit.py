@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from ulpfreeze.advice.verdict import with_verdict
 from ulpfreeze.api.predict import as_paths, find_trace, is_recording, predict
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.replay.audit import Audit, audit_run
 from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.stream.in_memory import from_memory
 from ulpfreeze.stream.tensor_names import Scope
@@ -37,5 +39,6 @@ def audit(
     if paths is None:
         counter = Audit(from_memory(source, scope, reference=False), explained=())
         counter.trajectory.feed(counter.add)
-        return counter.result(options).prediction
-    return audit_run(open_run(paths, skip_broken=skip_broken), options, scope)
+        return with_verdict(counter.result(options), options)
+    run = open_run(paths, skip_broken=skip_broken)
+    return with_verdict(Analysis(audit_run(run, options, scope)), options)

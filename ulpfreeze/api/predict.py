@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from ulpfreeze.advice.fixes import with_advice
+from ulpfreeze.advice.verdict import with_verdict
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.from_checkpoints import from_checkpoints
@@ -72,7 +72,7 @@ def predict(
     if schedule is not None and not isinstance(schedule, Schedule):
         raise InputError(f"schedule is a {type(schedule).__name__}: pass an ulpfreeze.Schedule")
     if recording:
-        return with_advice(analyse_recording(recording, options, scope), options)
+        return with_verdict(analyse_recording(recording, options, scope), options)
     if (paths := as_paths(source)) is not None:
         recipe = Recipe(betas, weight_decay)
         return predict_files(paths, options, scope, schedule, recipe, skip_broken).run()
@@ -89,7 +89,7 @@ def predict_files(
 ) -> Work[Any, Prediction]:
     """`predict` for paths, as work that the command line can divide among ranks."""
     if trace := find_trace(paths):  # a trace is small, so ranks do not divide it
-        return undivided(lambda: with_advice(analyse_trace(trace, options, scope), options))
+        return undivided(lambda: with_verdict(analyse_trace(trace, options, scope), options))
     run = open_run(paths, schedule=schedule, skip_broken=skip_broken)
     if run.has_every_step and not model_format(run.checkpoints[-1].weights.values()):
         return replay_run(run, options, scope).then(partial(_finish, options, run.schedule))
@@ -97,10 +97,9 @@ def predict_files(
 
 
 def _finish(options: Options, schedule: Schedule | None, analysis: Analysis) -> Prediction:
-    prediction = with_advice(analysis, options)
     if schedule is not None:
-        prediction.lr = schedule.rates(next(iter(prediction.values())).steps)
-    return prediction
+        analysis.prediction.lr = schedule.rates(next(iter(analysis.prediction.values())).steps)
+    return with_verdict(analysis, options)
 
 
 def is_recording(source: object) -> TypeGuard["Recording"]:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from numbers import Integral
 
-from ulpfreeze.advice.fixes import with_advice
+from ulpfreeze.advice.verdict import with_verdict
 from ulpfreeze.checkpoints.run import open_weights
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.from_recipe import from_recipe
 from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
-from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedule import Schedule, check_trains
 from ulpfreeze.stream.tensor_names import Scope
 
 
@@ -44,13 +44,7 @@ def preflight(
     options = Options.of(formats, threshold=threshold, budget=budget)
     scope = Scope.of(include, exclude)
     recipe = Recipe(betas, weight_decay, ema_decay).checked()
-    if not isinstance(schedule, Schedule):
-        raise InputError(
-            f"schedule is a {type(schedule).__name__}: pass one such as "
-            "ulpfreeze.Schedule(lr=2e-5, steps=1000)"
-        )
-    if not schedule.lr or (schedule.steps == 1 and not schedule.rates(1)):
-        raise InputError("schedule has no rate above 0, so nothing would train: check its source")
+    check_trains(schedule)
     whole = isinstance(from_step, Integral) and not isinstance(from_step, bool)
     if not whole or not 0 <= from_step <= schedule.steps:
         raise InputError(
@@ -59,4 +53,4 @@ def preflight(
         )
 
     run = open_weights(weights, schedule)
-    return with_advice(from_recipe(run, schedule, int(from_step), options, scope, recipe), options)
+    return with_verdict(from_recipe(run, schedule, int(from_step), options, scope, recipe), options)

@@ -115,6 +115,7 @@ class Run:
     tensor_schedules: dict[str, Schedule] = field(default_factory=dict)  # where another holds
     rule: UpdateRule | None = None  # None if the files do not say
     rounding: str = "nearest"  # of short weights, where the optimizer's state says
+    rounding_known: bool = False  # else that is only the usual one
     format: str | None = None  # LowPrecision's
     mastered: set[str] = field(default_factory=set)  # saved as rounded copies of fp32 masters
     betas: tuple[float, float] | None = None

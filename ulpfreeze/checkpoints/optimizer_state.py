@@ -50,6 +50,8 @@ def _name_optimizer(run: Run, saves: Saves) -> None:
     groups = [group for optimizer in saved.optimizers for group in optimizer.groups if group.keys]
     settings = saved.optimizers[0].low_precision_settings() if saved.optimizers else {}
     run.rounding = str(settings.get("rounding") or rounding_in([g.options for g in groups]))
+    plain = bool(groups) and all(rule_for(group).rounds_to_nearest(group) for group in groups)
+    run.rounding_known = plain or bool(settings) or run.rounding != "nearest"
     run.format = str(settings["format"]) if "format" in settings else None
     if groups:
         rules = set(map(rule_for, groups))

@@ -124,14 +124,14 @@ def open_weights(source: object, schedule: Schedule) -> Run:
     if not isinstance(source, str | os.PathLike):
         return Run([_in_memory(source)])
     path = Path(source).expanduser()
-    if not (isinstance(source, str) and _is_model_id(source)):
+    if not (isinstance(source, str) and is_model_id(source)):
         return open_run([path], schedule=schedule)
     # A cache names its folders by a hash, which is no step.
     saved = open_run([_download(source)]).checkpoints[-1]
     return Run([replace(saved, path=Path(source), step=None, last_updates={})])
 
 
-def _is_model_id(text: str) -> bool:
+def is_model_id(text: str) -> bool:
     """Whatever could be a mistyped path is taken for one, so that it never reaches the network."""
     if not _MODEL_ID.fullmatch(text) or text.endswith(SUFFIXES):
         return False

@@ -9,7 +9,6 @@ from typer import Argument, Option
 import ulpfreeze
 from ulpfreeze.cli import flags
 from ulpfreeze.cli.flags import Outputs, takes
-from ulpfreeze.errors import InputError
 
 app = typer.Typer(
     add_completion=False,
@@ -73,7 +72,7 @@ def predict(
     weight_decay: flags.WeightDecay = None,
     budget: flags.Budget = None,
     skip_broken: flags.SkipBroken = False,
-    device: Annotated[str, takes("D", "cpu, cuda or another torch device.")] = "cpu",
+    device: flags.Device = "cpu",
     outputs: Outputs,
 ) -> None:
     """Predict the freeze from an fp32 run's files."""
@@ -113,9 +112,7 @@ def preflight(
 ) -> None:
     """Forecast the freeze from weights and a recipe alone."""
     outputs.check([Path(weights), schedule_flags.lr_file])
-    schedule = schedule_flags.read()
-    if schedule is None:
-        raise InputError("preflight needs a schedule: give --lr and --steps, or --lr-file")
+    schedule = schedule_flags.required("preflight")
     prediction = ulpfreeze.preflight(
         weights,
         schedule,
@@ -142,3 +139,46 @@ def audit(
     """Find the tensors that stopped in a low-precision run."""
     outputs.check(paths)
     outputs.emit(ulpfreeze.audit(paths, **vars(selection), skip_broken=skip_broken))
+
+
+@app.command()
+@flags.grouped
+def trial(
+    model: Annotated[
+        str, Argument(help="A causal language model's folder, or its Hugging Face id.")
+    ],
+    *,
+    text: Annotated[Path, takes("FILE", "UTF-8 text to train on. Its end is held out.")],
+    formats: flags.Formats = None,
+    fixes: Annotated[
+        list[str] | None,
+        Option("--fix", metavar="FIX", help="Try stochastic, kahan or fp32-norms too; repeatable."),
+    ] = None,
+    trial_steps: Annotated[
+        int | None, takes("N", "Of each short run. Default: a sixth of --steps, up to 500.")
+    ] = None,
+    schedule_flags: flags.ScheduleFlags,
+    betas: flags.Betas = None,
+    weight_decay: flags.WeightDecay = None,
+    batch_size: Annotated[int, takes("N", "Windows of text in a batch.")] = 8,
+    context: Annotated[int | None, takes("N", "Tokens in a window. Default: up to 256.")] = None,
+    micro_batches: Annotated[int, takes("N", "Batches in a step.")] = 1,
+    seed: Annotated[int, takes("N", "For shuffling, dropout and stochastic rounding.")] = 0,
+    device: flags.Device = "cpu",
+    as_json: flags.Json = False,
+    plot: flags.Plot = None,
+    fail_on: flags.FailOn = None,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Forecast the loss that short weights cost, from short paired runs."""
+    outputs = Outputs(as_json, plot, fail_on=fail_on, verbose=verbose)
+    outputs.check([Path(model), text, schedule_flags.lr_file])
+    schedule = schedule_flags.required("trial")
+    from ulpfreeze.api.trial import trial_of
+    from ulpfreeze.forecast.recipe import Recipe
+    from ulpfreeze.formats import get_formats
+    from ulpfreeze.trials.causal_lm import Batching, causal_lm_task
+
+    chosen, batching = get_formats(formats or "bf16"), Batching(batch_size, context, micro_batches)
+    task = causal_lm_task(model, text, schedule, Recipe(betas, weight_decay), batching, device)
+    outputs.emit_trial(trial_of(task, chosen, fixes or (), trial_steps, seed))

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,10 +13,13 @@ import typer
 from typer import Argument, Option
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.results.harm import reaches
+from ulpfreeze.support.checks import check_choice
 from ulpfreeze.support.files import write_atomically
 
 if TYPE_CHECKING:
-    from ulpfreeze.results.prediction import Prediction
+    from ulpfreeze.results.prediction import FormatResult, Prediction
+    from ulpfreeze.results.trial import Cost, Trial
     from ulpfreeze.schedules.schedule import Schedule
 
 
@@ -41,6 +44,12 @@ Budget = Annotated[
 ]
 
 Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
+Plot = Annotated[Path | None, takes("FILE", "Save a plot: .png, .svg or .pdf.")]
+Device = Annotated[str, takes("D", "cpu, cuda or another torch device.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show every table and note.")]
+FailOn = Annotated[
+    str | None, takes("HARM", "minor or severe: exit 1 unless the harm is known to be less.")
+]
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".npz", ".distcp", ".ulptrace")
 
 
@@ -63,6 +72,11 @@ class ScheduleFlags:
         Path | None, takes("FILE", "The rates as CSV or JSON, in place of --lr and --steps.")
     ] = None
     lr_column: Annotated[str | None, takes("NAME", "The column of --lr-file to use.")] = None
+
+    def required(self, command: str) -> "Schedule":
+        if (schedule := self.read()) is None:
+            raise InputError(f"{command} needs a schedule: give --lr and --steps, or --lr-file")
+        return schedule
 
     def read(self) -> "Schedule | None":
         from ulpfreeze.schedules.schedule import Schedule
@@ -109,16 +123,20 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 @dataclass(frozen=True)
 class Outputs:
     as_json: Json = False
-    plot: Annotated[Path | None, takes("FILE", "Save a plot: .png, .svg or .pdf.")] = None
+    plot: Plot = None
     report: Annotated[Path | None, takes("FILE", "Save a self-contained HTML page.")] = None
     csv: Annotated[Path | None, takes("FILE", "Save a row for each format and tensor.")] = None
     fail_on_freeze: Annotated[
         bool,
         Option("--fail-on-freeze", help="Exit 1 if the model, or any of its tensors, freezes."),
     ] = False
+    fail_on: FailOn = None
+    verbose: Verbose = False
 
     def check(self, inputs: Sequence[Path | None]) -> None:
         """Refuse, before the long work, a file that could not or must not be written."""
+        if self.fail_on is not None:
+            check_choice("--fail-on", self.fail_on, ("minor", "severe"))
         sources = [path.resolve() for path in inputs if path is not None]
         targets = [path for path in (self.plot, self.report, self.csv) if path is not None]
         for path in targets:
@@ -146,9 +164,9 @@ class Outputs:
         if self.as_json:
             print(json.dumps(prediction.to_dict()))
         else:
-            from ulpfreeze.report import terminal
+            from ulpfreeze.report import screen, terminal
 
-            terminal.show(prediction, terminal.console())
+            terminal.show(prediction, screen.console(), self.verbose)
         if self.plot is not None:
             prediction.plot(self.plot)
         if self.report is not None:
@@ -159,4 +177,22 @@ class Outputs:
             write_atomically(self.csv, as_csv(prediction))
         shares = (s for result in prediction.values() for s in (result, *result.tensors.values()))
         if self.fail_on_freeze and any(s.freeze_step is not None for s in shares):
+            raise typer.Exit(1)
+        self._gate(prediction.values())
+
+    def emit_trial(self, result: "Trial") -> None:
+        if self.as_json:
+            print(json.dumps(result.to_dict()))
+        else:
+            from ulpfreeze.report import screen, trial
+
+            trial.show(result, screen.console(), self.verbose)
+        if self.plot is not None:
+            result.plot(self.plot)
+        self._gate(result.values())
+
+    def _gate(self, results: Iterable["FormatResult | Cost"]) -> None:
+        if self.fail_on and any(
+            reaches(r.harm, r.gain_lost_interval, self.fail_on) for r in results
+        ):
             raise typer.Exit(1)

@@ -14,8 +14,9 @@ from ulpfreeze.demo.model import CharGPT
 from ulpfreeze.errors import printable
 from ulpfreeze.live.recording import record
 from ulpfreeze.optim.low_precision import LowPrecision
-from ulpfreeze.report import plot, terminal
-from ulpfreeze.results.prediction import SCHEMA, FormatResult, Prediction
+from ulpfreeze.report import plot, screen, terminal
+from ulpfreeze.results.plain import SCHEMA
+from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.support.progress import progress_bar
 
 BATCH, CONTEXT = 16, 32
@@ -71,7 +72,7 @@ class Training:
 
 def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
     """Train in fp32, predict, and only then train with the weights stored in bf16."""
-    out = terminal.console()
+    out = screen.console()
     out.quiet = as_json
     out.print(
         f"1. Training a character GPT in fp32 for {steps:,} steps, on Python's own help text.\n"

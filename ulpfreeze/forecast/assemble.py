@@ -89,7 +89,9 @@ class Forecast:
             left_out=left_out,
             notes=[*notes, *overflow_notes(peaks, options.formats, with_policy=False)],
         )
-        return Analysis(prediction, snapshots if nearest else None)
+        weights = np.sqrt(reference.curves["intended"]) * timeline.spans + 1e-300
+        early, late = (np.average(reference.mean(c), weights=weights) for c in ("early", "late"))
+        return Analysis(prediction, snapshots, (float(early), float(late)))
 
     def _shares(
         self, summary: Summary, exact: Shares | None, tensor_rates: Rates | None = None

@@ -96,8 +96,9 @@ class Evidence:
     def from_rule(self, rule: UpdateRule, role: Role | None, movement: bool) -> Motion:
         """Its usual updates on noise. With `movement`, the checkpoints show what is idle."""
         sizes, (early, late) = np.ones_like(self.weights), tuned.UNSEEN_SIGMA
+        scales = rule.tensor_scale(np.sqrt(np.mean(self.weights**2, axis=1, keepdims=True)))
         if movement and len(self.gaps):
-            still = np.abs(self._walked()) < tuned.STILL
+            still = np.abs(self._walked()) < tuned.STILL * scales[self.gaps]
             # A Gaussian walk ends that near its start by chance, but seldom twice running.
             many = still.mean(axis=1, keepdims=True) > tuned.MANY_STILL
             still &= np.roll(still, 1, axis=0) | many
@@ -108,7 +109,7 @@ class Evidence:
             early, late = np.hypot(tuned.MODEL_SIGMA, more)
         elif role in (Role.INPUT, Role.NO_ATTENTION):
             early = tuned.MAYBE_IDLE_SIGMA
-        motion = self._motion(sizes, rule)
+        motion = self._motion(sizes * scales, rule)
         if role is Role.HEAD:
             motion.snr = tuned.HEAD_SNR
             early, late = max(early, tuned.HEAD_SIGMA[0]), max(late, tuned.HEAD_SIGMA[1])
@@ -286,10 +287,13 @@ class EvidenceChooser:
             beta1 = tensors[modelled[0]].beta1
             given = "" if run.betas or self.recipe.betas else " (assumed: give --betas)"
             rough = ", though the optimizer is another" if other else ""
-            self.notes.append(
-                f"Updates are modelled as Adam's on noisy gradients, with beta1 {beta1:g}{given}"
-                f"{rough}. Saved optimizer state would narrow the interval."
-            )
+            note = f"Updates are modelled as {rule.name}'s on noisy gradients."
+            if other or rule is ADAM:
+                note = (
+                    f"Updates are modelled as Adam's on noisy gradients, with beta1 {beta1:g}"
+                    f"{given}{rough}. Saved optimizer state would narrow the interval."
+                )
+            self.notes.append(note)
             self.notes += idle_notes([name for name in modelled if name not in with_gaps], roles)
         return motions
 

@@ -26,6 +26,10 @@ _MASTERS_NOTE = (
     "If the trainer keeps fp32 master weights and saved a rounded copy, an unchanged value is no "
     "freeze: the updates add up in the master."
 )
+_ROUNDING_NOTE = (
+    "This optimizer's state does not say how it rounds. If it rounds stochastically, as torchao's "
+    "does with bf16_stochastic_round, an unchanged value is no freeze. record() can tell."
+)
 
 
 def _count(mask: np.ndarray, parts: Segments) -> np.ndarray:
@@ -182,7 +186,17 @@ def audit_run(run: Run, options: Options, scope: Scope) -> Prediction:
         result.notes.append(_FP32_NOTE)
     elif not run.format and not short_state:
         result.notes.append(_MASTERS_NOTE)
+        _withdraw_causes(result[fmt])
+    elif not run.rounding_known:
+        result.notes.append(_ROUNDING_NOTE)
+        _withdraw_causes(result[fmt])
     return result
+
+
+def _withdraw_causes(result: FormatResult) -> None:
+    for shares in (result, *result.tensors.values()):
+        if shares.cause == Cause.ROUNDED:
+            shares.cause = Cause.UNDETERMINED.value
 
 
 def _has_gradient(checkpoint: Checkpoint, name: str) -> np.ndarray:

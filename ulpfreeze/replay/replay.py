@@ -171,9 +171,7 @@ class Replay:
             left_out=trajectory.left_out | untrained,
             notes=[*trajectory.notes, *_notes(totals, options)],
         )
-        if options.rounding != "nearest":
-            return Analysis(prediction)
-        for result in prediction.values():
+        for result in prediction.values() if options.rounding == "nearest" else ():
             share, interval = result.frozen_share[active], result.freeze_interval
             result.likely_freeze_step = freeze.likely_freeze_step(steps, share, threshold, interval)
         largest = counted.largest()

@@ -149,10 +149,11 @@ def _join_columns(parts: list[Sums], axis: int) -> dict[Column, np.ndarray]:
 
 
 class Analysis(NamedTuple):
-    """A result, and the samples on which the advice can try its fixes, if it has any."""
+    """A result, and the samples from which its harm and its fixes are worked out, if it has any."""
 
     prediction: Prediction
     snapshots: dict[str, Snapshots] | None = None
+    log_sigma: tuple[float, float] = (0.0, 0.0)  # of a forecast's updates: if smaller, if larger
 
 
 def summarize(

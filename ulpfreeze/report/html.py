@@ -1,20 +1,30 @@
 """HTML: what the page and the notebook share, and the notebook's. Every plain string stays text."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
 from ulpfreeze.errors import printable
-from ulpfreeze.report import words
+from ulpfreeze.report import verdict, words
 from ulpfreeze.report.page_data import active, curve, forecast_of, measure
-from ulpfreeze.report.tables import DETAILED, WORST, Table, columns, fixes_table, tensor_table
+from ulpfreeze.report.tables import (
+    DETAILED,
+    WORST,
+    Table,
+    columns,
+    fixes_table,
+    kinds_table,
+    tensor_table,
+)
+from ulpfreeze.report.verdict import Action
 from ulpfreeze.report.words import percent
-from ulpfreeze.results.prediction import Advice, FormatResult, Prediction
+from ulpfreeze.results.prediction import FormatResult, Prediction
 
+_TONES = {"none": "good", "minor": "mixed", "severe": "bad", "undetermined": "unknown"}
 _STYLE = Markup(
     ".ulpfreeze .verdict{border-left:4px solid #2e9e5b;padding-left:.8em;margin:.8em 0}"
     ".ulpfreeze .bad{border-color:#d9482b}.ulpfreeze .mixed{border-color:#c98a00}"
+    ".ulpfreeze .unknown{border-color:#888}"
     ".ulpfreeze .quiet{opacity:.75}.ulpfreeze p{margin:.4em 0}"
     ".ulpfreeze td,.ulpfreeze th{padding:.2em .6em;text-align:right}"
     ".ulpfreeze table{margin:.6em 0}.ulpfreeze table .text{text-align:left}"
@@ -46,40 +56,36 @@ def code(text: str) -> Markup:
     return tag("pre", Markup("\n").join(map(printable, text.splitlines())), tabindex="0")
 
 
-def verdict(prediction: Prediction, name: str) -> Markup:
+def verdict_box(harm: str, headline: str, action: Action, *details: str | None) -> Markup:
+    parts = [tag("p", tag("strong", headline), class_="headline"), tag("p", action.sentence)]
+    parts += [code(action.code)] * bool(action.code)
+    return tag(
+        "div",
+        *parts,
+        *(tag("p", text) for text in details if text),
+        class_=f"verdict {_TONES[harm]}",
+    )
+
+
+def format_verdict(prediction: Prediction, name: str) -> Markup:
     result = prediction[name]
-    headline, detail = words.verdict(prediction, name)
-    stalls = (tag("p", stall.description) for stall in (result.stalls or {}).values())
-    heading = tag("p", tag("strong", headline), class_="headline")
-    return tag("div", heading, tag("p", detail), *stalls, class_=f"verdict {_tone(result)}")
-
-
-def _tone(result: FormatResult) -> str:
-    if result.freeze_step is not None:
-        return "bad"
-    harmed = any(tensor.freeze_step is not None for tensor in result.tensors.values())
-    stalled = any(stall.stalls for stall in (result.stalls or {}).values())
-    unsure = result.freeze_interval or math.isnan(words.at_end(result))
-    return "mixed" if harmed or stalled or unsure else "good"
+    return verdict_box(
+        result.harm,
+        verdict.headline(prediction, name),
+        verdict.action(prediction, name),
+        verdict.cost(prediction, name),
+        verdict.details(prediction, name),
+        *(stall.description for stall in (result.stalls or {}).values()),
+    )
 
 
 def formats_table(prediction: Prediction) -> Markup:
     rows = []
     for name, result in prediction.items():
         frozen = sum(tensor.freeze_step is not None for tensor in result.tensors.values())
-        figures = percent(words.at_end(result)), percent(result.delivered_progress)
-        rows.append((words.verdict(prediction, name)[0], f"{frozen:,}", *figures))
-    return html_table(Table(("verdict", "tensors that freeze", "frozen at end", "progress"), rows))
-
-
-def recommendation(advice: Advice) -> Markup:
-    if advice.recommended == "none":
-        return tag("p", tag("strong", words.NO_FIX))
-    return join(
-        tag("p", tag("strong", f"Cheapest fix that suffices: {fix.description}")) + code(fix.code)
-        for fix in advice.fixes
-        if fix.kind == advice.recommended
-    )
+        figures = [percent(words.at_end(result))]
+        rows.append((verdict.headline(prediction, name), f"{frozen:,}", *figures))
+    return html_table(Table(("verdict", "tensors that freeze", "frozen at end"), rows))
 
 
 def basis(prediction: Prediction) -> Markup:
@@ -98,21 +104,27 @@ def as_html(prediction: Prediction) -> str:
         parts = [_format(prediction, name) for name in prediction]
     if sentence := words.mantissa_sentence(prediction):
         parts.append(tag("p", sentence))
+    return for_notebook(*parts, basis(prediction))
+
+
+def for_notebook(*parts: Markup) -> str:
     classes = "ulpfreeze tex2jax_ignore mathjax_ignore"  # a name with two $ is no formula
-    block = tag("div", tag("style", _STYLE), *parts, basis(prediction), class_=classes)
+    block = tag("div", tag("style", _STYLE), *parts, class_=classes)
     return str(block)  # a plain str, which any notebook can store
 
 
 def _format(prediction: Prediction, name: str) -> Markup:
     result = prediction[name]
-    parts = [verdict(prediction, name), _chart(prediction, result)]
+    parts = [format_verdict(prediction, name), _chart(prediction, result)]
+    if kinds := kinds_table(prediction, [name]):
+        parts.append(html_table(kinds))
     if len(result.tensors) > 1:
         shown = columns(prediction, result)
         parts.append(html_table(tensor_table(prediction, result, shown, "worst tensors")))
     if (more := len(result.tensors) - WORST) > 0:
         parts.append(tag("p", f"and {more:,} more; to_frame() lists them all", class_="quiet"))
-    if result.advice and result.advice.fixes:
-        parts += [html_table(fixes_table(result.advice)), recommendation(result.advice)]
+    if result.advice and len(result.advice.fixes) > 1:
+        parts.append(html_table(fixes_table(result)))
     return join(parts)
 
 

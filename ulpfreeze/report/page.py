@@ -12,8 +12,9 @@ from markupsafe import Markup
 from ulpfreeze.report import html, words
 from ulpfreeze.report.html import code, html_table, join, tag
 from ulpfreeze.report.page_data import heat_is_forecast, measure, page_data
-from ulpfreeze.report.tables import DETAILED, Table, fixes_table
-from ulpfreeze.results.prediction import SCHEMA, Advice, Prediction
+from ulpfreeze.report.tables import DETAILED, Table, distinct_fixes, fixes_table, kinds_table
+from ulpfreeze.results.plain import SCHEMA
+from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.support.version import __version__
 
 _SCRIPTS = ("draw.js", "curves.js", "heat.js", "table.js", "main.js")
@@ -44,6 +45,7 @@ def as_page(prediction: Prediction) -> str:
         options=join(tag("option", name) for name in prediction),
         verdicts=_verdicts(prediction),
         basis=html.basis(prediction),
+        kinds=_kinds(prediction),
         mantissas=_mantissas(prediction),
         fixes=_fixes(prediction),
         left_out=_left_out(prediction),
@@ -68,7 +70,7 @@ def _scrolling(label: str, child: Markup) -> Markup:
 
 
 def _verdicts(prediction: Prediction) -> Markup:
-    verdicts = [html.verdict(prediction, name) for name in prediction]
+    verdicts = [html.format_verdict(prediction, name) for name in prediction]
     if len(verdicts) <= DETAILED:
         return join(verdicts)
     every = _scrolling("Every format", html.formats_table(prediction))
@@ -96,21 +98,31 @@ def _mantissas(prediction: Prediction) -> Markup:
 
 def _fixes(prediction: Prediction) -> Markup:
     parts = [
-        _for_format(i, tag("h2", f"Fixes for {name}"), _advice(result.advice))
+        _for_format(i, tag("h2", f"Fixes for {name}"), _advice(result))
         for i, (name, result) in enumerate(prediction.items())
         if result.advice and result.advice.fixes
     ]
     return tag("section", *parts, id="fixes") if parts else Markup()
 
 
-def _advice(advice: Advice) -> Markup:
-    others = (
+def _advice(result: FormatResult) -> Markup:
+    codes = (
         tag("details", tag("summary", f"Code for {fix.description}"), code(fix.code))
-        for fix in advice.fixes
-        if fix.code and fix.kind != advice.recommended
+        for fix in distinct_fixes(result)
+        if fix.code
     )
-    every = _scrolling("Fixes", html_table(fixes_table(advice)))
-    return join([html.recommendation(advice), every, *others])
+    return join([_scrolling("Fixes", html_table(fixes_table(result))), *codes])
+
+
+def _kinds(prediction: Prediction) -> Markup:
+    parts = [
+        _for_format(
+            i, tag("h2", f"Kinds of tensor in {name}"), _scrolling("Kinds", html_table(table))
+        )
+        for i, name in enumerate(prediction)
+        if (table := kinds_table(prediction, [name]))
+    ]
+    return tag("section", *parts, id="kinds") if parts else Markup()
 
 
 def _left_out(prediction: Prediction) -> Markup:

@@ -9,6 +9,7 @@ from ulpfreeze.errors import printable
 from ulpfreeze.report import words
 from ulpfreeze.report.tables import columns, worst_first
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
+from ulpfreeze.stream.tensor_kinds import in_layer_order
 from ulpfreeze.support.arrays import StateDict
 
 Curve = dict[str, list[float]]  # under "x" and "y"
@@ -20,7 +21,7 @@ IDLE_CELL = 255  # in a heat map, where a tensor had no update
 
 def page_data(prediction: Prediction) -> StateDict:
     lead = next(iter(prediction.values()))
-    names = list(dict.fromkeys(name for result in prediction.values() for name in result.tensors))
+    names = in_layer_order({name: 0 for result in prediction.values() for name in result.tensors})
     places = {name: i for i, name in enumerate(names)}
     width = int(np.clip(_CELLS // (len(names) * len(prediction)), _FEWEST, _MOST))
     lr = curve(prediction.forecast_steps, prediction.forecast_lr)

@@ -1,4 +1,4 @@
-"""The shares against the step, as a figure."""
+"""Figures: a prediction's shares against the step, and a trial's losses."""
 
 import io
 import os
@@ -10,7 +10,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.report.trial import costs
 from ulpfreeze.results.prediction import FormatResult, Prediction
+from ulpfreeze.results.trial import Trial
 from ulpfreeze.support.files import write_atomically
 
 
@@ -33,6 +35,29 @@ def plot(prediction: Prediction, path: str | os.PathLike[str] | None = None) -> 
     axes[0].set_title(title)
     if has_lr and steps is not None and lr is not None:
         axes[1].plot(steps, lr, color="0.3")
+    return finish(figure, path)
+
+
+def plot_trial(trial: Trial, path: str | os.PathLike[str] | None = None) -> Figure:
+    figure = _Figure(figsize=(10, 4.2), layout="constrained")
+    FigureCanvasAgg(figure)
+    held_out, training = figure.subplots(1, 2, sharex=True)
+    evaluated = np.append(0, trial.real_steps)[trial.evaluated_steps]
+    held_out.plot(evaluated, trial.held_out_loss, "ko-", markersize=4, label="fp32")
+    training.axhline(0, color="k", linewidth=1)
+    for label, cost in costs(trial):  # a run that diverged has shorter curves
+        losses, gaps = cost.held_out_loss, cost.training_loss
+        (line,) = held_out.plot(evaluated[: len(losses)], losses, "o-", markersize=4, label=label)
+        gaps = gaps - trial.training_loss[: len(gaps)]
+        training.plot(trial.real_steps[: len(gaps)], gaps, color=line.get_color(), linewidth=1)
+        if cost.loss_gap is not None and cost.loss_gap_interval is not None:
+            spread = np.abs(np.subtract(cost.loss_gap_interval, cost.loss_gap))[:, None]
+            training.errorbar(
+                trial.steps, cost.loss_gap, spread, fmt="D", color=line.get_color(), capsize=4
+            )
+    held_out.set(title="The short runs", ylabel="held-out loss")
+    training.set(title="The gap on each batch, and the forecast (◆)", ylabel="loss above fp32's")
+    figure.supxlabel("the real run's step that is stood for", fontsize="medium")
     return finish(figure, path)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from ulpfreeze.errors import printable
 from ulpfreeze.report.words import at_end, optional_at_end
-from ulpfreeze.results.prediction import SCHEMA, Prediction
+from ulpfreeze.results.plain import SCHEMA
+from ulpfreeze.results.prediction import Prediction
 
 if TYPE_CHECKING:
     import pandas

@@ -1,17 +1,11 @@
-"""A result as terminal text: the verdict, the worst tensors, then the fixes."""
+"""A prediction as terminal text: one screen, or with `verbose` all of it."""
 
-import io
+from rich.console import Console
 
-import rich.table
-from rich import box
-from rich.console import Console, JustifyMethod
-from rich.text import Text
-
-from ulpfreeze.errors import printable
 from ulpfreeze.formats import FORMATS
-from ulpfreeze.report import tables, words
+from ulpfreeze.report import tables, verdict, words
+from ulpfreeze.report.screen import COLOURS, Screen, console, draw
 from ulpfreeze.report.tables import DETAILED, WORST, Table, fixes_table, tensor_table
-from ulpfreeze.report.words import percent
 from ulpfreeze.results.prediction import FormatResult, Prediction
 
 _MORE_FORMATS = """
@@ -25,67 +19,57 @@ A block format's limits are an element's, before its block's scale.
 torch's and ml_dtypes' names are aliases, and case does not matter."""
 
 
-def console(file: io.StringIO | None = None) -> Console:
-    """One that never reads markup into a name, and wraps none when the output is piped."""
-    out = Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False)
-    if not out.is_terminal:
-        out.width = 240
-    return out
-
-
-def _rich(table: Table) -> rich.table.Table:
-    drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for i, title in enumerate(table.header):
-        justify: JustifyMethod = "left" if i < table.text_columns else "right"
-        drawn.add_column(title, justify=justify, overflow="fold")
-    for row in table.rows:
-        drawn.add_row(*(Text(printable(cell)) for cell in row))
-    return drawn
-
-
-def as_text(prediction: Prediction) -> str:
-    text = io.StringIO()
-    show(prediction, console(text))
-    return text.getvalue().rstrip()
-
-
-def show(prediction: Prediction, out: Console) -> None:
-    def say(text: str | None, style: str = "") -> None:
-        if text:
-            out.print(printable(text), style=style, soft_wrap=not out.is_terminal)
-
-    for name, result in prediction.items():
-        headline, detail = words.verdict(prediction, name)
-        harmed = any(tensor.freeze_step is not None for tensor in result.tensors.values())
-        colour = "red" if result.freeze_step else "yellow" if harmed else "green"
-        say(headline, f"bold {colour}")
-        if len(prediction) > DETAILED:
-            continue
-        say(detail)
-        if len(result.tensors) > 1:
-            out.print("", _rich(_tensors(prediction, result)), sep="\n")
-            if (more := len(result.tensors) - WORST) > 0:
-                say(f"and {more:,} more; --json, --csv and --report list them all", "dim")
-        for stall in (result.stalls or {}).values():
-            say(stall.description, "yellow" if stall.stalls else "")
-        if result.advice and result.advice.recommended == "none":
-            say(words.NO_FIX, "bold")
-        elif result.advice:
-            out.print("", _rich(fixes_table(result.advice)), "", sep="\n")
-            for fix in (f for f in result.advice.fixes if f.kind == result.advice.recommended):
-                out.print(printable(f"Cheapest fix that suffices: {fix.description}"), style="bold")
-                for line in fix.code.splitlines():
-                    out.print("    " + printable(line), style="cyan", soft_wrap=True)
-        out.print()
-    if len(prediction) > DETAILED:
-        out.print("", _rich(_formats(prediction)), "", sep="\n")
-    say(words.mantissa_sentence(prediction))
-    say(words.basis(prediction))
+def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
+    screen, names = Screen(out, verbose), list(prediction)
+    few = len(names) <= DETAILED
+    for name in names:
+        screen.say(verdict.headline(prediction, name), f"bold {COLOURS[prediction[name].harm]}")
+        if few:
+            sentence, code = verdict.action(prediction, name)
+            screen.say(sentence, "bold")
+            screen.code(code)
+        if few and verbose:
+            _everything(screen, prediction, name)
+    if not few:
+        screen.say(verdict.choice({name: prediction[name].harm for name in names}), "bold")
+    if few and not verbose:
+        screen.table(tables.kinds_table(prediction, names))
+    screen.gap()
     if prediction.kind != "audit":
-        say(words.MODELLED, "dim")
-    say(words.left_out_sentence(prediction), "dim")
+        screen.say(words.MODELLED, "dim")
+    if len(names) == 1 and not verbose:
+        screen.say(verdict.cost(prediction, names[0]))
+        if prediction.kind == "audit":
+            screen.say(verdict.details(prediction, names[0]), optional=True)
     for note in prediction.notes:
-        say(f"Note: {note}", "yellow")
+        screen.say(f"Note: {note}", "yellow", optional=True)
+    if verbose:
+        screen.say(words.mantissa_sentence(prediction))
+        screen.say(words.basis(prediction))
+        screen.say(words.left_out_sentence(prediction), "dim")
+    else:
+        stalls = (s for result in prediction.values() for s in (result.stalls or {}).values())
+        for text in dict.fromkeys(stall.description for stall in stalls if stall.stalls):
+            screen.say(text, "yellow", optional=True)
+        more = f", and {words.count(screen.dropped, 'more note')}" if screen.dropped else ""
+        screen.say(f"Evidence: {prediction.evidence}. --verbose shows the details{more}.", "dim")
+    screen.print()
+
+
+def _everything(screen: Screen, prediction: Prediction, name: str) -> None:
+    result = prediction[name]
+    screen.table(tables.kinds_table(prediction, [name]))
+    screen.say(verdict.cost(prediction, name))
+    screen.say(verdict.details(prediction, name))
+    if len(result.tensors) > 1:
+        screen.table(_tensors(prediction, result))
+        if (more := len(result.tensors) - WORST) > 0:
+            screen.say(f"and {more:,} more; --json, --csv and --report list them all", "dim")
+    for stall in (result.stalls or {}).values():
+        screen.say(stall.description, "yellow" if stall.stalls else "")
+    if result.advice and len(result.advice.fixes) > 1:
+        screen.table(fixes_table(result))
+    screen.gap()
 
 
 def _tensors(prediction: Prediction, result: FormatResult) -> Table:
@@ -95,16 +79,6 @@ def _tensors(prediction: Prediction, result: FormatResult) -> Table:
     return table._replace(text_columns=2)
 
 
-def _formats(prediction: Prediction) -> Table:
-    rows = []
-    for name, result in prediction.items():
-        worst, shares = words.worst_tensors(result)[0]
-        step = "-" if result.freeze_step is None else f"{result.freeze_step:,}"
-        figures = percent(words.at_end(result)), percent(result.delivered_progress)
-        rows.append((name, worst if shares.freeze_step else "-", step, *figures))
-    return Table(("format", "first tensor", "freezes at", "frozen at end", "progress"), rows, 2)
-
-
 def show_formats() -> None:
     rows = []
     for f in FORMATS.values():
@@ -112,4 +86,4 @@ def show_formats() -> None:
         largest = f"{f.largest:.5g}" if f.largest < 1e5 else f"{f.largest:.2g}"
         rows.append((f.name, f.overflow, *bits, largest, f"{f.smallest:.3g}", str(f.block or "-")))
     header = ("format", "overflow", "bits", "exponent", "mantissa", "largest", "smallest", "block")
-    console().print(_rich(Table(header, rows, 2)), _MORE_FORMATS, sep="\n")
+    console().print(draw(Table(header, rows, 2)), _MORE_FORMATS, sep="\n")

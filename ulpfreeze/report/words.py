@@ -1,4 +1,6 @@
-"""A result in plain words, for the terminal and the page alike."""
+"""Figures and sentences that the terminal, the notebook and the page share."""
+
+import math
 
 import numpy as np
 
@@ -16,12 +18,10 @@ MODELLED = (
     "This models weights stored in the format, with no fp32 master copy. Under autocast, or "
     "bf16=True on an fp32 model, small updates add up and nothing freezes."
 )
-NO_FIX = "No fix is needed: every tensor gets nearly all of its progress."
-_MOSTLY_IDLE = 0.05  # an idle share worth a mention
-_CAUSES = {
+CAUSES = {
     Cause.ROUNDED: "Updates rounded away",
-    Cause.UNDETERMINED: "Cause undetermined, since without optimizer state a zero gradient and "
-    "rounding, in training or at export, look the same",
+    Cause.UNDETERMINED: "Cause undetermined, since these files cannot tell a freeze from a zero "
+    "gradient, or from updates that add up unseen",
     Cause.NO_GRADIENT: "No gradient, which is not rounding's fault",
 }
 
@@ -31,6 +31,13 @@ def percent(share: float | None) -> str:
         return "-"
     near_end = 0 < share < 0.01 or 0.99 < share < 1 - 1e-9
     return f"{min(max(share, 0.001), 0.999):.1%}" if near_end else f"{share:.0%}"
+
+
+def lost(share: float) -> str:
+    """A share of the gain. It is cut, not rounded, so that it stays in its class."""
+    if share >= 0.1:
+        return f"{share:.0%}"
+    return f"{math.floor(max(share, 0) * 1000) / 1000:.1%}"
 
 
 def span(steps: tuple[int, int] | None) -> str:
@@ -66,73 +73,14 @@ def usually_idle(shares: Shares) -> float:
 
 
 def worst_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
-    """The tensors, those that freeze first and deliver least at the front."""
+    """The tensors, with those that deliver least, and then freeze first, at the front."""
 
-    def harm(shares: Shares) -> tuple[float, ...]:
+    def order(shares: Shares) -> tuple[float, ...]:
         progress = shares.delivered_progress
         step = np.inf if shares.freeze_step is None else shares.freeze_step
-        return step, 1.0 if progress is None else progress, -at_end(shares)
+        return 1.0 if progress is None else round(progress, 2), step, -at_end(shares)
 
-    return sorted(result.tensors.items(), key=lambda item: harm(item[1]))
-
-
-def verdict(prediction: Prediction, name: str) -> tuple[str, str]:
-    """A headline for one format, and the sentences that follow it."""
-    if prediction.kind == "audit":
-        return audit_verdict(prediction[name], name)
-    result, end = prediction[name], last_step(prediction)
-    frozen = [t for t, shares in worst_tensors(result) if shares.freeze_step is not None]
-    remedy = {"stochastic": " with stochastic rounding", "kahan": " with Kahan summation"}
-    subject = name + remedy.get(prediction.rounding, "")
-    interval = result.freeze_interval
-    if result.freeze_step is not None and interval and prediction.evidence == "weights-only":
-        headline = f"{subject} may freeze between steps {interval[0]:,} and {interval[1]:,}."
-    elif result.freeze_step is not None:
-        likely = f" (likely {span(interval)})" if interval and interval[0] < interval[1] else ""
-        headline = f"{subject} freezes at step {result.freeze_step:,} of {end:,}{likely}."
-    elif interval is not None:
-        headline = f"{subject} may freeze from step {interval[0]:,} of {end:,}, or not at all."
-    elif frozen:
-        headline = f"{subject} does not freeze as a whole, but {count(len(frozen), 'tensor')} will."
-    else:
-        headline = f"{subject} does not freeze in {count(end, 'step')}."
-
-    share = percent(at_end(result))
-    if result.sampling_error is not None:
-        share += f" (±{max(at_end(result, result.sampling_error), 0.001):.1%} from sampling)"
-    sentences = []
-    if result.likely_freeze_step not in (None, result.freeze_step):
-        sentences.append(
-            "The share wavers about the threshold there, so the best guess for a real run is step "
-            f"{result.likely_freeze_step:,}."
-        )
-    sentences.append(f"At the end, {share} of the weights lose their update at each step.")
-    if (idle := usually_idle(result)) >= _MOSTLY_IDLE:
-        sentences.append(
-            f"On a typical step {percent(idle)} are idle, which counts as frozen but is not "
-            "rounding's fault."
-        )
-    if result.unchanged_share is not None:
-        sentences.append(
-            f"{percent(at_end(result, result.unchanged_share))} keep their value on any one step, "
-            "which is no freeze: their updates add up."
-        )
-    if result.never_moved_share is not None:
-        sentences.append(f"{percent(result.never_moved_share[-1])} never move.")
-    if result.delivered_progress is not None:
-        delivered = f"The run gets {percent(result.delivered_progress)} of its intended progress"
-        if result.equivalent_lr is not None:
-            delivered += f", as if its peak lr were {result.equivalent_lr:.2g}"
-        sentences.append(delivered + ".")
-    if result.noise_to_signal is not None and prediction.rounding == "stochastic":
-        noise = result.noise_to_signal
-        sentences.append(f"A step's rounding noise is {noise:.2g} times its update.")
-    if result.critical_lr is not None:
-        sentences.append(f"It is frozen at any lr below {result.critical_lr:.2g}.")
-    if frozen and len(result.tensors) > 1:
-        tensors = count(len(result.tensors), "tensor")
-        sentences.append(f"{len(frozen):,} of {tensors} freeze, first {frozen[0]}.")
-    return headline, " ".join(sentences)
+    return sorted(result.tensors.items(), key=lambda item: order(item[1]))
 
 
 def mantissa_sentence(prediction: Prediction) -> str | None:
@@ -140,18 +88,18 @@ def mantissa_sentence(prediction: Prediction) -> str | None:
         return None
     how = " (from a sample)" if prediction.mantissa_sampled else ""
     shortest, late = prediction.shortest_mantissa, 0.95 * last_step(prediction)
-    if shortest is None:
-        sentence = f"Every mantissa freezes by the last step{how}, where fp32 stands still too."
-    else:
-        sentence = (
+    sentences = []
+    if shortest is not None:
+        sentences.append(
             "The shortest mantissa that never freezes, rounding to nearest, has "
             f"{count(shortest, 'bit')}{how}; bf16 has 7 and fp16 has 10."
         )
     # A rate that decays to 0 freezes long mantissas too, but only where it no longer matters.
     for bits, step in enumerate(prediction.mantissa_freeze_steps, 1):
         if step is not None and step > late and bits + 2 <= (shortest or 99):
-            return f"{sentence} With {count(bits, 'bit')} it moves until step {step:,}."
-    return sentence
+            sentences.append(f"With {count(bits, 'mantissa bit')} it moves until step {step:,}.")
+            break
+    return " ".join(sentences) or None
 
 
 def basis(prediction: Prediction) -> str:
@@ -182,33 +130,7 @@ def stillest_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
 
     def order(shares: Shares) -> tuple[float, ...]:
         since = np.inf if shares.unchanged_since is None else shares.unchanged_since
-        rank = [*_CAUSES, shares.cause].index(shares.cause)
+        rank = [*CAUSES, shares.cause].index(shares.cause)
         return rank, since, -np.nan_to_num(unchanged_at_end(shares))
 
     return sorted(result.tensors.items(), key=lambda item: order(item[1]))
-
-
-def audit_verdict(result: FormatResult, name: str) -> tuple[str, str]:
-    ranked = stillest_tensors(result)
-    by_cause = {cause: [n for n, shares in ranked if shares.cause == cause] for cause in _CAUSES}
-    stopped = len(by_cause[Cause.ROUNDED]) + len(by_cause[Cause.UNDETERMINED])
-    tensors, share = count(len(ranked), "tensor"), unchanged_at_end(result)
-    if np.isnan(share):
-        headline = f"{name}: {stopped:,} of {tensors} are still all ones or all zeros."
-        sentences = ["One checkpoint shows no more than that: give two or more to compare them."]
-    else:
-        with_gradient = [shares for _, shares in ranked if shares.cause != Cause.NO_GRADIENT]
-        whole = sum(shares.unchanged_since is not None for shares in with_gradient)
-        headline = f"{name}: none of {tensors} is frozen."
-        if stopped:
-            headline = f"{name}: {stopped:,} of {tensors} have stopped, {whole:,} of them wholly."
-        sentences = [f"{percent(share)} of the weights were unchanged at step {result.steps[-1]:,}"]
-        if result.never_moved_share is not None:
-            sentences[0] += f", and {percent(result.never_moved_share[-1])} never changed"
-        sentences[0] += "."
-        if result.unchanged_share is not None:
-            sentences.append("Under this run's rounding that is no freeze: their updates add up.")
-    for cause, names in by_cause.items():
-        if names:
-            sentences.append(f"{_CAUSES[cause]}: {abbreviate_names(names)}.")
-    return headline, " ".join(sentences)

@@ -1,31 +1,23 @@
 """The result that `predict`, `preflight` and `audit` share, and its JSON. See docs/results.md."""
 
-import dataclasses
 import functools
 import json
-import math
 import os
-import types
-import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ulpfreeze.errors import InputError
-from ulpfreeze.formats import get_format
+from ulpfreeze.results.harm import Harm
+from ulpfreeze.results.plain import SCHEMA, by_format, from_plain, load_result, to_plain
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import write_atomically
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
-
-SCHEMA = 1
-_hints = functools.cache(typing.get_type_hints)
 
 
 class Cause(StrEnum):
@@ -78,6 +70,8 @@ class Fix:
     worst_tensor_progress: float
     suffices: bool
     code: str
+    harm: str | None = None
+    gain_lost: float | None = None
     noise_to_signal: float | None = None
     tensors: list[str] | None = None
     format: str | None = None
@@ -108,6 +102,10 @@ class FormatResult(Shares):
 
     steps: np.ndarray
     tensors: dict[str, Shares]
+    harm: str = Harm.UNDETERMINED.value
+    gain_lost: float | None = None
+    gain_lost_interval: tuple[float, float] | None = None
+    progress_interval: tuple[float, float] | None = None
     likely_freeze_step: int | None = None
     stalls: dict[str, Stall] | None = None
     _advise: Callable[[], Advice] | None = None
@@ -116,6 +114,10 @@ class FormatResult(Shares):
     def advice(self) -> Advice | None:
         """Worked out on first use, so that a sweep over formats does not pay for it."""
         return self._advise() if self._advise else None
+
+
+def tensor_sizes(result: FormatResult) -> dict[str, int]:
+    return {name: shares.size for name, shares in result.tensors.items()}
 
 
 def defer_advice(result: FormatResult, advise: Callable[[], Advice]) -> None:
@@ -150,10 +152,7 @@ class Prediction(Mapping[str, FormatResult]):
         self.left_out = {name: str(reason) for name, reason in self.left_out.items()}  # no enums
 
     def __getitem__(self, name: Any) -> FormatResult:
-        try:
-            return self.formats[name if name in self.formats else get_format(name).name]
-        except (KeyError, InputError):
-            raise KeyError(f"{name!r} is not among {', '.join(self.formats)}") from None
+        return by_format(self.formats, name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.formats)
@@ -166,9 +165,13 @@ class Prediction(Mapping[str, FormatResult]):
         return f"Prediction(evidence={self.evidence!r}, freeze_steps={steps})"
 
     def __str__(self) -> str:
-        from ulpfreeze.report.terminal import as_text
+        return self.to_text()
 
-        return as_text(self)
+    def to_text(self, verbose: bool = False) -> str:
+        """What the terminal shows: one screen, or with `verbose` each table and note."""
+        from ulpfreeze.report import screen, terminal
+
+        return screen.as_text(lambda out: terminal.show(self, out, verbose))
 
     def _repr_html_(self) -> str:
         from ulpfreeze.report.html import as_html
@@ -211,58 +214,11 @@ class Prediction(Mapping[str, FormatResult]):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The result that `save` or `--json` wrote to `path`. Raises InputError if it is none."""
-        try:
-            plain = json.loads(Path(path).read_bytes())
-            if (schema := plain["schema"]) > SCHEMA:
-                raise InputError(f"{path} has schema {schema}: upgrade ulpfreeze to read it")
+
+        def build(plain: StateDict) -> Any:
             prediction = from_plain(cls, plain)
             for name, result in prediction.formats.items():
                 result.advice = from_plain(Advice, plain["formats"][name].get("advice"))
-        except InputError:
-            raise
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(
-                f"{path} is not a saved result ({type(error).__name__}: {error}): "
-                "write one with save() or --json"
-            ) from None
-        return prediction
+            return prediction
 
-
-def to_plain(value: object) -> Any:
-    if dataclasses.is_dataclass(value):
-        public = (f for f in dataclasses.fields(value) if not f.name.startswith("_"))
-        shown = (f for f in public if f.default is not None or getattr(value, f.name) is not None)
-        return {f.name: to_plain(getattr(value, f.name)) for f in shown}
-    if isinstance(value, np.ndarray):
-        finite = np.isfinite(value)
-        return (value if finite.all() else np.where(finite, value, None)).tolist()  # type: ignore[call-overload]
-    if isinstance(value, dict):
-        return {key: to_plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
-    if isinstance(value, np.generic):
-        value = value.item()
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def from_plain(kind: Any, value: Any) -> Any:
-    """`value` as the type `kind`. Keys that a later release added are passed over."""
-    if value is None:
-        return None
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return from_plain(arguments[0], value)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = {name: hint for name, hint in _hints(kind).items() if not name.startswith("_")}
-        return kind(**{k: from_plain(hints[k], v) for k, v in value.items() if k in hints})
-    if kind is np.ndarray:
-        return np.array(value, np.int64 if all(type(v) is int for v in value) else np.float64)
-    if origin is dict:
-        return {key: from_plain(arguments[1], item) for key, item in value.items()}
-    if origin in (list, tuple):
-        return origin(from_plain(arguments[0], item) for item in value)
-    if not isinstance(value, (int, float) if kind is float else kind):
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
-    return value
+        return load_result(path, build, trial=False)

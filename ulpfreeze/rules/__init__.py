@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+from ulpfreeze.rules.adafactor import Adafactor
 from ulpfreeze.rules.adam import Adam
 from ulpfreeze.rules.base import ParamGroup, UpdateRule
 from ulpfreeze.rules.sgd import SGD
 
 ADAM, UNKNOWN = Adam(), UpdateRule()
-RULES = (ADAM, SGD(), UNKNOWN)  # the first that owns a group is its rule
+# The first that owns a group is its rule.
+RULES = (ADAM, SGD(), Adafactor(relative=True), Adafactor(relative=False), UNKNOWN)
 
 # The options of torchao, optimi, torchdistx and apex, and the rounding that each amounts to.
 _ROUNDING_OPTIONS = {

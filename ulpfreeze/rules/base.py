@@ -91,6 +91,10 @@ class UpdateRule:
         # SGD without momentum, and its variants that no rule owns, such as LARS.
         return "dampening" in group.options and not as_number(group.options.get("momentum"))
 
+    def rounds_to_nearest(self, group: ParamGroup) -> bool:
+        """Whether it surely does: torchao's does not save that it rounds stochastically."""
+        return {"foreach", "maximize"} <= group.options.keys()  # only torch's own have both
+
     def weight_decay(self, group: ParamGroup) -> float | None:
         """The decoupled weight decay, or None if it may be the coupled kind."""
         return 0.0
@@ -111,6 +115,10 @@ class UpdateRule:
         `signal` is the share of the gradient's mean square that is steady, and not noise.
         """
         return np.ones(np.shape(steps))
+
+    def tensor_scale(self, rms: np.ndarray) -> np.ndarray:
+        """A factor in `update_size`, for a tensor whose weights have that RMS."""
+        return np.ones_like(rms)
 
     def has_gradient(self, state: State) -> LazyTensor | None:
         """A mask of the coordinates that had a gradient lately, with the state's `dtype`."""

@@ -223,3 +223,15 @@ class SchedulePlan:
             return self.named
         at = np.linspace(1, steps, min(steps, _MOST_POINTS)).round()
         return Schedule.from_points(at, self.rates(at).clip(0), source=self.source)
+
+
+def check_trains(schedule: object) -> Schedule:
+    """A user's argument, which must have a rate above 0."""
+    if not isinstance(schedule, Schedule):
+        raise InputError(
+            f"schedule is a {type(schedule).__name__}: pass one such as "
+            "ulpfreeze.Schedule(lr=2e-5, steps=1000)"
+        )
+    if not schedule.lr or (schedule.steps == 1 and not schedule.rates(1)):
+        raise InputError("schedule has no rate above 0, so nothing would train: check its source")
+    return schedule

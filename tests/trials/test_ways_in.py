@@ -1,0 +1,146 @@
+"""`trial(trainer)`, and the command."""
+
+import json
+import sys
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+import ulpfreeze
+from tests.trials.helpers import LOSS, network, stream
+from ulpfreeze import InputError, Schedule, trial
+from ulpfreeze.cli import main
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = network()
+
+    def forward(self, x, labels):
+        return {"loss": LOSS(self.layers(x), labels)}
+
+
+def examples(seed, size):
+    return [{"x": x, "labels": y} for x, y in zip(*next(stream(seed, size)), strict=True)]
+
+
+def trainer(folder, wrap=None, held_out=True, **options):
+    options = {"max_steps": 360, "learning_rate": 2e-4, "warmup_steps": 10} | options
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        disable_tqdm=True,
+        save_strategy="no",
+        per_device_eval_batch_size=64,
+        **options,
+    )
+    model, optimizer = Model(), None
+    if wrap:
+        optimizer = wrap(torch.optim.AdamW(model.parameters(), 2e-4, weight_decay=0))
+    return transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=examples(0, 2000),
+        eval_dataset=examples(1, 256) if held_out else None,
+        optimizers=(optimizer, None),
+    )
+
+
+def final_loss(each):
+    each.train()
+    return each.evaluate()["eval_loss"]
+
+
+def test_a_trainers_gap_is_forecast_and_its_training_is_untouched(tmp_path):
+    tried = trainer(tmp_path, gradient_accumulation_steps=2)
+    cost = trial(tried)
+    assert tried.optimizer is tried.lr_scheduler is None
+    fp32 = final_loss(tried)
+    assert fp32 == final_loss(trainer(tmp_path, gradient_accumulation_steps=2))
+    short = trainer(tmp_path, ulpfreeze.optim.LowPrecision, gradient_accumulation_steps=2)
+    assert cost["bf16"].loss_gap == pytest.approx(final_loss(short) - fp32, rel=0.25)
+
+
+def test_a_trainers_length_and_own_optimizer_are_used(tmp_path):
+    own = trainer(
+        tmp_path, lambda optimizer: optimizer, max_steps=-1, num_train_epochs=1.5, bf16=True
+    )
+    assert trial(own).steps == 375
+    assert not own.optimizer.state and "initial_lr" not in own.optimizer.param_groups[0]
+
+
+def test_a_trainer_that_lacks_something_says_what(tmp_path):
+    with pytest.raises(InputError, match="eval_dataset"):
+        trial(trainer(tmp_path, held_out=False))
+    plateau = trainer(tmp_path, lr_scheduler_type="reduce_lr_on_plateau", eval_strategy="steps")
+    with pytest.raises(InputError, match="pass schedule="):
+        trial(plateau)
+    assert trial(plateau, schedule=Schedule(1e-3, 30)).steps == 30
+
+
+@pytest.fixture(scope="module")
+def language_model(tmp_path_factory):
+    from tokenizers import Tokenizer, models
+
+    folder = tmp_path_factory.mktemp("model")
+    letters = Tokenizer(models.BPE({chr(i): i for i in range(128)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16}
+    config = transformers.GPT2Config(vocab_size=128, bos_token_id=0, eos_token_id=0, **sizes)
+    transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def command(language_model, tmp_path, monkeypatch, capsys):
+    def run(content, *flags, model=language_model):
+        (tmp_path / "text").write_bytes(content)
+        arguments = ["trial", model, "--text", tmp_path / "text", "--lr", 5e-5, "--steps", 120]
+        monkeypatch.setattr(sys, "argv", ["ulpfreeze", *map(str, [*arguments, *flags])])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+TEXT = topics["specialnames"][:20_000]
+
+
+def test_the_command_forecasts_and_gates(command, tmp_path):
+    code, out, _ = command(TEXT.encode(), "--fail-on", "severe", "--plot", tmp_path / "p.png")
+    assert (code, out.split(";")[0]) == (1, "bf16: severe harm")
+    assert (tmp_path / "p.png").exists()
+    code, out, _ = command(TEXT.encode(), "-f", "m20", "--fail-on", "minor", "--json")
+    assert (code, json.loads(out)["formats"]["m20"]["harm"]) == (0, "none")
+    as_windows_saves_it = TEXT.replace("\n", "\r\n").encode("utf-8-sig")
+    assert command(as_windows_saves_it, "-f", "m20", "--json")[1] == out
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "cause"),
+    [
+        (b" \n", [], "is empty"),
+        (b"too short", [], "has 9 tokens"),
+        (TEXT.encode("utf-16"), [], "not UTF-8"),
+        (b"a\0b\0" * 999, [], "not UTF-8"),
+        (TEXT.encode(), ["--context", 99], "at most 16 tokens"),
+        (TEXT.encode(), ["--fail-on", "none"], "choose from"),
+    ],
+    ids=range(6),
+)
+def test_the_command_names_bad_input(command, content, flags, cause):
+    code, out, error = command(content, *flags)
+    assert (code, out) == (2, "")
+    assert cause in error
+
+
+def test_a_folder_with_no_model_is_named(command, tmp_path):
+    code, _, error = command(TEXT.encode(), model=tmp_path)
+    assert code == 2 and "cannot load" in error

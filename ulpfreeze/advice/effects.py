@@ -1,0 +1,118 @@
+"""What formats and roundings do to the sampled updates of a run."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ulpfreeze.formats import Format
+from ulpfreeze.kernels import cpu, reference
+from ulpfreeze.kernels.types import RANDOM_BITS, Counts, Segments, Updates, kahan_format
+from ulpfreeze.replay.snapshots import Snapshots
+
+_MOST = 1 << 20  # sampled updates; beyond that, steps are thinned
+
+_FEWEST_STEPS = 8
+_HUGE, _USUAL = 10, 0.97  # an update is huge at so many times this quantile of its step's
+_LOUDEST_STEP = 0.9  # no step counts for more than this quantile of its tensor's
+
+Stretch = np.ndarray | float | None
+
+
+class Effects:
+    """Sums are (steps, tensors), scaled up to the whole tensors."""
+
+    def __init__(self, snapshots: list[Snapshots], sizes: np.ndarray) -> None:
+        widths = np.array([s.after.shape[1] for s in snapshots])
+        steps = snapshots[0].steps
+        stride = max(1, min(len(steps) * widths.sum() // _MOST, len(steps) // _FEWEST_STEPS))
+        self.steps, self._scale = steps[::stride], sizes / widths
+        self._before = np.concatenate([s.before[::stride] for s in snapshots], axis=1)
+        self._after = np.concatenate([s.after[::stride] for s in snapshots], axis=1)
+        self._segments = Segments.packed(widths, [s.row for s in snapshots])
+        self.largest = np.array([s.largest for s in snapshots])
+
+    def _sum(self, values: np.ndarray) -> np.ndarray:
+        finite = np.where(np.isfinite(values), values, 0).astype(float)
+        return np.add.reduceat(finite, self._segments.start, axis=1) * self._scale
+
+    @cached_property
+    def intended(self) -> np.ndarray:
+        return self._sum((self._after - self._before).astype(float) ** 2)
+
+    def overflows(self, fmt: Format) -> np.ndarray:
+        return (self.largest > fmt.largest) & (not (fmt.scaled or fmt.block))
+
+    @cached_property
+    def _trimmed(self) -> np.ndarray:
+        """The weights after each step, with the few huge updates undone."""
+        size = np.abs(self._after - self._before)
+        moved, starts = size > 0, self._segments.start
+        usual = [
+            np.quantile(row[some], _USUAL) if some.any() else 0
+            for row, some in zip(size, moved, strict=True)
+        ]
+        # A small tensor may have a far higher rate than the others, so its own level counts too.
+        logs = np.add.reduceat(np.log(size, np.zeros_like(size), where=moved), starts, axis=1)
+        level = np.exp(logs / np.add.reduceat(moved, starts, axis=1, dtype=int).clip(1))
+        limit = _HUGE * np.maximum(level, np.array(usual)[:, None])
+        return np.where(
+            size > limit.repeat(self._segments.length, axis=1), self._before, self._after
+        )
+
+    def nearest(self, formats: list[Format], stretch: Stretch = None, trim: bool = False) -> Counts:
+        """Projected replay, with each step's updates multiplied by `stretch`."""
+        before, after = self._before, self._trimmed if trim else self._after
+        if stretch is not None:
+            after = (before + (after - before) * np.reshape(stretch, (-1, 1))).astype(after.dtype)
+        known = np.broadcast_to(self.largest, (len(after), len(self.largest)))
+        counts = cpu.count(Updates(before, after, self._segments, known), formats)
+        counts.intended = counts.intended * self._scale
+        counts.applied = counts.applied * self._scale[:, None]
+        counts.frozen = counts.frozen * self._scale[:, None]
+        return counts
+
+    def losses(self, fmt: Format, stretch: Stretch = None) -> np.ndarray:
+        """The share of each tensor's whole way that nearest rounding loses at each step."""
+        counts = self.nearest([fmt], stretch, trim=True)
+        return lost_way(counts.applied[..., 0], counts.intended)
+
+    def remedies(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
+        """Stochastic rounding's variance, and sum(applied * d) under Kahan summation."""
+        d = self._after - self._before
+        total = self._round(self._before, fmt, None) + d
+        near = self._round(total, fmt, 0.0)
+        far = self._round(total, fmt, 1 - 2.0**-RANDOM_BITS)
+        with np.errstate(invalid="ignore"):
+            variance = np.abs((total - near).astype(float) * (far - total))
+            # A buffer must pass half the gap to move its weight, so its last binade decides.
+            buffer = cpu.round_array(np.copysign(0.375 * np.abs(far - near), d), kahan_format(fmt))
+            applied = cpu.round_array(buffer + d, kahan_format(fmt)) - buffer
+            return self._sum(variance), self._sum(applied.astype(float) * d)
+
+    def summed_noise(self, variance: np.ndarray, steps: int) -> float:
+        """Stochastic rounding's, over a run of so many steps, against the weights' own size."""
+        norm = self._sum(self._after.astype(float) ** 2)[-1].sum()
+        return float(np.sqrt(ratio(variance.sum(axis=1).mean() * steps, norm)))
+
+    def _round(self, x: np.ndarray, fmt: Format, random: float | None) -> np.ndarray:
+        def rounded(part: np.ndarray, row: int, largest: float) -> np.ndarray:
+            fractions = None if random is None else np.full(part.size, random)
+            rows = reference.round_to(part.reshape(-1, row), fmt, fractions, largest)
+            return rows.reshape(part.shape)
+
+        if not (fmt.scaled or fmt.block):
+            return rounded(x, 1, 0.0)
+        parts = np.split(x, self._segments.start[1:], axis=1)
+        return np.concatenate(list(map(rounded, parts, self._segments.row, self.largest)), axis=1)
+
+
+def ratio(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
+    return np.divide(applied, intended, np.ones_like(applied, float), where=intended > 0)
+
+
+def lost_way(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
+    """A step counts by its length, as the fall in loss does, and not by the square of that."""
+    length = np.sqrt(intended)
+    loudest = np.quantile(length, _LOUDEST_STEP, axis=0)
+    length = np.where(loudest > 0, np.minimum(length, loudest), length)
+    return (1 - ratio(applied, intended)) * length / length.sum(axis=0).clip(1e-300)

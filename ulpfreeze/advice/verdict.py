@@ -1,0 +1,34 @@
+"""From an analysis to the result that users get: with its harm, and its advice."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ulpfreeze.advice import harm
+from ulpfreeze.advice.effects import Effects
+from ulpfreeze.advice.fixes import advise
+from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.tally import Analysis
+from ulpfreeze.results.prediction import Prediction, defer_advice
+
+
+def with_verdict(analysis: Analysis, options: Options) -> Prediction:
+    """Each format's `advice` is worked out on first use."""
+    prediction, snapshots = analysis.prediction, analysis.snapshots
+    if prediction.kind == "audit":
+        harm.estimate_audit(prediction)
+    if not snapshots:
+        return prediction
+    tensors = next(iter(prediction.values())).tensors
+    sizes = np.array([shares.size for shares in tensors.values()])
+    effects = Effects([snapshots[name] for name in tensors], sizes)
+    for fmt in options.formats:
+        result = prediction[fmt.name]
+        steps = result.steps if prediction.forecast_steps is None else prediction.forecast_steps
+        harm.estimate(result, fmt, options.rounding, effects, analysis.log_sigma, np.ptp(steps) + 1)
+        if options.rounding == "nearest":
+            # Copies, since a result that referred to itself would hold the samples until a gc pass.
+            copied = replace(prediction, formats={fmt.name: replace(result)})
+            defer_advice(result, partial(advise, fmt, copied, effects, options))
+    return prediction

@@ -1,0 +1,1 @@
+"""Short paired runs, which forecast what short weights cost in loss."""

@@ -1,0 +1,103 @@
+"""What a trial trains, as the user gives it, and the checks of that."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.schedules.schedule import Schedule, check_trains
+from ulpfreeze.support.checks import check_count, check_number
+
+Batch: TypeAlias = Any  # whatever the user's `loss` takes
+MakeOptimizer = Callable[[Module], Optimizer | Iterable[Optimizer]]
+Loss = Callable[[Module, Batch], Tensor]
+MOST_HELD_OUT = 32  # batches
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Module
+    make_optimizer: MakeOptimizer
+    loss: Loss
+    batches: Iterable[Batch]
+    held_out: Iterable[Batch]
+    schedule: Schedule
+    micro_batches: int = 1
+    max_grad_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, Module):
+            raise InputError(
+                f"model is a {type(self.model).__name__}: pass a torch module, or a Trainer alone"
+            )
+        for name, example in (
+            ("make_optimizer", "lambda model: torch.optim.AdamW(model.parameters())"),
+            ("loss", "lambda model, batch: model(**batch).loss"),
+        ):
+            if not callable(getattr(self, name)):
+                raise InputError(f"{name} must be a function, such as {example}")
+        for name in ("batches", "held_out"):
+            if not hasattr(given := getattr(self, name), "__iter__") or isinstance(given, dict):
+                raise InputError(
+                    f"{name} is a {type(given).__name__}: pass a list of batches, or a DataLoader"
+                )
+        check_trains(self.schedule)
+        check_count("micro_batches", self.micro_batches, 1)
+        if self.max_grad_norm is not None:
+            check_number("max_grad_norm", self.max_grad_norm, zero=False)
+        for name, p in self.model.named_parameters():
+            if p.is_meta or hasattr(p, "full_tensor") or torch.nn.parameter.is_lazy(p):
+                raise InputError(
+                    f"{name!r} is sharded, lazy or on the meta device, so its values are not here: "
+                    "pass the whole model, in one process"
+                )
+
+    @property
+    def epochs(self) -> float | None:
+        """The real run's, if the batches have a length."""
+        try:
+            length = len(self.batches) if isinstance(self.batches, Sized) else 0
+        except TypeError:  # a DataLoader over a stream
+            length = 0
+        return self.schedule.steps * self.micro_batches / length if length else None
+
+    def take_batches(self, steps: int) -> list[list[Batch]]:
+        """The micro-batches of each step. They are kept, so that every run gets the same."""
+        wanted, size = steps * self.micro_batches, self.micro_batches
+        batches = list(itertools.islice(self.batches, wanted))
+        if len(batches) < wanted:
+            raise InputError(
+                f"batches ran out after {len(batches):,}, and a trial of {steps:,} steps needs "
+                f"{wanted:,}: give more, repeat them as the real run would, or lower trial_steps"
+            )
+        return [batches[i : i + size] for i in range(0, wanted, size)]
+
+    def take_held_out(self) -> list[Batch]:
+        if batches := list(itertools.islice(self.held_out, MOST_HELD_OUT)):
+            return batches
+        raise InputError("held_out is empty: give a few batches that training does not see")
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """Batches without end, whose length is that of one pass."""
+
+    one_pass: Iterable[Batch]  # iterated anew for each epoch
+
+    def __len__(self) -> int:
+        return len(self.one_pass)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Batch]:
+        while True:
+            empty = True
+            for batch in self.one_pass:
+                empty = False
+                yield batch
+            if empty:
+                return

@@ -1,0 +1,89 @@
+"""The task of a Hugging Face Trainer, read from a copy so that the trainer itself is not set up."""
+
+import copy
+import math
+import sys
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.schedules.schedule import Schedule, scaled
+from ulpfreeze.schedules.schedulers import Cadence, planned_schedule
+from ulpfreeze.trials.task import Batch, Epochs, Task
+
+
+def is_trainer(value: object) -> bool:
+    module = sys.modules.get("transformers.trainer")  # importing it would take seconds
+    return module is not None and isinstance(value, module.Trainer)
+
+
+def trainer_task(trainer: Any, schedule: Schedule | None) -> Task:
+    args, twin = trainer.args, copy.copy(trainer)
+    if args.world_size > 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        raise InputError(
+            "this trainer is distributed, and a trial runs in one process: make one with no "
+            "launcher, and raise gradient_accumulation_steps to keep the batch"
+        )
+    if trainer.train_dataset is None or trainer.eval_dataset is None:
+        raise InputError("the trainer needs a train_dataset, and an eval_dataset to hold out")
+    which = (
+        next(iter(trainer.eval_dataset), None) if isinstance(trainer.eval_dataset, dict) else None
+    )
+    twin._eval_dataloaders = {}  # or the trainer would keep the trial's
+    batches = twin.get_train_dataloader()
+
+    def make_optimizer(_: Module) -> Optimizer:
+        twin.optimizer = trainer.optimizer
+        twin.create_optimizer()
+        return twin.optimizer
+
+    def loss(model: Module, batch: Batch) -> Tensor:
+        # fp16 would need a gradient scaler, so such a run is tried in float32.
+        with trainer.accelerator.autocast() if args.bf16 else nullcontext():
+            return twin.compute_loss(model, twin._prepare_inputs(batch))
+
+    return Task(
+        trainer.model,
+        make_optimizer,
+        loss,
+        Epochs(batches),
+        twin.get_eval_dataloader(which),
+        schedule or _schedule(trainer, _length(args, batches)),
+        args.gradient_accumulation_steps,
+        args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else None,
+    )
+
+
+def _length(args: Any, batches: Any) -> int:
+    if args.max_steps > 0:
+        return args.max_steps
+    per_epoch = max(math.ceil(len(batches) / args.gradient_accumulation_steps), 1)
+    return math.ceil(args.num_train_epochs * per_epoch)
+
+
+def _schedule(trainer: Any, steps: int) -> Schedule:
+    """That of the group with the highest rate."""
+    groups = (
+        trainer.optimizer.param_groups
+        if trainer.optimizer
+        else [{"lr": trainer.args.learning_rate}]
+    )
+    peaks = [float(group.get("initial_lr", group["lr"])) for group in groups]
+    scheduler, factor = trainer.lr_scheduler, max(peaks) / (peaks[0] or math.nan)
+    if scheduler is None or getattr(trainer, "_created_lr_scheduler", False):
+        twin, stand_in = copy.copy(trainer), torch.optim.SGD([torch.zeros(1)], max(peaks))
+        twin.lr_scheduler, factor = None, 1.0
+        scheduler = twin.create_scheduler(steps, stand_in)
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # within Accelerate's
+    plan = planned_schedule(scheduler, groups[0], Cadence(0, steps))
+    if plan is None or math.isnan(factor):
+        raise InputError(
+            f"the rates of {type(scheduler).__name__} cannot be known ahead: "
+            "pass schedule=ulpfreeze.Schedule(...) beside the trainer"
+        )
+    return scaled(plan, factor)
