@@ -8,10 +8,10 @@ import torch
 
 import ulpfreeze
 from tests.helpers import network, train, weights
+from tests.trials.helpers import real_run, task
 from ulpfreeze import predict, record
 
 STEPS = 60
-MODEL_PROGRESS, TENSOR_PROGRESS = 0.99, 0.9  # what "suffices" means in docs/remedies.md
 
 
 def run(code="", each_step=""):
@@ -68,7 +68,7 @@ def real_progress(reference, measured):
         ("bf16", "master", True),  # from step 1
         ("fp16", "none", False),
         ("fp16", "lr-floor", False),
-        ("fp16", "fp32-budget", True),
+        ("fp16", "fp32-budget", False),
         ("fp16", "fp32-tensors", True),
         ("fp16", "master", True),  # from a later step
         ("m18", "none", True),
@@ -87,14 +87,24 @@ def test_a_fix_has_the_predicted_effect(reference, fmt, kind, suffices):
     overall, worst = real_progress(reference, measured)
     assert overall == pytest.approx(fix.delivered_progress, abs=0.02)
     assert worst == pytest.approx(fix.worst_tensor_progress, abs=0.02)
-    assert fix.suffices == (overall >= MODEL_PROGRESS and worst >= TENSOR_PROGRESS) == suffices
+    assert fix.suffices == (fix.harm == "none") == suffices
 
 
-def test_master_weights_from_a_step_later_fall_short(reference):
-    fix = fixes(predict(reference.recording, "fp16"), "fp16")["master"]
-    assert fix.step > 1
-    late = run(fix.code.replace(f"master_from={fix.step}", f"master_from={fix.step + 1}"))
-    assert real_progress(reference, late.optimizer.measured())[1] < TENSOR_PROGRESS
+def test_a_fix_that_suffices_leaves_the_real_run_no_harm():
+    parts = task()
+    with record(parts["model"], optimizer := torch.optim.AdamW(parts["model"].parameters())) as run:
+        fp32 = real_run(parts | {"make_optimizer": lambda _: optimizer})
+    gain, tried = real_run(task(1, 1e-12)) - fp32, fixes(predict(run, "fp16"), "fp16")
+    assert tried["master"].step > 1
+    for kind in ("none", "master", "fp32-tensors", "stochastic", "kahan"):
+        names, code = task() | {"ulpfreeze": ulpfreeze}, tried[kind].code or nearest("fp16")
+
+        def follow(optimizer, code=code, names=names):
+            exec(code, names, local := {"optimizer": optimizer})
+            return local["optimizer"]
+
+        lost = (real_run(names, follow) - fp32) / gain
+        assert tried[kind].suffices == (lost < 0.005) == (kind != "none"), kind
 
 
 @pytest.mark.parametrize("kind", ["stochastic", "kahan"])

@@ -1,7 +1,9 @@
 """A tiny real model for both trainers, and independent accounts of what happened to it."""
 
+import logging
 import warnings
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 
 import ml_dtypes
 import numpy as np
@@ -49,9 +51,16 @@ def scalars(folder, tag):
 
 @contextmanager
 def our_warnings():
-    """Gives a list that holds, once the block ends, each message of ulpfreeze's."""
-    messages = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield messages
+    """Gives a list that holds, once the block ends, each warning, then each log line as "log: "."""
+    messages, logger, handler = [], logging.getLogger("ulpfreeze"), BufferingHandler(100)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield messages
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
     messages += [str(w.message) for w in caught if str(w.message).startswith("ulpfreeze")]
+    messages += [f"log: {record.getMessage()}" for record in handler.buffer]

@@ -109,23 +109,23 @@ def test_a_callback_added_later_reaches_the_loggers_at_each_epoch(tmp_path):
     assert not list(tmp_path.glob("*.ulptrace"))
 
 
-def test_a_forecast_is_the_one_warning_and_follows_the_real_schedule(tmp_path):
+def test_a_run_not_at_risk_gets_one_log_line_that_follows_the_real_schedule(tmp_path):
     callback = TrainerCallback()
     _, (message,) = train(tmp_path, callback)
-    assert "forecast: bf16 freezes at step" in message
+    assert re.match(r"log: ulpfreeze: forecast: bf16: \w+ harm .* freezes at step", message)
     assert "not at risk" in message
     forecast, result = callback.forecast, callback.result()
     assert forecast.kind == "preflight"
     assert forecast.forecast_lr == pytest.approx(result.lr[forecast.forecast_steps - 1])
 
 
-def test_a_freeze_is_warned_of_once_and_not_in_warm_up(tmp_path):
+def test_a_freeze_is_reported_once_and_not_in_warm_up(tmp_path):
     callback = TrainerCallback(preflight=False)
     options = {"warmup_steps": 30, "max_steps": 70, "logging_strategy": "no"}
     _, (message,) = train(tmp_path, callback, **options)
     result = callback.result()["bf16"]
     assert (result.frozen_share[:5] > 0.5).all()
-    since, now = map(int, re.search(r"since step (\d+)\. At step (\d+)", message).groups())
+    since, now = map(int, re.search(r"since step (\d+)\. So far, .* of (\d+)", message).groups())
     assert 30 < since == result.freeze_step
     assert now == since + 2
 
@@ -135,8 +135,8 @@ HEALTHY = {"lr_scheduler_type": "constant_with_warmup", "learning_rate": 2e-2}
 
 def test_a_healthy_run_gets_no_warning(tmp_path):
     callback = TrainerCallback()
-    assert train(tmp_path, callback, **HEALTHY)[1] == []
-    assert callback.forecast is not None
+    (message,) = train(tmp_path, callback, **HEALTHY)[1]
+    assert message.startswith("log: ulpfreeze: forecast: bf16: no harm")
 
 
 def test_idle_weights_raise_the_share_but_no_warning(tmp_path):
@@ -158,10 +158,20 @@ def test_a_run_stored_in_bf16_is_audited_and_at_risk(tmp_path, preflight):
     callback, witness = TrainerCallback(preflight=preflight), Witness()
     model = Net().bfloat16()
     trainer, (message,) = train(tmp_path, callback, witness, model=model, learning_rate=5e-5)
+    assert message.startswith("ulpfreeze: ") and "severe harm" in message
     assert "This run is at risk: it stores its weights in bf16" in message
     assert callback.result().kind == "audit"
     row = next(row for row in trainer.state.log_history if row["step"] == 8)
     assert row[SHARE] == pytest.approx(np.mean(witness.weights[7] == witness.weights[8]))
+
+
+def test_a_bf16_run_that_freezes_only_as_its_decay_ends_gets_no_warning(tmp_path):
+    callback = TrainerCallback()
+    _, messages = train(
+        tmp_path, callback, model=Net().bfloat16(), learning_rate=5e-2, lr_scheduler_type="cosine"
+    )
+    assert callback.result()["bf16"].freeze_step is not None
+    assert messages and all(message.startswith("log: ") for message in messages)
 
 
 @pytest.mark.parametrize("library", ["ulpfreeze", "torchao"])

@@ -57,8 +57,9 @@ def test_optimizers(tmp_path, make):
     [
         *(
             (lambda p, kind=kind: kind(p, 1e-3), "not torch's Adam")
-            for kind in (optim.NAdam, optim.RAdam, optim.Adamax, optim.RMSprop, optim.Adafactor)
+            for kind in (optim.NAdam, optim.RAdam, optim.Adamax, optim.RMSprop)
         ),
+        (lambda p: optim.Adafactor(p, 1e-3), "needs the gradient"),
         (lambda p: optim.SGD(p, 1e-2, 0.9, nesterov=True), "Nesterov"),
         (lambda p: optim.SGD(p, 1e-2), "without momentum"),
     ],

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -43,7 +44,9 @@ def test_json_alone_is_to_dict(cli, folder):
 
 def test_the_verdict_leads_and_names_stay_text(cli, folder, tmp_path):
     _, out, _ = cli("predict", folder, "--plot", tmp_path / "plot.png")
-    assert out.startswith(f"bf16 freezes at step {predict(folder)['bf16'].freeze_step} of 12")
+    step = predict(folder)["bf16"].freeze_step
+    assert re.match(rf"bf16: minor harm .* of the progress; freezes at step {step} of 12", out)
+    assert "worst tensors" not in out and "worst tensors" in cli("predict", folder, "--verbose")[1]
     assert "[bold]gain\\x1b[2J:smile:" in out
     assert "\x1b" not in out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
@@ -52,6 +55,12 @@ def test_the_verdict_leads_and_names_stay_text(cli, folder, tmp_path):
 def test_fail_on_freeze(cli, folder):
     assert cli("predict", folder, "--fail-on-freeze")[0] == 1
     assert cli("predict", folder, "--fail-on-freeze", "-f", "m20")[0] == 0
+
+
+@pytest.mark.parametrize(("fmt", "codes"), [("m20", [0, 0]), ("bf16", [1, 0]), ("e5m2", [1, 1])])
+def test_fail_on_harm(cli, folder, fmt, codes):
+    gates = (["--fail-on", level, "--json"] for level in ("minor", "severe"))
+    assert [cli("predict", folder, "-f", fmt, *gate)[0] for gate in gates] == codes
 
 
 def test_formats_and_version(cli):
@@ -130,4 +139,6 @@ def test_the_demo_predicts_a_real_run(cli, tmp_path, monkeypatch):
     assert (code, found["steps"]) == (0, 100)
     assert abs(found["predicted_freeze_step"] - found["measured_freeze_step"]) <= 1
     assert 0 < found["rmse"] < 0.01
+    low, high = found["forecast_loss_gap_interval"]
+    assert low <= found["measured_loss_gap"] <= high
     assert os.listdir() == ["ulpfreeze-demo.png"]

@@ -67,11 +67,11 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
             assert not stopped.value.code, capsys.readouterr().err
             printed.append(capsys.readouterr().out)
     preflight, _, checkpoints, plain, fixed = printed
-    assert preflight.startswith("bf16 freezes at step 1 ")
+    assert re.match("bf16: severe harm .* freezes at step 1 ", preflight)
     assert "Evidence: optimizer-state" in checkpoints
     assert 'LowPrecision(optimizer, "bf16", rounding="stochastic")' in checkpoints
     assert "Updates rounded away" in plain
-    assert fixed.startswith("bf16: none of")
+    assert re.match("bf16 with stochastic rounding: .* none of", fixed)
 
 
 def test_every_flag_is_in_the_reference():

@@ -82,7 +82,7 @@ def test_it_is_saved_and_shown(tmp_path):
     predict(with_shares(grazing([110, 120, 130]))).save(tmp_path / "result.json")
     loaded = Prediction.load(tmp_path / "result.json")
     assert loaded.to_dict()["formats"]["bf16"]["likely_freeze_step"] == 121
-    assert "best guess for a real run is step 121" in " ".join(str(loaded).split())
+    assert "at best guess 121" in " ".join(str(loaded).split())
 
 
 def test_only_a_predicted_freeze_has_one():

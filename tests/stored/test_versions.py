@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ulpfreeze import Prediction, predict
+from ulpfreeze import Prediction, Trial, predict
 from ulpfreeze.optim import CDRGE, GAF, LowPrecision
 
 HERE = Path(__file__).parent
@@ -26,6 +26,17 @@ def assert_within(old, new):
 def test_a_result_opens_whole():
     path = HERE / "result-1.json"
     assert_within(json.loads(path.read_text()), Prediction.load(path).to_dict())
+
+
+def test_a_trial_opens_whole():
+    path = HERE / "trial-1.json"
+    assert_within(json.loads(path.read_text()), Trial.load(path).to_dict())
+
+
+def test_a_result_from_before_harm_claims_none():
+    old = Prediction.load(HERE / "result-1.json")
+    assert old["bf16"].harm == "undetermined"
+    assert "harm undetermined" in old.to_text(verbose=True)
 
 
 def test_a_trace_replays_to_the_same_shares(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulpfreeze.advice.effects import Effects, lost_way, ratio
-from ulpfreeze.advice.harm import NOISE_LIMIT, SPREAD, gain_lost, importance
+from ulpfreeze.advice.harm import NOISE_LIMIT, gain_lost, importance
 from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import MANTISSAS, kahan_format
 from ulpfreeze.replay.options import Options
@@ -159,10 +159,10 @@ class _Adviser:
         return in_fp32
 
     def _within_budget(self, budget: float) -> np.ndarray:
-        """The tensors that win back the most within `budget` bytes: a knapsack."""
+        """The tensors that win back the most progress within `budget` bytes: a knapsack."""
         from scipy.optimize import Bounds, LinearConstraint, milp
 
-        gain, room = self.shortfall, budget // _MASTER
+        gain, room = self.weight * np.maximum(1 - self.progress, 0), budget // _MASTER
         useful = (gain > 0) & (self.sizes <= room)
         if self.sizes[useful].sum() <= room:
             return useful
@@ -238,8 +238,8 @@ class _Adviser:
 
 
 def _safely_none(way_lost: float) -> bool:
-    """For a fix that comes in degrees: one that only just sufficed would fail half of the time."""
-    return Harm.of(gain_lost(way_lost, SPREAD[1])) is Harm.NONE
+    """Even if no other weight made up for the loss. A search finds the calibration's weak spots."""
+    return Harm.of(way_lost) is Harm.NONE
 
 
 def _patterns(chosen: list[str], everything: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ulpfreeze.advice.effects import Effects, lost_way, ratio
-from ulpfreeze.formats import Format
+from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.results.harm import SEVERE_FROM, Harm, Interval, judge
 from ulpfreeze.results.prediction import Cause, FormatResult, Prediction, Shares, tensor_sizes
@@ -104,7 +104,8 @@ def _progress_interval(
 def estimate_audit(prediction: Prediction) -> None:
     """Fill in an audit's harm. It shows how many weights stood still, but no update's size."""
     ((name, result),) = prediction.items()
-    if name == "fp32" or prediction.rounding == "kahan":
+    quiet = prediction.rounding == "stochastic" and _most_noise(name, result) <= NOISE_LIMIT
+    if name == "fp32" or prediction.rounding == "kahan" or quiet:
         _set(result, 0.0, (0.0, 0.0))
         return
     if prediction.rounding != "nearest":  # its noise, or the steps before its masters, are unseen
@@ -119,6 +120,13 @@ def estimate_audit(prediction: Prediction) -> None:
     interval = _interval(least, least, least)[0], _interval(most, most, most)[1]
     agree = Harm.of(gain_lost(least)) is Harm.of(gain_lost(most))
     _set(result, gain_lost(least) if agree else None, interval)
+
+
+def _most_noise(name: str, result: FormatResult) -> float:
+    """A bound on stochastic rounding's summed noise, against the weights: half a ULP each step."""
+    if name not in FORMATS:
+        return math.inf
+    return math.sqrt(result.steps[-1]) * 2.0 ** -(FORMATS[name].mantissa_bits + 1)
 
 
 def _audited_loss(tensor: Shares, rates: np.ndarray) -> float:

@@ -13,6 +13,7 @@ from ulpfreeze.stream.tensor_kinds import Kind, kinds_of
 from ulpfreeze.stream.tensor_names import module_weights
 from ulpfreeze.support.checks import check_choice, check_seed
 from ulpfreeze.trials.plan import run_trial
+from ulpfreeze.trials.sandbox import own_random_state
 from ulpfreeze.trials.storage import Variant
 from ulpfreeze.trials.task import Batch, Loss, MakeOptimizer, Task
 from ulpfreeze.trials.trainer import is_trainer, trainer_task
@@ -59,7 +60,8 @@ def trial(
     given: dict[str, Any] = parts | {"micro_batches": micro_batches, "max_grad_norm": max_grad_norm}
     given = {name: value for name, value in given.items() if value is not None}
     if is_trainer(model):
-        task = replace(trainer_task(model, schedule), **given)
+        with own_random_state(model.model):  # Accelerate may draw a sampler's seed
+            task = replace(trainer_task(model, schedule), **given)
     elif missing := [name for name in parts if name not in given] + ["schedule"] * (
         schedule is None
     ):

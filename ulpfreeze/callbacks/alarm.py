@@ -84,7 +84,7 @@ class Alarm:
             if frozen[name] < self._expected_from:
                 since = f"{name} has been frozen since step {frozen[name]:,}."
                 self._report(f"{since} So far, {headline}", name, harm)
-        elif ended and not (self._warned or self.begun):
+        elif ended and self._at_risk and harm != Harm.NONE and not self._warned:
             self._report(f"the run has ended. {headline}", name, harm)
 
     def _lost(self, frozen: float, idle: float) -> bool:

@@ -41,7 +41,7 @@ def demo(
     steps: Annotated[int, Option(metavar="N", min=2, help="The length of each run.")] = 1500,
     seed: Annotated[int, Option(metavar="N", min=0, help="For the weights and the batches.")] = 0,
 ) -> None:
-    """Predict a small GPT's freeze, then measure it in bf16."""
+    """Predict a small GPT's freeze and its cost, then measure both in bf16."""
     Outputs(as_json, plot).check([])
     from ulpfreeze.demo.run import run_demo
 

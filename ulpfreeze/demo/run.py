@@ -1,4 +1,4 @@
-"""The demo's two training runs, the prediction between them, and what it shows of them."""
+"""The demo's two training runs, the prediction and the trial between them, and what it shows."""
 
 import json
 import math
@@ -10,17 +10,30 @@ import torch
 from torch.nn import functional as F
 
 from ulpfreeze.api.predict import predict
+from ulpfreeze.api.trial import trial
 from ulpfreeze.demo.model import CharGPT
 from ulpfreeze.errors import printable
 from ulpfreeze.live.recording import record
 from ulpfreeze.optim.low_precision import LowPrecision
 from ulpfreeze.report import plot, screen, terminal
+from ulpfreeze.report.trial import interval, signed
+from ulpfreeze.report.trial import show as show_trial
 from ulpfreeze.results.plain import SCHEMA
 from ulpfreeze.results.prediction import FormatResult, Prediction
+from ulpfreeze.results.trial import Trial
+from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.support.progress import progress_bar
 
 BATCH, CONTEXT = 16, 32
 PEAK_LR, FINAL_LR = 1e-3, 1e-4
+
+
+def _make_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, PEAK_LR, (0.9, 0.95))
 
 
 class Training:
@@ -36,11 +49,7 @@ class Training:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.model = CharGPT(len(letters), context=CONTEXT)
-        groups = [
-            {"params": [p for p in self.model.parameters() if p.ndim == 2], "weight_decay": 0.1},
-            {"params": [p for p in self.model.parameters() if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(groups, PEAK_LR, (0.9, 0.95))
+        self.optimizer = _make_optimizer(self.model)
 
     def lr(self, step: int) -> float:
         warmup = self._steps // 15
@@ -52,11 +61,25 @@ class Training:
     def loss(self, windows: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(self.model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
+    def _batch(self) -> torch.Tensor:
+        return self._train[torch.randint(len(self._train), (BATCH,), generator=self._order)]
+
+    def trial(self) -> Trial:
+        """In place of `run`, whose batches it uses up."""
+        steps = range(1, self._steps + 1)
+        return trial(
+            self.model,
+            _make_optimizer,
+            lambda _, windows: self.loss(windows),
+            (self._batch() for _ in steps),
+            self._held_out.chunk(8),
+            Schedule.from_points(steps, [self.lr(step) for step in steps]),
+        )
+
     def step(self, step: int) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = self.lr(step)
-        rows = torch.randint(len(self._train), (BATCH,), generator=self._order)
-        self.loss(self._train[rows]).backward()
+        self.loss(self._batch()).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -71,7 +94,7 @@ class Training:
 
 
 def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
-    """Train in fp32, predict, and only then train with the weights stored in bf16."""
+    """Train in fp32, predict, forecast, and only then train with the weights stored in bf16."""
     out = screen.console()
     out.quiet = as_json
     out.print(
@@ -84,7 +107,11 @@ def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
     if not as_json:  # showing it works out the advice, which takes time
         terminal.show(prediction, out)
 
-    out.print("\n2. Training it again from the same start, with the weights stored in bf16.\n")
+    out.print("\n2. Forecasting the loss gap from short runs, which see neither long one.\n")
+    tried = Training(steps, seed).trial()
+    show_trial(tried, out)
+
+    out.print("\n3. Training it again from the same start, with the weights stored in bf16.\n")
     real = Training(steps, seed)
     real.optimizer = optimizer = LowPrecision(real.optimizer, "bf16", model=real.model)
     bf16_loss = real.run("Training in bf16")
@@ -95,6 +122,9 @@ def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
     out.print(f"Predicted freeze step: {predicted.freeze_step or 'none'}", style="bold")
     out.print(f"Measured freeze step:  {measured.freeze_step or 'none'}", style="bold")
     out.print(f"The two share curves differ by an RMSE of {rmse:.4f}.")
+    cost, gap = tried["bf16"], bf16_loss - fp32_loss
+    out.print(f"Forecast loss gap: {signed(cost.loss_gap)} ({interval(cost)})", style="bold")
+    out.print(f"Measured loss gap: {signed(gap)}", style="bold")
     out.print(f"Held-out loss: {fp32_loss:.3f} in fp32, {bf16_loss:.3f} in bf16.")
     out.print(f"The plot is in {printable(str(plot_path))}.")
     if as_json:
@@ -105,6 +135,9 @@ def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
             "measured_freeze_step": measured.freeze_step,
             "rmse": rmse,
             "validation_loss": {"fp32": fp32_loss, "bf16": bf16_loss},
+            "forecast_loss_gap": cost.loss_gap,
+            "forecast_loss_gap_interval": cost.loss_gap_interval,
+            "measured_loss_gap": gap,
             "predicted_share": predicted.frozen_share.tolist(),
             "measured_share": measured.frozen_share.tolist(),
         }

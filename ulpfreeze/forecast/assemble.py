@@ -90,7 +90,7 @@ class Forecast:
             notes=[*notes, *overflow_notes(peaks, options.formats, with_policy=False)],
         )
         weights = np.sqrt(reference.curves["intended"]) * timeline.spans + 1e-300
-        early, late = (np.average(reference.mean(c), weights=weights) for c in ("early", "late"))
+        early, late = (np.average(reference.mean(c), weights=weights) for c in ("smaller", "late"))
         return Analysis(prediction, snapshots, (float(early), float(late)))
 
     def _shares(

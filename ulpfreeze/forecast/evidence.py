@@ -107,9 +107,10 @@ class Evidence:
             sizes = (~still * sparse[:, None])[self._nearest(self.steps[self.gaps])]
             more = float(np.log(sparse).mean()) / tuned.SPARSE_SIGMAS
             early, late = np.hypot(tuned.MODEL_SIGMA, more)
-        elif role in (Role.INPUT, Role.NO_ATTENTION):
-            early = tuned.MAYBE_IDLE_SIGMA
         motion = self._motion(sizes * scales, rule)
+        motion.maybe_idle = role in (Role.INPUT, Role.NO_ATTENTION) and not (
+            movement and len(self.gaps)
+        )
         if role is Role.HEAD:
             motion.snr = tuned.HEAD_SNR
             early, late = max(early, tuned.HEAD_SIGMA[0]), max(late, tuned.HEAD_SIGMA[1])

@@ -56,6 +56,7 @@ class Motion:
     drawn: bool = False  # `directions` are only the sizes of Gaussian draws
     snr: float = 0.0
     log_sigma: tuple[float, float] = (0.0, 0.0)
+    maybe_idle: bool = False  # many coordinates, which would freeze it earlier but do no harm
     drift: float = 0.0
     seen_steps: np.ndarray | None = None  # at which the updates were seen
 
@@ -86,13 +87,14 @@ class Motion:
         directions *= usual_size(self.rule, steps, self.beta1, self.snr).astype(real)[:, None]
         return weights, -(directions + real(self.decay) * weights)
 
-    def log_sigmas(self, steps: np.ndarray) -> np.ndarray:
+    def log_sigmas(self, steps: np.ndarray, with_idle: bool = True) -> np.ndarray:
         """(2, steps): toward an earlier freeze, and toward a later one."""
         variance = (tuned.GROWTH_SIGMA * self.grown(steps)) ** 2
         if self.seen_steps is not None:
             distance = np.abs(steps[:, None] - self.seen_steps).min(axis=1)
             variance = variance + self.drift**2 * distance / self.rates.at[-1]
-        early, late = np.square(self.log_sigma)[:, None] + variance
+        smaller = tuned.MAYBE_IDLE_SIGMA if self.maybe_idle and with_idle else self.log_sigma[0]
+        early, late = np.square([smaller, self.log_sigma[1]])[:, None] + variance
         usual = usual_size(self.rule, steps, self.beta1)
         room = 1 - usual if self.rule.scale is UpdateScale.NORMALIZED else tuned.UNBOUNDED_HEADROOM
         steady = tuned.STEADY_SIGMA * room * np.exp(-steps / tuned.STEADY_FADES)

@@ -203,6 +203,7 @@ class TensorProbe:
             "intended": self._all_rates**2 * np.interp(timeline.steps, probes, self._power),
             "early": early,
             "late": late,
+            "smaller": motion.log_sigmas(timeline.steps, False)[0] if motion.maybe_idle else early,
         }
 
     def summary(

@@ -41,6 +41,8 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
         screen.say(verdict.cost(prediction, names[0]))
         if prediction.kind == "audit":
             screen.say(verdict.details(prediction, names[0]), optional=True)
+        else:
+            screen.say(verdict.culprits(prediction[names[0]]), optional=True)
     for note in prediction.notes:
         screen.say(f"Note: {note}", "yellow", optional=True)
     if verbose:

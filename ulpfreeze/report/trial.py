@@ -17,19 +17,19 @@ _FIXES = {
 }
 
 
-def _gap(value: float | None) -> str:
+def signed(value: float | None) -> str:
     return "-" if value is None else f"{value:+.3f}" if abs(value) >= 0.01 else f"{value:+.4f}"
 
 
-def _interval(cost: Cost) -> str:
-    return " to ".join(map(_gap, cost.loss_gap_interval or (None,)))
+def interval(cost: Cost) -> str:
+    return " to ".join(map(signed, cost.loss_gap_interval or (None,)))
 
 
 def headline(name: str, cost: Cost) -> str:
     start = f"{name}: {HARMS[Harm(cost.harm)]}"
     if cost.gain_lost is None:
         return f"{start}; its loss was not finite, so there is no forecast."
-    gap = f"held-out loss {_gap(cost.loss_gap)} ({_interval(cost)})"
+    gap = f"held-out loss {signed(cost.loss_gap)} ({interval(cost)})"
     return f"{start}; {gap}; {words.lost(cost.gain_lost)} of the gain lost."
 
 
@@ -72,10 +72,10 @@ def _table(trial: Trial) -> Table:
         (
             label,
             cost.harm,
-            _gap(cost.loss_gap),
-            _interval(cost),
+            signed(cost.loss_gap),
+            interval(cost),
             "-" if cost.gain_lost is None else words.lost(cost.gain_lost),
-            _gap(cost.short_gap),
+            signed(cost.short_gap),
         )
         for label, cost in costs(trial)
     ]

@@ -118,7 +118,9 @@ def cost(prediction: Prediction, name: str) -> str | None:
     if result.progress_interval and len({*map(percent, result.progress_interval)}) > 1:
         ranges.append("progress {} to {}".format(*map(percent, result.progress_interval)))
     if result.freeze_step and (steps := result.freeze_interval) and steps[0] < steps[1]:
-        ranges.append(f"freeze step {words.span(steps)}")
+        best = result.likely_freeze_step
+        guess = "" if best in (None, result.freeze_step) else f", at best guess {best:,}"
+        ranges.append(f"freeze step {words.span(steps)}{guess}")
     sentences = [f"Likely: {'; '.join(ranges)}."] if ranges else []
     if (interval := result.gain_lost_interval) and interval[1] >= MINOR_FROM:
         amount = "{} to {}".format(*map(words.lost, interval))
@@ -131,6 +133,19 @@ def cost(prediction: Prediction, name: str) -> str | None:
     ):
         sentences.append("A few huge updates make up the progress; the usual ones are lost.")
     return " ".join(sentences) or None
+
+
+def culprits(result: FormatResult) -> str | None:
+    """The frozen tensors by name, where they are few among those that move."""
+    frozen = [
+        name
+        for name, tensor in words.worst_tensors(result)
+        if tensor.freeze_step is not None and (tensor.delivered_progress or 0) < 0.5
+    ]
+    few = 0 < len(frozen) <= len(result.tensors) / 2
+    return (
+        f"Frozen, with under half of their progress: {abbreviate_names(frozen)}." if few else None
+    )
 
 
 def details(prediction: Prediction, name: str) -> str:

@@ -7,13 +7,14 @@ import numpy as np
 from ulpfreeze.rules.base import ParamGroup, UpdateRule, UpdateScale
 from ulpfreeze.support.arrays import as_number
 
+# The RMS of an update over the lr. It is clipped at 1, and a quiet batch leaves it under that.
+# Measured on the small GPT, seed 100: 0.7 to 1, by tensor.
+_USUAL_SIZE = 0.8
 _LEAST_SCALE = 1e-3  # the second of `eps`, by default in both libraries
 
 
 @dataclass(frozen=True)
 class Adafactor(UpdateRule):
-    """Its updates are clipped to an RMS of 1, which noisy gradients about reach."""
-
     relative: bool  # to the RMS of each tensor's weights
     name = "Adafactor"
     scale = UpdateScale.NORMALIZED
@@ -31,6 +32,9 @@ class Adafactor(UpdateRule):
 
     def obstacle(self, group: ParamGroup) -> str | None:
         return "Adafactor's update needs the gradient, which is not saved"
+
+    def update_size(self, steps: np.ndarray, beta1: float, signal: np.ndarray) -> np.ndarray:
+        return np.full(np.shape(steps), _USUAL_SIZE)
 
     def tensor_scale(self, rms: np.ndarray) -> np.ndarray:
         return np.maximum(rms, _LEAST_SCALE) if self.relative else np.ones_like(rms)

@@ -56,6 +56,8 @@ def causal_lm_task(
         raise InputError(
             f"{name}'s tokenizer has tokens that its model lacks: save the two together"
         )
+    if not len(tokens):  # transformers makes an empty one where its files are missing
+        raise InputError(f"{name}'s tokenizer gives no tokens: save it in the model's folder")
     windows = tokens[: len(tokens) // context * context].view(-1, context)
     held = max(int(len(windows) * _HELD_OUT_SHARE), 2)
     if len(windows) < held + size:

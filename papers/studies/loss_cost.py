@@ -1,0 +1,238 @@
+"""The forecast loss gap and the estimated harm, against the real ones."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from papers.section import Picture, Section, count, panels, spread, table
+from papers.stored import Record, Stored
+from ulpfreeze.results.harm import Harm
+
+ORDER = 7
+TITLE = "What the freeze costs in loss"
+CLOSE = 0.01  # in loss, whatever the factor
+FACTORS = {"fine-tuned or LoRA": 1.5, "from scratch": 2.0}
+METHODS = ("trial", "plain short pair", "carried replay")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One recipe in one format."""
+
+    stored: Stored
+    name: str
+    format: str
+
+    @property
+    def tried(self) -> Record:
+        return self.stored[f"trial-{self.name}"]
+
+    @property
+    def fp32(self) -> Record:
+        return self.stored[f"fp32-{self.name}"]
+
+    @property
+    def real(self) -> Record:
+        return self.stored[f"measured-{self.name}-{self.format}"]
+
+    @property
+    def trial(self) -> Record:
+        return self.tried["trial"][self.format]
+
+    @property
+    def group(self) -> str:
+        return list(FACTORS)["scratch" in self.name]
+
+    @property
+    def gap(self) -> float:
+        return self.real["loss"] - self.fp32["loss"]
+
+    @property
+    def gain_lost(self) -> float:
+        return self.gap / (self.tried["start"] - self.fp32["loss"])
+
+    @property
+    def harm(self) -> str:
+        return Harm.of(self.gain_lost).value
+
+    def forecast(self, method: str) -> float:
+        if method == "plain short pair":
+            return self.stored[f"pair-{self.name}"][self.format]
+        return self.trial["loss_gap"] if method == "trial" else self.fp32["carried"][self.format]
+
+    def close(self, method: str = "trial") -> bool:
+        guess, factor = self.forecast(method), FACTORS[self.group]
+        return abs(guess - self.gap) <= CLOSE or self.gap / factor <= guess <= self.gap * factor
+
+    def error(self, method: str = "trial") -> float:
+        return abs(self.forecast(method) / self.gap - 1)
+
+    @property
+    def covered(self) -> bool:
+        return _within(self.gap, self.trial["loss_gap_interval"])
+
+    def judged(self, command: str) -> Record | None:
+        if command == "audit":
+            return self.real["audit"]
+        by_format = (self.fp32 if command == "predict" else self.tried).get(command)
+        return by_format and by_format[self.format]
+
+
+def _within(value: float, interval: Sequence[float]) -> bool:
+    return interval[0] <= value <= interval[1]
+
+
+def _share(settings: Sequence[Setting], test: Callable[[Setting], bool]) -> str:
+    passed = sum(map(test, settings))
+    return f"{passed} of {len(settings)} ({passed / len(settings):.0%})"
+
+
+def section(stored: Stored) -> Section:
+    every = [
+        Setting(stored, name.removeprefix("trial-"), fmt)
+        for name in stored.names("trial-*")
+        for fmt in stored.record(name)["config"]["formats"]
+    ]
+    settings = [s for s in every if not s.name.startswith("long-")]
+    longer = [s for s in every if s not in settings]
+    recipes = {
+        s.name: stored.record(f"trial-{s.name}")["config"]["problem"]["recipe"] for s in settings
+    }
+    cost = (
+        stored[f"trial-{name}"]["steps_for_one_format"] / r["steps"] for name, r in recipes.items()
+    )
+    harms = Counter(s.harm for s in settings)
+    blocks: list[str | Picture] = [
+        f"{count(len(settings), 'setting')} that neither "
+        f"[the trial nor the estimate](../docs/harm.md) was tuned on: "
+        f" {count(len(recipes), 'recipe')}, each with every trained tensor in "
+        f"{', '.join(dict.fromkeys(s.format for s in settings))}. The models are a character "
+        "GPT, an RMSNorm decoder, a CNN and three layers of the pretrained all-MiniLM-L6-v2; no "
+        "tuning run "
+        "has the decoder. Rates, schedules and optimizers are drawn at random, and the runs have "
+        f"{spread(r['steps'] for r in recipes.values())} steps. For one format, a trial takes "
+        f"{spread(cost, '.0%')} as many.",
+        "The *plain short pair* is two runs of a quarter of the steps, with the schedule squeezed. "
+        "The *carried replay* is the held-out loss of its weights, and needs the whole fp32 run.",
+        Picture("loss_cost", "Forecast against true loss gap", _figure(settings, longer)),
+        _methods(settings),
+    ]
+    if misses := [s for s in settings if not s.close()]:
+        blocks += ["The trial's misses:", _each(misses)]
+    blocks += [
+        "### The class of harm",
+        f"The real runs have {harms['none']} settings with no harm, {harms['minor']} with minor "
+        f"and {harms['severe']} with severe. `preflight` models AdamW alone. The audit is of a "
+        "recording of the real run.",
+        _classes(settings),
+    ]
+    if longer:
+        short = [Setting(stored, s.name.removeprefix("long-"), s.format) for s in longer]
+        header = [
+            "Real run",
+            "Within the factor",
+            "Median error",
+            "Interval held",
+            "Called fair",
+            "Class right",
+        ]
+        rows = (
+            [
+                label,
+                _share(group, Setting.close),
+                f"{np.median([s.error() for s in group]):.0%}",
+                _share(group, lambda s: s.covered),
+                _share(group, lambda s: s.tried["fair"]),
+                _share(group, lambda s: s.trial["harm"] == s.harm),
+            ]
+            for label, group in (("as above", short), ("ten times as long", longer))
+        )
+        blocks += [
+            "### Ten times as long",
+            "Some of the same recipes with ten times the steps, and short runs that are no longer.",
+            table(header, rows),
+            _each(longer),
+        ]
+    return Section(blocks)
+
+
+def _methods(settings: list[Setting]) -> str:
+    rows = []
+    for label, factor in FACTORS.items():
+        group = [s for s in settings if s.group == label]
+        for method in METHODS if group else ():
+            rows.append(
+                [
+                    f"{label}: {factor:g}" if method == "trial" else "",
+                    method,
+                    _share(group, partial(Setting.close, method=method)),
+                    f"{np.median([s.error(method) for s in group]):.0%}",
+                    _share(group, lambda s: s.covered) if method == "trial" else "",
+                ]
+            )
+    header = ["Runs: factor", "Method", f"Within the factor, or {CLOSE}", "Median error"]
+    return table([*header, "Interval held"], rows)
+
+
+def _each(settings: list[Setting]) -> str:
+    rows = (
+        [
+            s.name.removeprefix("long-"),
+            s.format,
+            f"{s.gap:.3f}",
+            "{:.3f} ({:.3f} to {:.3f})".format(s.forecast("trial"), *s.trial["loss_gap_interval"]),
+            "yes" if s.tried["fair"] else "no",
+        ]
+        for s in settings
+    )
+    return table(["Recipe", "Format", "True gap", "Forecast", "Called fair"], rows)
+
+
+def _classes(settings: list[Setting]) -> str:
+    header = ["", "Class right", "Undetermined", "None for severe, or the reverse"]
+    header += ["Gain lost in its interval", "Progress in its interval"]
+    commands = ("predict", "preflight", "audit", "trial")
+    return table(header, (_judged_by(command, settings) for command in commands))
+
+
+def _judged_by(command: str, settings: list[Setting]) -> list[object]:
+    said = {s: judged for s in settings if (judged := s.judged(command))}
+
+    def held(field: str, truth: Callable[[Setting], float]) -> str:
+        if not all(field in judged for judged in said.values()):
+            return ""
+        return _share(list(said), lambda s: _within(truth(s), said[s][field]))
+
+    return [
+        f"`{command}`",
+        _share(list(said), lambda s: said[s]["harm"] == s.harm),
+        sum(judged["harm"] == "undetermined" for judged in said.values()),
+        sum({judged["harm"], s.harm} == {"none", "severe"} for s, judged in said.items()),
+        held("gain_lost_interval", lambda s: min(max(s.gain_lost, 0), 1)),
+        held("progress_interval", lambda s: s.real["delivered_progress"]),
+    ]
+
+
+def _figure(settings: list[Setting], longer: list[Setting]) -> Figure:
+    figure, axes = panels(3, sharex=True, sharey=True)
+    line = np.geomspace(1e-4, 20, 50)
+    for panel, method in zip(axes, METHODS, strict=True):
+        panel.fill_between(line, line / 1.5, line * 1.5, color="0.9")
+        panel.plot(line, line, color="0.5", lw=0.8)
+        series = {label: [s for s in settings if s.group == label] for label in FACTORS}
+        series |= {"ten times as long": longer} if method == "trial" else {}
+        for marker, (label, group) in zip("o^x", series.items(), strict=False):
+            points = [s.gap for s in group], [s.forecast(method) for s in group]
+            panel.plot(*points, marker, ms=4, alpha=0.75, label=label)
+        panel.set_xscale("symlog", linthresh=CLOSE)
+        panel.set_yscale("symlog", linthresh=CLOSE)
+        panel.set(title=method, xlabel="true loss gap")
+    axes[0].set_ylabel("forecast (the band is a factor of 1.5)")
+    axes[0].legend(fontsize=8, frameon=False)
+    return figure
