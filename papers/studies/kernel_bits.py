@@ -31,10 +31,10 @@ def section(stored: Stored) -> Section:
             "`python -m validation speed --scale gpu`.",
             _times(speed[name]),
         ]
-    for name in speed.names("*-optimizers"):
+    for name in (storage := stored.beside("native_storage")).names("*"):
         blocks += [
             "One AdamW step on GPT-2's 148 tensors. The copy moves the bytes of a bf16 step.",
-            _times(speed[name]),
+            _times(storage[name]["seconds"]),
         ]
     for run in map(speed.__getitem__, speed.names("*-record-gpt2")):
         blocks.append(

@@ -13,7 +13,7 @@ from ulpfreeze.kernels import backend as backend_on
 from ulpfreeze.kernels import cpu, tensors
 from ulpfreeze.kernels.device import passes
 from ulpfreeze.kernels.types import Rebuild, Segments, Updates
-from ulpfreeze.optim import LowPrecision
+from ulpfreeze.optim import AdamW, LowPrecision
 from validation.speed.device import count_tensors
 
 pytestmark = pytest.mark.gpu
@@ -102,3 +102,28 @@ def test_past_two_billion_coordinates():
     assert counts.frozen.item() == size - 7
     assert tensors.store(old, new, get_format("bf16"))[0].item() == size - 7
     assert new[0, -8:].tolist() == [1.0] + [1.296875] * 7
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
+def test_adamw_in_a_cuda_graph_equals_the_cpus_steps(rounding):
+    def start(device):
+        torch.manual_seed(0)
+        p = torch.randn(3, 4099).to(device, torch.bfloat16).requires_grad_()
+        p.grad, lr = torch.randn(3, 4099).to(p), torch.tensor(1e-4, device=device)
+        optimizer = AdamW([p], lr, rounding=rounding)
+        optimizer.step()
+        return p, lr, optimizer
+
+    p, lr, optimizer = start("cuda")
+    with no_waiting():
+        optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    twin, twin_lr, alone = start("cpu")
+    alone.step()
+    for _ in range(20):
+        graph.replay()
+        alone.step()
+        lr.mul_(0.5), twin_lr.mul_(0.5)
+    assert torch.equal(p.cpu(), twin)
+    assert optimizer.state[p]["step"] == 22

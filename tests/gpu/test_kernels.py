@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.kernels.adamw_cases import assert_equals_reference
 from tests.kernels.cases import (
     EVERY_KIND,
     assert_same_bits,
@@ -191,3 +192,9 @@ def test_predict_gives_the_cpus_answer(backend, monkeypatch):
     for name in ("bf16", "e4m3"):
         assert got[name].freeze_step == want[name].freeze_step is not None
         np.testing.assert_array_equal(got[name].frozen_share, want[name].frozen_share)
+
+
+@pytest.mark.parametrize("kahan", [False, True])
+def test_adamw(backend, kahan, monkeypatch):
+    monkeypatch.setattr(eager, "BATCH", 1 << 14)
+    assert_equals_reference(backend.kernels.adamw, backend.device, kahan)

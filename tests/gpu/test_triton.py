@@ -14,6 +14,7 @@ import torch
 
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import tensors
+from ulpfreeze.kernels.adamw import COEFFICIENTS, Stepped
 from ulpfreeze.kernels.types import Key, Rebuild, Segments
 from validation.speed.device import count_tensors
 
@@ -95,9 +96,15 @@ def stochastic_scalar(gpu):
     gpu.store(w, w, w, None, get_format("mxfp4"), Key(2**64 - 1, 1, 1, 1))
 
 
+def adamw_with_kahan(gpu):
+    arrays = ([empty(size, dtype=torch.bfloat16)] * 5 for size in (2**20, 5))
+    gpu.adamw([Stepped(*each, (1, 2), 0) for each in arrays], empty(2, COEFFICIENTS))
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    "launch", [adam_and_sweep, scales_in_float64, kahan_on_ragged_rows, stochastic_scalar]
+    "launch",
+    [adam_and_sweep, scales_in_float64, kahan_on_ragged_rows, stochastic_scalar, adamw_with_kahan],
 )
 def test_compiled_code_is_exact(launch, capability):
     with compiled_for(capability) as (gpu, kernels):
@@ -108,7 +115,7 @@ def test_compiled_code_is_exact(launch, capability):
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert not set(INEXACT.findall(instructions(kernel)))
         assert not narrow_offsets(kernel)
-    if launch is adam_and_sweep:
+    if launch in (adam_and_sweep, adamw_with_kahan):
         for wanted in ("div.rn.f32", "sqrt.rn.f32", "ld.global.v4"):
             assert wanted in instructions(kernels[0])
 

@@ -105,7 +105,7 @@ def test_the_gpu_scale_rehearses_with_a_stop_and_a_resume(tmp_path):
     first = command(stop="yes")
     assert first.returncode == Outcome.STOPPED, first.stderr
     stopped = {path.parent.parent.name for path in tmp_path.glob("out/gpu/*/*.resume/state.pt")}
-    assert stopped == set(studies.ON_GPU[2:])
+    assert stopped == set(studies.ON_GPU[3:])
     second = command(stop="")
     assert second.returncode == 0, second.stderr
     assert "kernel_bits: bits: already saved" in second.stderr

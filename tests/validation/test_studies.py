@@ -348,11 +348,10 @@ def checkpoint_memory(runs):
 
 
 def native_storage(runs):
-    """The bytes of docs/remedies.md. Tensors this small add their counters and measurements."""
-    held = {name: row["bytes_per_parameter"] for name, row in runs["cpu-summary"].items()}
-    assert [held["torch fp32"], held["torch bf16"]] == approx([16, 8], abs=0.05)
-    assert 12 <= held["LowPrecision nearest"] == held["LowPrecision stochastic"] < 13.5
-    assert held["LowPrecision kahan"] == approx(held["LowPrecision nearest"] + 2)
+    held = runs["cpu-matrices"]["bytes"]
+    sizes = {"torch fused, fp32": 16, "torch fused, bf16": 8, "AdamW": 8, "AdamW, kahan": 10}
+    sizes |= {"LowPrecision, stochastic": 12, "LowPrecision, kahan": 14}
+    assert {name: held[name] for name in sizes} == approx(sizes, abs=0.25)
 
 
 def speed(runs):

@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ulpfreeze.callbacks.filtering import use_gaf
     from ulpfreeze.callbacks.lightning import LightningCallback
     from ulpfreeze.callbacks.trainer import TrainerCallback
 
-__all__ = ["LightningCallback", "TrainerCallback"]
+__all__ = ["LightningCallback", "TrainerCallback", "use_gaf"]
 
-# Each loads its framework on first use. A module has the name of its extra.
-_HOMES = {"LightningCallback": "lightning", "TrainerCallback": "trainer"}
+# Each loads its framework on first use.
+_HOMES = {"LightningCallback": "lightning", "TrainerCallback": "trainer", "use_gaf": "filtering"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The callback for Lightning."""
+"""The callbacks for Lightning."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ulpfreeze.callbacks.filtering import Filter
 from ulpfreeze.callbacks.monitor import ARGUMENTS, RunMonitor
+from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedulers import Cadence
 from ulpfreeze.support.arrays import StateDict
 
@@ -73,6 +75,23 @@ class LightningCallback(RunMonitor, *_bases()):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         self._saved = state_dict
+
+
+class FilterCallback(*_bases()):  # type: ignore[misc]
+    """What `use_gaf` adds."""
+
+    def __init__(self, each: Filter) -> None:
+        self._filter = each
+
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
+        if len(trainer.optimizers) != 1 or not module.automatic_optimization:
+            raise InputError(
+                "use_gaf needs automatic optimization: in your own, call optim.GAF itself"
+            )
+        self._filter._start(trainer.optimizers[0], trainer.strategy.model or module)
+
+    def on_after_backward(self, trainer: Trainer, module: Module) -> None:
+        self._filter._offer(last=not trainer.fit_loop._should_accumulate())
 
 
 def _cadence(trainer: Trainer, module: Module) -> tuple[LRScheduler | None, Cadence]:

@@ -11,8 +11,10 @@ from ulpfreeze.kernels import cpu
 from ulpfreeze.kernels.types import Key, check_rounding
 from ulpfreeze.support.arrays import as_floats, dtype_name, is_float, is_tensor
 from ulpfreeze.support.checks import check_seed
+from ulpfreeze.support.uncompiled import uncompiled
 
 
+@uncompiled
 def quantize(
     x: Any, format: str | Format = "bf16", rounding: str = "nearest", seed: int | None = None
 ) -> Any:
@@ -32,6 +34,11 @@ def quantize(
     key = None
     if rounding == "stochastic":
         key = Key(secrets.randbits(64) if seed is None else check_seed(seed))
+    if hasattr(x, "placements"):
+        raise InputError(
+            "cannot round a DTensor, whose scales and random bits span its ranks: pass its "
+            "full_tensor(), or let optim.LowPrecision round the parameter"
+        )
     values = x if hasattr(x, "dtype") else np.asarray(x)
     if values is not x and values.dtype.kind in "iu":  # Python's integers
         values = values.astype(np.float64)

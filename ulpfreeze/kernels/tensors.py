@@ -14,7 +14,9 @@ from torch import Tensor
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import cpu, types
-from ulpfreeze.kernels.device import eager, passes
+from ulpfreeze.kernels.adamw import Stepped
+from ulpfreeze.kernels.cpu import adamw as cpu_adamw
+from ulpfreeze.kernels.device import eager, passes, tables
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.types import Carry, Counts, Key, Replayed, Updates
 from ulpfreeze.support.arrays import as_floats
@@ -112,3 +114,14 @@ def store(
         return DeviceBackend(new.device, kernels).store(old, new, fmt, key, buffer)
     kahan = None if buffer is None else buffer.numpy()
     return torch.from_numpy(cpu.store(old.numpy(), new.numpy(), fmt, key, kahan))
+
+
+def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:
+    """`adamw.reference_step` for contiguous tensors of one device and dtype, none of them empty."""
+    weights = stepped[0].weights
+    if weights.dtype == torch.float16:
+        eager.adamw(stepped, coefficients)
+    elif kernels := kernels_for(weights.device):
+        kernels.adamw(stepped, coefficients)
+    else:
+        cpu_adamw.step(*tables.addresses(stepped), coefficients.numpy())

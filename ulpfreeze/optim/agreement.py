@@ -29,11 +29,10 @@ class Piece(NamedTuple):
         return flat if self.stop - self.start == flat.numel() else flat[self.start : self.stop]
 
 
-def cut(sizes: Sequence[int], blocks: Blocks, ranks: Ranks | None) -> Iterator[Piece]:
-    """Pieces that each lie in one tensor and one block, within this rank's share of the tensor."""
+def cut(sizes: Sequence[int], blocks: Blocks, spans: Sequence[range]) -> Iterator[Piece]:
+    """Pieces that each lie in one tensor and one block, within this rank's span of the tensor."""
     length, offset = -(-sum(sizes) // (1 if blocks == "tensor" else blocks)), 0
-    for tensor, size in enumerate(sizes):
-        span = ranks.span(size) if ranks else range(size)
+    for tensor, (size, span) in enumerate(zip(sizes, spans, strict=True)):
         start = span.start
         while start < span.stop:
             block, stop = tensor, min(span.stop, start + PIECE)
@@ -46,16 +45,25 @@ def cut(sizes: Sequence[int], blocks: Blocks, ranks: Ranks | None) -> Iterator[P
 
 
 class Agreement:
-    """One step's filter. With `ranks`, each of them holds part of every tensor.
+    """One step's filter. With `ranks`, each of them holds a span of every tensor: an equal share,
+    or with `held` its own shard. A tensor that several ranks hold is `counted` on one of them.
 
     The few numbers of each block are Python floats: on a small model, NumPy's calls would cost as
     much as the dot products.
     """
 
     def __init__(
-        self, sizes: list[int], blocks: Blocks, tau: float, metric: Metric, ranks: Ranks | None
+        self,
+        sizes: list[int],
+        blocks: Blocks,
+        tau: float,
+        metric: Metric,
+        ranks: Ranks | None,
+        held: Sequence[range] = (),
+        counted: Sequence[bool] = (),
     ) -> None:
-        self.pieces = list(cut(sizes, blocks, ranks))
+        spans = held or [ranks.span(size) if ranks else range(size) for size in sizes]
+        self.pieces, self._counted = list(cut(sizes, blocks, spans)), counted or [True] * len(sizes)
         self.threshold, self.metric, self.ranks = tau, metric, ranks
         self.sums: Gradient = [None] * len(sizes)
         self.counts = [0] * (len(sizes) if blocks == "tensor" else blocks)
@@ -116,8 +124,9 @@ class Agreement:
                 dots[i] = pair
         table = [[0.0] * len(self.counts) for _ in range(2)]
         for (piece, _, _), (square, both) in zip(rows, dots, strict=True):
-            table[0][piece.block] += square
-            table[1][piece.block] += both
+            if self._counted[piece.tensor]:
+                table[0][piece.block] += square
+                table[1][piece.block] += both
         return self.ranks.all_reduce_sum(np.array(table)).tolist() if self.ranks else table
 
     def _dots(self, rows: list[Row], least: torch.dtype) -> list[tuple[float, float]]:

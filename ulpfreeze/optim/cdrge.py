@@ -1,5 +1,6 @@
 """Central-difference random gradient estimation (Chaubard and Kochenderfer, arXiv 2505.17852)."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,15 +13,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.optim import dcp_state
 from ulpfreeze.optim.batched import losses_at
 from ulpfreeze.optim.widening import widen
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import check_count, check_number
+from ulpfreeze.support.frames import in_dcp_state_dict
 
 Closure = Callable[[], Tensor | float]
 Loss = Callable[[], Tensor]  # a closure whose result has been checked
 STATE_VERSION = 1
+STATE_KEY = "cdrge"
 SIGNS_AT_ONCE = 2**20  # in one tensor, while the update is formed
 
 
@@ -80,6 +84,8 @@ class CDRGE(Optimizer):
         `closure` returns the loss of one and the same batch at each call, and calls no backward().
         Raises InputError, with the weights as they were, if a loss is not one finite number.
         """
+        if closure is None and in_dcp_state_dict():  # it steps only so that any state exists
+            return math.nan
         if closure is None:
             raise InputError(
                 "CDRGE.step() needs a closure that returns the loss: step(lambda: ...)"
@@ -107,11 +113,19 @@ class CDRGE(Optimizer):
 
     def state_dict(self) -> StateDict:
         counters = {"version": STATE_VERSION, "seed": self.seed, "steps": self.steps}
-        return {**super().state_dict(), "cdrge": counters}
+        dcp_state.forget(self, [STATE_KEY])
+        if not in_dcp_state_dict():
+            return {**super().state_dict(), STATE_KEY: counters}
+        probed = (each.param for each in self._probed())
+        extras = {p: {STATE_KEY: dcp_state.to_tensor(counters, p.device)} for p in probed}
+        return dcp_state.attach(self, super().state_dict(), extras)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         inner = dict(state_dict)
-        state = inner.pop("cdrge", {})
+        state = inner.pop(STATE_KEY, {})
+        if not state and in_dcp_state_dict():
+            inner, extras = dcp_state.detach(self, inner, [STATE_KEY])
+            state = next((dcp_state.from_tensor(e[STATE_KEY]) for e in extras.values()), {})
         if state.get("version") != STATE_VERSION:
             raise InputError(
                 f"this is not a CDRGE state of version {STATE_VERSION}: "

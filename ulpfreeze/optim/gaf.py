@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim.agreement import Agreement, Blocks, Gradient, Metric
 from ulpfreeze.optim.wrapper import Wrapper, parameters_of
+from ulpfreeze.ranks import shards
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import check_choice, check_count, check_number
@@ -70,13 +71,10 @@ class GAF(Wrapper):
         self.history: list[float] = []
         self.skipped = 0
         self._agreement: Agreement | None = None
-        self._ranks: Ranks | None = None
+        self._ranks: Ranks | None = None  # where each has a micro-gradient of its own
         self._agreed: bool | None = None  # from combine() until step()
         self._ordered = False
-        if isinstance(model, DistributedDataParallel):
-            from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-
-            model.register_comm_hook(None, noop_hook)
+        stop_averaging(model)
 
     @property
     def skip_rate(self) -> float:
@@ -98,10 +96,10 @@ class GAF(Wrapper):
         if self._agreed is not None:
             raise InputError("accumulate() came after combine(): call step() first")
         grads = (param.grad for param in params if param.grad is not None)
-        if any(grad.is_sparse or grad.is_complex() or hasattr(grad, "to_local") for grad in grads):
+        if any(grad.is_sparse or grad.is_complex() for grad in grads):
             raise InputError(
-                "a gradient is sparse, complex or sharded, and GAF compares dense real ones: "
-                "use sparse=False in embeddings, and DDP in place of FSDP"
+                "a gradient is sparse or complex, and GAF compares dense real ones: "
+                "use sparse=False in embeddings"
             )
         agreement = self._agreement or self._begin(params)
         if self._ranks is None:
@@ -120,7 +118,8 @@ class GAF(Wrapper):
         if agreement is None or agreement.offered < 2:
             raise InputError(
                 f"step() has {agreement.offered if agreement else 0} micro-gradient(s), and needs "
-                "two or more to compare: call accumulate() after each micro-batch's backward()"
+                "two or more to compare: call accumulate() after each micro-batch's backward(), "
+                "or under Trainer or Lightning, ulpfreeze.callbacks.use_gaf(trainer)"
             )
         if any(param.grad is not None for param in params):
             raise InputError(
@@ -186,20 +185,33 @@ class GAF(Wrapper):
             )
         super().load_state_dict(inner)
         self.seed, self.skipped, self.history = gaf["seed"], gaf["skipped"], list(gaf["history"])
-        self._agreement, self._agreed, self._ordered = None, None, False
+        end_step(self)
 
     def _draw(self, count: int, stream: int) -> int:
         return int(np.random.default_rng([self.seed, len(self.history), stream]).integers(count))
 
     def _begin(self, params: list[Tensor]) -> Agreement:
-        ranks = self._ranks = find_ranks(self.distributed, params[0].device)
-        if self.pivot == "random" and ranks is None and not self._ordered:
+        ranks = find_ranks(self.distributed, params[0].device)
+        sharded = any(map(shards.is_sharded, params))
+        if sharded and ranks is None:
+            raise InputError(
+                "the model is sharded, so its ranks decide together: drop distributed=False"
+            )
+        self._ranks = None if sharded else ranks
+        if self.pivot == "random" and self._ranks is None and not self._ordered:
             raise InputError(
                 "pivot='random' needs the pivot to come first: "
                 "loop over `gaf.order(micro_batches)` in each step"
             )
         sizes = [param.numel() for param in params]
-        return Agreement(sizes, self.blocks, self.threshold, self.metric, ranks)
+        options = sizes, self.blocks, self.threshold, self.metric, ranks
+        if not sharded:
+            return Agreement(*options)
+        for index, param in enumerate(params):
+            shards.check_layout(param, f"parameter {index}")
+        return Agreement(
+            *options, list(map(shards.local_range, params)), shards.Holders.of(params).counted
+        )
 
     def _exchange(self, params: list[Tensor], ranks: Ranks) -> list[Gradient]:
         """Trade this rank's whole gradient for its share of every rank's, with the pivot first."""
@@ -226,12 +238,39 @@ class GAF(Wrapper):
         return gradients
 
 
+def stop_averaging(model: torch.nn.Module | None) -> None:
+    if isinstance(model, DistributedDataParallel):
+        from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+        if all(hook is not noop_hook for hook, _ in model._comm_hooks):
+            model.register_comm_hook(None, noop_hook)
+
+
+# Functions, so that they are no part of the public class.
+def decide(gaf: GAF) -> bool:
+    """`combine`; but a lone micro-gradient, as at an epoch's end, is a skip."""
+    if gaf._agreement is None or gaf._agreement.offered >= 2:
+        return gaf.combine()
+    gaf.history.append(math.nan)
+    gaf._agreement, gaf._agreed, gaf.skipped = None, False, gaf.skipped + 1
+    return False
+
+
+def end_step(gaf: GAF) -> None:
+    gaf._agreement, gaf._agreed, gaf._ordered = None, None, False
+
+
 def _take(param: Tensor) -> Tensor | None:
     grad, param.grad = param.grad, None
-    return None if grad is None else (grad.detach() if grad.requires_grad else grad).ravel()
+    if grad is None:
+        return None
+    return shards.local(grad.detach() if grad.requires_grad else grad).ravel()
 
 
 def _give(param: Tensor, flat: Tensor) -> None:
-    grad = (flat if flat.dtype == param.dtype else flat.to(param.dtype)).view_as(param)
+    grad = (flat if flat.dtype == param.dtype else flat.to(param.dtype)).view_as(
+        shards.local(param)
+    )
+    grad = shards.like(param, grad)
     # Fused optimizers walk a parameter and its gradient in the same memory order.
     param.grad = grad if param.is_contiguous() else torch.empty_like(param).copy_(grad)

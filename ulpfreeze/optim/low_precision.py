@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ulpfreeze.kernels.quantize import check_holds
 from ulpfreeze.kernels.types import Key, check_rounding, kahan_format
 from ulpfreeze.optim import dcp_state, widening
 from ulpfreeze.optim.history import History
+from ulpfreeze.optim.scaling import SkipsOverflows, capturing
 from ulpfreeze.optim.wrapper import Wrapper, chain, parameters_of
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.tally import summarize
@@ -24,6 +26,7 @@ from ulpfreeze.stream.tensor_names import Reason, as_patterns, matches
 from ulpfreeze.support.arrays import StateDict, dtype_name
 from ulpfreeze.support.checks import check_seed, check_threshold
 from ulpfreeze.support.frames import in_dcp_state_dict
+from ulpfreeze.support.uncompiled import uncompiled
 
 STATE_KEY = "low_precision"
 STATE_VERSION = 1
@@ -33,15 +36,21 @@ _INNER_STATE_ONLY = (
     "ulpfreeze: this state has nothing of LowPrecision's, so its buffers and step count are not "
     "restored. If it is a flattened state of LowPrecision's, call get_state_dict before loading it."
 )
+_POOLS = (
+    "ulpfreeze: {} pools statistics across tensors, but short parameters are stepped one at a "
+    "time, so its steps are wrong. Use float32 parameters, on which the format is emulated."
+)
+_MODE_PLACE = 1 << 31  # added to a tensor's index, so that a change of mode draws bits of its own
 
 
-class LowPrecision(Wrapper):
+class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
     """Keeps an optimizer's weights on a format's grid, with no master copy.
 
     The whole step, weight decay included, is formed in float32 and rounded once. float32
     parameters emulate the format. bfloat16 and float16 ones are stepped a tensor at a time.
 
-    rounding: `nearest`, `stochastic` (its bits fixed by `seed`) or `kahan`.
+    rounding: `nearest`, `stochastic` (its bits fixed by `seed`, which should differ between two
+        wrappers in one process) or `kahan`.
     keep_fp32: glob patterns of tensors that keep full precision.
     master_from: the step from which all of them do.
     model: gives the tensors their names, if the optimizer was not given named parameters.
@@ -114,12 +123,20 @@ class LowPrecision(Wrapper):
         idle = [History.idle(shards.local(p)) for p in parameters]
         self._history.add(shards.all_reduce_sum(parameters, idle))
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Step the inner optimizer, and round. Returns what `closure` does, if there is one."""
         parameters = parameters_of(self)
         self._detach()
         if in_dcp_state_dict():
             return self._make_state(parameters)
+        if any(map(capturing, parameters)):
+            raise InputError(
+                "LowPrecision counts its steps on the host, so a CUDA graph would replay the same "
+                "random bits: step it outside the graph, or use ulpfreeze.optim.AdamW"
+            )
+        if (unscaling := self._unscaling()) is None:
+            return None
         if not self._on_grid:
             self._round_in_place(parameters)
             self._on_grid = True
@@ -134,8 +151,11 @@ class LowPrecision(Wrapper):
             self._check_native()
             with torch.enable_grad():
                 loss = None if closure is None else closure()
-            with torch.no_grad(), widening.Float32Stepper(self.optimizer) as stepper:
+            with torch.no_grad(), widening.Float32Stepper(self.optimizer, unscaling) as stepper:
                 sums = [self._step_native(stepper, i, p) for i, p in enumerate(parameters)]
+            if stepper.pools:
+                name = type(self.optimizer).__name__
+                warnings.warn(_POOLS.format(name), RuntimeWarning, stacklevel=1)
         self._history.add(shards.all_reduce_sum(parameters, sums))
         return loss
 
@@ -150,12 +170,29 @@ class LowPrecision(Wrapper):
                 if p.grad is not None:
                     stepper.step(p, widening.widen(p).contiguous().clone())
 
+    def _mode(self, mode: str) -> Callable[[], object]:
+        super()._mode(mode)  # which raises AttributeError if the inner optimizer has none
+        return partial(self._switch, mode)
+
+    @uncompiled
+    @torch.no_grad()
+    def _switch(self, mode: str) -> None:
+        """It moves the weights, so it is rounded as a step is."""
+        if all(group.get("train_mode") == (mode == "train") for group in self.param_groups):
+            return
+        with widening.Float32Stepper(self.optimizer) as stepper:
+            for index, p in enumerate(parameters_of(self)):
+                self._move(index + _MODE_PLACE, p, partial(stepper.call, mode))
+
     def _step_native(self, stepper: widening.Float32Stepper, index: int, p: Tensor) -> Tensor:
         if p.grad is None:
             return self._history.idle(shards.local(p))
+        return self._move(index, p, stepper.step)
+
+    def _move(self, index: int, p: Tensor, move: Callable[[Tensor, Tensor], None]) -> Tensor:
         old = self._masters[p] if p in self._masters else widening.widen(p).contiguous()
         new = old.clone()
-        stepper.step(p, new)
+        move(p, new)
         if self._is_kept(p) and widening.is_short(p):
             self._masters[p] = new
         return self._store(index, p, old, new)

@@ -24,12 +24,17 @@ def widen(x: Tensor) -> Tensor:
 
 
 class Float32Stepper:
-    """While open, `step` shows the optimizer one float32 stand-in, with a parameter's state."""
+    """While open, it shows the optimizer one float32 stand-in, with a parameter's state."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._groups = optimizer, optimizer.param_groups
+    def __init__(self, optimizer: Optimizer, unscaling: float = 1.0) -> None:
+        self._optimizer, self._groups, self._unscaling = (
+            optimizer,
+            optimizer.param_groups,
+            unscaling,
+        )
         self._group_of = {p: group for group in self._groups for p in group["params"]}
         self._stepped: dict[int, StateDict] = {}
+        self.pools = False  # whether a group's own figures came out differently for two tensors
 
     def __enter__(self) -> Self:
         return self
@@ -40,18 +45,26 @@ class Float32Stepper:
             group.update(self._stepped.get(id(group), {}), params=group["params"])
 
     def step(self, p: Tensor, stand_in: Tensor) -> None:
-        optimizer, group = self._optimizer, self._group_of[p]
         assert p.grad is not None
-        gradient = widen(p.grad)
+        gradient = widen(p.grad) if self._unscaling == 1 else widen(p.grad) * self._unscaling
         stand_in.grad = gradient if gradient.is_sparse else gradient.contiguous()
+        try:
+            self.call("step", p, stand_in)
+        finally:
+            stand_in.grad = None
+
+    def call(self, method: str, p: Tensor, stand_in: Tensor) -> None:
+        optimizer, group = self._optimizer, self._group_of[p]
         state = optimizer.state[p]
         state.update({key: widen(value) for key, value in state.items() if is_short(value)})
         optimizer.param_groups = [alone := {**group, "params": [stand_in]}]
         optimizer.state[stand_in] = state
         try:
-            optimizer.step()
+            getattr(optimizer, method)()
         finally:
-            optimizer.state[p], stand_in.grad = optimizer.state.pop(stand_in), None
+            optimizer.state[p] = optimizer.state.pop(stand_in)
+        earlier = self._stepped.get(id(group), alone)
+        self.pools |= any(isinstance(x, float) and x != earlier.get(k, x) for k, x in alone.items())
         self._stepped[id(group)] = alone
 
 
@@ -71,15 +84,18 @@ def check_fits(optimizer: Optimizer, state: StateDict) -> None:
                 )
 
 
-def load_state(optimizer: Optimizer, state: StateDict) -> None:
-    """`load_state_dict`, without torch's cast of the moments to the parameters' short dtype."""
+def load_state(optimizer: Optimizer, state: StateDict, dtype: torch.dtype | None = None) -> None:
+    """`load_state_dict`, without torch's cast of the moments to the parameters' short dtype.
+
+    With `dtype` for float32, it serves as the optimizer's own `load_state_dict`.
+    """
     real = [group["params"] for group in optimizer.param_groups]
     short = filter(is_short, parameters_of(optimizer))
-    stand_ins = {p: torch.empty(0, dtype=torch.float32, device=p.device) for p in short}
+    stand_ins = {p: torch.empty(0, dtype=dtype or torch.float32, device=p.device) for p in short}
     for group, parameters in zip(optimizer.param_groups, real, strict=True):
         group["params"] = [stand_ins.get(p, p) for p in parameters]
     try:
-        optimizer.load_state_dict(state)
+        (Optimizer if dtype else type(optimizer)).load_state_dict(optimizer, state)
     finally:
         for group, parameters in zip(optimizer.param_groups, real, strict=True):
             group["params"] = parameters

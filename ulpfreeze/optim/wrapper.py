@@ -1,6 +1,7 @@
 """The base of optimizers that wrap another."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -70,6 +71,13 @@ class Wrapper(Optimizer):
         if not had_key:
             del self.defaults["differentiable"]
         _WRAPPED_BY[self.optimizer] = weakref.ref(self)
+
+    # A schedule-free optimizer has modes, and trainers look for them with `hasattr`.
+    train = property(lambda self: self._mode("train"))
+    eval = property(lambda self: self._mode("eval"))
+
+    def _mode(self, mode: str) -> Callable[[], object]:
+        return getattr(self.optimizer, mode)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ulpfreeze.rules.adafactor import Adafactor
-from ulpfreeze.rules.adam import Adam
+from ulpfreeze.rules.adam import VERSION_KEY, Adam
 from ulpfreeze.rules.base import ParamGroup, UpdateRule
 from ulpfreeze.rules.sgd import SGD
 
@@ -25,7 +25,10 @@ def rule_for(group: ParamGroup) -> UpdateRule:
 
 
 def rounding_in(options: Sequence[Mapping[str, object]]) -> str:
-    """How another library's optimizer stores its steps, from its attributes and its groups."""
+    """How an optimizer stores its steps, from its attributes and its groups."""
+    for holder in options:
+        if VERSION_KEY in holder:
+            return str(holder["rounding"])
     for option, rounding in _ROUNDING_OPTIONS.items():
         if any(holder.get(option) is True for holder in options):
             return rounding

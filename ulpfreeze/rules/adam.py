@@ -8,7 +8,8 @@ from ulpfreeze.analytic.adam import adam_update_size
 from ulpfreeze.rules.base import LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
 from ulpfreeze.support.arrays import LazyTensor, as_count, as_number
 
-_STATE_KEYS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+KAHAN_KEY, VERSION_KEY = "compensation", "ulpfreeze_version"  # in the state of our own AdamW
+_STATE_KEYS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", KAHAN_KEY}
 
 
 class Adam(UpdateRule):

@@ -1,16 +1,19 @@
-"""An optimizer's step on GPT-2's shapes, beside torch's fused AdamW and a copy of its bytes."""
+"""An optimizer's step, beside torch's fused AdamW, other libraries' and a copy of its bytes."""
 
 from __future__ import annotations
 
+import importlib.util
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpfreeze.kernels.types import ROUNDINGS
-from ulpfreeze.optim import LowPrecision
+from ulpfreeze.optim import AdamW, LowPrecision
 from validation.speed.timing import device_medians
 
 Make = Callable[[list[Tensor]], Optimizer]
@@ -21,25 +24,52 @@ def _low_precision(rounding: str) -> Make:
     return lambda parameters: LowPrecision(_fused(parameters), "bf16", rounding)
 
 
-def steps(shapes: Sequence[torch.Size], repeats: int, device: str) -> dict[str, float]:
-    """Seconds a step. AdamW in bf16 reads 8 bytes a weight and writes 6; the copy, 7 and 7."""
-    optimizers: dict[str, tuple[Make, torch.dtype]] = {
-        "torch fused, bf16": (_fused, torch.bfloat16),
-        "torch fused, fp32": (_fused, torch.float32),
-        **{f"LowPrecision, {name}": (_low_precision(name), torch.bfloat16) for name in ROUNDINGS},
-        "LowPrecision, nearest, on fp32 parameters": (_low_precision("nearest"), torch.float32),
+def _contenders(peers: bool) -> dict[str, tuple[Make, torch.dtype]]:
+    short: dict[str, Make] = {
+        "torch fused, bf16": _fused,
+        "AdamW": partial(AdamW, lr=1e-4),
+        "AdamW, kahan": partial(AdamW, lr=1e-4, rounding="kahan"),
+        **{f"LowPrecision, {name}": _low_precision(name) for name in ROUNDINGS},
     }
-    source = torch.randint(
-        256, (7 * sum(map(torch.Size.numel, shapes)),), dtype=torch.uint8, device=device
-    )
+    if peers and importlib.util.find_spec("torchao"):
+        from torchao.optim import _AdamW  # which compiles its own step
+
+        short["torchao, stochastic"] = partial(_AdamW, lr=1e-4, bf16_stochastic_round=True)
+    if peers and importlib.util.find_spec("optimi"):
+        import optimi
+
+        short["optimi, kahan"] = partial(optimi.AdamW, lr=1e-4, kahan_sum=True)
+    wide = {"torch fused, fp32": (_fused, torch.float32)}
+    return {name: (make, torch.bfloat16) for name, make in short.items()} | wide
+
+
+def steps(
+    shapes: Sequence[Sequence[int]], repeats: int, device: str, peers: bool
+) -> dict[str, Any]:
+    """Seconds a step, and the bytes a weight that last between steps: gradients and state too.
+
+    AdamW in bf16 reads 8 bytes a weight and writes 6. The copy reads 7 and writes 7.
+    """
+    size = sum(map(math.prod, shapes))
+    source = torch.randint(256, (7 * size,), dtype=torch.uint8, device=device)
     work: dict[str, Callable[[], object]] = {
         "copy": partial(torch.empty_like(source).copy_, source)
     }
-    for name, (make, dtype) in optimizers.items():
-        parameters = [
-            (0.02 * torch.randn(s, device=device)).to(dtype).requires_grad_() for s in shapes
-        ]
-        for p in parameters:
-            p.grad = torch.randn_like(p)
-        work[name] = make(parameters).step
-    return device_medians(work, repeats, device)
+    torch.manual_seed(0)
+    values = [(0.02 * torch.randn(s, device=device), torch.randn(s, device=device)) for s in shapes]
+    held = {}
+    for name, (make, dtype) in _contenders(peers).items():
+        parameters = [weights.to(dtype, copy=True).requires_grad_() for weights, _ in values]
+        for p, (_, grad) in zip(parameters, values, strict=True):
+            p.grad = grad.to(dtype, copy=True)
+        optimizer = make(parameters)
+        optimizer.step()
+        work[name] = optimizer.step
+        held[name] = 2 * dtype.itemsize + _bytes(optimizer.state_dict()) / size
+    return {"weights": size, "bytes": held, "seconds": device_medians(work, repeats, device)}
+
+
+def _bytes(held: object) -> int:
+    if isinstance(held, dict):
+        return sum(map(_bytes, held.values()))
+    return held.nbytes if isinstance(held, Tensor) else 0

@@ -18,7 +18,15 @@ from validation.context import Context, NoSuchScale
 from validation.jobs import Job
 
 # The studies of the gpu scale, the most valuable first.
-ON_GPU = ("kernel_bits", "speed", "paper_gpt", "gaf_freeze", "gpt2", "gaf_label_noise")
+ON_GPU = (
+    "kernel_bits",
+    "speed",
+    "native_storage",
+    "paper_gpt",
+    "gaf_freeze",
+    "gpt2",
+    "gaf_label_noise",
+)
 
 
 def names() -> list[str]:

@@ -2,76 +2,28 @@
 
 from __future__ import annotations
 
-import importlib.util
-from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
-from ulpfreeze.optim import LowPrecision
-from validation.context import Context, Result
-from validation.speed.timing import medians
+from validation.context import Context
+from validation.gpt2 import GPT2
+from validation.speed import optimizers
 
 BENCHMARK = True
-Make = Callable[[list[torch.Tensor]], Any]
-
-
-def _contenders(compile_too: bool) -> Iterator[tuple[str, torch.dtype, Make]]:
-    fused = partial(torch.optim.AdamW, lr=1e-4, fused=True)
-    yield "torch fp32", torch.float32, fused
-    yield "torch bf16", torch.bfloat16, fused
-    for rounding in ("nearest", "stochastic", "kahan"):
-        wrap = partial(LowPrecision, format="bf16", rounding=rounding)
-        yield f"LowPrecision {rounding}", torch.bfloat16, lambda p, wrap=wrap: wrap(fused(p))  # type: ignore[misc]
-    if compile_too and importlib.util.find_spec("torchao"):
-        from torchao.optim import _AdamW
-
-        yield (
-            "torchao stochastic",
-            torch.bfloat16,
-            partial(_AdamW, lr=1e-4, bf16_stochastic_round=True),
-        )
-    if importlib.util.find_spec("optimi"):
-        import optimi
-
-        yield "optimi kahan", torch.bfloat16, partial(optimi.AdamW, lr=1e-4, kahan_sum=True)
-
-
-def _bytes(held: Any) -> int:
-    if isinstance(held, dict):
-        return sum(map(_bytes, held.values()))
-    return held.nbytes if isinstance(held, torch.Tensor) else 0
-
-
-def _measure(dtype: torch.dtype, make: Make, shapes: list[tuple[int, int]], device: str) -> Result:
-    torch.manual_seed(0)
-    parameters = [
-        (0.02 * torch.randn(shape)).to(device, dtype).requires_grad_() for shape in shapes
-    ]
-    for p in parameters:
-        p.grad = torch.randn_like(p)
-    optimizer = make(parameters)
-
-    def step() -> None:
-        optimizer.step()
-        if device == "cuda":
-            torch.cuda.synchronize()
-
-    seconds, size = medians({"step": step}, 5)["step"], sum(p.numel() for p in parameters)
-    held = 2 * sum(p.nbytes for p in parameters) + _bytes(optimizer.state_dict())
-    return {"bytes_per_parameter": held / size, "ns_per_parameter": 1e9 * seconds / size}
 
 
 def run(context: Context) -> None:
-    """Bytes are what lasts between steps: weights, gradients and the optimizer's state."""
-    shapes = context.pick(smoke=[(8, 32)] * 2, cpu=[(768, 3072)] * 16)
-    summary = {
-        name: context.run(
-            f"{context.device}-{name}",
-            partial(_measure, dtype, make, shapes, context.device),
-            config={"shapes": shapes, "threads": torch.get_num_threads()},
-        )
-        for name, dtype, make in _contenders(compile_too=not context.tiny)
-    }
-    context.summarize(summary, f"{context.device}-summary")
+    with torch.device("meta"):
+        gpt2 = [tuple(p.shape) for p in GPT2().parameters()]
+    tiny: dict[str, list[tuple[int, ...]]] = {"matrices": [(8, 32)] * 2}
+    sizes, repeats = context.pick(
+        smoke=(tiny, 1),
+        cpu=({"matrices": [(768, 3072)] * 16, "gpt2": gpt2}, 9),
+        gpu=(tiny, 1) if context.rehearsal else ({"gpt2": gpt2}, 5),
+    )
+    for name, shapes in sizes.items():
+        timed = partial(optimizers.steps, shapes, repeats, context.device, context.scale == "cpu")
+        config = {"shapes": shapes, "threads": torch.get_num_threads()}
+        result = context.run(f"{context.device}-{name}", timed, config=config)
+        print(f"native_storage: {name}: {result}")

@@ -1,4 +1,4 @@
-"""The speed of the replay, the optimizers and the recorder. Run it on a quiet machine."""
+"""The speed of the replay and of the recorder. Run it on a quiet machine."""
 
 from __future__ import annotations
 
@@ -6,12 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from validation.context import Context, Result
-from validation.gpt2 import GPT2
 from validation.jobs import Job
-from validation.speed import arrays, files, optimizers, recorder
+from validation.speed import arrays, files, recorder
 from validation.speed.device import resident
 from validation.speed.timing import THREADS
 
@@ -49,10 +46,7 @@ def _parts(context: Context) -> dict[str, Callable[[], Result]]:
     tiny, device, size, repeats = context.tiny, context.device, _size(context), _repeats(context)
     model = TINY_GPT2 if tiny else {}
     tokens = 16 if tiny else 128 if device == "cpu" else 8192
-    with torch.device("meta"):
-        shapes = [p.shape for p in GPT2(**model).parameters()]
     anywhere: dict[str, Callable[[], Result]] = {
-        "optimizers": partial(optimizers.steps, shapes, repeats, device),
         "record-gpt2": partial(
             recorder.on_gpt2, 2 if tiny else 16, tokens, device, autocast=device != "cpu", **model
         ),

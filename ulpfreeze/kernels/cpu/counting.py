@@ -15,6 +15,7 @@ from ulpfreeze.kernels.cpu.grid import Grid, grid_at, grid_of, nearest
 from ulpfreeze.kernels.cpu.intrinsics import Pointer, bits, cast, fast_tile, inline, kernel, pointer
 from ulpfreeze.kernels.cpu.rounding import replay
 from ulpfreeze.kernels.types import FORMATS_AT, IDLE, INTENDED, LARGEST, MANTISSAS, Counts, Updates
+from ulpfreeze.support.uncompiled import uncompiled
 
 FLOOR, MAGIC, SAFE = 9, 10, 11  # the fast path's constants follow a grid's own
 GIVEN, MOMENTUM, ADAM = range(3)
@@ -25,6 +26,7 @@ _PLANE = tk.TILE // 4
 _BYTE_FULL = 248  # whole vectors, and no more than a byte can count
 
 
+@uncompiled
 def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
     after, plain = updates.after, tuple(f for f in formats if not (f.scaled or f.block))
     inputs, factors = types.operands(updates.before, after)

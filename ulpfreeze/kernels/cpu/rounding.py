@@ -11,6 +11,7 @@ from ulpfreeze.kernels.cpu.grid import Grid
 from ulpfreeze.kernels.cpu.intrinsics import Pointer, accumulate, inline, itemsize, kernel, pointer
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.kernels.types import Carry, Key, Replayed, Segments, Updates, kahan_format
+from ulpfreeze.support.uncompiled import uncompiled
 
 NEAREST, STOCHASTIC, KAHAN, PROJECTED = range(4)
 BEFORE, AFTER, STORED, UNMOVED, EXTRA = range(5)
@@ -28,6 +29,7 @@ def store(
     return _apply(new, new, old, buffer, fmt, key)
 
 
+@uncompiled
 def _apply(
     x: np.ndarray,
     out: np.ndarray,
@@ -119,6 +121,7 @@ def _round(
                 sums[slot, column] += value
 
 
+@uncompiled
 def replay(updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
     before, after, segments = weights_before(updates), updates.after, updates.segments
     arrays, key = np.zeros((5, 2), np.int64), np.zeros(4, np.int64)

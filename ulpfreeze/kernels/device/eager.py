@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ulpfreeze.formats import Format
+from ulpfreeze.kernels.adamw import SALT0, STEP, Stepped
+from ulpfreeze.kernels.device import adamw as stepping
 from ulpfreeze.kernels.device import arithmetic, tables
 from ulpfreeze.kernels.device.ops import bits, from_bits, magnitude, sums_device, wide
 from ulpfreeze.kernels.device.passes import COUNT, WEIGHT_PEAK, Pass, Slab
@@ -80,6 +82,47 @@ def _draw(key: Key, start: int, size: int, device: torch.device) -> Tensor:
         a, b, c, d = (r >> 32) & _LOW ^ b ^ key0, r & _LOW, (p >> 32) & _LOW ^ d ^ key1, p & _LOW
     words = torch.stack([a, b, c, d], dim=1).view(-1)[position % 4 :][:size]
     return (words >> (32 - RANDOM_BITS)).int()
+
+
+def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:
+    """It takes float16 weights too."""
+    for t, c in zip(stepped, coefficients, strict=True):
+        count, size = c[STEP].int(), t.weights.numel()
+        salts = (torch.full_like(count, salt) for salt in t.salts)
+        keys = (count, *salts)
+        for start in range(0, size, BATCH):
+            weights, grad, exp_avg, exp_avg_sq, buffer = (
+                x if x is None else x.view(-1)[start : start + BATCH] for x in t[:SALT0]
+            )
+            position = (torch.arange(len(weights), device=c.device) + (t.offset + start)).int()
+            for_weight, for_avg, for_sq = stepping.random_bits(position, *keys)
+            old = weights.float() if buffer is None else weights.float() + buffer
+            new, *moments = stepping.update(
+                old, grad.float(), exp_avg.float(), exp_avg_sq.float(), c[:STEP].unbind()
+            )
+            for pair in zip((exp_avg, exp_avg_sq), moments, (for_avg, for_sq), strict=True):
+                _narrow_into(*pair)
+            if buffer is None:
+                _narrow_into(weights, new, for_weight)
+                continue
+            if weights.dtype == torch.float16:
+                weights.copy_(new)
+            else:  # a cast would give each device's own NaN
+                _narrow_into(weights, new, stepping.to_even(new))
+            _narrow_into(buffer, stepping.left_over(new, weights.float()), for_weight)
+
+
+def _narrow_into(target: Tensor, x: Tensor, random: Tensor) -> None:
+    if target.dtype == torch.bfloat16:
+        target.view(torch.int16).copy_(stepping.narrow(x, random))
+        return
+    # float16's gaps are no fixed bits of a float32, so go by the two neighbours.
+    size = x.abs()
+    nearest = size.half()
+    code = nearest.view(torch.int16) - ((nearest > size) & (size < 2**16)).short()
+    low, high = code.view(torch.float16).float(), (code + 1).view(torch.float16).float()
+    up = (size - low) / (high - low) * 2**16 + random >= 2**16
+    target.copy_(torch.where(up, high, low).copysign(x))
 
 
 def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:

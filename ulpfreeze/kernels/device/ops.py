@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ulpfreeze.kernels.device.tables import Scalar
 
-where, minimum, maximum, sqrt = torch.where, torch.clamp_max, torch.clamp_min, torch.sqrt
+where, minimum, maximum = torch.where, torch.clamp_max, torch.clamp_min
 
 
 def layout(i: Tensor) -> tuple[Scalar, Scalar, Scalar]:
@@ -33,6 +33,10 @@ def float_bits(i: Tensor) -> Tensor:
 
 def divide(x: Tensor, y: Tensor) -> Tensor:
     return x / y  # y is never a Python number, by whose reciprocal CUDA would multiply
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return wide(x).sqrt().to(x.dtype)  # torch's float32 root on a CPU can be a bit off
 
 
 def block_max(i: Tensor, block: int) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ulpfreeze.formats import Format
+from ulpfreeze.kernels.adamw import Stepped
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.device.tables import PAD, cut, upload
 from ulpfreeze.kernels.types import FORMATS_AT, MANTISSAS, Key, Segments, Updates, operands
@@ -73,6 +74,9 @@ class DeviceKernels(Protocol):
 
     def measure(self, slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
         """One pass over a slab."""
+
+    def adamw(self, stepped: Sequence[Stepped], coefficients: Tensor) -> None:
+        """Step contiguous bf16 tensors that all have Kahan's buffer, or none of which does."""
 
 
 def check_within(segments: Segments, width: int) -> None:

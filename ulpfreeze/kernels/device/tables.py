@@ -10,12 +10,14 @@ from torch import Tensor
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import FORMATS, Format
+from ulpfreeze.kernels.adamw import SALT0, Stepped
 from ulpfreeze.kernels.types import Segments, magic_rounding, overflow_value
 from ulpfreeze.support.arrays import dtype_name
 
 PAD = 32  # every scale's block divides this
 WIDTHS = (32, 256, 2048)  # of a task
 _TASK_COST = 64  # in coordinates
+_CAPTURED: list[Tensor] = []
 Scalar: TypeAlias = Any  # an int here, and a tensor of torch's or Triton's in the kernels
 
 
@@ -40,9 +42,34 @@ START, LENGTH, ROW, FIRST, TASKS = range(5)
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """A copy on the device. From pageable memory, CUDA would first finish all that is queued."""
     host = torch.from_numpy(np.array(values, order="C"))
-    if device.type == "cuda":
+    if device.type != "cuda":
+        return host.to(device)
+    if not torch.cuda.is_current_stream_capturing():
         return host.pin_memory().to(device, non_blocking=True)
-    return host.to(device)
+    # A CUDA graph repeats the copy at each replay, so both of its ends must stay for good.
+    arena, start = capture_arena(), sum(-(-x.nbytes // 16) * 16 for x in _CAPTURED)
+    if start + host.nbytes > len(arena):
+        raise InputError("too many of ulpfreeze's steps are in CUDA graphs: capture fewer")
+    pinned = arena[start : start + host.nbytes].view(host.dtype).view(host.shape).copy_(host)
+    _CAPTURED.append(pinned.to(device, non_blocking=True))
+    return _CAPTURED[-1]
+
+
+@functools.cache
+def capture_arena() -> Tensor:
+    """Call it ahead of any capture, during which memory cannot be pinned."""
+    return torch.empty(1 << 26, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def addresses(stepped: Sequence[Stepped]) -> tuple[np.ndarray, Segments]:
+    """`adamw`'s table, and each tensor's offset and length. The caller must keep the tensors."""
+    rows = [
+        [0 if x is None else x.data_ptr() for x in t[:SALT0]]
+        + [*t.salts, t.offset, t.weights.numel()]
+        for t in stepped
+    ]
+    table = np.array(rows, np.int64)
+    return table[:, :-2].copy(), Segments(table[:, -2], table[:, -1], table[:, -1])
 
 
 def _queue(device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """The Triton back end: launching its kernels. It is a `DeviceKernels`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import triton
 from torch import Tensor
 
 from ulpfreeze.formats import Format
+from ulpfreeze.kernels.adamw import SALT0, Stepped
 from ulpfreeze.kernels.device import tables
 from ulpfreeze.kernels.device.passes import Pass, Slab
-from ulpfreeze.kernels.gpu import counting, rounding
+from ulpfreeze.kernels.gpu import counting, rounding, stepping
 from ulpfreeze.kernels.types import STORE_SUMS, Key, kahan_format
 
 STORE_TILE = 1024
@@ -104,3 +106,26 @@ def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
         warps=1 if few else 8,
     )
     return out
+
+
+def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:
+    (table, spans), device = tables.addresses(stepped), coefficients.device
+    aligned = ~((table[:, :SALT0] % 16).any(axis=1) | (spans.length % 8 > 0))
+    for chosen, align in ((aligned, 8), (~aligned, 1)):  # one odd tensor must not slow the others
+        if not chosen.any():
+            continue
+        rows = (
+            coefficients
+            if chosen.all()
+            else coefficients[tables.upload(np.flatnonzero(chosen), device)]
+        )
+        tiling = tables.tiling(spans.take(chosen), False, device)
+        launch(
+            stepping.step,
+            len(tiling.owner),
+            *(tables.upload(table[chosen], device), rows, tiling.table, tiling.owner, len(rows)),
+            KAHAN=stepped[0].buffer is not None,
+            ALIGN=align,
+            WIDTH=tiling.width,
+            warps=max(tiling.width // 256, 1),
+        )

@@ -1,0 +1,75 @@
+"""AdamW's kernel against its reference, and the quality of its random bits."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.kernels.adamw_cases import assert_equals_reference
+from ulpfreeze.kernels import adamw, tensors
+from ulpfreeze.optim.adamw import _salts
+
+N = 1 << 18
+
+
+@pytest.mark.parametrize("kahan", [False, True])
+def test_numba_equals_the_reference(kahan):
+    assert_equals_reference(tensors.adamw, "cpu", kahan, (1, 77, 4096, 300_008))
+
+
+def test_rounding_takes_a_neighbour_with_the_right_chance():
+    for x in np.float32([1.003, -0.0371, 3e-39, 255.99]):
+        values = adamw.widen(adamw.narrow(np.full(1 << 16, x), np.arange(1 << 16, dtype=np.uint32)))
+        assert len(set(values)) == 2 and x.astype(ml_dtypes.bfloat16) in values
+        assert values.astype(float).mean() == x
+
+
+def bits(seed=0, place=0, step=1, offset=0, size=N):
+    return adamw.random_bits(_salts(seed, place), step, offset, size)
+
+
+def assert_independent(a, b):
+    """Uniform over the pairs of their four highest bits, and of their four lowest."""
+    for cells in ((a >> 12) * 16 + (b >> 12), (a & 15) * 16 + (b & 15)):
+        assert 1e-5 < stats.chisquare(np.bincount(cells, minlength=256)).pvalue < 1 - 1e-5
+
+
+def test_the_check_finds_a_correlation():
+    a, b, _ = bits()
+    with pytest.raises(AssertionError):
+        assert_independent(a, np.where(np.arange(N) % 50, b, a))
+
+
+def test_each_rounding_is_uniform_and_apart_from_the_others():
+    for each in bits(size=1 << 21):
+        assert stats.chisquare(np.bincount(each, minlength=1 << 16)).pvalue > 1e-4
+    for pair in itertools.combinations(bits(), 2):
+        assert_independent(*pair)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"step": s} for s in (2, 3, 257, 65537)]
+    + [{"place": 1}, {"place": 2}, {"seed": 1}, {"seed": 2**32}]
+    + [{"offset": o} for o in (1, 2, 3, 768, 4096, 2**16, 2**20, 2**31)],
+    ids=str,
+)
+def test_steps_tensors_seeds_and_positions_are_independent(other):
+    for pair in itertools.product(bits(), bits(**other)):
+        assert_independent(*pair)
+
+
+def test_no_step_is_another_shifted():
+    first, second = (bits(step=step)[0] / 2**16 - 0.5 for step in (1, 2))
+    lagged = np.fft.irfft(np.fft.rfft(first) * np.fft.rfft(second).conj()) * 12 / np.sqrt(N)
+    assert np.abs(lagged).max() < 6
+
+
+def test_one_weight_is_fair_over_the_steps():
+    series = np.stack([bits(step=step, size=64) for step in range(1, 4097)]).transpose(1, 0, 2)
+    for each in series:
+        assert_independent(each[::2].ravel(), each[1::2].ravel())
+        means = ((each + 0.5) / 2**16 - 0.5).mean(axis=0) * np.sqrt(12 * 4096)
+        assert stats.kstest(means, "norm").pvalue > 1e-4

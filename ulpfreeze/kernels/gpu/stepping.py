@@ -1,0 +1,78 @@
+"""The kernel of AdamW's step: one launch for many tensors, which it reaches by their addresses."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ulpfreeze.kernels import adamw
+from ulpfreeze.kernels.gpu import arithmetic
+from ulpfreeze.kernels.gpu.counting import FIRST, LENGTH, START
+from ulpfreeze.kernels.gpu.ops import from_bits
+
+WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, BUFFER, SALT0, SALT1, COLUMNS = map(
+    tl.constexpr, range(adamw.COLUMNS + 1)
+)
+STEP, COEFFICIENTS = tl.constexpr(adamw.STEP), tl.constexpr(adamw.COEFFICIENTS)
+
+
+@triton.jit
+def _array(row: tl.tensor, column: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(tl.load(row + column).to(tl.pointer_type(tl.int16)), 2 * ALIGN)
+
+
+@triton.jit
+def _load(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return from_bits(tl.load(at, inside, 0).to(tl.int32) << 16)
+
+
+@triton.jit(do_not_specialize=["tensors"])
+def step(
+    table: tl.tensor,
+    coefficients: tl.tensor,
+    tiling: tl.tensor,
+    owner: tl.tensor,
+    tensors: tl.int64,
+    KAHAN: tl.constexpr,
+    ALIGN: tl.constexpr,  # divides every length, and half of every address: it allows wide loads
+    WIDTH: tl.constexpr,
+) -> None:
+    task = tl.program_id(0).to(tl.int64)
+    tensor = tl.load(owner + task)
+    row, c = table + tensor * COLUMNS, coefficients + tensor * COEFFICIENTS
+    index = (task - tl.load(tiling + tensor + tensors * FIRST)) * WIDTH + tl.arange(0, WIDTH)
+    inside = index < tl.load(tiling + tensor + tensors * LENGTH) // ALIGN * ALIGN
+    weights, buffer = _array(row, WEIGHTS, ALIGN) + index, _array(row, BUFFER, ALIGN) + index
+    exp_avgs, exp_avg_sqs = (
+        _array(row, EXP_AVG, ALIGN) + index,
+        _array(row, EXP_AVG_SQ, ALIGN) + index,
+    )
+
+    old = _load(weights, inside)
+    if KAHAN:
+        old += _load(buffer, inside)
+    grad = _load(_array(row, GRAD, ALIGN) + index, inside)
+    factors = (
+        tl.load(c), tl.load(c + 1), tl.load(c + 2), tl.load(c + 3), tl.load(c + 4),
+        tl.load(c + 5), tl.load(c + 6), tl.load(c + 7), tl.load(c + 8),
+    )  # fmt: skip
+    new, exp_avg, exp_avg_sq = arithmetic.update(
+        old, grad, _load(exp_avgs, inside), _load(exp_avg_sqs, inside), factors
+    )
+    for_weight, for_avg, for_sq = arithmetic.random_bits(
+        (index + tl.load(tiling + tensor + tensors * START)).to(tl.int32),
+        tl.load(c + STEP).to(tl.int32),
+        tl.load(row + SALT0).to(tl.int32),
+        tl.load(row + SALT1).to(tl.int32),
+    )
+
+    tl.debug_barrier()  # the compiler may have given one lane's load to several threads
+    tl.store(exp_avgs, arithmetic.narrow(exp_avg, for_avg).to(tl.int16), inside)
+    tl.store(exp_avg_sqs, arithmetic.narrow(exp_avg_sq, for_sq).to(tl.int16), inside)
+    if KAHAN:
+        stored = arithmetic.narrow(new, arithmetic.to_even(new))
+        left = arithmetic.left_over(new, from_bits(stored << 16))
+        tl.store(buffer, arithmetic.narrow(left, for_weight).to(tl.int16), inside)
+    else:
+        stored = arithmetic.narrow(new, for_weight)
+    tl.store(weights, stored.to(tl.int16), inside)
