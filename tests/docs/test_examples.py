@@ -69,7 +69,8 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
     preflight, _, checkpoints, plain, fixed = printed
     assert re.match("bf16: severe harm .* freezes at step 1 ", preflight)
     assert "Evidence: optimizer-state" in checkpoints
-    assert 'LowPrecision(optimizer, "bf16", rounding="stochastic")' in checkpoints
+    fix = next(line for line in checkpoints.splitlines() if "trainer.optimizer =" in line)
+    assert fix.strip() in text
     assert "Updates rounded away" in plain
     assert re.match("bf16 with stochastic rounding: .* none of", fixed)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ulpfreeze import Prediction, Trial, predict
-from ulpfreeze.optim import CDRGE, GAF, LowPrecision
+from ulpfreeze.optim import CDRGE, GAF, AdamW, LowPrecision
 
 HERE = Path(__file__).parent
 
@@ -67,3 +67,17 @@ def test_optimizer_states_load():
         zero_order.state_dict() | {"cdrge": {"version": 1, "seed": 7, "steps": 3}}
     )
     assert (zero_order.seed, zero_order.steps) == (7, 3)
+
+
+def test_adamws_state_loads_and_draws_the_same_bits():
+    w = torch.nn.Parameter(torch.ones(16, dtype=torch.bfloat16))
+    group = {"lr": 2.0**-9, "betas": (0.5, 0.5), "eps": 0.0, "weight_decay": 0.0, "params": [0]}
+    group |= {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False}
+    group |= {"differentiable": False, "fused": None, "decoupled_weight_decay": True}
+    group |= {"rounding": "stochastic", "seed": 7, "ulpfreeze_version": 1}
+    state = {"step": torch.tensor(99.0), "exp_avg": w.detach() * 1, "exp_avg_sq": w.detach() * 1}
+    optimizer = AdamW([w])
+    optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
+    w.grad = torch.ones_like(w)
+    optimizer.step()
+    assert "".join(str(int(moved)) for moved in w < 1) == "0100100011111100"

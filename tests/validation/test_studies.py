@@ -187,7 +187,10 @@ def advised(runs):
         fp32, nearest = runs[f"{name}-fp32"], runs[label]
         fixes = {fix["kind"]: fix for fix in fp32["advice"][fmt]["fixes"]}
         assert (row["fp32_loss"], row["nearest_loss"]) == (val_loss(fp32), val_loss(nearest))
-        assert row["recommended"] == "stochastic" and "stochastic" in row["fixes"]
+        assert (
+            row["recommended"] == ("adamw" if fmt == "bf16" else "stochastic")
+            and "stochastic" in row["fixes"]
+        )
         for kind, tried in row["fixes"].items():
             fixed = runs[f"{label}-{kind}"]
             assert tried["said_to_suffice"] == fixes[kind]["suffices"]
@@ -395,7 +398,16 @@ def loss_cost(runs):
             assert forecast["m5"] > max(forecast["bf16"], 0)
 
 
+def adamw(runs):
+    for name, row in runs["summary"].items():
+        fp32, nearest, ours = (runs[f"{name}-{kind}"] for kind in ("fp32", "torch", "stochastic"))
+        assert (fp32["arithmetic"], ours["arithmetic"]) == ("float32", "bfloat16")
+        assert row["gap_closed"]["stochastic"] == gap_closed(fp32, nearest, ours)
+        assert val_loss(ours) < val_loss(nearest)
+
+
 CHECKS = {
+    "adamw": adamw,
     "advice": advice,
     "advice_finetune": advised,
     "cdrge_basics": cdrge_basics,

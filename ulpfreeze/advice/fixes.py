@@ -3,28 +3,49 @@
 import glob
 import re
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ulpfreeze.advice.effects import Effects, lost_way, ratio
 from ulpfreeze.advice.harm import NOISE_LIMIT, gain_lost, importance
+from ulpfreeze.advice.stacks import as_advice, low_precision_code
 from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import MANTISSAS, kahan_format
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.prediction import Advice, Fix, Prediction, tensor_sizes
+from ulpfreeze.rules.base import Footprint
 from ulpfreeze.stream.tensor_names import matches
 
 _MASTER = 4  # bytes
 
 
-def advise(fmt: Format, prediction: Prediction, effects: Effects, options: Options) -> Advice:
-    # Sorting is stable, so among equals the earlier in `fixes` wins.
-    fixes = list(_Adviser(fmt, prediction, effects, options).fixes())
-    fixes.sort(key=attrgetter("bytes_per_parameter"))
-    return Advice(recommended=next((fix.kind for fix in fixes if fix.suffices), None), fixes=fixes)
+def advise(
+    fmt: Format, prediction: Prediction, effects: Effects, options: Options, footprint: Footprint
+) -> Advice:
+    return as_advice(list(_Adviser(fmt, prediction, effects, options).fixes()), fmt, footprint)
+
+
+def advise_audit(fmt: Format, footprint: Footprint) -> Advice:
+    """The fixes that lose no update whatever its size, which an audit does not see."""
+    remedies = {
+        "stochastic": ("stochastic rounding", 0.0, 'rounding="stochastic"'),
+        "master": ("master weights from step 1", _MASTER, "master_from=1"),
+    }
+    fixes = [
+        Fix(
+            kind=kind,
+            description=description,
+            bytes_per_parameter=fmt.bits / 8 + extra,
+            delivered_progress=1.0,
+            worst_tensor_progress=1.0,
+            suffices=True,
+            code=low_precision_code(fmt.name, option),
+        )
+        for kind, (description, extra, option) in remedies.items()
+    ]
+    return as_advice(fixes, fmt, footprint)
 
 
 class _Adviser:
@@ -99,8 +120,7 @@ class _Adviser:
         )
 
     def _code(self, *arguments: str, fmt: Format | None = None) -> str:
-        listed = ", ".join(["optimizer", f'"{(fmt or self.fmt).name}"', *arguments])
-        return f"optimizer = ulpfreeze.optim.LowPrecision({listed})"
+        return low_precision_code((fmt or self.fmt).name, *arguments)
 
     def _by_tensor(self, applied: np.ndarray) -> np.ndarray:
         return ratio(applied.sum(axis=0), self.intended)

@@ -1,5 +1,6 @@
 """From an analysis to the result that users get: with its harm, and its advice."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -7,10 +8,13 @@ import numpy as np
 
 from ulpfreeze.advice import harm
 from ulpfreeze.advice.effects import Effects
-from ulpfreeze.advice.fixes import advise
+from ulpfreeze.advice.fixes import advise, advise_audit
+from ulpfreeze.errors import InputError
+from ulpfreeze.formats import get_format
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.tally import Analysis
-from ulpfreeze.results.prediction import Prediction, defer_advice
+from ulpfreeze.results.harm import Harm
+from ulpfreeze.results.prediction import Cause, Prediction, defer_advice
 
 
 def with_verdict(analysis: Analysis, options: Options) -> Prediction:
@@ -18,6 +22,11 @@ def with_verdict(analysis: Analysis, options: Options) -> Prediction:
     prediction, snapshots = analysis.prediction, analysis.snapshots
     if prediction.kind == "audit":
         harm.estimate_audit(prediction)
+        for name, result in prediction.items():
+            stopped = any(tensor.cause == Cause.ROUNDED for tensor in result.tensors.values())
+            if stopped or result.harm in (Harm.MINOR, Harm.SEVERE):
+                with suppress(InputError):  # a user's own `Format` has no name that code can use
+                    result.advice = advise_audit(get_format(name), analysis.footprint)
     if not snapshots:
         return prediction
     tensors = next(iter(prediction.values())).tensors
@@ -30,5 +39,5 @@ def with_verdict(analysis: Analysis, options: Options) -> Prediction:
         if options.rounding == "nearest":
             # Copies, since a result that referred to itself would hold the samples until a gc pass.
             copied = replace(prediction, formats={fmt.name: replace(result)})
-            defer_advice(result, partial(advise, fmt, copied, effects, options))
+            defer_advice(result, partial(advise, fmt, copied, effects, options, analysis.footprint))
     return prediction

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ulpfreeze.advice.verdict import with_verdict
-from ulpfreeze.api.predict import as_paths, find_trace, is_recording, predict
+from ulpfreeze.api.predict import as_paths, find_trace, is_recording, of_run, predict
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.replay.audit import Audit, audit_run
@@ -41,4 +41,4 @@ def audit(
         counter.trajectory.feed(counter.add)
         return with_verdict(counter.result(options), options)
     run = open_run(paths, skip_broken=skip_broken)
-    return with_verdict(Analysis(audit_run(run, options, scope)), options)
+    return with_verdict(of_run(Analysis(audit_run(run, options, scope)), run), options)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ulpfreeze.advice.verdict import with_verdict
+from ulpfreeze.checkpoints.checkpoint import Run
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.from_checkpoints import from_checkpoints
@@ -92,14 +93,30 @@ def predict_files(
         return undivided(lambda: with_verdict(analyse_trace(trace, options, scope), options))
     run = open_run(paths, schedule=schedule, skip_broken=skip_broken)
     if run.has_every_step and not model_format(run.checkpoints[-1].weights.values()):
-        return replay_run(run, options, scope).then(partial(_finish, options, run.schedule))
-    return from_checkpoints(run, options, scope, recipe).then(partial(_finish, options, None))
+        return replay_run(run, options, scope).then(
+            partial(_finish_run, options, run, run.schedule)
+        )
+    return from_checkpoints(run, options, scope, recipe).then(
+        partial(_finish_run, options, run, None)
+    )
 
 
 def _finish(options: Options, schedule: Schedule | None, analysis: Analysis) -> Prediction:
     if schedule is not None:
         analysis.prediction.lr = schedule.rates(next(iter(analysis.prediction.values())).steps)
     return with_verdict(analysis, options)
+
+
+def _finish_run(
+    options: Options, run: Run, schedule: Schedule | None, analysis: Analysis
+) -> Prediction:
+    return _finish(options, schedule, of_run(analysis, run))
+
+
+def of_run(analysis: Analysis, run: Run) -> Analysis:
+    """With what the checkpoints say of the optimizer and the trainer."""
+    analysis.prediction.trainer = run.trainer
+    return analysis._replace(footprint=run.footprint)
 
 
 def is_recording(source: object) -> TypeGuard["Recording"]:

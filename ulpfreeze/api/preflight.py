@@ -10,6 +10,7 @@ from ulpfreeze.forecast.from_recipe import from_recipe
 from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.rules.base import Footprint
 from ulpfreeze.schedules.schedule import Schedule, check_trains
 from ulpfreeze.stream.tensor_names import Scope
 
@@ -53,4 +54,5 @@ def preflight(
         )
 
     run = open_weights(weights, schedule)
-    return with_verdict(from_recipe(run, schedule, int(from_step), options, scope, recipe), options)
+    analysis = from_recipe(run, schedule, int(from_step), options, scope, recipe)
+    return with_verdict(analysis._replace(footprint=Footprint(is_adamw=True)), options)

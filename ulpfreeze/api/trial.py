@@ -19,6 +19,8 @@ from ulpfreeze.trials.task import Batch, Loss, MakeOptimizer, Task
 from ulpfreeze.trials.trainer import is_trainer, trainer_task
 
 FIXES = ("stochastic", "kahan", "fp32-norms")
+_ROUNDINGS = dict.fromkeys(["stochastic", "adamw", "torchao-8bit"], "stochastic")
+_ROUNDINGS |= dict.fromkeys(["kahan", "adamw-kahan"], "kahan")
 Fixes = str | Fix | Iterable[str | Fix]
 
 
@@ -92,7 +94,7 @@ def _fixed(fmt: Format, fix: str | Fix, sizes: dict[str, int]) -> tuple[str, Var
             )
         return fix.kind, Variant(
             get_format(fix.format or fmt),
-            fix.kind if fix.kind in FIXES else "nearest",
+            _ROUNDINGS.get(fix.kind, "nearest"),
             frozenset(fix.tensors or ()),
             fix.step or float("inf"),
             fix.min_lr or 0.0,

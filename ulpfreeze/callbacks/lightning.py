@@ -36,6 +36,7 @@ def _bases() -> list[type]:
 class LightningCallback(RunMonitor, *_bases()):  # type: ignore[misc]
     __doc__ = f"""`Trainer(callbacks=[LightningCallback()])` records a run and warns of a freeze.
     {ARGUMENTS}"""
+    _TRAINER = "lightning"
 
     def on_train_start(self, trainer: Trainer, module: Module) -> None:
         if not trainer.optimizers:

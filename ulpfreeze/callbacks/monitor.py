@@ -49,6 +49,8 @@ ARGUMENTS = """
 class RunMonitor:
     """Records a trainer's run, logs its shares, and warns once of harm."""
 
+    _TRAINER: str  # as `Prediction.trainer`
+
     def __init__(
         self,
         formats: object = ("bf16",),
@@ -83,7 +85,9 @@ class RunMonitor:
         """
         if self.recording is None:
             raise InputError("the callback has seen no run: pass it to a trainer, and train first")
-        return self._result or predict(self.recording, threshold=self._options.threshold)
+        result = self._result or predict(self.recording, threshold=self._options.threshold)
+        result.trainer = self._TRAINER
+        return result
 
     def _start_recording(
         self, model: Module, optimizer: Optimizer, step: Callable[[], int], folder: Path, root: Path
@@ -212,6 +216,7 @@ class RunMonitor:
             message = f"ulpfreeze: no forecast ({error}); the recording goes on."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         else:
+            self.forecast.trainer = self._TRAINER
             self._alarm.forecast(self.forecast)
 
     def _end(self) -> None:

@@ -25,6 +25,7 @@ _KEY = "ulpfreeze"
 class TrainerCallback(RunMonitor, trainer_callback.TrainerCallback):
     __doc__ = f"""`Trainer(..., callbacks=[TrainerCallback()])` records a run and warns of a freeze.
     {ARGUMENTS}"""
+    _TRAINER = "trainer"
 
     def on_train_begin(self, args: Arguments, state: State, control: Control, **parts: Any) -> None:
         self._go_before_the_loggers()

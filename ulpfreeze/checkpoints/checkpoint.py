@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
-from ulpfreeze.rules.base import LastUpdate, ParamGroup, UpdateRule
+from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, UpdateRule
 from ulpfreeze.schedules.schedule import Schedule, SchedulePlan
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_count
 
@@ -63,6 +63,7 @@ class RawCheckpoint:
     tensors: dict[str, LazyTensor]  # of every type, tied ones under each name
     step: int | None = None
     epoch: int | None = None
+    trainer: str | None = None  # as `Prediction.trainer`
     optimizers: list[RawOptimizer] = field(default_factory=list)
     every_optimizer: bool = False  # the layout saves them all, so no state means not trained
     ordered: bool = False  # `tensors` is in registration order
@@ -115,6 +116,8 @@ class Run:
     tensor_schedules: dict[str, Schedule] = field(default_factory=dict)  # where another holds
     rule: UpdateRule | None = None  # None if the files do not say
     rounding: str = "nearest"  # of short weights, where the optimizer's state says
+    footprint: Footprint = field(default_factory=Footprint)
+    trainer: str | None = None  # as `Prediction.trainer`
     rounding_known: bool = False  # else that is only the usual one
     format: str | None = None  # LowPrecision's
     mastered: set[str] = field(default_factory=set)  # saved as rounded copies of fp32 masters

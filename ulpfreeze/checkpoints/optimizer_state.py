@@ -7,7 +7,7 @@ from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, RawOptim
 from ulpfreeze.checkpoints.matching import Match, Slot, match
 from ulpfreeze.checkpoints.rates import FLAGS, GroupId, GroupRates, group_rates
 from ulpfreeze.errors import abbreviate_names
-from ulpfreeze.rules import ADAM, UNKNOWN, rounding_in, rule_for
+from ulpfreeze.rules import ADAM, UNKNOWN, footprint_of, rounding_in, rule_for
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import as_number, identical
@@ -52,6 +52,7 @@ def _name_optimizer(run: Run, saves: Saves) -> None:
     run.rounding = str(settings.get("rounding") or rounding_in([g.options for g in groups]))
     plain = bool(groups) and all(rule_for(group).rounds_to_nearest(group) for group in groups)
     run.rounding_known = plain or bool(settings) or run.rounding != "nearest"
+    run.footprint, run.trainer = footprint_of(groups), saved.trainer
     run.format = str(settings["format"]) if "format" in settings else None
     if groups:
         rules = set(map(rule_for, groups))

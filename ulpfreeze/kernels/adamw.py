@@ -24,6 +24,10 @@ class Stepped(NamedTuple):
     salts: tuple[int, int]  # from the seed and the tensor's place; each is under 2**31
     offset: int  # of its first weight in the whole tensor
 
+    @property
+    def arrays(self) -> list[Any]:
+        return [self.weights, self.grad, self.exp_avg, self.exp_avg_sq, self.buffer]
+
 
 def _mix(x: np.ndarray, key: np.ndarray | int = 0) -> np.ndarray:
     x = (x ^ x >> 16) * np.uint32(MIX0)

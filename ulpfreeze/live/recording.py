@@ -22,6 +22,8 @@ from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import Replay
 from ulpfreeze.replay.sources import analyse, analyse_trace, counter_for
 from ulpfreeze.replay.tally import Analysis
+from ulpfreeze.rules import footprint_of
+from ulpfreeze.rules.base import ParamGroup
 from ulpfreeze.stream.chunks import Chunk, Trajectory
 from ulpfreeze.stream.frames import Batcher, Frame, Sample
 from ulpfreeze.stream.tensor_names import Reason, Scope, module_names, module_weights
@@ -303,7 +305,16 @@ def recorded_options(recording: Recording) -> Options:
 
 
 def analyse_recording(recording: Recording, options: Options, scope: Scope) -> Analysis:
-    return recording._analyse(options, scope)
+    optimizer = chain(recording._optimizer)[-1]
+    groups = [
+        ParamGroup(
+            group,
+            state_keys={key for p in group["params"] for key in optimizer.state.get(p, ())},
+            optimizer_type=type(optimizer),
+        )
+        for group in optimizer.param_groups
+    ]
+    return recording._analyse(options, scope)._replace(footprint=footprint_of(groups))
 
 
 def replay_of(recording: Recording) -> Replay:

@@ -30,10 +30,11 @@ from ulpfreeze.support.uncompiled import uncompiled
 
 STATE_VERSION = 1
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_NOT_ADAMS = {"momentum", "alpha", "beta2_decay", "clip_threshold", "momentum_decay", "lr_decay"}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-class AdamW(SkipsOverflows, torch.optim.AdamW):
+class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
     """torch's AdamW in 8 bytes a weight, without the freeze.
 
     For bfloat16 and float16 parameters, one pass computes in float32 and rounds the weight and
@@ -80,6 +81,10 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def add_param_group(self, param_group: StateDict) -> None:
+        if foreign := param_group.keys() & _NOT_ADAMS:
+            raise InputError(
+                f"AdamW has no option {min(foreign)}: for that optimizer, use LowPrecision"
+            )
         _check_options(self.defaults | param_group)
         super().add_param_group(dict(param_group))  # a copy, since it may be another optimizer's
         try:
@@ -135,12 +140,13 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):
         copies: list[tuple[Tensor, Tensor]] = []
         for p, place in members.items():
             state = self.state[p]
-            arrays = [p, p.grad, state["exp_avg"], state["exp_avg_sq"], state.get(KAHAN_KEY)]
+            arrays: list[Any] = [p, p.grad, state["exp_avg"], state["exp_avg_sq"]]
+            arrays.append(state.get(KAHAN_KEY))
             if not _is_plain(p, arrays):
                 arrays = _made_plain(p, arrays, copies)
             if arrays[0].numel():
                 offset = shards.local_range(p).start if arrays[0] is not p else 0
-                stepped.append(Stepped(*arrays, _salts(group["seed"], place), offset))
+                stepped.append(Stepped._make([*arrays, _salts(group["seed"], place), offset]))
                 steps.append(state["step"])
             written.append(state["step"])
         torch._foreach_add_(written, 1)
@@ -154,9 +160,11 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):
     def _step_wide(self, group: StateDict, members: dict[Tensor, int], scale: float) -> None:
         states = [self.state[p] for p in members]
         grads = [p.grad if scale == 1 else p.grad * scale for p in members]  # type: ignore[operator]
-        parts = [members, grads, *([state[key] for state in states] for key in _MOMENTS)]
         adam(
-            *([shards.local(x) for x in part] for part in parts),  # type: ignore[arg-type]
+            params=[shards.local(p) for p in members],
+            grads=[shards.local(grad) for grad in grads],  # type: ignore[arg-type]
+            exp_avgs=[shards.local(state["exp_avg"]) for state in states],
+            exp_avg_sqs=[shards.local(state["exp_avg_sq"]) for state in states],
             max_exp_avg_sqs=[],
             state_steps=[state["step"] for state in states],
             fused=True,

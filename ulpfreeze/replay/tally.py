@@ -12,6 +12,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.replay.snapshots import Snapshots
 from ulpfreeze.results import freeze
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
+from ulpfreeze.rules.base import Footprint
 from ulpfreeze.stream.chunks import Chunk
 from ulpfreeze.stream.tensor_names import Reason
 
@@ -154,6 +155,7 @@ class Analysis(NamedTuple):
     prediction: Prediction
     snapshots: dict[str, Snapshots] | None = None
     log_sigma: tuple[float, float] = (0.0, 0.0)  # of a forecast's updates: if smaller, if larger
+    footprint: Footprint = Footprint()
 
 
 def summarize(

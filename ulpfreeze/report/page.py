@@ -14,7 +14,7 @@ from ulpfreeze.report.html import code, html_table, join, tag
 from ulpfreeze.report.page_data import heat_is_forecast, measure, page_data
 from ulpfreeze.report.tables import DETAILED, Table, distinct_fixes, fixes_table, kinds_table
 from ulpfreeze.results.plain import SCHEMA
-from ulpfreeze.results.prediction import FormatResult, Prediction
+from ulpfreeze.results.prediction import Fix, FormatResult, Prediction
 from ulpfreeze.support.version import __version__
 
 _SCRIPTS = ("draw.js", "curves.js", "heat.js", "table.js", "main.js")
@@ -107,11 +107,18 @@ def _fixes(prediction: Prediction) -> Markup:
 
 def _advice(result: FormatResult) -> Markup:
     codes = (
-        tag("details", tag("summary", f"Code for {fix.description}"), code(fix.code))
+        tag("details", tag("summary", f"Code for {fix.description}"), code(_all_code(fix)))
         for fix in distinct_fixes(result)
         if fix.code
     )
     return join([_scrolling("Fixes", html_table(fixes_table(result))), *codes])
+
+
+def _all_code(fix: Fix) -> str:
+    places = {"loop": "A plain loop", "trainer": "Trainer", "lightning": "Lightning"}
+    places["backward"] = "Stepping in the backward pass"
+    pairs = (fix.code_for or {"loop": fix.code}).items()
+    return "\n\n".join(f"# {places.get(key, key)}\n{text}" for key, text in pairs)
 
 
 def _kinds(prediction: Prediction) -> Markup:

@@ -175,7 +175,11 @@ def fixes_table(result: FormatResult) -> Table:
     fixes, rows = distinct_fixes(result), []
     for fix in fixes:
         harm = fix.harm or ("none" if fix.suffices else "-")  # an older result has no `harm`
-        cost, progress = f"{fix.bytes_per_parameter:.3g}", percent(fix.delivered_progress)
-        rows.append((fix.description, cost, progress, harm))
+        total, now = fix.total_bytes_per_parameter, result.advice.current_bytes_per_parameter
+        cost = (
+            ("-", "-") if total is None or now is None else (f"{total:.3g}", f"{total - now:+.3g}")
+        )
+        rows.append((fix.description, *cost, percent(fix.delivered_progress), harm))
     recommended = [i for i, fix in enumerate(fixes) if fix.kind == result.advice.recommended]
-    return Table(("fix", "bytes/weight", "progress", "harm left"), rows, strong_rows=recommended)
+    header = ("fix", "bytes/weight with state", "against now", "progress", "harm left")
+    return Table(header, rows, strong_rows=recommended)

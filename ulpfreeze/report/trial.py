@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
+from ulpfreeze.advice.stacks import low_precision_code
 from ulpfreeze.report import html, words
 from ulpfreeze.report.screen import COLOURS, Screen
 from ulpfreeze.report.tables import DETAILED, Table
@@ -57,7 +58,12 @@ def action(name: str, cost: Cost) -> Action:
 def _code(name: str, fix: str) -> str:
     if fix not in _FIXES:
         return ""
-    return f'optimizer = ulpfreeze.optim.LowPrecision(optimizer, "{name}", {_FIXES[fix][1]})'
+    option = _FIXES[fix][1]
+    anywhere = low_precision_code(name, option)
+    if name not in ("bf16", "fp16"):
+        return anywhere
+    own = f"optimizer = ulpfreeze.optim.AdamW(optimizer.param_groups, {option})"
+    return f"{own}  # for AdamW\n{anywhere}  # otherwise"
 
 
 def costs(trial: Trial) -> Iterator[tuple[str, Cost]]:

@@ -9,8 +9,8 @@ from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.formats import get_format
 from ulpfreeze.report import words
 from ulpfreeze.report.words import at_end, count, percent
-from ulpfreeze.results.harm import LEVELS, MINOR_FROM, SEVERE_FROM, Harm, Interval, possible
-from ulpfreeze.results.prediction import Cause, FormatResult, Prediction
+from ulpfreeze.results.harm import MINOR_FROM, SEVERE_FROM, Harm, Interval, possible
+from ulpfreeze.results.prediction import Advice, Cause, Fix, FormatResult, Prediction
 
 HARMS = {
     Harm.NONE: "no harm",
@@ -81,20 +81,31 @@ def action(prediction: Prediction, name: str) -> Action:
     doubt = f" The harm may be {others}: {_TRIAL}." if others else ""
     if result.harm == Harm.NONE:
         return Action(f"Nothing to change.{doubt}")
-    stopped = any(tensor.cause == Cause.ROUNDED for tensor in result.tensors.values())
-    if result.harm == Harm.UNDETERMINED and not stopped:
-        return Action(f"To do: find out before you change anything. {_TRIAL} on short runs.")
-    if prediction.kind == "audit":
-        code = (
-            f'optimizer = ulpfreeze.optim.LowPrecision(optimizer, "{name}", rounding="stochastic")'
-        )
-        size = doubt if result.harm in LEVELS else f" For the size of the harm, {_TRIAL}."
-        return Action(f"To do: switch to stochastic rounding.{size}", code)
     advice = result.advice
+    if result.harm == Harm.UNDETERMINED:
+        if prediction.kind != "audit" or advice is None:
+            return Action(f"To do: find out before you change anything. {_TRIAL} on short runs.")
+        doubt = f" For the size of the harm, {_TRIAL}."
     fix = next((f for f in advice.fixes if f.kind == advice.recommended), None) if advice else None
-    if fix is None:
+    if advice is None or fix is None:
         return Action(f"To do: keep the weights in fp32, or in a wider format.{doubt}")
-    return Action(f"To do: use {fix.description}.{doubt}", fix.code)
+    sentence = f"To do: use {fix.description}{_memory(fix, advice)}.{doubt}"
+    code = fix.code_for or {"loop": fix.code}
+    if prediction.trainer in code or len(prediction) > 1 or "trainer" not in code:
+        return Action(sentence, code.get(prediction.trainer or "loop", fix.code))
+    places = {"loop": "in a loop, or in Lightning's configure_optimizers", "trainer": "for Trainer"}
+    return Action(sentence, "\n".join(f"# {where}:\n{code[key]}" for key, where in places.items()))
+
+
+def _memory(fix: Fix, advice: Advice) -> str:
+    total, now = fix.total_bytes_per_parameter, advice.current_bytes_per_parameter
+    if total is None or now is None:  # an older result
+        return ""
+    text = f": {total:.3g} bytes a weight, " + ("as now" if total == now else f"from {now:.3g}")
+    cheaper = next((f for f in advice.fixes if f.suffices and f.kind == "adamw" != fix.kind), None)
+    if cheaper and (cheaper.total_bytes_per_parameter or total) < total:
+        text += f". For AdamW, ulpfreeze.optim.AdamW takes {cheaper.total_bytes_per_parameter:.3g}"
+    return text
 
 
 def choice(harms: dict[str, str]) -> str:

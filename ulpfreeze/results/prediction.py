@@ -70,6 +70,8 @@ class Fix:
     worst_tensor_progress: float
     suffices: bool
     code: str
+    code_for: dict[str, str] | None = None
+    total_bytes_per_parameter: float | None = None
     harm: str | None = None
     gain_lost: float | None = None
     noise_to_signal: float | None = None
@@ -85,6 +87,7 @@ class Advice:
 
     recommended: str | None
     fixes: list[Fix]
+    current_bytes_per_parameter: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -145,6 +148,7 @@ class Prediction(Mapping[str, FormatResult]):
     lr: np.ndarray | None = None  # at each shown step
     forecast_steps: np.ndarray | None = None
     forecast_lr: np.ndarray | None = None
+    trainer: str | None = None  # `trainer` or `lightning`, where the input shows which ran it
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ulpfreeze.rules.adafactor import Adafactor
 from ulpfreeze.rules.adam import VERSION_KEY, Adam
-from ulpfreeze.rules.base import ParamGroup, UpdateRule
+from ulpfreeze.rules.base import Footprint, ParamGroup, UpdateRule
 from ulpfreeze.rules.sgd import SGD
 
 ADAM, UNKNOWN = Adam(), UpdateRule()
@@ -22,6 +22,14 @@ _ROUNDING_OPTIONS = {
 
 def rule_for(group: ParamGroup) -> UpdateRule:
     return next(rule for rule in RULES if rule.owns(group))
+
+
+def footprint_of(groups: Sequence[ParamGroup]) -> Footprint:
+    """The largest of the groups'. It is AdamW's only if all of them are."""
+    if not (each := [rule_for(group).footprint(group) for group in groups]):
+        return Footprint()
+    eight_bit, is_adamw = any(f.eight_bit for f in each), all(f.is_adamw for f in each)
+    return Footprint(max(f.values for f in each), eight_bit, is_adamw)
 
 
 def rounding_in(options: Sequence[Mapping[str, object]]) -> str:

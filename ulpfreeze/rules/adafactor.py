@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulpfreeze.rules.base import ParamGroup, UpdateRule, UpdateScale
+from ulpfreeze.rules.base import Footprint, ParamGroup, UpdateRule, UpdateScale
 from ulpfreeze.support.arrays import as_number
 
 # The RMS of an update over the lr. It is clipped at 1, and a quiet batch leaves it under that.
@@ -26,6 +26,9 @@ class Adafactor(UpdateRule):
         plain = options.get("beta1") is None and as_number(options.get("clip_threshold")) == 1
         own_rate = options.get("relative_step")  # which no schedule then gives
         return plain and not own_rate and options.get("scale_parameter") is self.relative
+
+    def footprint(self, group: ParamGroup) -> Footprint:
+        return Footprint(0, is_adamw=False)  # a matrix keeps only its rows' and columns' sums
 
     def weight_decay(self, group: ParamGroup) -> float | None:
         return as_number(group.options.get("weight_decay")) or 0.0

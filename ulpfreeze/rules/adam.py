@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from ulpfreeze.analytic.adam import adam_update_size
-from ulpfreeze.rules.base import LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
+from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
 from ulpfreeze.support.arrays import LazyTensor, as_count, as_number
 
 KAHAN_KEY, VERSION_KEY = "compensation", "ulpfreeze_version"  # in the state of our own AdamW
@@ -28,6 +28,11 @@ class Adam(UpdateRule):
             and not group.is_variant
             and bool(group.options.get("bias_correction", True) and group.betas)
         )
+
+    def footprint(self, group: ParamGroup) -> Footprint:
+        coupled = as_number(group.options.get("weight_decay")) and self.weight_decay(group) == 0
+        amsgrad = bool(group.options.get("amsgrad"))
+        return Footprint(2 + amsgrad, is_adamw=not (coupled or amsgrad))
 
     def weight_decay(self, group: ParamGroup) -> float | None:
         options = group.options

@@ -14,6 +14,7 @@ State = Mapping[str, object]  # one parameter's entry in an optimizer's `state`
 
 # State that has its parameter's shape, in the optimizers of torch and bitsandbytes.
 SHAPED_STATE = ("exp_avg", "momentum_buffer", "exp_avg_sq", "square_avg", "sum", "state1")
+_PER_WEIGHT = {*SHAPED_STATE, "max_exp_avg_sq", "exp_inf", "acc_delta", "grad_avg", "state2", "z"}
 # Options of optimizers that keep a known rule's state but step differently.
 _VARIANT = re.compile(r"trust|rectif|caution|momentum_decay|^eta$|ns_steps|lars|clip_thr|^delta$")
 _FAINT = 1e-4  # of Adam's full step: a moment that has decayed this far has had no gradient lately
@@ -25,6 +26,15 @@ class UpdateScale(Enum):
     NORMALIZED = auto()  # the rule itself: see `update_size`
     GRADIENT = auto()  # the gradients, which no recipe tells
     UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What an optimizer keeps for each weight. The defaults are AdamW's, which is the usual one."""
+
+    values: int = 2
+    eight_bit: bool = False
+    is_adamw: bool | None = None  # whether `optim.AdamW` can take its place; None if unknown
 
 
 @dataclass
@@ -94,6 +104,14 @@ class UpdateRule:
     def rounds_to_nearest(self, group: ParamGroup) -> bool:
         """Whether it surely does: torchao's does not save that it rounds stochastically."""
         return {"foreach", "maximize"} <= group.options.keys()  # only torch's own have both
+
+    def footprint(self, group: ParamGroup) -> Footprint:
+        keys, name = group.state_keys, getattr(group.optimizer_type, "__name__", "")
+        eight_bit = (
+            "qmap1" in keys or "8bit" in name
+        )  # bitsandbytes' state, or its or torchao's class
+        adam = {"exp_avg", "exp_avg_sq"} <= keys or {"state1", "state2"} <= keys
+        return Footprint(len(keys & _PER_WEIGHT), eight_bit, is_adamw=adam and eight_bit)
 
     def weight_decay(self, group: ParamGroup) -> float | None:
         """The decoupled weight decay, or None if it may be the coupled kind."""

@@ -48,8 +48,8 @@ def try_advice(
     formats: dict[str, tuple[str, ...]],
     build: Build = lambda: None,
 ) -> Result:
-    """Advise from the fp32 run; then, in each format, follow the recommended fix and the others
-    that `formats` names."""
+    """Advise from the fp32 run; then, in each format, follow stochastic rounding and the other
+    fixes that `formats` names. The parameters are float32: `optim.AdamW` has its own study."""
     recipe = replace(recipe, matrices_only=False)
 
     def advise() -> Result:
@@ -68,7 +68,7 @@ def try_advice(
         nearest = follow(context, f"{name}-{fmt}", recipe, data, code, build)
         tried = {}
         for fix in advice["fixes"]:
-            if fix["kind"] in (advice["recommended"], *others):
+            if fix["kind"] in ("stochastic", *others):
                 label = f"{name}-{fmt}-{fix['kind']}"
                 fixed = follow(context, label, recipe, data, fix["code"] or code, build)
                 tried[fix["kind"]] = {

@@ -8,7 +8,7 @@ from validation.context import Context, Result
 from validation.recipes import SMALL_GPT
 from validation.studies._advised import try_advice
 
-# The first seed tries more of the fixes that were not recommended, and a second format.
+# The first seed tries more of the fixes, and a second format.
 FIRST = {"bf16": ("kahan", "fp32-tensors", "master", "mantissa"), "e5m2": ()}
 OTHERS: dict[str, tuple[str, ...]] = {"bf16": ("fp32-tensors",)}
 

@@ -17,10 +17,11 @@ def run(context: Context) -> None:
     with torch.device("meta"):
         gpt2 = [tuple(p.shape) for p in GPT2().parameters()]
     tiny: dict[str, list[tuple[int, ...]]] = {"matrices": [(8, 32)] * 2}
+    real: dict[str, list[tuple[int, ...]]] = {"matrices": [(768, 3072)] * 16, "gpt2": gpt2}
     sizes, repeats = context.pick(
         smoke=(tiny, 1),
-        cpu=({"matrices": [(768, 3072)] * 16, "gpt2": gpt2}, 9),
-        gpu=(tiny, 1) if context.rehearsal else ({"gpt2": gpt2}, 5),
+        cpu=(real, 9),
+        gpu=(tiny, 1) if context.rehearsal else ({"gpt2": real["gpt2"]}, 5),
     )
     for name, shapes in sizes.items():
         timed = partial(optimizers.steps, shapes, repeats, context.device, context.scale == "cpu")

@@ -166,7 +166,7 @@ def read_lightning(path: Path, contents: object) -> RawCheckpoint | None:
         return None
     saved = read(path, contents)
     saved.optimizers = find_optimizers(contents.get("optimizer_states"))
-    saved.every_optimizer = True
+    saved.every_optimizer, saved.trainer = True, "lightning"
     if len(saved.optimizers) > 1 and saved.step is not None:  # global_step sums their steps
         counts = [optimizer.count() for optimizer in saved.optimizers]
         saved.step = max(counts) or saved.step // len(counts)

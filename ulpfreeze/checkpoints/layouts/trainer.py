@@ -62,7 +62,7 @@ def add_trainer_state(path: Path, saved: RawCheckpoint) -> None:
     """Add what Trainer's state and arguments say, if they are there."""
     if not (state_file := path / "trainer_state.json").exists():
         return
-    saved.every_optimizer = True
+    saved.every_optimizer, saved.trainer = True, "trainer"
     with as_input_error(state_file):
         state = read_json(state_file)
         saved.step = as_count(state.get("global_step"))

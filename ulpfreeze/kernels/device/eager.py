@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.adamw import SALT0, STEP, Stepped
+from ulpfreeze.kernels.adamw import BUFFER, STEP, Stepped
 from ulpfreeze.kernels.device import adamw as stepping
 from ulpfreeze.kernels.device import arithmetic, tables
 from ulpfreeze.kernels.device.ops import bits, from_bits, magnitude, sums_device, wide
@@ -91,9 +91,9 @@ def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:
         salts = (torch.full_like(count, salt) for salt in t.salts)
         keys = (count, *salts)
         for start in range(0, size, BATCH):
-            weights, grad, exp_avg, exp_avg_sq, buffer = (
-                x if x is None else x.view(-1)[start : start + BATCH] for x in t[:SALT0]
-            )
+            part = slice(start, start + BATCH)
+            weights, grad, exp_avg, exp_avg_sq = (x.view(-1)[part] for x in t.arrays[:BUFFER])
+            buffer = None if t.buffer is None else t.buffer.view(-1)[part]
             position = (torch.arange(len(weights), device=c.device) + (t.offset + start)).int()
             for_weight, for_avg, for_sq = stepping.random_bits(position, *keys)
             old = weights.float() if buffer is None else weights.float() + buffer

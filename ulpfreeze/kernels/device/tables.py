@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import FORMATS, Format
-from ulpfreeze.kernels.adamw import SALT0, Stepped
+from ulpfreeze.kernels.adamw import Stepped
 from ulpfreeze.kernels.types import Segments, magic_rounding, overflow_value
 from ulpfreeze.support.arrays import dtype_name
 
@@ -64,7 +64,7 @@ def capture_arena() -> Tensor:
 def addresses(stepped: Sequence[Stepped]) -> tuple[np.ndarray, Segments]:
     """`adamw`'s table, and each tensor's offset and length. The caller must keep the tensors."""
     rows = [
-        [0 if x is None else x.data_ptr() for x in t[:SALT0]]
+        [0 if x is None else x.data_ptr() for x in t.arrays]
         + [*t.salts, t.offset, t.weights.numel()]
         for t in stepped
     ]

@@ -1,0 +1,124 @@
+"""`AdamW`, GAF and CD-RGE on every rank, against one process."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+from tests.ranks.common import backward, bits, network, spread, train, whole
+from ulpfreeze import InputError, quantize
+from ulpfreeze.optim import CDRGE, GAF, AdamW
+
+
+def fresh(how, dtype=torch.bfloat16, start=0, **options):
+    model = network(seed=start).to(dtype)
+    model = spread(model, how) if how else model
+    return model, AdamW(model.parameters(), 3e-4, **options)
+
+
+def give(twin, model):
+    for own, p in zip(twin.parameters(), model.parameters(), strict=True):
+        own.grad = whole(p.grad)
+
+
+def same_bits(folder, how, **options):
+    (model, optimizer), (twin, alone) = fresh(how, **options), fresh(None, **options)
+    start = bits(twin)
+    for step in range(3):
+        backward(model, step)
+        give(twin, model)
+        optimizer.step()
+        alone.step()
+    if options.get("dtype") == torch.float32:  # torch's fused step rounds a shard's end otherwise
+        torch.testing.assert_close(list(map(whole, model.parameters())), list(twin.parameters()))
+    else:
+        assert bits(model) == bits(twin) != start
+
+
+def through_dcp(folder, saved, loaded, flatten=False):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+
+    def state(run):
+        return dict(zip(("model", "optim"), get_state_dict(*run, options=options), strict=True))
+
+    dcp.save(state(saved), checkpoint_id=folder)
+    dcp.load(into := state(loaded), checkpoint_id=folder)
+    set_state_dict(
+        *loaded, model_state_dict=into["model"], optim_state_dict=into["optim"], options=options
+    )
+
+
+def resumes(folder, rounding, flatten):
+    first, second = (
+        fresh("fsdp", rounding=rounding, seed=7),
+        fresh("fsdp", start=1, rounding=rounding),
+    )
+    unbroken = fresh("fsdp", rounding=rounding, seed=7)
+    get_state_dict(*first)  # which must take no step
+    train(*first, range(2))
+    through_dcp(folder, first, second, flatten)
+    train(*second, range(2, 4))
+    train(*unbroken, range(4))
+    assert bits(second[0]) == bits(unbroken[0])
+
+
+def gaf_on_shards(folder, how, threshold, **options):
+    model, twin = spread(network(), how), network()
+    gaf, alone = (
+        GAF(
+            torch.optim.SGD(m.parameters(), 0.01),
+            threshold,
+            max_norm=None if how == "mixed" else 1,
+            distributed=m is model,
+            **options,
+        )
+        for m in (model, twin)
+    )
+    for step in range(8):
+        for micro in range(3):
+            backward(model, 3 * step + micro)
+            give(twin, model)
+            gaf.accumulate()
+            alone.accumulate()
+        assert gaf.step() == alone.step()
+        assert gaf.distances == pytest.approx(alone.distances, abs=1e-5)
+    assert 0 < alone.skipped < 8 or options
+    torch.testing.assert_close(list(map(whole, model.parameters())), list(twin.parameters()))
+
+
+def cdrge_resumes(folder, flatten):
+    def start(seed):
+        model = network(seed=seed)
+        return model, CDRGE(model.parameters(), 1e-3, probes=2, seed=seed)
+
+    def step(model, optimizer):
+        optimizer.step(lambda: model(torch.ones(1, 45)).square().sum())
+
+    first, second = start(5), start(6)
+    step(*first)
+    through_dcp(folder, first, second, flatten)
+    step(*first), step(*second)
+    assert bits(first[0]) == bits(second[0]) and (second[1].seed, second[1].steps) == (5, 2)
+    assert first[1].state_dict()["state"] == {}
+
+
+def quantize_refuses_a_dtensor(folder):
+    with pytest.raises(InputError, match="full_tensor"):
+        quantize(next(spread(network(), "fsdp").parameters()))
+
+
+CHECKS = {
+    **{f"adamw-{how}": partial(same_bits, how=how) for how in ("ddp", "fsdp", "hsdp", "mixed")},
+    "adamw-kahan": partial(same_bits, how="fsdp", rounding="kahan"),
+    "adamw-fp16": partial(same_bits, how="fsdp", dtype=torch.float16),
+    "adamw-fp32": partial(same_bits, how="fsdp", dtype=torch.float32),
+    "adamw-resumes": partial(resumes, rounding="stochastic", flatten=False),
+    "adamw-resumes-flat": partial(resumes, rounding="kahan", flatten=True),
+    **{f"gaf-{how}": partial(gaf_on_shards, how=how, threshold=0.55) for how in ("fsdp", "hsdp")},
+    "gaf-blocks": partial(gaf_on_shards, how="mixed", threshold=0.55, blocks=4),
+    "cdrge-resumes": partial(cdrge_resumes, flatten=False),
+    "cdrge-resumes-flat": partial(cdrge_resumes, flatten=True),
+    "quantize-dtensor": quantize_refuses_a_dtensor,
+}
