@@ -111,7 +111,7 @@ def section(stored: Stored) -> Section:
     blocks: list[str | Picture] = [
         f"{count(len(settings), 'setting')} that neither "
         f"[the trial nor the estimate](../docs/harm.md) was tuned on: "
-        f" {count(len(recipes), 'recipe')}, each with every trained tensor in "
+        f"{count(len(recipes), 'recipe')}, each with every trained tensor in "
         f"{', '.join(dict.fromkeys(s.format for s in settings))}. The models are a character "
         "GPT, an RMSNorm decoder, a CNN and three layers of the pretrained all-MiniLM-L6-v2; no "
         "tuning run "

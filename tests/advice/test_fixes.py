@@ -122,7 +122,7 @@ def test_a_remedys_rounding_undoes_the_freeze(reference, kind):
 def test_the_cheapest_that_suffices_is_recommended(recording):
     advice = predict(recording)["bf16"].advice
     enough = [fix for fix in advice.fixes if fix.suffices]
-    assert advice.recommended == enough[0].kind == "stochastic"
+    assert advice.recommended == enough[0].kind == "adamw"
     assert enough[0].bytes_per_parameter == min(fix.bytes_per_parameter for fix in enough) == 2
     assert predict(recording, "m18")["m18"].advice.recommended == "none"
 

@@ -55,12 +55,8 @@ def test_optimizers(tmp_path, make):
 @pytest.mark.parametrize(
     ("make", "why"),
     [
-        *(
-            (lambda p, kind=kind: kind(p, 1e-3), "not torch's Adam")
-            for kind in (optim.NAdam, optim.RAdam, optim.Adamax, optim.RMSprop)
-        ),
+        *((lambda p, kind=kind: kind(p, 1e-3), "no one rule fits")),
         (lambda p: optim.Adafactor(p, 1e-3), "needs the gradient"),
-        (lambda p: optim.SGD(p, 1e-2, 0.9, nesterov=True), "Nesterov"),
         (lambda p: optim.SGD(p, 1e-2), "without momentum"),
     ],
 )

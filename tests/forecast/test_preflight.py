@@ -1,9 +1,6 @@
 """Preflight's mechanics and the Gaussian model's arithmetic, on drawn gradients."""
 
 import json
-import sys
-from fnmatch import fnmatch
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -151,58 +148,6 @@ def test_weights_with_no_values_are_refused():
         preflight({"w": huge}, FLAT)
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """A hub whose one model has the files in `offered`."""
-    monkeypatch.chdir(tmp_path)
-    fake = SimpleNamespace(offered=[], fetched=[], asked=[])
-
-    def snapshot_download(model, allow_patterns):
-        fake.asked.append(model)
-        if model != "org/model":
-            raise OSError("404")
-        (folder := tmp_path / "cache" / "607a30d783").mkdir(parents=True, exist_ok=True)
-        for name in fake.offered:
-            if any(fnmatch(name, pattern) for pattern in allow_patterns):
-                save = save_file if name.endswith("safetensors") else torch.save
-                save(attention_weights(), folder / name)
-                fake.fetched.append(name)
-        return str(folder)
-
-    fake.snapshot_download = snapshot_download
-    monkeypatch.setitem(sys.modules, "huggingface_hub", fake)
-    return fake
-
-
-@pytest.mark.parametrize(
-    "offered", [["model.safetensors", "pytorch_model.bin"], ["pytorch_model.bin"]]
-)
-def test_only_the_weights_are_fetched(hub, offered):
-    hub.offered = [*offered, "training_args.bin", "onnx/model.safetensors"]
-    fetched = preflight("org/model", FLAT)["bf16"]
-    assert hub.fetched == offered[:1]
-    local = preflight(attention_weights(), FLAT)["bf16"]
-    np.testing.assert_allclose(fetched.frozen_share, local.frozen_share)
-
-
-def test_a_model_that_cannot_be_had_is_named(hub, monkeypatch):
-    with pytest.raises(InputError, match="org/typo is not a file or folder here, and no model"):
-        preflight("org/typo", FLAT)
-    with pytest.raises(InputError, match="org/model has no safetensors"):
-        preflight("org/model", FLAT)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r"ulpfreeze\[hub\]"):
-        preflight("org/model", FLAT)
-
-
-@pytest.mark.parametrize("path", ["./model", "out/typo", "a/b/c", "model.safetensors", "/no/such"])
-def test_a_mistyped_path_stays_off_the_network(hub, tmp_path, path):
-    (tmp_path / "out").mkdir()
-    with pytest.raises(InputError, match="does not exist"):
-        preflight(path, FLAT)
-    assert not hub.asked
-
-
 @pytest.mark.slow
 def test_the_command(tmp_path):
     save_file({n: w.half() for n, w in attention_weights().items()}, tmp_path / "w.safetensors")
@@ -211,4 +156,4 @@ def test_the_command(tmp_path):
     result = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)["formats"]["mxfp8"]
     assert result["freeze_step"] == 1 and result["stalls"]["ema"]["stalls"]
     assert len(result["steps"]) == len(result["tensors"]["attn.weight"]["frozen_share"]) < 400
-    assert "mxfp8 freezes at step 1 of 5,000" in CliRunner().invoke(app, command).stdout
+    assert "freezes at step 1 of 5,000" in CliRunner().invoke(app, command).stdout

@@ -63,7 +63,9 @@ def test_the_full_scale_runs_when_shrunk(name, folder, tmp_path, monkeypatch):
     loaded = Context.cifar100  # four classes: 200 images cannot match a hundred
     monkeypatch.setattr(Shrunk, "cifar100", lambda self: replace(loaded(self), classes=4))
     out = tmp_path / "full" / name
-    studies.load(name).run(Shrunk(name, "full", "cpu", folder, out))
+    jobs = studies.load(name).run(Shrunk(name, "full", "cpu", folder, out)) or []
+    while jobs:
+        jobs += jobs.pop(0)() or []
     runs = [record for record in Stored(out).records.values() if record.get("data")]
     assert runs
     if name in ("gaf_grid", "gaf_label_noise", "gaf_equivalence", "gaf_overhead"):

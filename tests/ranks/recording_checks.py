@@ -20,7 +20,7 @@ from ulpfreeze.optim import LowPrecision
 from ulpfreeze.ranks.collectives import HostGroup
 
 
-class Mirror(torch.optim.SGD):
+class Mirror(torch.optim.AdamW):
     """Steps a plain model to the weights of a spread one."""
 
     def __init__(self, twin, model):

@@ -56,6 +56,10 @@ def column(page, title):
     return page.locator(f"#tensors td:nth-child({place})").all_text_contents()
 
 
+def steps_shown(page):
+    return [cell.split()[0] for cell in column(page, "freezes at")]
+
+
 def test_the_keyboard_sorts_by_value_with_the_missing_last(opened):
     prediction = replayed([f"layer.{i}" for i in range(12)], ["m10"])
     steps = [tensor.freeze_step for tensor in prediction["m10"].tensors.values()]
@@ -67,7 +71,7 @@ def test_the_keyboard_sorts_by_value_with_the_missing_last(opened):
         page.get_by_role("button", name="freezes at").focus()
         for order, expected in (("ascending", known), ("descending", known[::-1])):
             page.keyboard.press("Enter")
-            assert column(page, "freezes at") == [*map(str, expected), *never]
+            assert steps_shown(page) == [*map(str, expected), *never]
             assert page.locator(f"th[aria-sort={order}]").text_content() == "freezes at"
         page.keyboard.press("Enter")
         assert column(page, "tensor") == worst_first
@@ -114,7 +118,7 @@ def test_choosing_a_format_changes_every_part(opened):
             assert page.locator("#format").input_value() == name
             assert f"freezes at {result.freeze_step}" in page.locator("#curves").text_content()
             assert page.locator("#fixes h2:visible").all_text_contents() == [f"Fixes for {name}"]
-            shown = dict(zip(column(page, "tensor"), column(page, "freezes at"), strict=True))
+            shown = dict(zip(column(page, "tensor"), steps_shown(page), strict=True))
             assert shown == {n: str(t.freeze_step or "-") for n, t in result.tensors.items()}
             page.locator("#curves").press("Shift+ArrowRight")
             expected = f"Step 20: {name} {words.percent(result.frozen_share[19])}"

@@ -44,7 +44,7 @@ def test_tiny_gains_do_not_hide_the_large_tensors():
     assert re.fullmatch(
         r"bf16: severe harm .*; \d% of the progress; freezes at step 1 of 500.", first
     )
-    assert action.startswith("To do: use stochastic") and "LowPrecision" in code
+    assert action.startswith("To do: use ulpfreeze's AdamW") and "LowPrecision" in code
     assert [line.split()[:3] for line in rest[3:5]] == [
         ["MLP", "1", "90,000"],
         ["norms", "9", "72"],

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ulpfreeze.formats import Format
+from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels import cpu, reference
 from ulpfreeze.kernels.types import RANDOM_BITS, Counts, Segments, Updates, kahan_format
 from ulpfreeze.replay.snapshots import Snapshots
@@ -88,6 +88,19 @@ class Effects:
             buffer = cpu.round_array(np.copysign(0.375 * np.abs(far - near), d), kahan_format(fmt))
             applied = cpu.round_array(buffer + d, kahan_format(fmt)) - buffer
             return self._sum(variance), self._sum(applied.astype(float) * d)
+
+    def movement_in_ulps(self, fmt: Format) -> float | None:
+        """How far the median weight that moves goes over the whole run."""
+        start, end = self._before[0], self._after[-1]
+        sizes = self._scale.repeat(self._segments.length) * (start != end)
+        if not sizes.any():
+            return None
+        # By the mantissa alone, which is all that a scale leaves of a format.
+        gaps = reference.spacing(
+            np.maximum(abs(start), abs(end)), get_format(f"m{min(fmt.mantissa_bits, 23)}")
+        )
+        order = np.argsort(ulps := np.abs(end - start) / gaps)
+        return float(ulps[order[np.searchsorted(np.cumsum(sizes[order]), sizes.sum() / 2)]])
 
     def summed_noise(self, variance: np.ndarray, steps: int) -> float:
         """Stochastic rounding's, over a run of so many steps, against the weights' own size."""

@@ -106,7 +106,7 @@ def estimate_audit(prediction: Prediction) -> None:
     ((name, result),) = prediction.items()
     quiet = prediction.rounding == "stochastic" and _most_noise(name, result) <= NOISE_LIMIT
     if name == "fp32" or prediction.rounding == "kahan" or quiet:
-        _set(result, 0.0, (0.0, 0.0))
+        set_harmless(result)
         return
     if prediction.rounding != "nearest":  # its noise, or the steps before its masters, are unseen
         return
@@ -134,6 +134,10 @@ def _audited_loss(tensor: Shares, rates: np.ndarray) -> float:
     frozen = ratio(np.nan_to_num(tensor.frozen_share) - idle, 1 - idle)
     weights = rates * (idle < 1)
     return float(weights @ frozen**FROZEN_POWER / (weights.sum() or 1))
+
+
+def set_harmless(result: FormatResult) -> None:
+    _set(result, 0.0, (0.0, 0.0))
 
 
 def _set(result: FormatResult, lost: float | None, interval: Interval) -> None:

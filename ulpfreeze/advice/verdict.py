@@ -11,6 +11,7 @@ from ulpfreeze.advice.effects import Effects
 from ulpfreeze.advice.fixes import advise, advise_audit
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
+from ulpfreeze.replay.copies import sync_bytes
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.harm import Harm
@@ -22,6 +23,8 @@ def with_verdict(analysis: Analysis, options: Options) -> Prediction:
     prediction, snapshots = analysis.prediction, analysis.snapshots
     if prediction.kind == "audit":
         harm.estimate_audit(prediction)
+        if options.master:
+            prediction.notes.append("This run keeps no fp32 master, so it is audited instead.")
         for name, result in prediction.items():
             stopped = any(tensor.cause == Cause.ROUNDED for tensor in result.tensors.values())
             if stopped or result.harm in (Harm.MINOR, Harm.SEVERE):
@@ -34,6 +37,11 @@ def with_verdict(analysis: Analysis, options: Options) -> Prediction:
     effects = Effects([snapshots[name] for name in tensors], sizes)
     for fmt in options.formats:
         result = prediction[fmt.name]
+        result.movement_in_ulps = effects.movement_in_ulps(fmt)
+        if options.master:
+            prediction.master, result.sync_bytes = True, sync_bytes(result, fmt)
+            harm.set_harmless(result)
+            continue
         steps = result.steps if prediction.forecast_steps is None else prediction.forecast_steps
         harm.estimate(result, fmt, options.rounding, effects, analysis.log_sigma, np.ptp(steps) + 1)
         if options.rounding == "nearest":

@@ -18,6 +18,13 @@ from ulpfreeze.analytic.grid import (
     thresholds,
     ulp,
 )
+from ulpfreeze.analytic.optimizers import (
+    adafactor_update_size,
+    lion_update_size,
+    muon_update_size,
+    rmsprop_update_size,
+    sgd_update_size,
+)
 from ulpfreeze.analytic.quadratic import QuadraticFreeze, quadratic_freeze
 from ulpfreeze.analytic.remedies import (
     StochasticStep,
@@ -46,6 +53,7 @@ __all__ = [
     "StochasticStep",
     "Thresholds",
     "Window",
+    "adafactor_update_size",
     "adam_step_after_silence",
     "adam_step_bound",
     "adam_update_size",
@@ -61,11 +69,15 @@ __all__ = [
     "kahan_buffer_limit",
     "kahan_thresholds",
     "largest_moving_weight",
+    "lion_update_size",
     "mantissa_needed",
     "moving_window",
+    "muon_update_size",
     "quadratic_freeze",
     "rho",
+    "rmsprop_update_size",
     "second_moment_stall_chance",
+    "sgd_update_size",
     "stochastic_snr",
     "stochastic_step",
     "thresholds",

@@ -44,6 +44,7 @@ def predict(
     budget: float | str | None = None,
     skip_broken: bool = False,
     device: str = "cpu",
+    master: bool | None = None,
 ) -> Prediction:
     """Predict, from an fp32 reference run, when weights stored in `formats` would freeze.
 
@@ -57,6 +58,7 @@ def predict(
     budget: extra bytes, or a size such as "200MB", for the advice to spend on fp32 tensors.
     skip_broken: go on without checkpoints that cannot be read.
     device: where to count: `cpu`, or a torch device.
+    master: the run keeps its fp32 weights, and `formats` are those of a short copy of them.
     Returns a `Prediction`. Raises InputError if the source is unreadable, has diverged, or does not
     show how large its updates are.
     """
@@ -68,7 +70,8 @@ def predict(
     method = usual.method if method is None else method
     rounding = usual.rounding if rounding is None else rounding
     seed = usual.seed if seed is None else seed
-    options = Options.of(formats, method, rounding, threshold, seed, device, budget)
+    master = usual.master if master is None else master
+    options = Options.of(formats, method, rounding, threshold, seed, device, budget, master)
     scope = Scope.of(include, exclude)
     if schedule is not None and not isinstance(schedule, Schedule):
         raise InputError(f"schedule is a {type(schedule).__name__}: pass an ulpfreeze.Schedule")

@@ -10,7 +10,7 @@ import numpy as np
 from ulpfreeze.errors import printable
 from ulpfreeze.report import verdict, words
 from ulpfreeze.results.harm import Harm
-from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.schedules.schedule import Schedule
 
 _LOG = logging.getLogger("ulpfreeze")
@@ -39,7 +39,7 @@ class Alarm:
     def forecast(self, prediction: Prediction) -> None:
         name = max(prediction, key=lambda name: prediction[name].gain_lost or 0)
         result = prediction[name]
-        self._report(f"forecast: {verdict.headline(prediction, name)}", name, result.harm)
+        self._report(f"forecast: {verdict.headline(prediction, name)}", name, result)
         if result.freeze_step is not None and (self._warned or not self._at_risk):
             earliest = (result.freeze_interval or (result.freeze_step,))[0]
             self._expected_from = earliest - _EARLY * words.last_step(prediction)
@@ -83,21 +83,23 @@ class Alarm:
             self.begun = True
             if frozen[name] < self._expected_from:
                 since = f"{name} has been frozen since step {frozen[name]:,}."
-                self._report(f"{since} So far, {headline}", name, harm)
+                self._report(f"{since} So far, {headline}", name, prediction[name])
         elif ended and self._at_risk and harm != Harm.NONE and not self._warned:
-            self._report(f"the run has ended. {headline}", name, harm)
+            self._report(f"the run has ended. {headline}", name, prediction[name])
 
     def _lost(self, frozen: float, idle: float) -> bool:
         """Idle weights, such as unused embeddings, count as frozen but have nothing to lose."""
         return frozen - idle >= self._threshold * (1 - idle)
 
-    def _report(self, message: str, name: str, harm: str) -> None:
+    def _report(self, message: str, name: str, result: FormatResult) -> None:
         if not self._is_main:
             return
-        if self._at_risk and harm != Harm.NONE:
+        if self._at_risk and result.harm != Harm.NONE:
             self._warned = True
             text = f"ulpfreeze: {message} {_AT_RISK.format(name)}"
             warnings.warn(printable(text), RuntimeWarning, stacklevel=2)
         else:
-            what_if = "" if self._at_risk else f" {_WHAT_IF.format(name)}"
+            what_if = (
+                "" if self._at_risk else f" {_WHAT_IF.format(name)}{words.on_export([result])}"
+            )
             _LOG.info("%s", printable(f"ulpfreeze: {message}{what_if}"))

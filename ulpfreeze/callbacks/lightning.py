@@ -41,7 +41,7 @@ class LightningCallback(RunMonitor, *_bases()):  # type: ignore[misc]
     def on_train_start(self, trainer: Trainer, module: Module) -> None:
         if not trainer.optimizers:
             return
-        optimizer, self._last = trainer.optimizers[0], trainer.global_step
+        self._last = _steps(trainer)
         scheduler, cadence = _cadence(trainer, module)
         # A resumed run logs to a new version's folder, and its trace stays in the first one's.
         root = getattr(trainer.logger, "save_dir", None) or trainer.default_root_dir
@@ -49,15 +49,15 @@ class LightningCallback(RunMonitor, *_bases()):  # type: ignore[misc]
         if "://" in str(folder):  # a trace is appended to, which a bucket does not allow
             folder = root = "."
         folder, root = Path(folder), Path(root)
-        self._start_recording(module, optimizer, lambda: trainer.global_step + 1, folder, root)
+        self._start_recording(module, trainer.optimizers, lambda: _steps(trainer) + 1, folder, root)
         self._start_alarm(scheduler, cadence, is_main=trainer.is_global_zero)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: Module, *_: object, **__: object
     ) -> None:
-        if not self._running or trainer.global_step == self._last:  # gradients are accumulating
+        if not self._running or _steps(trainer) == self._last:  # gradients are accumulating
             return
-        step, self._last = self._last + 1, trainer.global_step
+        step, self._last = self._last + 1, _steps(trainer)
         self._watch(step)
         # As Lightning's own monitors log. `module.log` would repeat a value at a skipped step.
         if trainer._logger_connector.should_update_logs and (figures := self._to_log(step)):
@@ -95,13 +95,18 @@ class FilterCallback(*_bases()):  # type: ignore[misc]
         self._filter._offer(last=not trainer.fit_loop._should_accumulate())
 
 
+def _steps(trainer: Trainer) -> int:
+    """Lightning counts each optimizer's."""
+    return trainer.global_step // len(trainer.optimizers)
+
+
 def _cadence(trainer: Trainer, module: Module) -> tuple[LRScheduler | None, Cadence]:
-    taken, optimizer = trainer.global_step, trainer.optimizers[0]
+    taken, optimizer = _steps(trainer), trainer.optimizers[0]
     configs = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is optimizer]
     per_epoch = trainer.num_training_batches
     if per_epoch < math.inf:
         per_epoch = math.ceil(per_epoch / trainer.accumulate_grad_batches)
-    limits = [math.inf if trainer.max_steps < 0 else trainer.max_steps]
+    limits = [math.inf if trainer.max_steps < 0 else trainer.max_steps // len(trainer.optimizers)]
     if trainer.max_epochs is not None and trainer.max_epochs > 0:
         limits.append(trainer.max_epochs * per_epoch)
     if not module.automatic_optimization or len(configs) > 1:  # the module steps them as it likes

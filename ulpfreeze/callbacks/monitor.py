@@ -19,14 +19,14 @@ from ulpfreeze.api.predict import predict
 from ulpfreeze.api.preflight import preflight
 from ulpfreeze.callbacks.alarm import Alarm
 from ulpfreeze.errors import InputError
-from ulpfreeze.live.recording import Recording, record, trained_parameters
-from ulpfreeze.optim.low_precision import kept_in_fp32, storage_of
-from ulpfreeze.optim.wrapper import chain
+from ulpfreeze.live.optimizers import as_optimizers, followed, live_groups, peak_rate
+from ulpfreeze.live.recording import Recording, record
+from ulpfreeze.ranks import shards
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
-from ulpfreeze.rules import ADAM, rule_for
-from ulpfreeze.rules.base import ParamGroup
-from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.rules import rule_for
+from ulpfreeze.rules.base import UpdateScale
+from ulpfreeze.schedules.schedule import Schedule, scaled
 from ulpfreeze.schedules.schedulers import Cadence, planned_schedule
 from ulpfreeze.stream.tensor_names import as_patterns
 from ulpfreeze.stream.trace import is_trace
@@ -37,7 +37,7 @@ _STEM = "_ulpfreeze"  # Trainer's push_to_hub leaves out what starts with an und
 _TRUSTED_AFTER = 3  # steps whose rates agree with the plan
 # The end of each callback's docstring.
 ARGUMENTS = """
-    formats, sample, seed, include, exclude, method, rounding: as for `record`.
+    formats, sample, seed, include, exclude, method, rounding, master: as for `record`.
     path: the trace; by default, a new one in the trainer's folder.
     trace: False writes none.
     threshold: the frozen share that counts as a freeze.
@@ -65,8 +65,9 @@ class RunMonitor:
         exclude: str | Iterable[str] | None = None,
         method: str = "projected",
         rounding: str = "nearest",
+        master: bool = False,
     ) -> None:
-        self._options = Options.of(formats, method, rounding, threshold, seed)
+        self._options = Options.of(formats, method, rounding, threshold, seed, master=master)
         if path is not None and not trace:
             raise InputError(f"path is {str(path)!r}, but trace=False writes none: drop one")
         self._given, self._trace, self._preflight, self._sample = path, trace, preflight, sample
@@ -90,16 +91,17 @@ class RunMonitor:
         return result
 
     def _start_recording(
-        self, model: Module, optimizer: Optimizer, step: Callable[[], int], folder: Path, root: Path
+        self, model: Module, optimizer: object, step: Callable[[], int], folder: Path, root: Path
     ) -> None:
         """`folder` gets a new trace. A resumed one is continued if it lies within `root`."""
         self._stop()  # a run that raised never ended
         self._result = self.forecast = self.recording = None
         self._root, options = root.absolute(), self._options
         self.path = self._choose_path(folder, resumed=step() > 1) if self._trace else None
+        self._model, self._optimizers = model, as_optimizers(optimizer)
         self.recording = record(
             model,
-            optimizer,
+            self._optimizers,
             options.formats,
             self.path,
             sample=self._sample,
@@ -109,10 +111,12 @@ class RunMonitor:
             method=options.method,
             rounding=options.rounding,
             step=step,
+            master=options.master,
         )
-        self._model, self._optimizer = model, chain(optimizer)[0]
-        self._named, self._left_out = trained_parameters(model, self._optimizer)
-        self._storage = storage_of(self._optimizer, self._named.values())
+        self._optimizer, self._storage = (
+            self._optimizers[0],
+            followed(model, self._optimizers).storage,
+        )
 
     def _start_alarm(self, scheduler: LRScheduler | None, cadence: Cadence, is_main: bool) -> None:
         self._plan = planned_schedule(scheduler, self._optimizer.param_groups[0], cadence)
@@ -145,8 +149,6 @@ class RunMonitor:
         return {"version": _STATE_VERSION, "trace": trace}
 
     def _note_lr(self, optimizer: Optimizer, *_: object) -> None:
-        if self._lr is None:  # some optimizers settle their options at their first step
-            self._storage = storage_of(self._optimizer, self._named.values())
         lr = optimizer.param_groups[0].get("lr") or 0.0
         self._lr = lr.clone() if torch.is_tensor(lr) else lr  # a scheduler changes it in place
 
@@ -171,7 +173,8 @@ class RunMonitor:
 
     @property
     def _warns(self) -> bool:
-        return (self._storage or self._options).rounding == "nearest"
+        has_master = self._options.master and not self._storage
+        return (self._storage or self._options).rounding == "nearest" and not has_master
 
     def _check_plan(self, step: int, plan: Schedule) -> None:
         """Other code may set the rates too, so check the plan against the first steps' rates."""
@@ -189,34 +192,32 @@ class RunMonitor:
     def _make_forecast(self, step: int, plan: Schedule) -> None:
         if not (self._preflight and self._warns and self._is_main and step < plan.steps):
             return
-        groups, storage = self._optimizer.param_groups, self._storage
-        group = ParamGroup(groups[0], optimizer_type=type(chain(self._optimizer)[-1]))
-        one_rate = len({float(group["lr"]) for group in groups if group["params"]}) == 1
+        storage, rules = (
+            self._storage,
+            [rule_for(group) for group, _ in live_groups(self._optimizers)],
+        )
         # One rank cannot read a sharded model.
-        whole = all(type(p) is torch.nn.Parameter for p in self._named.values())
-        if not (rule_for(group) is ADAM and one_rate and whole):
+        whole = not any(map(shards.is_sharded, self._model.parameters()))
+        first = self._optimizer.param_groups[0]
+        own_peak = float(first.get("initial_lr", first["lr"]))
+        if not (whole and own_peak and all(rule.scale is UpdateScale.NORMALIZED for rule in rules)):
             return
-        in_fp32 = kept_in_fp32(self._optimizer)
-        if in_fp32 is None:
-            in_fp32 = {p for p in self._named.values() if storage and p.element_size() >= 4}
-        exempt = [name for name, p in self._named.items() if p in in_fp32]
         try:
             self.forecast = preflight(
                 self._model,
-                plan,
+                scaled(plan, peak_rate(self._optimizers) / own_peak),
                 [storage.format] if storage else self._options.formats,
                 threshold=self._options.threshold,
                 include=self._include,
-                exclude=[*self._exclude, *exempt, *self._left_out],
-                betas=(float(groups[0]["betas"][0]), float(groups[0]["betas"][1])),
-                weight_decay=max(float(group["weight_decay"]) for group in groups),
+                exclude=self._exclude,
+                optimizer=self._optimizers,
                 from_step=step,
             )
         except Exception as error:  # a failed forecast must not stop the training
             message = f"ulpfreeze: no forecast ({error}); the recording goes on."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         else:
-            self.forecast.trainer = self._TRAINER
+            self.forecast.trainer, self.forecast.setup = self._TRAINER, None
             self._alarm.forecast(self.forecast)
 
     def _end(self) -> None:
@@ -237,4 +238,4 @@ class RunMonitor:
             self._running = False
             self._hook.remove()
             self.recording.close()
-            del self._model, self._optimizer, self._named
+            del self._model, self._optimizer, self._optimizers

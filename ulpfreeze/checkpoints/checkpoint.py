@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from ulpfreeze.rules import decoded, with_state
 from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, UpdateRule
 from ulpfreeze.schedules.schedule import Schedule, SchedulePlan
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_count
@@ -22,9 +23,8 @@ class RawOptimizer:
     low_precision: StateDict = field(default_factory=dict)  # LowPrecision's own state
 
     def __post_init__(self) -> None:
-        for group in self.groups:
-            keys = {str(name) for key in group.keys for name in self.state.get(key, ())}
-            group.state_keys = {name for name in keys if not name.startswith("low_precision")}
+        self.groups = with_state(self.groups, self.state)
+        self.state = decoded(self.groups, self.state)
 
     def low_precision_settings(self) -> StateDict:
         """Its format and rounding, if LowPrecision saved this state."""
@@ -114,7 +114,9 @@ class Run:
     schedule: Schedule | None = None  # of the first parameter group
     coverage: Coverage = Coverage.NONE  # of that schedule
     tensor_schedules: dict[str, Schedule] = field(default_factory=dict)  # where another holds
-    rule: UpdateRule | None = None  # None if the files do not say
+    rule: UpdateRule | None = None  # None if the files do not say; UNKNOWN if there are several
+    tensor_rules: dict[str, UpdateRule] = field(default_factory=dict)  # where state is matched
+    wide_state: bool = False  # its optimizers keep float32 state for short weights too
     rounding: str = "nearest"  # of short weights, where the optimizer's state says
     footprint: Footprint = field(default_factory=Footprint)
     trainer: str | None = None  # as `Prediction.trainer`
@@ -124,6 +126,8 @@ class Run:
     betas: tuple[float, float] | None = None
     weight_decay: dict[str, float] = field(default_factory=dict)  # decoupled, by tensor
     ties: dict[str, str] = field(default_factory=dict)  # a tied name -> the name that counts
+    folder: Path | None = None  # of a Hugging Face model's config.json,
+    model_config: StateDict = field(default_factory=dict)  # and what that holds
     # For the user: files passed over; rates and state; updates that could not be rebuilt.
     file_notes: list[str] = field(default_factory=list)
     recipe_notes: list[str] = field(default_factory=list)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, RawOptimizer, Run, Saves
-from ulpfreeze.checkpoints.matching import Match, Slot, match
+from ulpfreeze.checkpoints.matching import Match, Slot, match, never_moves
 from ulpfreeze.checkpoints.rates import FLAGS, GroupId, GroupRates, group_rates
 from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.rules import ADAM, UNKNOWN, footprint_of, rounding_in, rule_for
@@ -56,7 +56,11 @@ def _name_optimizer(run: Run, saves: Saves) -> None:
     run.format = str(settings["format"]) if "format" in settings else None
     if groups:
         rules = set(map(rule_for, groups))
-        run.rule, run.betas = rules.pop() if len(rules) == 1 else UNKNOWN, groups[0].betas
+        run.rule = rules.pop() if len(rules) == 1 else UNKNOWN
+        run.betas = next(
+            (g.betas for g in groups if rule_for(g).name == ADAM.name), groups[0].betas
+        )
+        run.wide_state = all(rule_for(group).widens_state(group) for group in groups)
     elif saved.betas:
         run.rule, run.betas = ADAM, saved.betas
 
@@ -83,8 +87,10 @@ def _leave_out_untrained(run: Run, saves: Saves, matches: list[Match]) -> None:
     for name in set.intersection(*(matched.untrained for matched in matches)):
         old, new = run.checkpoints[0].weights.get(name), run.checkpoints[-1].weights[name]
         # A script may have saved only one of its optimizers.
-        if saves[-1].every_optimizer or old is None or len(saves) == 1 or identical(old, new):
+        if saves[-1].every_optimizer or (len(saves) > 1 and never_moves(name, saves)):
             reasons[name] = Reason.NOT_TRAINED
+        elif old is None or len(saves) == 1 or identical(old, new):
+            reasons[name] = Reason.NO_OPTIMIZER
     if reasons.keys() >= run.checkpoints[-1].weights.keys():
         return
     reasons |= {n: Reason.LAYER_NOT_TRAINED for n in matches[-1].assumed if n in reasons}
@@ -93,7 +99,8 @@ def _leave_out_untrained(run: Run, saves: Saves, matches: list[Match]) -> None:
     if share > 0.1:
         run.recipe_notes.append(
             f"No saved optimizer holds state for {abbreviate_names(sorted(reasons))} "
-            f"({share:.0%} of the values), so they are left out as buffers or frozen on purpose."
+            f"({share:.0%} of the values), so they are left out. They are buffers, "
+            "are frozen on purpose, or have an optimizer that was not saved."
         )
     for checkpoint in run.checkpoints:
         for name in [name for name in checkpoint.weights if name in reasons]:
@@ -127,6 +134,7 @@ def _add_last_updates(
         group = optimizer.groups[slot.group]
         group_rate = rates.get((slot.optimizer, slot.group), GroupRates())
         rule, state = rules[id(group)], optimizer.state.get(slot.key, {})
+        run.tensor_rules[name] = rule
         if optimizer.has_master(slot.key):
             run.mastered.add(name)
         if (mask := rule.has_gradient(state)) and mask.shape == weight.shape:

@@ -73,6 +73,7 @@ def predict(
     budget: flags.Budget = None,
     skip_broken: flags.SkipBroken = False,
     device: flags.Device = "cpu",
+    master: flags.Master = False,
     outputs: Outputs,
 ) -> None:
     """Predict the freeze from an fp32 run's files."""
@@ -86,7 +87,9 @@ def predict(
         outputs.check([*paths, schedule_flags.lr_file])
     schedule = schedule_flags.read()
     device = job.device(device) if job else device
-    options = Options.of(formats or "bf16", method, rounding, threshold, seed, device, budget)
+    options = Options.of(
+        formats or "bf16", method, rounding, threshold, seed, device, budget, master
+    )
     scope = Scope.of(selection.include, selection.exclude)
     work = predict_files(paths, options, scope, schedule, Recipe(betas, weight_decay), skip_broken)
     if (prediction := job.divide(work) if job else work.run()) is not None:
@@ -96,8 +99,28 @@ def predict(
 @app.command()
 @flags.grouped
 def preflight(
-    weights: Annotated[str, Argument(help="A file, a folder or a Hugging Face model id.")],
+    source: Annotated[
+        str,
+        Argument(
+            metavar="CONFIG_OR_WEIGHTS",
+            help="A trainer's YAML or JSON; or a file, a folder or a Hugging Face model id.",
+        ),
+    ],
     *,
+    launcher: Annotated[
+        str | None, takes("FILE", "The config's Accelerate or DeepSpeed file, or none.")
+    ] = None,
+    weights: Annotated[str | None, takes("PATH", "In place of the config's model.")] = None,
+    trainer: Annotated[
+        str | None, takes("NAME", "trl, trainer, axolotl, llama-factory or torchtune.")
+    ] = None,
+    revision: Annotated[str | None, takes("REV", "Of a model id.")] = None,
+    optimizer: Annotated[
+        str | None, takes("NAME", "adamw (default), sgd, lion, adafactor, muon and others.")
+    ] = None,
+    adamw_lr: Annotated[float | None, takes("X", "The peak rate of the AdamW beside Muon.")] = None,
+    grad_norm: Annotated[float | None, takes("X", "The gradients' usual norm, for SGD.")] = None,
+    master: flags.Master = False,
     formats: flags.Formats = None,
     selection: flags.Selection,
     schedule_flags: flags.ScheduleFlags,
@@ -110,19 +133,32 @@ def preflight(
     budget: flags.Budget = None,
     outputs: Outputs,
 ) -> None:
-    """Forecast the freeze from weights and a recipe alone."""
-    outputs.check([Path(weights), schedule_flags.lr_file])
-    schedule = schedule_flags.required("preflight")
+    """Check a training config, or weights and a recipe, before the run."""
+    from ulpfreeze.setups.config import is_config
+
+    named = [Path(path) for path in (source, launcher, weights) if path]
+    outputs.check([*named, schedule_flags.lr_file])
+    schedule = (
+        schedule_flags.overrides() if is_config(source) else schedule_flags.required("preflight")
+    )
     prediction = ulpfreeze.preflight(
-        weights,
-        schedule,
-        formats or ["bf16"],
+        source,
+        schedule,  # type: ignore[arg-type]
+        formats or None,
         **vars(selection),
         betas=betas,
         weight_decay=weight_decay,
         ema_decay=ema_decay,
         from_step=from_step,
         budget=budget,
+        optimizer=optimizer,
+        adamw_lr=adamw_lr,
+        grad_norm=grad_norm,
+        master=master,
+        revision=revision,
+        launcher=launcher,
+        model=weights,
+        trainer=trainer,
     )
     outputs.emit(prediction)
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ulpfreeze.results.prediction import FormatResult, Prediction
     from ulpfreeze.results.trial import Cost, Trial
     from ulpfreeze.schedules.schedule import Schedule
+    from ulpfreeze.setups.rates import Overrides
 
 
 def takes(metavar: str, help: str) -> object:
@@ -43,6 +44,9 @@ Budget = Annotated[
     str | None, takes("SIZE", "Also advise the best tensors to keep in fp32 within, say, 200MB.")
 ]
 
+Master = Annotated[
+    bool, Option("--master", help="The run keeps fp32 weights: show what their short copy does.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Plot = Annotated[Path | None, takes("FILE", "Save a plot: .png, .svg or .pdf.")]
 Device = Annotated[str, takes("D", "cpu, cuda or another torch device.")]
@@ -72,6 +76,14 @@ class ScheduleFlags:
         Path | None, takes("FILE", "The rates as CSV or JSON, in place of --lr and --steps.")
     ] = None
     lr_column: Annotated[str | None, takes("NAME", "The column of --lr-file to use.")] = None
+
+    def overrides(self) -> "Schedule | Overrides | None":
+        """For a config, which has the rest."""
+        from ulpfreeze.setups.rates import Overrides
+
+        if self.lr_file is not None or self.lr_column is not None:
+            return self.read()
+        return Overrides(self.lr, self.steps, self.kind, self.warmup, self.min_lr, self.decay_steps)
 
     def required(self, command: str) -> "Schedule":
         if (schedule := self.read()) is None:
@@ -175,10 +187,12 @@ class Outputs:
             from ulpfreeze.report.rows import as_csv
 
             write_atomically(self.csv, as_csv(prediction))
-        shares = (s for result in prediction.values() for s in (result, *result.tensors.values()))
+        what_if = prediction.setup.what_if if prediction.setup else ()
+        results = [result for name, result in prediction.items() if name not in what_if]
+        shares = (s for result in results for s in (result, *result.tensors.values()))
         if self.fail_on_freeze and any(s.freeze_step is not None for s in shares):
             raise typer.Exit(1)
-        self._gate(prediction.values())
+        self._gate(results)
 
     def emit_trial(self, result: "Trial") -> None:
         if self.as_json:

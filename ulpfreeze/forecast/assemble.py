@@ -13,6 +13,7 @@ from ulpfreeze.forecast.timeline import Rates, Timeline
 from ulpfreeze.forecast.timing import Timing
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels.types import MANTISSAS
+from ulpfreeze.replay.copies import add_copy
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import overflow_notes, swept_length
 from ulpfreeze.replay.tally import Analysis
@@ -40,7 +41,8 @@ class Forecast:
         self, motions: dict[str, Motion], evidence: str, left_out: dict[str, str], notes: list[str]
     ) -> Analysis:
         options, timeline = self.options, self.timeline
-        nearest = options.rounding == "nearest"
+        rounding = "master" if options.master else options.rounding
+        nearest = rounding == "nearest"
         merged = {fmt: Summary(timeline) for fmt in options.formats}
         has_reference = nearest and REFERENCE_FORMAT in merged
         reference = merged[REFERENCE_FORMAT] if has_reference else Summary(timeline)
@@ -53,7 +55,7 @@ class Forecast:
                 for fmt, total in merged.items():
                     exact = self.exact[fmt.name].tensors.get(name) if self.exact else None
                     known = (self.shown, exact.frozen_share) if exact else None
-                    summary = probed.summary(fmt, options.rounding, known)
+                    summary = probed.summary(fmt, rounding, known)
                     tensors[fmt][name] = self._shares(summary, exact, motion.rates)
                     total.add(summary)
                     stalls[fmt].add(motion)
@@ -119,7 +121,11 @@ class Forecast:
             shares.unchanged_share = summary.mean("unchanged")[at]
             noise = float(curves["noise"] @ timeline.spans)
             shares.noise_to_signal = math.sqrt(noise / intended) if intended else None
-        if self.rates is not None:
+        if "changed" in curves:
+            way = {what: curves[what][-1] for what in ("travel", "shown", "copy")}
+            add_copy(shares, summary.mean("changed"), timeline.spans, **way)
+            shares.changed_share = summary.mean("changed")[at]
+        elif self.rates is not None:
             peak = (tensor_rates or self.rates).peak
             if shares.delivered_progress is not None:
                 shares.equivalent_lr = shares.delivered_progress * peak
@@ -149,7 +155,8 @@ class Forecast:
             timing.freeze_step((REFERENCE_FORMAT.mantissa_bits - bits) * math.log(2))
             for bits in range(1, MANTISSAS + 1)
         ]
-        for fmt in self.options.formats if self.options.rounding == "nearest" else ():
+        own = self.options.rounding == "nearest" and not self.options.master
+        for fmt in self.options.formats if own else ():
             if bits := swept_length(fmt):
                 steps[bits - 1] = formats[fmt.name].freeze_step
         return steps

@@ -46,8 +46,12 @@ HEAD_SNR = 0.4  # a head's rows for the tokens that a batch lacks all get one st
 HEAD_SIGMA = (0.4, 0.3)
 SIGNAL_FADES = 500  # steps
 
-# For other optimizers than Adam. Each follows from the reason beside it.
-UNSAVED_MOMENTUM = 0.6  # SGD with no state has 0 or Nesterov's 0.9; this errs equally from both
+# For other optimizers than Adam. Each rule's own constants are in its file. All were set on
+# `validation.studies.optimizers`'s runs, under seed 100.
+GRADIENT_SHARE = (
+    0.5  # a tensor's part in the gradient's squared norm goes with this power of its size
+)
+LIKE_STATE_SIGMA = 0.04  # for an update that has only the size of the last
 UNKNOWN_RULE_SIGMA = 1.0  # Lion's and Adafactor's updates are over 4 times Adam's
 
 # Rules of thumb. What they were set on is not recorded.

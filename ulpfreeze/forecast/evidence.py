@@ -1,24 +1,20 @@
-"""Each tensor's `Motion`, from the best evidence that there is for it, with notes that say so."""
+"""A tensor's `Motion`, from its optimizer's state, its rule, or its movement."""
 
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Run
-from ulpfreeze.checkpoints.rates import FLAGS
-from ulpfreeze.errors import InputError, abbreviate_names
+from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws, usual_size
-from ulpfreeze.forecast.recipe import USUAL_BETAS, Recipe, decay_of
-from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
+from ulpfreeze.forecast.samples import TensorSample
 from ulpfreeze.forecast.timeline import Rates
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.rules import ADAM, UNKNOWN
 from ulpfreeze.rules.base import LastUpdate, UpdateRule, UpdateScale
-from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import Shape
 
 _HEAD = re.compile(r"head|output|embed_out|decoder\.weight")
@@ -86,17 +82,24 @@ class Evidence:
             directions.append(direction / usual_size(update.rule, np.array(step), update.betas[0]))
         motion = self._motion(np.array(directions)[self._nearest(seen_steps)], update.rule)
         motion.beta1, motion.seen_steps = min(update.betas[0], 0.999), seen_steps
-        motion.log_sigma = tuned.STATE_SIGMA, tuned.STATE_SIGMA
+        sigma = tuned.STATE_SIGMA if update.exact else tuned.LIKE_STATE_SIGMA
+        motion.log_sigma = sigma, sigma
         motion.drift = tuned.GRADIENT_DRIFT
         if update.rule.scale is UpdateScale.NORMALIZED:
             silent = float(np.mean(np.abs(motion.directions) < tuned.SILENT))
             motion.drift = tuned.NORMALIZED_DRIFT + tuned.SPARSE_DRIFT * silent
         return motion
 
-    def from_rule(self, rule: UpdateRule, role: Role | None, movement: bool) -> Motion:
-        """Its usual updates on noise. With `movement`, the checkpoints show what is idle."""
+    def from_rule(
+        self, rule: UpdateRule, role: Role | None, movement: bool, gradient: float = 1.0
+    ) -> Motion:
+        """Its usual updates on noise. With `movement`, the checkpoints show what is idle.
+
+        `gradient` is the gradients' RMS, for a rule that does not normalize them.
+        """
         sizes, (early, late) = np.ones_like(self.weights), tuned.UNSEEN_SIGMA
-        scales = rule.tensor_scale(np.sqrt(np.mean(self.weights**2, axis=1, keepdims=True)))
+        rms = np.sqrt(np.mean(self.weights**2, axis=1, keepdims=True))
+        scales = gradient * rule.tensor_scale(rms, self.sample.shape)
         if movement and len(self.gaps):
             still = np.abs(self._walked()) < tuned.STILL * scales[self.gaps]
             # A Gaussian walk ends that near its start by chance, but seldom twice running.
@@ -107,14 +110,15 @@ class Evidence:
             sizes = (~still * sparse[:, None])[self._nearest(self.steps[self.gaps])]
             more = float(np.log(sparse).mean()) / tuned.SPARSE_SIGMAS
             early, late = np.hypot(tuned.MODEL_SIGMA, more)
-        motion = self._motion(sizes * scales, rule)
+        motion = self._motion(sizes * scales, ADAM if rule is UNKNOWN else rule)
         motion.maybe_idle = role in (Role.INPUT, Role.NO_ATTENTION) and not (
             movement and len(self.gaps)
         )
         if role is Role.HEAD:
             motion.snr = tuned.HEAD_SNR
             early, late = max(early, tuned.HEAD_SIGMA[0]), max(late, tuned.HEAD_SIGMA[1])
-        motion.drawn, motion.log_sigma = True, (early, late)
+        error = tuned.UNKNOWN_RULE_SIGMA if rule is UNKNOWN else rule.error
+        motion.drawn, motion.log_sigma = True, (np.hypot(early, error), np.hypot(late, error))
         return motion
 
     def from_movement(self) -> Motion:
@@ -191,117 +195,3 @@ def idle_notes(names: Collection[str], roles: dict[str, Role]) -> list[str]:
             "freeze step. `ulpfreeze predict` on a checkpoint with optimizer state counts them."
         )
     return notes
-
-
-@dataclass
-class EvidenceChooser:
-    """`motions` picks each tensor's evidence, and fills in the fields from `notes` on."""
-
-    run: Run
-    sampler: CheckpointSampler
-    samples: dict[str, TensorSample]
-    recipe: Recipe
-    has_schedule: bool
-    movement: bool  # whether the differences between checkpoints are the run's own
-    notes: list[str] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-    evidence: str = ""
-    beta2: float | None = None  # of Adam, where it is known to be the optimizer
-
-    def motions(self, rates: dict[str, Rates]) -> dict[str, Motion]:
-        """For each tensor that does not end up in `left_out`."""
-        run, saves, motions, stateless = self.run, self.sampler.checkpoints, {}, {}
-        rule, betas = run.rule or ADAM, run.betas or self.recipe.betas
-        self.beta2 = betas[1] if betas and rule.scale is UpdateScale.NORMALIZED else None
-        follows_gradient = rule.scale is UpdateScale.GRADIENT
-        usual_beta1 = tuned.UNSAVED_MOMENTUM if follows_gradient else USUAL_BETAS[0]
-        beta1 = betas[0] if betas else usual_beta1
-        for name in rates:
-            decay = run.weight_decay.get(name, 0.0)
-            evidence = Evidence(self.samples[name], rates[name], decay, beta1)
-            updates = [saved.last_updates[name] for saved in saves if name in saved.last_updates]
-            if not updates:
-                if name not in run.weight_decay:
-                    evidence.decay = self._unsaved_decay(name, evidence)
-                stateless[name] = evidence
-                continue
-            motion = evidence.from_state(updates)
-            # A sample of a large embedding can miss every row that has had a gradient.
-            has_momentum = (update.exp_avg.read().any() for update in updates)
-            if motion.decay or motion.directions.any() or any(has_momentum):
-                motions[name] = motion
-            else:
-                self.left_out[name] = Reason.NOT_TRAINED
-        if motions and follows_gradient and not (self.movement and len(run.checkpoints) > 1):
-            self.left_out |= dict.fromkeys(stateless, Reason.NO_STATE.format(rule.name))
-            stateless = {}
-        counted_share = self._size(motions) / self._size(rates)
-        self.evidence = "schedule" if self.has_schedule else "weights-only"
-        if motions and (not stateless or counted_share >= 0.5):
-            self.evidence = "optimizer-state"
-        if motions and stateless:
-            self.notes.append(
-                f"The shares of {abbreviate_names(stateless)} "
-                f"({self._size(stateless) / self._size(rates):.1%} of the weights) are modelled, "
-                "for want of optimizer state; the others' are counted."
-            )
-        if stateless:
-            motions |= self._modelled(stateless, rule)
-        return {name: motions[name] for name in rates if name in motions}
-
-    def _modelled(self, tensors: dict[str, Evidence], rule: UpdateRule) -> dict[str, Motion]:
-        run = self.run
-        if not self.has_schedule:
-            self.notes.append(
-                "With no schedule and no optimizer state, the updates' size is a rough estimate "
-                "from how the weights wandered, and nothing is known past the last checkpoint. "
-                f"To narrow the interval, give {FLAGS}, with --betas; or save the optimizer too."
-            )
-            return {name: evidence.from_movement() for name, evidence in tensors.items()}
-        with_gaps = [name for name in tensors if self.movement and len(tensors[name].gaps)]
-        unlike = [name for name in with_gaps if tensors[name].moves_unlike_adam()]
-        if rule.scale is UpdateScale.GRADIENT and not with_gaps:
-            raise InputError(
-                f"{run.checkpoints[-1].path}: {rule.name}'s updates depend on the gradients, "
-                "which these files do not show; give two fp32 checkpoints or more, or use record()"
-            )
-        other = rule.scale is not UpdateScale.NORMALIZED
-        if other or (run.rule is None and self._size(unlike) > self._size(tensors) / 2):
-            unlike = with_gaps
-        if unlike:
-            names = abbreviate_names(unlike)
-            which = "The weights" if len(unlike) == len(tensors) else f"Weights of {names}"
-            why = "have another optimizer than Adam" if other else "did not move as Adam moves them"
-            self.notes.append(
-                f"{which} {why}, so their updates' size is a rough estimate from how they "
-                "wandered. Saved optimizer state, or record(), would narrow the interval."
-            )
-        motions = {name: tensors[name].from_movement() for name in unlike}
-        roles = roles_of(self.sampler.shapes)
-        modelled = [name for name in tensors if name not in motions]
-        for name in modelled:
-            role = roles.get(name)
-            motions[name] = tensors[name].from_rule(ADAM if other else rule, role, self.movement)
-            if other:
-                motions[name].log_sigma = (tuned.UNKNOWN_RULE_SIGMA, tuned.UNKNOWN_RULE_SIGMA)
-        if modelled:
-            beta1 = tensors[modelled[0]].beta1
-            given = "" if run.betas or self.recipe.betas else " (assumed: give --betas)"
-            rough = ", though the optimizer is another" if other else ""
-            note = f"Updates are modelled as {rule.name}'s on noisy gradients."
-            if other or rule is ADAM:
-                note = (
-                    f"Updates are modelled as Adam's on noisy gradients, with beta1 {beta1:g}"
-                    f"{given}{rough}. Saved optimizer state would narrow the interval."
-                )
-            self.notes.append(note)
-            self.notes += idle_notes([name for name in modelled if name not in with_gaps], roles)
-        return motions
-
-    def _unsaved_decay(self, name: str, evidence: Evidence) -> float:
-        shown = evidence.shown_decay() if self.movement else 0.0
-        given = self.recipe.weight_decay if self.has_schedule else None
-        return shown or decay_of(self.sampler.shapes[name], given or 0.0)
-
-    def _size(self, names: Iterable[str]) -> int:
-        return sum(self.samples[name].size for name in names)

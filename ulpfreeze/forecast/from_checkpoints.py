@@ -12,7 +12,7 @@ from ulpfreeze.checkpoints.trajectories import path_at, update_chunks, update_gr
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.assemble import Forecast
-from ulpfreeze.forecast.evidence import EvidenceChooser
+from ulpfreeze.forecast.chooser import EvidenceChooser
 from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.forecast.samples import MOST_CHECKPOINTS, CheckpointSampler, TensorSample, spread
 from ulpfreeze.forecast.timeline import Timeline
@@ -50,6 +50,16 @@ def from_checkpoints(
     if schedule is not None and not schedule.lr:  # the first group is held still
         schedule = max([schedule, *run.tensor_schedules.values()], key=lambda each: each.lr)
     _check_enough(run, schedule, short)
+    if short and options.master:
+        raise InputError(
+            f"{last.path} holds {short} values, and a copy's changes follow from its fp32 master: "
+            "give that, or use `ulpfreeze audit` on the copies themselves"
+        )
+    if options.master and (first := run.checkpoints[0].step):
+        notes.append(
+            f"The master's way is counted from step {first:,}, the first checkpoint. "
+            "`ulpfreeze export BASE TUNED` counts it from the start."
+        )
     if short:
         notes.append(
             f"The weights are saved as {short} values, so they are no fp32 reference and hold no "
@@ -71,7 +81,7 @@ def from_checkpoints(
     shapes = {name: shape for name, shape in shapes.items() if name not in left_out}
     _check_trains(shapes, last)
 
-    nearest = options.rounding == "nearest"
+    nearest = options.rounding == "nearest" and not options.master
     counted = {name: shape for name, shape in rebuilt.items() if nearest and name in shapes}
     sampler = CheckpointSampler(_sampled(run, shown), shapes, _COUNTED if counted else _MODELLED)
     steps = [saved.step for saved in shown or run.checkpoints if saved.step] or [first_step]

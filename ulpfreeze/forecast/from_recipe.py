@@ -1,47 +1,60 @@
 """A forecast from one set of weights and a recipe, with no reference run."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.assemble import Forecast
 from ulpfreeze.forecast.evidence import Evidence, idle_notes, roles_of
-from ulpfreeze.forecast.recipe import USUAL_BETAS, USUAL_DECAY, Recipe, decay_of
+from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.forecast.samples import CheckpointSampler
+from ulpfreeze.forecast.stepping import Steppings, by_optimizers, by_recipe
 from ulpfreeze.forecast.timeline import Timeline
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.tally import Analysis
-from ulpfreeze.rules import ADAM
-from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.rules import ADAM, UNKNOWN, largest
+from ulpfreeze.rules.base import ParamGroup, UpdateRule, UpdateScale
+from ulpfreeze.schedules.schedule import Schedule, scaled
 from ulpfreeze.stream.tensor_names import Scope
+from ulpfreeze.support.arrays import Shape
 
 _LEAST = 4096  # coordinates of each tensor
 _GROWN = 0.1  # of the variance at the end, for growth to be worth a note
 
 
 def from_recipe(
-    run: Run, schedule: Schedule, from_step: int, options: Options, scope: Scope, recipe: Recipe
+    run: Run,
+    schedule: Schedule,
+    from_step: int,
+    options: Options,
+    scope: Scope,
+    recipe: Recipe,
+    live: Steppings | None = None,
 ) -> Analysis:
-    betas, weight_decay, ema_decay = recipe
+    """`live` is what live optimizers do with each tensor, if they were given."""
     checkpoint, notes = _starting_point(run, schedule, from_step)
     left_out = dict(checkpoint.left_out)
     shapes = scope.select(checkpoint.shapes, left_out)
-    same_run = bool(checkpoint.step and run.rule is ADAM)
-    decays = run.weight_decay if same_run and weight_decay is None else None
-    betas = betas or (run.betas if same_run else None)
-    notes.insert(0, f"The schedule: {schedule.describe()}.")
-    notes.append(_optimizer_note(betas, weight_decay, decays))
-    betas = betas or USUAL_BETAS
-    decay = USUAL_DECAY if weight_decay is None else weight_decay
+    if live:
+        steppings, assumed = by_optimizers({name: live[name] for name in shapes}, recipe)
+    else:
+        steppings, assumed = by_recipe(shapes, schedule, recipe, run if checkpoint.step else None)
+    rules = {each.rule for each in steppings.values()}
+    notes = [f"The schedule: {schedule.describe()}.", *notes, *assumed, *_doubts(rules, recipe)]
 
     sampler, roles = CheckpointSampler([checkpoint], shapes, _LEAST), roles_of(checkpoint.shapes)
-    timeline = Timeline({schedule}, 1, schedule.steps, sampler.steps, shown=[])
-    rates, motions = timeline.rates[schedule], {}
-    for name, shape in shapes.items():
-        tensor_decay = decay_of(shape, decay) if decays is None else decays.get(name, 0.0)
-        evidence = Evidence(sampler.take(name), rates, tensor_decay, betas[0])
-        motions[name] = evidence.from_rule(ADAM, roles.get(name), movement=False)
+    schedules = {each.rate: scaled(schedule, each.rate) for each in steppings.values()}
+    timeline = Timeline({schedule, *schedules.values()}, 1, schedule.steps, sampler.steps, shown=[])
+    gradients, motions = _gradient_sizes(checkpoint.shapes, recipe.grad_norm or 1.0), {}
+    for name, (rule, betas, decay, rate) in steppings.items():
+        rates = timeline.rates[schedules[rate]]
+        evidence = Evidence(sampler.take(name), rates, decay, rule.memory(betas[0]))
+        gradient = gradients[name] if rule.scale is UpdateScale.GRADIENT else 1.0
+        motions[name] = evidence.from_rule(rule, roles.get(name), False, gradient)
 
     end = np.array([schedule.steps])
     grown = sum(motion.sample.size * motion.grown(end)[0] for motion in motions.values())
@@ -50,12 +63,34 @@ def from_recipe(
             "The weights will grow at these rates. That is modelled as a random walk, and widens "
             "the interval: a checkpoint from early in the run, with --from-step, narrows it."
         )
-    notes += idle_notes(shapes, roles)
-    forecast = Forecast(timeline, options, timeline.steps, rates, sampler.partial)
-    forecast.beta2, forecast.ema_decay = betas[1], ema_decay
+    notes += [*idle_notes(shapes, roles), *run.file_notes]
+    forecast = Forecast(
+        timeline, options, timeline.steps, timeline.rates[schedule], sampler.partial
+    )
+    adams = (each.betas[1] for each in steppings.values() if each.rule.name == ADAM.name)
+    forecast.beta2, forecast.ema_decay = max(adams, default=None), recipe.ema_decay
     analysis = forecast.result(motions, "schedule", left_out, notes)
     analysis.prediction.kind = "preflight"
-    return analysis
+    return analysis._replace(footprint=largest([rule.footprint(ParamGroup({})) for rule in rules]))
+
+
+def _doubts(rules: set[UpdateRule], recipe: Recipe) -> Iterator[str]:
+    if UNKNOWN in rules:
+        yield (
+            "The optimizer is none that ulpfreeze knows. AdamW's updates stand in for its own, "
+            "with a far wider interval: name the nearest with --optimizer, or use record()."
+        )
+    for rule in rules:
+        if rule.scale is UpdateScale.GRADIENT:
+            norm = f"{recipe.grad_norm:g}" if recipe.grad_norm else "1 (give --grad-norm)"
+            yield f"{rule.name}'s updates follow the gradients, whose norm is taken to stay {norm}."
+
+
+def _gradient_sizes(shapes: dict[str, Shape], norm: float) -> dict[str, float]:
+    """Each tensor's RMS, for a whole gradient of that norm."""
+    sizes = np.array([max(math.prod(shape), 1) for shape in shapes.values()], float)
+    squares = sizes**tuned.GRADIENT_SHARE
+    return dict(zip(shapes, norm * np.sqrt(squares / squares.sum() / sizes), strict=True))
 
 
 def _starting_point(run: Run, schedule: Schedule, from_step: int) -> tuple[Checkpoint, list[str]]:
@@ -94,17 +129,3 @@ def _continues_run(run: Run, saved: Checkpoint, schedule: Schedule) -> bool:
     near = schedule.rates([max(step - 1, 1), step, step + 1])  # scripts count differently
     fits = any(near.min() * 0.98 <= rate <= near.max() * 1.02 for rate in rates)
     return fits and step < schedule.steps
-
-
-def _optimizer_note(
-    betas: tuple[float, float] | None, decay: float | None, saved_decays: dict[str, float] | None
-) -> str:
-    beta1, beta2 = betas or USUAL_BETAS
-    note = f"Updates are modelled as AdamW's on noisy gradients, with betas {beta1:g} and {beta2:g}"
-    if saved_decays is not None:
-        note += " and the checkpoint's weight decay"
-    else:
-        note += f" and weight decay {USUAL_DECAY if decay is None else decay:g} on matrices"
-    assumed = {"--betas": betas is None, "--weight-decay": decay is None and saved_decays is None}
-    flags = " and ".join(flag for flag in assumed if assumed[flag])
-    return f"{note} (give {flags} if yours differ)." if flags else f"{note}."

@@ -9,7 +9,6 @@ import numpy as np
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.samples import TensorSample
 from ulpfreeze.forecast.timeline import Rates
-from ulpfreeze.rules.adam import momentum_gain
 from ulpfreeze.rules.base import UpdateRule, UpdateScale
 
 _LEVELS = 4096
@@ -78,12 +77,7 @@ class Motion:
             mean = self.weights[0].mean()
             weights[earlier] = mean + (weights[earlier] - mean) * np.sqrt(left)[:, None]
         if self.drawn:
-            draws = normal_draws(order, len(steps))
-            # The second moment holds the gradient itself, which makes the first step a sign.
-            # The last factor keeps the RMS at 1.
-            newest = (1 / steps).astype(np.float32)[:, None]
-            normalized = draws / np.sqrt(newest * draws**2 + 1 - newest)
-            directions *= normalized * (1 + newest * (1 - newest))
+            directions *= self.rule.from_normal(normal_draws(order, len(steps)), steps)
         directions *= usual_size(self.rule, steps, self.beta1, self.snr).astype(real)[:, None]
         return weights, -(directions + real(self.decay) * weights)
 
@@ -96,7 +90,11 @@ class Motion:
         smaller = tuned.MAYBE_IDLE_SIGMA if self.maybe_idle and with_idle else self.log_sigma[0]
         early, late = np.square([smaller, self.log_sigma[1]])[:, None] + variance
         usual = usual_size(self.rule, steps, self.beta1)
-        room = 1 - usual if self.rule.scale is UpdateScale.NORMALIZED else tuned.UNBOUNDED_HEADROOM
+        room = (
+            np.maximum(1 - usual, 0)
+            if self.rule.scale is UpdateScale.NORMALIZED
+            else tuned.UNBOUNDED_HEADROOM
+        )
         steady = tuned.STEADY_SIGMA * room * np.exp(-steps / tuned.STEADY_FADES)
         if self.seen_steps is not None:
             steady *= steps < self.seen_steps[0]
@@ -140,5 +138,4 @@ class Motion:
         if not moving.size:
             return 0.0
         size = float(moving.mean()) * (1 if self.drawn else np.sqrt(np.pi / 2))
-        normalized = self.rule.scale is UpdateScale.NORMALIZED
-        return size if normalized else size / momentum_gain(self.beta1)
+        return size * self.rule.walk_size(self.beta1)

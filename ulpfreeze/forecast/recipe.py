@@ -6,8 +6,9 @@ from numbers import Real
 from typing import NamedTuple
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.rules.base import UpdateRule
 from ulpfreeze.support.arrays import Shape
-from ulpfreeze.support.checks import check_fraction
+from ulpfreeze.support.checks import check_fraction, check_number
 
 USUAL_BETAS = (0.9, 0.999)
 USUAL_DECAY = 0.01  # torch's AdamW
@@ -19,9 +20,12 @@ class Recipe(NamedTuple):
     betas: tuple[float, float] | None = None
     weight_decay: float | None = None
     ema_decay: float | None = None
+    rule: UpdateRule | None = None  # of `optimizer`, where that is a name
+    adamw_lr: float | None = None
+    grad_norm: float | None = None
 
     def checked(self) -> "Recipe":
-        betas, decay, ema_decay = self
+        betas, decay, ema_decay = self[:3]
         if betas is not None:
             if len(pair := list(betas) if isinstance(betas, Iterable) else []) != 2:
                 raise InputError(f"betas must be two numbers, such as (0.9, 0.999), not {betas!r}")
@@ -33,7 +37,10 @@ class Recipe(NamedTuple):
             decay = float(decay)
         if ema_decay is not None:
             ema_decay = check_fraction("ema_decay", ema_decay, "0.999")
-        return Recipe(betas, decay, ema_decay)
+        for name in ("adamw_lr", "grad_norm"):
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value, zero=False)
+        return self._replace(betas=betas, weight_decay=decay, ema_decay=ema_decay)
 
 
 def decay_of(shape: Shape, decay: float) -> float:

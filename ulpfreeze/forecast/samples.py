@@ -28,12 +28,16 @@ def spread(checkpoints: Sequence[Checkpoint], most: int) -> list[Checkpoint]:
 class TensorSample:
     """One tensor's sampled coordinates, at each of the sampled checkpoints."""
 
-    size: int  # of the whole tensor
+    shape: Shape  # of the whole tensor
     largest: float  # magnitude in the whole tensor
     row: int  # the length of the sample's blocks
     steps: np.ndarray  # of the checkpoints
     weights: np.ndarray  # (checkpoints, coordinates)
     moments: dict[int, list[np.ndarray]]  # by checkpoint: exp_avg, and any exp_avg_sq
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class CheckpointSampler:
@@ -61,6 +65,9 @@ class CheckpointSampler:
         self._taken: dict[int, np.ndarray] = {}
 
     def read(self, tensor: LazyTensor) -> np.ndarray:
+        if tensor.sampled and tensor.take:
+            self._taken[id(tensor)] = tensor.take(self._blocks[self._names[id(tensor)]][0])
+            return tensor.peek(_IN_ALL)
         values = tensor.read()
         if (name := self._names.get(id(tensor))) is not None:
             self._taken[id(tensor)] = values.reshape(-1)[self._blocks[name][0]]
@@ -86,8 +93,8 @@ class CheckpointSampler:
         }
         # Checked last, so that an error names the earliest checkpoint that has diverged.
         _finite(np.array(largest), name, self.checkpoints[-1])
-        size, row = math.prod(self.shapes[name]), self._blocks[name][1]
-        return TensorSample(size, largest, row, np.array(self.steps), weights, moments)
+        shape, row = self.shapes[name], self._blocks[name][1]
+        return TensorSample(shape, largest, row, np.array(self.steps), weights, moments)
 
 
 def _moments(checkpoint: Checkpoint, name: str) -> list[LazyTensor]:

@@ -10,6 +10,7 @@ from ulpfreeze.forecast.timeline import Rates, Timeline
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels import cpu, reference
 from ulpfreeze.kernels.types import Segments, Updates, kahan_format
+from ulpfreeze.replay.copies import copy_of, way_products
 from ulpfreeze.replay.snapshots import Snapshots
 
 # A table's columns are the float32 values with 6 mantissa bits, so that bits give the column.
@@ -73,6 +74,8 @@ def step_means(steps: SampledSteps, rates: np.ndarray, fmt: Format, rounding: st
         whole = Segments.packed([width], [steps.row])
         counts = cpu.count(Updates(steps.weights, steps.weights + d, whole, largest), [fmt])
         return StepMeans(counts.frozen[:, 0, 0] / width, counts.applied[:, 0, 0] / width)
+    if rounding == "master":
+        return StepMeans(np.mean(d == 0, axis=1), np.mean(np.square(d, dtype=float), axis=1))
     stored, scale = _stored(steps.weights, fmt, steps)
     if rounding == "stochastic":
         applied = (stored * scale + d) - stored * scale
@@ -94,7 +97,7 @@ def _lost_below(steps: SampledSteps, fmt: Format, rounding: str) -> np.ndarray:
     """The update, in its own direction, up to which it is lost."""
     if rounding == "kahan":
         return _gap(_buffer(steps, fmt), steps.update_at_peak_lr, kahan_format(fmt)) / 2
-    if rounding == "stochastic":  # it loses only what the sum has lost before it
+    if rounding in ("stochastic", "master"):  # it loses only what the sum has lost before it
         return _gap(steps.weights, steps.update_at_peak_lr, FORMATS["fp32"]) / 2
     stored, scale = _stored(steps.weights, fmt, steps)
     return _gap(stored, steps.update_at_peak_lr, fmt) * (scale / 2)
@@ -209,7 +212,10 @@ class TensorProbe:
     def summary(
         self, fmt: Format, rounding: str, exact: tuple[np.ndarray, np.ndarray] | None = None
     ) -> Summary:
-        """`exact` holds the whole tensor's frozen shares at some steps: (steps, shares)."""
+        """`exact` holds the whole tensor's frozen shares at some steps: (steps, shares).
+
+        The `rounding` "master" stands for a short copy of fp32 weights.
+        """
         timeline, steps = self._timeline, self._with_walk() if rounding == "kahan" else self.steps
         knots = steps.take(np.searchsorted(timeline.probes, timeline.knots))
         table = share_table(knots, fmt, rounding) * self._size
@@ -226,8 +232,24 @@ class TensorProbe:
             moving = self._spread((1 - means.unchanged) / rates) * self._all_rates
             curves["unchanged"] = np.maximum(1 - moving, curves["frozen"])
             curves["noise"] = self._spread(means.noise / rates) * self._all_rates
+        if rounding == "master":
+            curves |= self._copy(fmt)
         summary.curves = {name: values * self._size for name, values in curves.items()}
         return summary
+
+    def _copy(self, fmt: Format) -> dict[str, np.ndarray]:
+        """The way is from the first checkpoint to the last step, at every step of its curves."""
+        start, width = self._motion.weights[:1], self._after.shape[1]
+        whole = Segments.packed([width], [self.steps.row])
+        first, old, new = (
+            copy_of(w, fmt, whole, np.full((len(w), 1), self.steps.largest))
+            for w in (start, self.steps.weights, self._after)
+        )
+        # The chance to change is in proportion to the rate.
+        changed = self._spread(np.mean(old != new, axis=1) / np.maximum(self._rates, 1e-300))
+        way = way_products(self._after[-1] - start[0], new[-1] - first[0])
+        curves = {what: np.full(len(changed), values.mean()) for what, values in way.items()}
+        return curves | {"changed": np.minimum(changed * self._all_rates, 1)}
 
     def snapshots(self) -> Snapshots:
         timeline, row = self._timeline, self.steps.row

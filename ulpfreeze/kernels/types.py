@@ -104,6 +104,14 @@ class Segments:
     def span(self, i: int) -> slice:
         return slice(self.start[i], self.start[i] + self.length[i])
 
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """From (steps, coordinates) to (steps, segments), in float64."""
+        if len(self) == 1 and values.dtype == bool:  # far quicker than reduceat
+            return np.array([[np.count_nonzero(row)] for row in values[:, self.span(0)]], float)
+        edges = np.stack([self.start, self.start + self.length], axis=1).ravel()
+        edges = edges[:-1] if edges[-1] == values.shape[1] else edges
+        return np.add.reduceat(values, edges, axis=1, dtype=float)[:, ::2]
+
     def __len__(self) -> int:
         return len(self.start)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.device.tables import upload
 from ulpfreeze.optim.wrapper import chain
 from ulpfreeze.ranks.shards import local
@@ -31,25 +32,35 @@ def steps_taken(optimizer: Optimizer) -> int | None:
 
 
 class StepHooks:
-    """Calls `before` and `after` once around each step, and `saving` at each `state_dict()`."""
+    """Calls `before` and `after` once around each step, and `saving` at each `state_dict()`.
+
+    A step of several optimizers ends when each has stepped, or when one steps again. `entering` is
+    called ahead of each one's own.
+    """
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizers: list[Optimizer],
         before: Callable[[], None],
+        entering: Callable[[], None],
         after: Callable[[], None],
         saving: Callable[[], None],
     ) -> None:
-        self._before, self._after, self._depth = before, after, 0
-        self._handles = [
-            optimizer.register_step_pre_hook(torch.compiler.disable(self._enter)),
-            optimizer.register_step_post_hook(torch.compiler.disable(self._leave)),
-            chain(optimizer)[-1].register_state_dict_pre_hook(lambda _: saving()),
-        ]
+        self._before, self._entering, self._after = before, entering, after
+        self._depth, self._count = 0, len(optimizers)
+        self._stepped: set[int] = set()
+        self._handles = []
+        for optimizer in optimizers:
+            self._handles += [
+                optimizer.register_step_pre_hook(torch.compiler.disable(self._enter)),
+                optimizer.register_step_post_hook(torch.compiler.disable(self._leave)),
+                chain(optimizer)[-1].register_state_dict_pre_hook(lambda _: saving()),
+            ]
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        self._end_step()
 
     def _enter(self, optimizer: Optimizer, *_: object) -> None:
         if in_dcp_state_dict():
@@ -58,11 +69,22 @@ class StepHooks:
         # A subclass that calls super().step() enters twice; a step that raised never left.
         self._depth = max(call_depth(_DISPATCHER, optimizer), 1) if self._depth else 1
         if self._depth == 1:
-            self._before()
+            if id(optimizer) in self._stepped:
+                self._end_step()
+            if not self._stepped:
+                self._before()
+            self._entering()
 
-    def _leave(self, *_: object) -> None:
+    def _leave(self, optimizer: Optimizer, *_: object) -> None:
         depth, self._depth = self._depth, max(self._depth - 1, 0)
         if depth == 1:
+            self._stepped.add(id(optimizer))
+            if len(self._stepped) == self._count:
+                self._end_step()
+
+    def _end_step(self) -> None:
+        if self._stepped:
+            self._stepped = set()
             self._after()
 
 
@@ -87,6 +109,8 @@ class Gatherer:
         self._pointers: list[int] = []
         self._from_weights: list[Callable[[], object]] = []
         self._before, self._largest, self._taken = self._row, self._row, 0
+        self._shapes = [p.shape for p in parameters]
+        self._has_gradient: Tensor | None = None
 
     def _copies(self, tensors: Sequence[Tensor | None]) -> list[Callable[[], object]]:
         return list(map(_copy, tensors, self._targets, self._plans))
@@ -100,6 +124,8 @@ class Gatherer:
         # Making the views costs more than copying through them: reuse them until a tensor moves.
         pointers = [local(p).data_ptr() for p in self._parameters]
         if pointers != self._pointers:
+            if self._shapes != [p.shape for p in self._parameters]:
+                raise InputError("a parameter has changed its shape")
             self._pointers, self._from_weights = pointers, self._copies(self._parameters)
         return self._gather(self._from_weights)
 
@@ -107,6 +133,14 @@ class Gatherer:
     def before(self) -> Tensor:
         self._before = self._weights()
         return self._before
+
+    @torch.no_grad()
+    def note_gradients(self) -> Tensor:
+        """Where there has been one, at any call within this step."""
+        dense = [None if p.grad is None else local(p.grad).to_dense() for p in self._parameters]
+        now = self._gather(self._copies(dense)) != 0
+        self._has_gradient = now if self._has_gradient is None else now | self._has_gradient
+        return self._has_gradient
 
     @torch.no_grad()
     def after(self, optimizer: Optimizer, step: int) -> None:
@@ -120,8 +154,8 @@ class Gatherer:
         scalars = (optimizer.param_groups[0].get("lr"), getattr(optimizer, "found_inf", None))
         parts = [self._before, after, self._largest, *map(_scalar, scalars)]
         if self._gradients:
-            dense = [None if p.grad is None else local(p.grad).to_dense() for p in self._parameters]
-            parts.append(self._gather(self._copies(dense)) != 0)
+            parts.append(self.note_gradients())
+            self._has_gradient = None
         event = None
         if after.is_cuda:
             parts = [part.to("cpu", non_blocking=True) for part in parts]
@@ -136,7 +170,7 @@ class Gatherer:
                 event.synchronize()
             before, after, largest, lr, skipped, *rest = (p.numpy(force=True) for p in parts)
             if not skipped > 0:
-                yield Frame(step, float(lr), before, after, largest, *rest)
+                yield Frame(step, float(lr), before, after, largest, next(iter(rest), None))
 
 
 def _copy(tensor: Tensor | None, target: Tensor, plan: _Plan) -> Callable[[], object]:

@@ -2,39 +2,51 @@
 
 import os
 import tempfile
+import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.live.hooks import Gatherer, StepHooks, steps_taken
-from ulpfreeze.optim.low_precision import kept_in_fp32, storage_of
-from ulpfreeze.optim.wrapper import chain, parameters_of
+from ulpfreeze.live.optimizers import as_optimizers, followed, live_groups
+from ulpfreeze.optim.low_precision import storage_of
+from ulpfreeze.optim.wrapper import parameters_of
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import Replay
 from ulpfreeze.replay.sources import analyse, analyse_trace, counter_for
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.rules import footprint_of
-from ulpfreeze.rules.base import ParamGroup
 from ulpfreeze.stream.chunks import Chunk, Trajectory
 from ulpfreeze.stream.frames import Batcher, Frame, Sample
-from ulpfreeze.stream.tensor_names import Reason, Scope, module_names, module_weights
-from ulpfreeze.stream.trace import Header, Trace, checksum, find_step, open_trace, peek_trace
+from ulpfreeze.stream.tensor_names import Reason, Scope, module_names
+from ulpfreeze.stream.trace import (
+    MORE_GROUPS,
+    Header,
+    Trace,
+    checksum,
+    find_step,
+    open_trace,
+    peek_trace,
+    same_tensors,
+)
 
 _SPOOL_LIMIT = 1 << 30  # bytes of temporary trace, where the user named no path
 
 
 def record(
     model: torch.nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     formats: object = ("bf16",),
     path: str | os.PathLike[str] | None = None,
     *,
@@ -46,10 +58,12 @@ def record(
     rounding: str = "nearest",
     step: Callable[[], int] | None = None,
     distributed: bool = True,
+    master: bool = False,
 ) -> "Recording":
     """Follow the optimizer's steps until the `with` block ends, or `close()` is called.
 
-    formats, method, rounding: what is counted as the run goes.
+    optimizer: one, or a list of those that step in turn.
+    formats, method, rounding, master: what is counted as the run goes, as for `predict`.
     path: a trace to write, or to continue, which `predict` can replay for any format.
     sample: coordinates followed in each tensor, and more in the largest; None follows all.
     seed: fixes that sample, and stochastic rounding.
@@ -58,56 +72,43 @@ def record(
     distributed: False if this rank's run is its own. By default ranks share one, and rank 0
         writes. Under FSDP2 all of them must call `record`, `latest`, `close` and `predict`.
     Returns the `Recording`. Raises InputError if the optimizer holds none of the model, or `path`
-    is unwritable or another run's trace.
+    is unwritable or another run's trace. Once a step has been taken, it only warns.
     """
-    options = Options.of(formats, method, rounding, seed=seed)
+    options = Options.of(formats, method, rounding, seed=seed, master=master)
     if sample is not None and (not isinstance(sample, int) or sample < 1):
         raise InputError(f"sample must be a positive whole number, or None for all, not {sample!r}")
-    optimizer, scope = chain(optimizer)[0], Scope.of(include, exclude)
-    if any(map(shards.is_sharded, parameters_of(optimizer))):
+    optimizers, scope = as_optimizers(optimizer), Scope.of(include, exclude)
+    if any(shards.is_sharded(p) for each in optimizers for p in parameters_of(each)):
         shards.reshard(model)
-    named, left_out = trained_parameters(model, optimizer)
-    aliases = {plain: wrapped for wrapped, plain in module_names(model).items()}
-    shapes = scope.select({name: tuple(p.shape) for name, p in named.items()}, left_out, aliases)
-    for name, p in named.items():  # FSDP1 shows empty tensors for those that other ranks hold
-        if left_out.get(name) is not Reason.EXCLUDED:
-            shards.check_layout(p, name)
-    parameters = [named[name] for name in shapes]
-    header = Header(
-        Sample.draw(shapes, sample, options.seed),
-        "float64" if any(p.dtype == torch.float64 for p in parameters) else "float32",
-        left_out,
-        storage_of(optimizer, parameters),
-    )
-    kind = Recording
+    look = partial(_look, model, optimizers, scope, sample, options.seed)
+    parameters, kind = look()[0], Recording
     if any(map(shards.is_sharded, parameters)):
         if not distributed:
             raise InputError("the model is sharded, so its run is shared: drop distributed=False")
         from ulpfreeze.live.sharded import ShardedRecording as kind
     writes = not distributed or shards.is_first_replica(model, parameters)
-    return kind(optimizer, parameters, header, options, path, step, writes)
+    return kind(optimizers, look, options, path, step, writes)
 
 
-def trained_parameters(
-    model: torch.nn.Module, optimizer: Optimizer
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The optimizer's parameters by the model's names, and why each other tensor is left out."""
-    if not isinstance(model, torch.nn.Module):
-        raise InputError(
-            f"expected a torch module, not {type(model).__name__}: pass the model first"
-        )
-    stepped = dict.fromkeys(parameters_of(optimizer))
-    parameters, left_out = module_weights(model, stepped.__contains__)
-    if not parameters:
-        raise InputError(
-            "the optimizer holds none of the model's parameters: pass the model that it trains"
-        )
-    in_fp32, in_model = kept_in_fp32(optimizer) or set(), set(model.parameters())
-    if not in_fp32.issuperset(parameters.values()):  # a rounded copy would look frozen
-        left_out |= {name: Reason.KEPT_IN_FP32 for name, p in parameters.items() if p in in_fp32}
-        parameters = {name: p for name, p in parameters.items() if p not in in_fp32}
-    outside = {f"optimizer.{i}": p for i, p in enumerate(stepped) if p not in in_model}
-    return parameters | outside, left_out
+def _look(
+    model: torch.nn.Module, optimizers: list[Optimizer], scope: Scope, sample: int | None, seed: int
+) -> tuple[list[Tensor], Header]:
+    """The parameters to follow, as they are now."""
+    named, left_out, storage = followed(model, optimizers)
+    aliases = {plain: wrapped for wrapped, plain in module_names(model).items()}
+    shapes = {name: (1,) if is_lazy(p) else tuple(p.shape) for name, p in named.items()}
+    shapes = scope.select(shapes, left_out, aliases)
+    for name, p in named.items():  # FSDP1 shows empty tensors for those that other ranks hold
+        if left_out.get(name) is not Reason.EXCLUDED:
+            shards.check_layout(p, name)
+    parameters = [named[name] for name in shapes]
+    if not any(storage_of(optimizer, parameters) for optimizer in optimizers):
+        storage = None  # the short tensors are out of scope
+    dtype = "float64" if any(p.dtype == torch.float64 for p in parameters) else "float32"
+    footprint = footprint_of([group for group, _ in live_groups(optimizers)])
+    return parameters, Header(
+        Sample.draw(shapes, sample, seed), dtype, left_out, storage, footprint
+    )
 
 
 class Recording:
@@ -115,15 +116,16 @@ class Recording:
 
     def __init__(
         self,
-        optimizer: Optimizer,
-        parameters: list[Tensor],
-        header: Header,
+        optimizers: list[Optimizer],
+        look: Callable[[], tuple[list[Tensor], Header]],
         options: Options,
         path: str | os.PathLike[str] | None,
         step_number: Callable[[], int] | None,
         writes: bool,
     ) -> None:
-        self._optimizer, self._parameters, self._header = optimizer, parameters, header
+        self._optimizers, self._lock = optimizers, threading.RLock()
+        self._look: Callable[[], tuple[list[Tensor], Header]] | None = look
+        self._parameters, self._header = look()
         self._options, self._step_number, self._writes = options, step_number, writes
         self._path = None if path is None else Path(path).absolute()
         self._notes: list[str] = []
@@ -131,11 +133,12 @@ class Recording:
         self._resumed_trace: Trace | None = None
         self._gatherer: Gatherer | None = None
         self._step: int | None = None
-        self._groups = len(optimizer.param_groups)
+        self._groups = self._group_count()
         self._failure: InputError | None = None
-        self._cut_short = False
+        self._cut_short = self._stopped = False
         self._start()
-        self._hooks = StepHooks(optimizer, self._before, self._after, self._saving)
+        hooks = self._before, self._entering, self._after, self._saving
+        self._hooks = StepHooks(optimizers, *(partial(self._safely, hook) for hook in hooks))
 
     def _start(self) -> None:
         if self._path and self._writes:
@@ -147,7 +150,15 @@ class Recording:
         header, shapes = self._header, self._header.sample.shapes
         self._trace = self._trace or self._temporary_trace(header)
         self._batcher = Batcher(header.sample, shapes)
-        trajectory = Trajectory(shapes, (), None, header.left_out, self._notes, header.storage)
+        trajectory = Trajectory(
+            shapes,
+            (),
+            None,
+            header.left_out,
+            self._notes,
+            header.storage,
+            footprint=header.footprint,
+        )
         self._counter = counter_for(trajectory, self._options)
         self._add_chunk = self._counter.add
 
@@ -159,19 +170,24 @@ class Recording:
 
     def close(self) -> None:
         """Remove the hooks and finish the trace."""
-        self._hooks.remove()
-        self._collect(wait=True)
-        if self._resumed_trace:
-            self._resumed_trace.file.close()
-        self._gatherer, self._parameters = None, []
+        with self._lock:
+            self._hooks.remove()
+            self._collect(wait=True)
+            if self._resumed_trace:
+                self._resumed_trace.file.close()
+            self._gatherer, self._parameters, self._look = None, [], None
 
     def latest(self) -> dict[str, float] | None:
         """The last step's model-wide figures, named for a logger; None if there are none."""
-        self._catch_up()
-        return self._counter.latest() if self._counter.tally and not self._failure else None
+        with self._lock:
+            self._catch_up()
+            return self._counter.latest() if self._counter.tally and not self._failure else None
 
     def __del__(self) -> None:
-        for trace in filter(None, [self._trace, self._resumed_trace]):
+        self._close_traces()
+
+    def _close_traces(self) -> None:
+        for trace in filter(None, map(vars(self).get, ("_trace", "_resumed_trace"))):
             trace.file.close()
 
     def _temporary_trace(self, header: Header) -> Trace | None:
@@ -189,8 +205,56 @@ class Recording:
         positions = [sample.positions(name) for name in sample.shapes]
         return Gatherer(self._parameters, positions, self._header)
 
+    def _group_count(self) -> int:
+        return sum(len(optimizer.param_groups) for optimizer in self._optimizers)
+
+    def _safely(self, hook: Callable[[], None]) -> None:
+        """Nothing that goes wrong here may end the training."""
+        with self._lock:
+            try:
+                if not self._stopped:
+                    hook()
+            except Exception as error:
+                # Warnings can be made errors. A wrong path is refused ahead of the first step.
+                if isinstance(error, Warning) or (
+                    self._step is None and isinstance(error, InputError)
+                ):
+                    raise
+                self._stopped = True
+                taken = f"after step {self._step}" if self._step else "before its first step"
+                self._warn(f"The recording stops {taken} ({error}); training goes on.")
+
+    def _look_again(self) -> None:
+        """The model may have been cast, or its lazy layers made, since `record` was called."""
+        assert self._look is not None
+        (parameters, new), old = self._look(), self._header
+        if not same_tensors(old, new):
+            self._close_traces()
+            if self._path and self._resumed_trace:
+                self._set_aside(self._resumed_trace)
+                self._path.unlink()
+            self._parameters, self._header = parameters, new
+            self._trace = self._resumed_trace = None
+            self._start()
+
+    def _set_aside(self, trace: Trace) -> None:
+        """Keep what an earlier run wrote at the path."""
+        if self._writes and (copy := trace.set_aside()):
+            warnings.warn(
+                f"ulpfreeze: {trace.name} held steps of another run, which are now in {copy.name}.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _entering(self) -> None:
+        # optimi overwrites the gradients in its step, and with several optimizers some are cleared.
+        storage, several = self._header.storage, len(self._optimizers) > 1
+        if self._gatherer and storage and (several or storage.rounding != "nearest"):
+            self._gatherer.note_gradients()
+
     def _before(self) -> None:
         if self._gatherer is None:  # only now have the weights reached their device
+            self._look_again()
             self._gatherer = self._make_gatherer()
         weights = self._gatherer.before()
         if self._step is None:
@@ -198,21 +262,27 @@ class Recording:
 
     def _after(self) -> None:
         if self._gatherer is not None:
-            self._gatherer.after(self._optimizer, self._step_number() if self._step_number else 0)
+            step = self._step_number() if self._step_number else 0
+            self._gatherer.after(self._optimizers[0], step)
             self._collect(wait=False)
 
     def _saving(self) -> None:
         self._collect(wait=True)  # so that the trace is never behind a checkpoint
 
     def _steps_counted(self) -> int | None:
-        return self._step_number() - 1 if self._step_number else steps_taken(self._optimizer)
+        if self._step_number:
+            return self._step_number() - 1
+        return max(filter(None, map(steps_taken, self._optimizers)), default=None)
 
     def _find_step(self, trace: Trace | None, weights: np.ndarray) -> int:
         counted = self._steps_counted()
         if trace is None or not trace.entries:
             return counted or 0
         in_trace = find_step(trace, checksum(weights), counted)
-        return self._step_number() - 1 if self._step_number else in_trace
+        if not in_trace:  # it starts again from the same weights, and may go another way
+            self._set_aside(trace)
+            trace.clear(truncate=self._writes)
+        return (counted or 0) if self._step_number else in_trace
 
     def _resume(self, weights: np.ndarray) -> int:
         """The steps already taken. Those in the trace are counted again."""
@@ -231,7 +301,7 @@ class Recording:
     def _collect(self, wait: bool) -> None:
         for taken in self._gatherer.arrived(wait) if self._gatherer else ():
             self._step = max(taken.step, (self._step or 0) + 1)
-            frame = replace(taken, step=self._step)
+            frame = replace(taken, step=self._step, more_groups=self._group_count() > self._groups)
             self._write(frame)
             self._count(self._batcher.add(frame))
 
@@ -243,6 +313,8 @@ class Recording:
     def _append(self, trace: Trace, frame: Frame) -> bool:
         """Whether the trace goes on."""
         try:
+            if trace.contradicts(frame):
+                self._set_aside(trace)
             trace.append(frame)
         except OSError as error:
             if self._path:
@@ -279,9 +351,8 @@ class Recording:
             result = self._counter.result(options)
         else:
             result = self._replay_again(options, scope)
-        if len(self._optimizer.param_groups) > self._groups:
-            note = "Parameter groups added after the recording began are not in it."
-            result.prediction.notes.append(note)
+        if self._group_count() > self._groups and MORE_GROUPS not in result.prediction.notes:
+            result.prediction.notes.append(MORE_GROUPS)
         return result
 
     def _replay_again(self, options: Options, scope: Scope) -> Analysis:
@@ -305,16 +376,8 @@ def recorded_options(recording: Recording) -> Options:
 
 
 def analyse_recording(recording: Recording, options: Options, scope: Scope) -> Analysis:
-    optimizer = chain(recording._optimizer)[-1]
-    groups = [
-        ParamGroup(
-            group,
-            state_keys={key for p in group["params"] for key in optimizer.state.get(p, ())},
-            optimizer_type=type(optimizer),
-        )
-        for group in optimizer.param_groups
-    ]
-    return recording._analyse(options, scope)._replace(footprint=footprint_of(groups))
+    with recording._lock:
+        return recording._analyse(options, scope)
 
 
 def replay_of(recording: Recording) -> Replay:

@@ -88,6 +88,8 @@ class ShardedRecording(Recording):
 
     def _check_scales(self, options: Options, names: Collection[str]) -> None:
         """A scale that depends on another rank's coordinates would need them at every step."""
+        if options.master:
+            raise InputError("on a sharded model, record with path=, and predict that with master=")
         for fmt in () if self._header.storage else options.formats:
             cut = self._with_cut_blocks.get(fmt.block, self._sharded)
             shared = self._sharded if fmt.scaled else cut
@@ -101,7 +103,9 @@ class ShardedRecording(Recording):
     def _counter_for(self, options: Options, scope: Scope) -> ShardCounter:
         header, left_out = self._header, dict(self._header.left_out)
         shapes = scope.select(header.sample.shapes, left_out)
-        trajectory = Trajectory(shapes, (), None, left_out, self._notes, header.storage)
+        trajectory = Trajectory(
+            shapes, (), None, left_out, self._notes, header.storage, footprint=header.footprint
+        )
         group, _ = header.sample.group.subset(shapes)
         return ShardCounter(self._hosts, trajectory, group, self._portions, self._portion, options)
 
@@ -127,6 +131,9 @@ class ShardedRecording(Recording):
     def __del__(self) -> None:
         super().__del__()
         self._close_shared_trace()
+
+    def _look_again(self) -> None:
+        """A model is neither cast nor made once it is sharded."""
 
     def _make_gatherer(self) -> Gatherer:
         spare = torch.zeros(1, device=self._parameters[0].device)
@@ -168,6 +175,7 @@ class ShardedRecording(Recording):
             before, after, has_gradient = (None if r[0] is None else self._join(r) for r in rows)
             largest = np.max([part.largest[:-1] for part in parts], axis=0)
             whole = Frame(parts[0].step, parts[0].lr, before, after, largest, has_gradient)  # type: ignore[arg-type]
+            whole = replace(whole, more_groups=parts[0].more_groups)
             if not self._append(self._shared_trace, whole):
                 self._close_shared_trace()
                 return

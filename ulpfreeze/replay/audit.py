@@ -10,7 +10,6 @@ from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
 from ulpfreeze.checkpoints.trajectories import from_weights
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.reference import weights_before
-from ulpfreeze.kernels.types import Segments
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.tally import IDLE, Analysis, Sums, Tally, summarize
 from ulpfreeze.results.prediction import Cause, FormatResult, Prediction, Shares
@@ -30,14 +29,6 @@ _ROUNDING_NOTE = (
     "This optimizer's state does not say how it rounds. If it rounds stochastically, as torchao's "
     "does with bf16_stochastic_round, an unchanged value is no freeze. record() can tell."
 )
-
-
-def _count(mask: np.ndarray, parts: Segments) -> np.ndarray:
-    if len(parts) == 1:  # far quicker than reduceat
-        return np.array([[np.count_nonzero(row)] for row in mask[:, parts.span(0)]], float)
-    edges = np.stack([parts.start, parts.start + parts.length], axis=1).ravel()
-    edges = edges[:-1] if edges[-1] == mask.shape[1] else edges
-    return np.add.reduceat(mask, edges, axis=1, dtype=np.int64)[:, ::2].astype(float)
 
 
 class Audit:
@@ -63,7 +54,7 @@ class Audit:
         group, after = chunk.group, chunk.updates.after
         before = weights_before(chunk.updates)
         for w, back in ((after, 0), (before, 1)):
-            if (broken := _count(~np.isfinite(w), group.spans)).any():
+            if (broken := group.spans.sums(~np.isfinite(w))).any():
                 t, i = np.argwhere(broken)[0]
                 raise InputError(
                     f"{self.trajectory.where(int(chunk.steps[t]) - back)}: {group.names[i]!r} "
@@ -79,7 +70,7 @@ class Audit:
             self._unmoved[group] = unmoved[-1]
         name = self._format
         masks = {IDLE: idle, (name, "frozen"): unchanged, (name, "never_moved"): unmoved}
-        counts = {column: _count(mask, group.parts) for column, mask in masks.items()}
+        counts = {column: group.parts.sums(mask) for column, mask in masks.items()}
         self.tally.merge([Sums.of(chunk, counts)])
 
     def covers(self, options: Options) -> bool:
@@ -113,7 +104,7 @@ class Audit:
         prediction.notes = list(self.trajectory.notes)
         if totals.lr is not None and np.isfinite(totals.lr).any():
             prediction.lr = totals.lr
-        return Analysis(prediction)
+        return Analysis(prediction, footprint=self.trajectory.footprint)
 
 
 def _as_audit(
@@ -184,7 +175,7 @@ def audit_run(run: Run, options: Options, scope: Scope) -> Prediction:
     short_state = any(mask and mask.dtype != "float32" for mask in last.has_gradient.values())
     if fmt == "fp32":
         result.notes.append(_FP32_NOTE)
-    elif not run.format and not short_state:
+    elif not (run.format or short_state or run.wide_state):
         result.notes.append(_MASTERS_NOTE)
         _withdraw_causes(result[fmt])
     elif not run.rounding_known:

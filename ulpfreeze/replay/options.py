@@ -22,6 +22,7 @@ class Options:
     seed: int = 0
     device: str = "cpu"
     budget: float | None = None  # bytes to spend on keeping tensors in fp32
+    master: bool = False  # the formats hold a copy of an fp32 master
 
     @classmethod
     def of(
@@ -33,13 +34,25 @@ class Options:
         seed: int = 0,
         device: object = "cpu",
         budget: float | str | None = None,
+        master: bool = False,
     ) -> Self:
         if method not in METHODS:
             raise InputError(f"unknown method {method!r}: choose {' or '.join(METHODS)}")
         check_rounding(rounding)
+        if master and (method, rounding) != ("projected", "nearest"):
+            raise InputError("a master's copy is cast anew at each step: drop method and rounding")
         threshold, formats = check_threshold(threshold), tuple(get_formats(formats))
         seed, budget = check_seed(seed), None if budget is None else _bytes(budget)
-        return cls(formats, method, cast(Rounding, rounding), threshold, seed, str(device), budget)
+        return cls(
+            formats,
+            method,
+            cast(Rounding, rounding),
+            threshold,
+            seed,
+            str(device),
+            budget,
+            bool(master),
+        )
 
     @property
     def carried(self) -> bool:

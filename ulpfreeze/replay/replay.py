@@ -10,6 +10,7 @@ from ulpfreeze.formats import Format
 from ulpfreeze.kernels import backend, cpu
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.kernels.types import MANTISSAS, Carry, Counts, Rebuild, Updates
+from ulpfreeze.replay.copies import copy_of, way_products
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.snapshots import GroupSnapshots, SnapshotTaker
 from ulpfreeze.replay.tally import IDLE, INTENDED, LARGEST, Analysis, Column, Sums, Tally, summarize
@@ -37,18 +38,20 @@ class Replay:
         self._backend = backend(options.device)
         lengths = {fmt: bits for fmt in options.formats if (bits := swept_length(fmt))}
         many = len(lengths) >= _MANY_LENGTHS and trajectory.size > EXACT_UP_TO
-        self._swept = lengths if many and not options.carried else {}
+        self._swept = lengths if many and not (options.carried or options.master) else {}
         self._sweep_samples: dict[Group, SweepSample] = {}
         self._takers: dict[Group, SnapshotTaker] = {}
         self._merged_snapshots: dict[tuple[str, ...], GroupSnapshots] = {}
         self.carries: dict[tuple[int, tuple[str, ...]], dict[Format, Carry]] = {}  # by group
+        self._starts: dict[Group, list[np.ndarray]] = {}  # a master's, and then each copy's
 
     def add(self, chunk: Chunk) -> None:
         group, updates, options = chunk.group, chunk.updates, self.options
         if group not in self._sweep_samples:
             self._sweep_samples[group] = group.sweep_sample(self.trajectory.size)
         sample, swept = self._sweep_samples[group], self._swept if group.complete else {}
-        direct = [] if options.carried else [fmt for fmt in options.formats if fmt not in swept]
+        projected = () if options.carried or options.master else options.formats
+        direct = [fmt for fmt in projected if fmt not in swept]
         sweep_all = bool(swept) or (group.complete and bool((sample.scale == 1).all()))
         counts = self._backend.count(updates, direct, sweep_all)
         self._check_finite(chunk, counts)
@@ -61,6 +64,8 @@ class Replay:
             columns |= self._from_sweep(sample, updates, counts)
         if options.carried:
             columns |= self._carry(chunk)
+        if options.master:
+            columns |= self._copies(chunk, counts)
         sweep = counts.sweep
         if not sweep_all:
             sweep = sample.by_tensor(cpu.count(sample.narrow(updates), [], True).sweep)
@@ -102,6 +107,24 @@ class Replay:
             for what, values in vars(self._backend.replay(updates, fmt, carry)).items()
         }
 
+    def _copies(self, chunk: Chunk, counts: Counts) -> dict[Column, np.ndarray]:
+        """The master loses nothing, so only what is idle counts as frozen."""
+        group, updates, formats = chunk.group, chunk.updates, self.options.formats
+        parts, before = updates.segments, weights_before(updates)
+        starts = self._starts.pop(group, None) or [before[0].copy()]
+        columns: dict[Column, np.ndarray] = {}
+        for i, fmt in enumerate(formats, 1):
+            old, new = (copy_of(w, fmt, parts, updates.tensor_max) for w in (before, updates.after))
+            starts += [old[0].copy()] * (len(starts) == i)
+            each = way_products(updates.after - starts[0], new - starts[i]) | {
+                "changed": old != new
+            }
+            columns |= {(fmt.name, what): parts.sums(values) for what, values in each.items()}
+            columns |= {(fmt.name, "frozen"): counts.idle, (fmt.name, "applied"): counts.intended}
+        if not chunk.last:
+            self._starts[group] = starts
+        return columns
+
     def _check_finite(self, chunk: Chunk, counts: Counts) -> None:
         finite = np.isfinite(counts.largest + counts.intended)
         if finite.all():
@@ -136,7 +159,9 @@ class Replay:
             figures[f"{name}/frozen_share"] = sums[name, "frozen"] / size
             if self.options.rounding != "nearest":
                 figures[f"{name}/unchanged_share"] = sums[name, "unchanged"] / size
-            if sums[INTENDED]:
+            if self.options.master:
+                figures[f"{name}/changed_share"] = sums[name, "changed"] / size
+            elif sums[INTENDED]:
                 figures[f"{name}/progress"] = sums[name, "applied"] / sums[INTENDED]
         return figures
 
@@ -145,6 +170,7 @@ class Replay:
         counted = self.options
         same = (counted.carried, counted.rounding) == (options.carried, options.rounding)
         same_draw = counted.seed == options.seed or counted.rounding != "stochastic"
+        same &= counted.master == options.master
         return same and same_draw and set(options.formats) <= set(counted.formats)
 
     def result(self, options: Options) -> Analysis:
@@ -176,7 +202,11 @@ class Replay:
             result.likely_freeze_step = freeze.likely_freeze_step(steps, share, threshold, interval)
         largest = counted.largest()
         groups = (group.by_tensor(largest) for group in self.snapshots())
-        return Analysis(prediction, {name: s for group in groups for name, s in group.items()})
+        return Analysis(
+            prediction,
+            {name: s for group in groups for name, s in group.items()},
+            footprint=trajectory.footprint,
+        )
 
 
 def replayed_shares(totals: Sums, options: Options) -> dict[str, FormatResult]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.replay.copies import add_copy
 from ulpfreeze.replay.snapshots import Snapshots
 from ulpfreeze.results import freeze
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
@@ -201,6 +202,9 @@ def _shares(
             result.progress = sums["applied"] / sums["intended"]
         if "applied" in sums and intended:
             result.delivered_progress = float(sums["applied"].sum() / intended)
+        if "changed" in sums:
+            way = {what: sums[what][-1] for what in ("travel", "shown", "copy")}
+            add_copy(result, sums["changed"] / size, None, **way)
         if "drift" in sums:
             result.drift = np.sqrt(sums["drift"] / sums["norm"])
         if "noise" in sums and intended:

@@ -7,6 +7,7 @@ from markupsafe import Markup
 from ulpfreeze.errors import printable
 from ulpfreeze.report import verdict, words
 from ulpfreeze.report.page_data import active, curve, forecast_of, measure
+from ulpfreeze.report.setup import found, opening
 from ulpfreeze.report.tables import (
     DETAILED,
     WORST,
@@ -68,11 +69,12 @@ def verdict_box(harm: str, headline: str, action: Action, *details: str | None) 
 
 
 def format_verdict(prediction: Prediction, name: str) -> Markup:
-    result = prediction[name]
+    result, setup, safe = prediction[name], prediction.setup, opening(prediction)
     return verdict_box(
-        result.harm,
-        verdict.headline(prediction, name),
+        "none" if safe else result.harm,
+        " ".join(filter(None, [safe, verdict.headline(prediction, name)])),
         verdict.action(prediction, name),
+        found(setup) if setup else None,
         verdict.cost(prediction, name),
         verdict.details(prediction, name),
         *(stall.description for stall in (result.stalls or {}).values()),
@@ -90,8 +92,11 @@ def formats_table(prediction: Prediction) -> Markup:
 
 def basis(prediction: Prediction) -> Markup:
     """What the result rests on, which no display leaves out."""
-    modelled = None if prediction.kind == "audit" else words.MODELLED
-    sentences = words.basis(prediction), modelled, words.left_out_sentence(prediction)
+    sentences = (
+        words.basis(prediction),
+        words.modelled(prediction),
+        words.left_out_sentence(prediction),
+    )
     notes = join(tag("p", f"Note: {note}", class_="note") for note in prediction.notes)
     return notes + join(tag("p", sentence, class_="quiet") for sentence in sentences if sentence)
 

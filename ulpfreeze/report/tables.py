@@ -65,7 +65,10 @@ _CAUSE = Column("cause", lambda t: t.cause, printable)
 _UNCHANGED = Column("unchanged at end", words.unchanged_at_end, percent)
 _NEVER_MOVED = Column("never changed", lambda t: optional_at_end(t, t.never_moved_share), percent)
 _SINCE = Column("wholly since step", lambda t: t.unchanged_since, _WHOLE)
+_CHANGED = Column("changes at a step", lambda t: t.mean_changed_share, words.small_percent)
+_SHOWN = Column("movement shown", lambda t: t.shown_share, percent)
 
+COPIED = (_SIZE, _CHANGED, _SHOWN)
 _PREDICTED = (_SIZE, _FREEZES, _MOVES, _FROZEN, _IDLE, _NOT_LOST, _PROGRESS, _CRITICAL)
 _AUDITED = (_CAUSE, _SIZE, replace(_FREEZES, title="frozen by step"), _UNCHANGED, _IDLE, _SINCE)
 # A terminal has room for fewer.
@@ -76,6 +79,8 @@ NARROW_AUDITED = (_NARROW_CAUSE, _SIZE, replace(_UNCHANGED, title="unchanged"), 
 
 def columns(prediction: Prediction, result: FormatResult) -> list[Column]:
     """Those that say something about this result."""
+    if prediction.master:
+        return list(COPIED)
     return [
         column
         for column in (_AUDITED if prediction.kind == "audit" else _PREDICTED)
@@ -131,6 +136,8 @@ def _merged(prediction: Prediction, result: FormatResult, group: list[Shares]) -
         delivered_progress=mean(t.delivered_progress for t in group),
         frozen_share=frozen,
         idle_share=idle,
+        mean_changed_share=mean(t.mean_changed_share for t in group),
+        shown_share=mean(t.shown_share for t in group),
         unchanged_share=mean(t.unchanged_share for t in group),
         never_moved_share=mean(t.never_moved_share for t in group),
     )
@@ -145,6 +152,8 @@ def kinds_table(prediction: Prediction, names: Sequence[str]) -> Table | None:
     shown: Sequence[Column] = (_PROGRESS, _FREEZES) if len(names) < DETAILED else (_PROGRESS,)
     if prediction.kind == "audit":
         shown = (_UNCHANGED, _NEVER_MOVED)
+    if prediction.master:
+        shown = (_CHANGED, _SHOWN)
     counts = Counter(kinds_of(tensor_sizes(lead)).values())
     titles = [f"{name} {c.title}" if len(names) > 1 else c.title for name in names for c in shown]
     rows = [

@@ -5,6 +5,7 @@ from rich.console import Console
 from ulpfreeze.formats import FORMATS
 from ulpfreeze.report import tables, verdict, words
 from ulpfreeze.report.screen import COLOURS, Screen, console, draw
+from ulpfreeze.report.setup import found, opening
 from ulpfreeze.report.tables import DETAILED, WORST, Table, fixes_table, tensor_table
 from ulpfreeze.results.prediction import FormatResult, Prediction
 
@@ -22,6 +23,7 @@ torch's and ml_dtypes' names are aliases, and case does not matter."""
 def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
     screen, names = Screen(out, verbose), list(prediction)
     few = len(names) <= DETAILED
+    screen.say(opening(prediction), "bold green")
     for name in names:
         screen.say(verdict.headline(prediction, name), f"bold {COLOURS[prediction[name].harm]}")
         if few:
@@ -30,13 +32,14 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
             screen.code(code)
         if few and verbose:
             _everything(screen, prediction, name)
-    if not few:
+    if not (few or prediction.master):
         screen.say(verdict.choice({name: prediction[name].harm for name in names}), "bold")
+    if prediction.setup:
+        screen.say(found(prediction.setup))
     if few and not verbose:
         screen.table(tables.kinds_table(prediction, names))
     screen.gap()
-    if prediction.kind != "audit":
-        screen.say(words.MODELLED, "dim")
+    screen.say(words.modelled(prediction), "dim")
     if len(names) == 1 and not verbose:
         screen.say(verdict.cost(prediction, names[0]))
         if prediction.kind == "audit":
@@ -75,6 +78,8 @@ def _everything(screen: Screen, prediction: Prediction, name: str) -> None:
 
 
 def _tensors(prediction: Prediction, result: FormatResult) -> Table:
+    if prediction.master:
+        return tensor_table(prediction, result, tables.COPIED, "tensors")
     if prediction.kind != "audit":
         return tensor_table(prediction, result, tables.NARROW_PREDICTED, "worst tensors")
     table = tensor_table(prediction, result, tables.NARROW_AUDITED, "stillest tensors")

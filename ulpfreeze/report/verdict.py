@@ -8,9 +8,11 @@ import numpy as np
 from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.formats import get_format
 from ulpfreeze.report import words
+from ulpfreeze.report.setup import edit_text
 from ulpfreeze.report.words import at_end, count, percent
 from ulpfreeze.results.harm import MINOR_FROM, SEVERE_FROM, Harm, Interval, possible
 from ulpfreeze.results.prediction import Advice, Cause, Fix, FormatResult, Prediction
+from ulpfreeze.results.setup import Setup
 
 HARMS = {
     Harm.NONE: "no harm",
@@ -21,6 +23,7 @@ HARMS = {
 _REMEDIES = {"stochastic": " with stochastic rounding", "kahan": " with Kahan summation"}
 _MOSTLY_IDLE = 0.05  # an idle share worth a mention
 _NEARLY_ALL = 0.95  # of the progress
+_MERGE = " Merging the adapters into short weights can lose much of them: see `ulpfreeze export`."
 _TRIAL = "`ulpfreeze trial` measures it"
 
 
@@ -30,13 +33,29 @@ class Action(NamedTuple):
 
 
 def headline(prediction: Prediction, name: str) -> str:
-    result = prediction[name]
-    harm = HARMS[Harm(result.harm)] + " (estimated)" * (result.harm != Harm.UNDETERMINED)
-    parts = [harm]
+    result, setup = prediction[name], prediction.setup
+    if prediction.master:
+        return _copy_headline(result, name)
+    without = setup.harm_without_master if setup and name == setup.stored else None
+    harm = Harm(without or result.harm)
+    parts = [HARMS[harm] + " (estimated)" * (harm != Harm.UNDETERMINED)]
+    if without:
+        parts[0] = f"harm undetermined. With an fp32 master, none. Without: {parts[0]}"
+    what_if = "What if it were stored in " * bool(setup and name in setup.what_if)
     if result.delivered_progress is not None:
         parts.append(f"{percent(result.delivered_progress)} of the progress")
     parts.append(_stopped(result) if prediction.kind == "audit" else _freeze(prediction, result))
-    return f"{name}{_REMEDIES.get(prediction.rounding, '')}: {'; '.join(parts)}."
+    return f"{what_if}{name}{_REMEDIES.get(prediction.rounding, '')}: {'; '.join(parts)}."
+
+
+def _copy_headline(result: FormatResult, name: str) -> str:
+    shown = (
+        ""
+        if result.shown_share is None
+        else f"; it shows {percent(result.shown_share)} of the master's movement"
+    )
+    changed = words.small_percent(result.mean_changed_share)
+    return f"The {name} copy of an fp32 master: {changed} of it changes at a step{shown}."
 
 
 def _freeze(prediction: Prediction, result: FormatResult) -> str:
@@ -76,7 +95,14 @@ def other_classes(harm: str, interval: Interval | None) -> str:
 
 
 def action(prediction: Prediction, name: str) -> Action:
-    result = prediction[name]
+    result, setup = prediction[name], prediction.setup
+    if prediction.master:
+        export = _MERGE if setup and setup.trained == "adapters" else words.on_export([result])
+        return Action(f"Nothing to change in the training.{export}")
+    if setup and setup.master_weights:
+        return Action(f"Nothing to change while it keeps fp32.{words.on_export([result])}")
+    if setup and name == setup.stored and (setup.edit or setup.harm_without_master):
+        return _config_action(setup, result)
     others = other_classes(result.harm, result.gain_lost_interval)
     doubt = f" The harm may be {others}: {_TRIAL}." if others else ""
     if result.harm == Harm.NONE:
@@ -95,6 +121,22 @@ def action(prediction: Prediction, name: str) -> Action:
         return Action(sentence, code.get(prediction.trainer or "loop", fix.code))
     places = {"loop": "in a loop, or in Lightning's configure_optimizers", "trainer": "for Trainer"}
     return Action(sentence, "\n".join(f"# {where}:\n{code[key]}" for key, where in places.items()))
+
+
+def _config_action(setup: Setup, result: FormatResult) -> Action:
+    settle = f"To do: settle it with {setup.settled_by}." if setup.settled_by else ""
+    if not setup.edit:
+        return Action(settle or "To do: find out whether this run keeps an fp32 master.")
+    after, now = setup.edit_bytes_per_parameter or 0, setup.bytes_per_parameter or 0
+    memory = f"{after:.3g} bytes a weight, " + ("as now" if after == now else f"from {now:.3g}")
+    sentence = f"{settle} With no master, set" if setup.harm_without_master else "To do: set"
+    sentence = f"{sentence.strip()} this in the config ({memory})."
+    ours = (
+        next((f for f in result.advice.fixes if f.kind == "adamw"), None) if result.advice else None
+    )
+    if setup.trainer in ("trainer", "trl") and ours and ours.suffices and after > 8:
+        sentence += " In your own script, ulpfreeze.optim.AdamW takes 8."
+    return Action(sentence, edit_text(setup.edit))
 
 
 def _memory(fix: Fix, advice: Advice) -> str:
@@ -126,6 +168,9 @@ def _bits(name: str) -> float:
 def cost(prediction: Prediction, name: str) -> str | None:
     """The intervals of the headline's figures."""
     result, ranges = prediction[name], []
+    if prediction.master:
+        sync = f"A sparse sync of the copy takes {words.size(result.sync_bytes or 0)} a step."
+        return None if prediction.setup and prediction.setup.stored == "fp32" else sync
     if result.progress_interval and len({*map(percent, result.progress_interval)}) > 1:
         ranges.append("progress {} to {}".format(*map(percent, result.progress_interval)))
     if result.freeze_step and (steps := result.freeze_interval) and steps[0] < steps[1]:
@@ -161,6 +206,9 @@ def culprits(result: FormatResult) -> str | None:
 
 def details(prediction: Prediction, name: str) -> str:
     result = prediction[name]
+    if prediction.master:
+        ulps, noise = result.movement_in_ulps or 0, result.noise_to_signal or 0
+        return f"The median weight moves {ulps:.2g} ULP; the copy's noise is {noise:.2g} of that."
     return " ".join(
         _audited(result) if prediction.kind == "audit" else _predicted(prediction, result)
     )

@@ -1,6 +1,7 @@
 """Figures and sentences that the terminal, the notebook and the page share."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,19 +12,50 @@ from ulpfreeze.stream.tensor_names import Reason
 EVIDENCE = {
     "every-step": "every step of the reference run",
     "optimizer-state": "each checkpoint's last update, rebuilt from the optimizer's state",
+    "optimizer-model": "a model of the optimizer's update, from its state and the weights",
     "schedule": "the weights, the lr schedule and a model of the update size",
     "weights-only": "the weights alone",
 }
-MODELLED = (
-    "This models weights stored in the format, with no fp32 master copy. Under autocast, or "
-    "bf16=True on an fp32 model, small updates add up and nothing freezes."
+_MODELLED = (
+    "This models weights stored in the format, with no fp32 master copy. bf16=True and autocast "
+    "keep one only if the model is loaded in fp32, and transformers 5 loads it as it was saved. "
+    "`ulpfreeze preflight CONFIG` tells."
 )
+_SMALL_WAY = 1.0  # ULPs: a cast then loses much of it
 CAUSES = {
     Cause.ROUNDED: "Updates rounded away",
     Cause.UNDETERMINED: "Cause undetermined, since these files cannot tell a freeze from a zero "
     "gradient, or from updates that add up unseen",
     Cause.NO_GRADIENT: "No gradient, which is not rounding's fault",
 }
+
+
+def modelled(prediction: Prediction) -> str | None:
+    """What the figures are of, where nothing else says so."""
+    if prediction.kind == "audit" or prediction.master or prediction.setup:
+        return None
+    harmed = [result for result in prediction.values() if result.harm != "none"]
+    return _MODELLED + on_export(harmed[:1])
+
+
+def on_export(results: Iterable[FormatResult]) -> str:
+    """A sentence to follow one that calls a master safe; empty if the weights move far enough."""
+    ulps = [result.movement_in_ulps for result in results if result.movement_in_ulps is not None]
+    if not ulps or min(ulps) >= _SMALL_WAY:
+        return ""
+    return (
+        f" A master moves only {min(ulps):.2g} ULP here, so a cast at the end can lose much of "
+        "that: see `ulpfreeze export`."
+    )
+
+
+def small_percent(share: float | None) -> str:
+    return f"{share * 100:.2g}%" if share is not None and 0 < share < 0.1 else percent(share)
+
+
+def size(count: float) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def percent(share: float | None) -> str:
@@ -76,7 +108,7 @@ def worst_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
     """The tensors, with those that deliver least, and then freeze first, at the front."""
 
     def order(shares: Shares) -> tuple[float, ...]:
-        progress = shares.delivered_progress
+        progress = shares.delivered_progress if shares.shown_share is None else shares.shown_share
         step = np.inf if shares.freeze_step is None else shares.freeze_step
         return 1.0 if progress is None else round(progress, 2), step, -at_end(shares)
 

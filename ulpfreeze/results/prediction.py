@@ -12,6 +12,7 @@ import numpy as np
 
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.plain import SCHEMA, by_format, from_plain, load_result, to_plain
+from ulpfreeze.results.setup import Setup
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import write_atomically
 
@@ -52,6 +53,9 @@ class Shares:
     forecast_share: np.ndarray | None = None  # one for each of `Prediction.forecast_steps`
     critical_lr: float | None = None
     equivalent_lr: float | None = None
+    changed_share: np.ndarray | None = None  # of the short copy of a master
+    mean_changed_share: float | None = None
+    shown_share: float | None = None
     cause: str | None = None
     unchanged_since: int | None = None
 
@@ -110,6 +114,8 @@ class FormatResult(Shares):
     gain_lost_interval: tuple[float, float] | None = None
     progress_interval: tuple[float, float] | None = None
     likely_freeze_step: int | None = None
+    movement_in_ulps: float | None = None
+    sync_bytes: float | None = None
     stalls: dict[str, Stall] | None = None
     _advise: Callable[[], Advice] | None = None
 
@@ -148,6 +154,8 @@ class Prediction(Mapping[str, FormatResult]):
     lr: np.ndarray | None = None  # at each shown step
     forecast_steps: np.ndarray | None = None
     forecast_lr: np.ndarray | None = None
+    master: bool | None = None  # True if the formats are those of a master's short copy
+    setup: Setup | None = None
     trainer: str | None = None  # `trainer` or `lightning`, where the input shows which ran it
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

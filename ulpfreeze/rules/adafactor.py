@@ -1,43 +1,98 @@
-"""torch's and transformers' Adafactor, without momentum. Its state gives no last update."""
+"""torch's and transformers' Adafactor. Only with momentum does its state hold the last update."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from ulpfreeze.rules.base import Footprint, ParamGroup, UpdateRule, UpdateScale
-from ulpfreeze.support.arrays import as_number
+from ulpfreeze.analytic.optimizers import adafactor_update_size
+from ulpfreeze.rules.base import (
+    Footprint,
+    LastUpdate,
+    ParamGroup,
+    State,
+    UpdateRule,
+    UpdateScale,
+    mapped,
+)
+from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict
 
-# The RMS of an update over the lr. It is clipped at 1, and a quiet batch leaves it under that.
-# Measured on the small GPT, seed 100: 0.7 to 1, by tensor.
-_USUAL_SIZE = 0.8
+# Of the size on noise: a loud batch is clipped, and a quiet one is not made up for.
+_REAL_SIZE = 0.8
 _LEAST_SCALE = 1e-3  # the second of `eps`, by default in both libraries
 
 
 @dataclass(frozen=True)
 class Adafactor(UpdateRule):
-    relative: bool  # to the RMS of each tensor's weights
+    relative: bool = False  # to the RMS of each tensor's weights
+    beta1: float = 0.0
+    clip: float = 1.0
     name = "Adafactor"
     scale = UpdateScale.NORMALIZED
+    tail = 1.0
 
     def owns(self, group: ParamGroup) -> bool:
         options = group.options
         if "beta2_decay" in options:  # torch's
-            return self.relative and as_number(options.get("d")) == 1
-        plain = options.get("beta1") is None and as_number(options.get("clip_threshold")) == 1
+            return group.number("d") > 0
         own_rate = options.get("relative_step")  # which no schedule then gives
-        return plain and not own_rate and options.get("scale_parameter") is self.relative
+        return "scale_parameter" in options and group.number("clip_threshold") > 0 and not own_rate
+
+    def for_group(self, group: ParamGroup) -> Self:
+        return replace(
+            self,
+            relative=bool(group.options.get("scale_parameter", True)),
+            beta1=min(max(group.number("beta1"), 0), 0.999),
+            clip=group.number("d") or group.number("clip_threshold"),
+        )
+
+    def decode(self, group: ParamGroup, state: StateDict) -> StateDict:
+        """With the second moment that its rows' and columns' means stand for."""
+        rows = state.get("row_var", state.get("exp_avg_sq_row"))
+        columns = state.get("col_var", state.get("exp_avg_sq_col"))
+        if not (isinstance(rows, LazyTensor) and isinstance(columns, LazyTensor)):
+            return {"exp_avg_sq": state.get("variance")} | state
+        leading = rows.shape[:-1] if "row_var" in state else rows.shape
+
+        def read() -> np.ndarray:
+            row = rows.read().reshape(*leading, 1)
+            share = row / row.mean(axis=-2, keepdims=True).clip(1e-37)
+            return share * columns.read().reshape(*leading[:-1], 1, -1)
+
+        return state | {"exp_avg_sq": LazyTensor((*leading, columns.shape[-1]), rows.dtype, read)}
+
+    def widens_state(self, group: ParamGroup) -> bool:
+        return "scale_parameter" in group.options  # transformers'
+
+    def rounds_to_nearest(self, group: ParamGroup) -> bool:
+        return True
 
     def footprint(self, group: ParamGroup) -> Footprint:
-        return Footprint(0, is_adamw=False)  # a matrix keeps only its rows' and columns' sums
+        return Footprint(int(self.beta1 > 0), is_adamw=False)
 
     def weight_decay(self, group: ParamGroup) -> float | None:
-        return as_number(group.options.get("weight_decay")) or 0.0
+        return group.number("weight_decay")
 
     def obstacle(self, group: ParamGroup) -> str | None:
-        return "Adafactor's update needs the gradient, which is not saved"
+        return None if self.beta1 else "Adafactor's update needs the gradient, which is not saved"
+
+    def last_update(
+        self, group: ParamGroup, state: State, lr: float, momentum: float | None
+    ) -> LastUpdate | None:
+        if not isinstance(update := state.get("exp_avg"), LazyTensor):  # the rate is already in it
+            return None
+        direction, decay = mapped(update, lambda u: u / (lr or 1)), group.number("weight_decay")
+        return LastUpdate(self, direction, None, lr, (self.beta1, 0.0), weight_decay=decay)
+
+    def has_gradient(self, state: State) -> LazyTensor | None:
+        return super().has_gradient({"exp_avg_sq": state.get("exp_avg_sq")})
 
     def update_size(self, steps: np.ndarray, beta1: float, signal: np.ndarray) -> np.ndarray:
-        return np.full(np.shape(steps), _USUAL_SIZE)
+        size = _REAL_SIZE * adafactor_update_size(self.beta1, clip=self.clip)
+        return np.full(np.shape(steps), size)
 
-    def tensor_scale(self, rms: np.ndarray) -> np.ndarray:
+    def tensor_scale(self, rms: np.ndarray, shape: Shape) -> np.ndarray:
         return np.maximum(rms, _LEAST_SCALE) if self.relative else np.ones_like(rms)
+
+    def memory(self, beta1: float) -> float:
+        return self.beta1

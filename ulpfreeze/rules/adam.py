@@ -1,11 +1,16 @@
 """torch's Adam and AdamW. The kernels rebuild its update in the pass that counts it."""
 
-import functools
-
 import numpy as np
 
-from ulpfreeze.analytic.adam import adam_update_size
-from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
+from ulpfreeze.rules.base import (
+    Footprint,
+    LastUpdate,
+    ParamGroup,
+    State,
+    UpdateRule,
+    UpdateScale,
+    momentum_gain,
+)
 from ulpfreeze.support.arrays import LazyTensor, as_count, as_number
 
 KAHAN_KEY, VERSION_KEY = "compensation", "ulpfreeze_version"  # in the state of our own AdamW
@@ -25,7 +30,7 @@ class Adam(UpdateRule):
         return (
             {"amsgrad", "betas", "eps"} <= group.options.keys()
             and group.state_keys <= _STATE_KEYS
-            and not group.is_variant
+            and not (group.is_variant or is_torchao(group))
             and bool(group.options.get("bias_correction", True) and group.betas)
         )
 
@@ -54,7 +59,7 @@ class Adam(UpdateRule):
     ) -> LastUpdate | None:
         # `maximize` needs nothing: torch negates the gradient before it enters the state.
         exp_avg = state.get("exp_avg")
-        exp_avg_sq = state.get("max_exp_avg_sq" if group.options["amsgrad"] else "exp_avg_sq")
+        exp_avg_sq = state.get("max_exp_avg_sq" if group.options.get("amsgrad") else "exp_avg_sq")
         if not (isinstance(exp_avg, LazyTensor) and isinstance(exp_avg_sq, LazyTensor)):
             return None
         step, betas, eps = as_count(state.get("step")), group.betas, as_number(group.options["eps"])
@@ -69,8 +74,13 @@ class Adam(UpdateRule):
         noise = momentum_gain(beta1) ** 2 * (1 + memory) / (1 - memory)
         return np.sqrt(signal + (1 - signal) * noise)
 
+    def from_normal(self, draws: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        # The second moment holds the gradient itself, which makes the first step a sign.
+        # The last factor keeps the RMS at 1.
+        newest = (1 / steps).astype(np.float32)[:, None]
+        return draws / np.sqrt(newest * draws**2 + 1 - newest) * (1 + newest * (1 - newest))
 
-@functools.cache
-def momentum_gain(beta1: float) -> float:
-    """The RMS of a moving average of noise, over that of the noise."""
-    return float(adam_update_size(beta1))
+
+def is_torchao(group: ParamGroup) -> bool:
+    """Its rate is a tensor, and it has none of the options that choose torch's implementation."""
+    return isinstance(group.options.get("lr"), LazyTensor) and "maximize" not in group.options

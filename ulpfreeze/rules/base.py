@@ -1,14 +1,17 @@
 """What the rest of the package asks of an optimizer."""
 
+import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Self
 
 import numpy as np
 
-from ulpfreeze.support.arrays import FLOATS, LazyTensor, StateDict, as_number
+from ulpfreeze.analytic.adam import adam_update_size
+from ulpfreeze.support.arrays import FLOATS, LazyTensor, Shape, StateDict, as_number
 
 State = Mapping[str, object]  # one parameter's entry in an optimizer's `state`
 
@@ -18,6 +21,8 @@ _PER_WEIGHT = {*SHAPED_STATE, "max_exp_avg_sq", "exp_inf", "acc_delta", "grad_av
 # Options of optimizers that keep a known rule's state but step differently.
 _VARIANT = re.compile(r"trust|rectif|caution|momentum_decay|^eta$|ns_steps|lars|clip_thr|^delta$")
 _FAINT = 1e-4  # of Adam's full step: a moment that has decayed this far has had no gradient lately
+
+_SILENT = 1e-24  # a second moment; transformers' Adafactor adds 1e-30 to each square
 
 
 class UpdateScale(Enum):
@@ -49,10 +54,18 @@ class ParamGroup:
 
     @property
     def betas(self) -> tuple[float, float] | None:
-        saved = self.options.get("betas") or ()
+        saved = self.options.get("betas") or [self.options.get(k) for k in ("beta1", "beta2")]
         values = list(map(as_number, saved.values() if isinstance(saved, dict) else saved))
         valid = [beta for beta in values if beta is not None and 0 <= beta < 1]
         return (valid[0], valid[1]) if len(valid) == len(values) == 2 else None
+
+    def number(self, option: str) -> float:
+        return as_number(self.options.get(option)) or 0.0
+
+    def may_be(self, classes: str) -> bool:
+        """Whether a live optimizer's class, or a base of it, has such a name. A saved one may."""
+        kinds = self.optimizer_type.__mro__ if self.optimizer_type else ()
+        return not kinds or any(re.fullmatch(classes, kind.__name__) for kind in kinds)
 
     @property
     def is_variant(self) -> bool:
@@ -75,6 +88,7 @@ class LastUpdate:
     step: int = 0  # the tensor's own count, for the bias correction
     eps: float = 0.0
     weight_decay: float = 0.0  # decoupled; the coupled kind is already in `exp_avg`
+    exact: bool = True  # else it is one like the last, which needed a gradient that is not saved
 
     def coefficients(self, lr: float, float64: bool = False) -> tuple[float, float, float, float]:
         """The numbers of the kernels' `Rebuild`, for this update at the rate `lr`."""
@@ -92,9 +106,29 @@ class UpdateRule:
 
     name = "another optimizer"
     scale = UpdateScale.UNKNOWN
+    tail = 1.0  # an update's coordinates are spread as a Gaussian's to this power
+    error = 0.0  # of the log of its modelled size, beyond that of Adam's
+    hidden_matrices_only = False  # so that AdamW trains the other tensors,
+    shares_adamws_rate = False  # and whether it usually does so at this rule's lr
 
     def owns(self, group: ParamGroup) -> bool:
         return True
+
+    def for_group(self, group: ParamGroup) -> Self:
+        """With those of the group's options that its updates depend on."""
+        return self
+
+    def split(self, group: ParamGroup, state: dict[str, StateDict]) -> list[ParamGroup]:
+        """The group's parts, if it steps some of its tensors by another rule."""
+        return [group]
+
+    def decode(self, group: ParamGroup, state: StateDict) -> StateDict:
+        """One tensor's saved state under torch's names, in the tensor's own shape."""
+        return state
+
+    def widens_state(self, group: ParamGroup) -> bool:
+        """Whether short weights get float32 state, so that such state shows no master copy."""
+        return False
 
     def is_stateless(self, group: ParamGroup) -> bool:
         """Whether it trains the group with no state, so that having none says nothing."""
@@ -111,7 +145,8 @@ class UpdateRule:
             "qmap1" in keys or "8bit" in name
         )  # bitsandbytes' state, or its or torchao's class
         adam = {"exp_avg", "exp_avg_sq"} <= keys or {"state1", "state2"} <= keys
-        return Footprint(len(keys & _PER_WEIGHT), eight_bit, is_adamw=adam and eight_bit)
+        values = len(keys & _PER_WEIGHT) if keys else Footprint.values
+        return Footprint(values, eight_bit, is_adamw=adam and eight_bit)
 
     def weight_decay(self, group: ParamGroup) -> float | None:
         """The decoupled weight decay, or None if it may be the coupled kind."""
@@ -119,7 +154,8 @@ class UpdateRule:
 
     def obstacle(self, group: ParamGroup) -> str | None:
         """Why the group's last update cannot be rebuilt from its state; None if it can."""
-        return "the optimizer is not torch's Adam, AdamW or SGD"
+        options, state = (", ".join(sorted(map(str, k))) for k in (group.options, group.state_keys))
+        return f"no one rule fits an optimizer with the options {options} and the state {state}"
 
     def last_update(
         self, group: ParamGroup, state: State, lr: float, momentum: float | None
@@ -134,20 +170,47 @@ class UpdateRule:
         """
         return np.ones(np.shape(steps))
 
-    def tensor_scale(self, rms: np.ndarray) -> np.ndarray:
+    def tensor_scale(self, rms: np.ndarray, shape: Shape) -> np.ndarray:
         """A factor in `update_size`, for a tensor whose weights have that RMS."""
         return np.ones_like(rms)
+
+    def memory(self, beta1: float) -> float:
+        """The momentum of its updates. `beta1` is that of the run's Adam, or the usual one."""
+        return beta1
+
+    def walk_size(self, beta1: float) -> float:
+        """The RMS of independent steps that go as far as its own do, in units of `tensor_scale`."""
+        return 1.0 if self.scale is UpdateScale.NORMALIZED else 1 / momentum_gain(beta1)
+
+    def from_normal(self, draws: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Its updates' coordinates at an RMS of 1, from standard normal (steps, coordinates)."""
+        if self.tail == 1:
+            return draws
+        mean_square = 2**self.tail * math.gamma(self.tail + 0.5) / math.sqrt(math.pi)
+        return np.sign(draws) * np.abs(draws) ** self.tail / math.sqrt(mean_square)
 
     def has_gradient(self, state: State) -> LazyTensor | None:
         """A mask of the coordinates that had a gradient lately, with the state's `dtype`."""
         exp_avg = state.get("exp_avg", state.get("momentum_buffer"))
         exp_avg_sq = state.get("exp_avg_sq")
-        if not isinstance(exp_avg, LazyTensor) or exp_avg.dtype not in FLOATS:
+        moment, least = (exp_avg, 0.0) if exp_avg is not None else (exp_avg_sq, _SILENT)
+        if not isinstance(moment, LazyTensor) or moment.dtype not in FLOATS:
             return None
 
         def read() -> np.ndarray:
-            if isinstance(exp_avg_sq, LazyTensor) and exp_avg_sq.shape == exp_avg.shape:
-                return np.abs(exp_avg.read()) > _FAINT * (np.sqrt(exp_avg_sq.read()) + 1e-8)
-            return np.abs(exp_avg.read()) > 0
+            if exp_avg and isinstance(exp_avg_sq, LazyTensor) and exp_avg_sq.shape == moment.shape:
+                return np.abs(moment.read()) > _FAINT * (np.sqrt(exp_avg_sq.read()) + 1e-8)
+            return np.abs(moment.read()) > least
 
-        return LazyTensor(exp_avg.shape, exp_avg.dtype, read)
+        return LazyTensor(moment.shape, moment.dtype, read)
+
+
+@functools.cache
+def momentum_gain(beta1: float) -> float:
+    """The RMS of a moving average of noise, over that of the noise."""
+    return float(adam_update_size(beta1))
+
+
+def mapped(tensor: LazyTensor, function: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
+    """A tensor that is worked out from another when it is read."""
+    return LazyTensor(tensor.shape, tensor.dtype, lambda: function(tensor.read()))

@@ -1,20 +1,44 @@
 """torch's SGD."""
 
-from ulpfreeze.rules.base import LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
-from ulpfreeze.support.arrays import LazyTensor, as_number
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ulpfreeze.analytic.optimizers import sgd_update_size
+from ulpfreeze.rules.base import (
+    Footprint,
+    LastUpdate,
+    ParamGroup,
+    State,
+    UpdateRule,
+    UpdateScale,
+    mapped,
+)
+from ulpfreeze.support.arrays import LazyTensor, Shape
 
 
+@dataclass(frozen=True)
 class SGD(UpdateRule):
+    momentum: float = 0.0
+    nesterov: bool = False
     name = "SGD"
     scale = UpdateScale.GRADIENT
+    tail = 1.5
+    error = 0.6
 
     def owns(self, group: ParamGroup) -> bool:
         has_options = {"momentum", "dampening", "nesterov"} <= group.options.keys()
         return has_options and group.state_keys <= {"momentum_buffer"} and not group.is_variant
 
+    def for_group(self, group: ParamGroup) -> Self:
+        momentum = min(max(group.number("momentum"), 0), 0.999)
+        return replace(self, momentum=momentum, nesterov=bool(group.options["nesterov"]))
+
+    def footprint(self, group: ParamGroup) -> Footprint:
+        return Footprint(int(self.momentum > 0), is_adamw=False)
+
     def obstacle(self, group: ParamGroup) -> str | None:
-        if group.options["nesterov"]:
-            return "Nesterov's update needs the gradient, which is not saved"
         return "SGD without momentum saves no state" if self.is_stateless(group) else None
 
     def last_update(
@@ -22,5 +46,19 @@ class SGD(UpdateRule):
     ) -> LastUpdate | None:
         if not isinstance(buffer := state.get("momentum_buffer"), LazyTensor):
             return None
-        beta = momentum or as_number(group.options["momentum"]) or 0.0
-        return LastUpdate(self, buffer, None, lr, (beta, 0.0))
+        if self.nesterov:  # it adds the gradient once more, which is not saved
+            factor = self._size / float(sgd_update_size(self.momentum))
+            buffer = mapped(buffer, lambda values: values * factor)
+        betas = momentum or self.momentum, 0.0
+        return LastUpdate(self, buffer, None, lr, betas, exact=not self.nesterov)
+
+    def tensor_scale(self, rms: np.ndarray, shape: Shape) -> np.ndarray:
+        """For gradients with an RMS of 1."""
+        return np.full_like(rms, self._size)
+
+    def memory(self, beta1: float) -> float:
+        return self.momentum
+
+    @property
+    def _size(self) -> float:
+        return float(sgd_update_size(self.momentum, nesterov=self.nesterov))

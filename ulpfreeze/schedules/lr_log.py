@@ -10,13 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 
 from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.files import MAX_HEADER, open_input, parse_json
+from ulpfreeze.support.files import MAX_HEADER, decode_text, open_input, parse_json
 
 _RATE = re.compile(r"(?<![a-z])(lrs?|learning ?rates?)(?![a-z])")
 _NOT_RATE = re.compile(r"(?<![a-z])(momentum|weight decay)|  (min|max)$")
@@ -26,9 +25,6 @@ _STEPS = (
     r"((train|trainer) )?(steps?|iter(ation)?s?|iter num|updates?)( .*)?",
     r" step",
 )
-# Only ASCII matters, but for a named column. cp1252 is Excel's, and latin_1 takes any other bytes.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_ENCODINGS += ["cp1252", "cp932", "gbk", "latin_1"]
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.I)
@@ -211,11 +207,7 @@ def read_table(path: Path, is_rate: Callable[[str], bool]) -> Table:
             raise InputError(
                 f"{path} is over {MAX_HEADER:,} bytes. Export the learning rate alone."
             )
-        guesses = charset_normalizer.from_bytes(data, threshold=math.inf, cp_isolation=_ENCODINGS)
-        decoded = guesses.best()
-        # Joined exports have a byte-order mark in each part, and DOS's `copy` appends Ctrl-Z.
-        text = str(decoded).replace("\ufeff", "").rstrip("\x1a")
-        if decoded is None or "\0" in text:
+        if (text := decode_text(data)) is None:
             raise InputError(f"{path} is not text. Export the learning rate as CSV or JSON.")
         text = re.sub(r"(?m)^(```|//).*", "", text)  # pasted from a page, or commented
         if not text.strip():

@@ -201,7 +201,7 @@ def _live_curve(scheduler: "LRScheduler", group: StateDict) -> RateCurve | None:
     return curves.rate if curves else None
 
 
-def trainer_plan(args: StateDict, total: int) -> SchedulePlan | None:
+def trainer_plan(args: StateDict, total: int, source: str = _SOURCE) -> SchedulePlan | None:
     peak, kind = as_number(args.get("learning_rate")), str(args.get("lr_scheduler_type"))
     options = args.get("lr_scheduler_kwargs") or {}
     options = json.loads(options) if isinstance(options, str) else options
@@ -212,7 +212,7 @@ def trainer_plan(args: StateDict, total: int) -> SchedulePlan | None:
     if kind == "constant":
         kind, warmup = "constant_with_warmup", 0
     if kind in _NAMED and not options and warmup <= total:
-        schedule = Schedule(peak, total, _NAMED[kind], warmup, source=_SOURCE)
+        schedule = Schedule(peak, total, _NAMED[kind], warmup, source=source)
         return SchedulePlan.of(schedule, declared=True)
 
     def rates(steps: np.ndarray) -> np.ndarray:
@@ -222,7 +222,7 @@ def trainer_plan(args: StateDict, total: int) -> SchedulePlan | None:
         rates(np.ones(1))
     except KeyError:  # a kind that depends on the loss, or a newer one: the log must do
         return None
-    return SchedulePlan(rates, peak, total, f"{_SOURCE}: {kind}", declared=True)
+    return SchedulePlan(rates, peak, total, f"{source}: {kind}", declared=True)
 
 
 def _factor(

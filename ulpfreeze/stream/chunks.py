@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ulpfreeze.kernels.types import Segments, Updates
+from ulpfreeze.rules.base import Footprint
 from ulpfreeze.stream.sampler import SweepSample, equal_blocks
 from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.progress import READING, Advance, progress_bar
@@ -120,6 +121,7 @@ class Trajectory:
     notes: list[str] = field(default_factory=list)
     storage: Storage | None = None  # None for an fp32 reference
     where: Callable[[int], str] = "step {}".format  # the source of the weights after a step
+    footprint: Footprint = field(default_factory=Footprint)
 
     @cached_property
     def size(self) -> int:

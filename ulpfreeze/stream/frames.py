@@ -63,6 +63,7 @@ class Frame:
     after: np.ndarray
     largest: np.ndarray  # each whole tensor's largest magnitude, as last measured
     has_gradient: np.ndarray | None = None
+    more_groups: bool = False  # the optimizer has gained some since the recording began
 
 
 class Batcher:

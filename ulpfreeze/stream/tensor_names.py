@@ -39,8 +39,10 @@ class Reason(StrEnum):
     EXCLUDED = "excluded"
     NOT_TRAINED = "not trained"
     LAYER_NOT_TRAINED = "not trained, going by its layer"
+    NO_OPTIMIZER = "in no optimizer that was given"
     NO_GRADIENT = "no gradient"
     NO_STATE = "no {} state to tell its updates by"
+    OTHER_STORAGE = "stored otherwise ({})"
     KEPT_IN_FP32 = "kept in fp32"
 
     @classmethod

@@ -1,32 +1,37 @@
 """The trace file: a header, then one frame a step, only appended. See docs/recording.md."""
 
 import gc
+import itertools
 import json
 import math
 import os
+import shutil
 import struct
 import weakref
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.rules.base import Footprint
 from ulpfreeze.stream.chunks import Storage, Trajectory
 from ulpfreeze.stream.frames import Batcher, Frame, Sample
 from ulpfreeze.stream.tensor_names import Scope, unwrapped
-from ulpfreeze.support.arrays import Shape
+from ulpfreeze.support.arrays import Shape, StateDict
 from ulpfreeze.support.files import write_atomically
 
 MAGIC = b"ULPTRACE"
 VERSION = 1
 _START = struct.Struct("<8sIII")  # magic, version, the header's length and CRC
-_FRAME = struct.Struct("<qdIIII")  # step, lr, has `before`; CRCs of before, after and the rest
+_FRAME = struct.Struct("<qdIIII")  # step, lr, flags; CRCs of before, after and the rest
 _CRC = struct.Struct("<I")
 _HEAD = _FRAME.size + _CRC.size
+_WITH_BEFORE, _WITH_MORE_GROUPS = 1, 3  # a frame's flags
+MORE_GROUPS = "Parameter groups added after the recording began are not in it."
 _LOCKED: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
 
@@ -36,12 +41,14 @@ class Header:
     dtype: str
     left_out: dict[str, str]
     storage: Storage | None  # None for an fp32 reference
+    footprint: Footprint = field(default_factory=Footprint)
 
     def to_bytes(self) -> bytes:
         shapes, starts = self.sample.shapes, self.sample.starts
         blocks = {n: None if at is None else at.tolist() for n, at in starts.items()}
         tensors = [{"name": n, "shape": s, "blocks": blocks[n]} for n, s in shapes.items()]
-        fields = {"dtype": self.dtype, "left_out": self.left_out, "stored": self.storage}
+        fields: StateDict = {"dtype": self.dtype, "left_out": self.left_out, "stored": self.storage}
+        fields |= {"footprint": astuple(self.footprint)}
         text = json.dumps({"tensors": tensors, **fields}).encode()
         return _START.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
 
@@ -61,13 +68,16 @@ class Header:
             if blocks is not None and not (shape and 0 <= blocks.min() <= blocks.max() < size):
                 raise ValueError("a block outside its tensor")
         storage = fields["stored"] and Storage(str(fields["stored"][0]), str(fields["stored"][1]))
-        return cls(Sample(shapes, starts), fields["dtype"], dict(fields["left_out"]), storage)
+        values, eight_bit, is_adamw = fields.get("footprint") or astuple(Footprint())
+        footprint = Footprint(int(values), bool(eight_bit), is_adamw and bool(is_adamw))
+        left_out = dict(fields["left_out"])
+        return cls(Sample(shapes, starts), fields["dtype"], left_out, storage, footprint)
 
 
 class Entry(NamedTuple):
     step: int
     lr: float
-    has_before: int
+    has_before: int  # its flags
     before_crc: int
     after_crc: int
     rest_crc: int
@@ -104,7 +114,11 @@ class Trace:
         self._row = group.width * self._dtype.itemsize
         self._largest = len(group.names) * self._dtype.itemsize
         self._rest = self._largest + (-(-group.width // 8) if self.header.storage else 0)
+        self._start = self.end
         self._scan(size)
+        self._cut = self.end < size
+        # What an earlier run left, until it is set aside: its end, and the rate of each step.
+        self._earlier = self.end, {entry.step: entry.lr for entry in self.entries}
         self._previous: np.ndarray | None = None
 
     def _read(self, offset: int, size: int) -> np.ndarray:
@@ -160,16 +174,45 @@ class Trace:
         place = f"at step {step}" if step else f"at byte {self.end}"
         return InputError(f"{self.name} is damaged {place}: copy it again, or record the run anew")
 
+    def _has_more_groups(self) -> bool:
+        return any(entry.has_before == _WITH_MORE_GROUPS for entry in reversed(self.entries))
+
+    def contradicts(self, frame: Frame) -> bool:
+        """Whether an earlier run took this step at another rate, and so was another run."""
+        rate = self._earlier[1].get(frame.step, math.nan)
+        return abs(rate - frame.lr) > 1e-6 * rate
+
+    def set_aside(self) -> Path | None:
+        """Copy an earlier run's steps, if any, to a new file. Frames are only appended."""
+        (end, steps), path = self._earlier, Path(self.name)
+        if not steps:
+            return None
+        names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
+        copy = next(name for name in names if not name.exists())
+        shutil.copyfile(path, copy)
+        os.truncate(copy, end)
+        self._earlier = 0, {}
+        return copy
+
+    def clear(self, truncate: bool) -> None:
+        self.entries, self.end = [], self._start
+        if truncate:
+            self.file.truncate(self.end)
+
     def append(self, frame: Frame) -> None:
         before, after = (np.asarray(row, self._dtype) for row in (frame.before, frame.after))
         follows = self._previous is not None and np.array_equal(before, self._previous)
+        flags = 0 if follows else _WITH_BEFORE
+        if frame.more_groups and not self._has_more_groups():
+            follows, flags = False, _WITH_MORE_GROUPS
         if self._previous is None:
             self.file.truncate(self.end)  # a frame that a kill cut short
+            self._cut = False
         rest = frame.largest.astype(self._dtype).tobytes()
         if frame.has_gradient is not None:
             rest += np.packbits(frame.has_gradient).tobytes()
         before_crc = self.entries[-1].after_crc if follows else checksum(before)
-        fields = (frame.step, frame.lr, not follows, before_crc, checksum(after), zlib.crc32(rest))
+        fields = (frame.step, frame.lr, flags, before_crc, checksum(after), zlib.crc32(rest))
         head, entry = _FRAME.pack(*fields), Entry._make((*fields, self.end + _HEAD))
         rows = (after.data,) if follows else (before.data, after.data)
         self._write(head + _CRC.pack(zlib.crc32(head)), *rows, rest)
@@ -204,7 +247,15 @@ class Trace:
         shapes = scope.select(header.sample.shapes, left_out)
         chunks = Batcher(header.sample, shapes).chunks(self.frames())
         trajectory = Trajectory(shapes, chunks, len(self.entries), left_out, storage=header.storage)
-        return replace(trajectory, where=lambda step: f"{self.name}, step {step}")
+        if self._cut:
+            trajectory.notes.append(
+                f"The trace ends within the step after {self.entries[-1].step:,}: its run was "
+                "killed or is still going, or the copy is cut short."
+            )
+        trajectory.notes += [MORE_GROUPS] * self._has_more_groups()
+        return replace(
+            trajectory, footprint=header.footprint, where=lambda step: f"{self.name}, step {step}"
+        )
 
 
 def open_trace(path: Path, header: Header) -> Trace:
@@ -255,9 +306,7 @@ def _matching(file: BinaryIO, path: Path, new: Header, lock: bool) -> Trace:
                     "earlier recording"
                 )
         trace = Trace(file, str(path))
-        old = trace.header
-        same = _plain_shapes(old) == _plain_shapes(new)
-        if not same or (old.dtype, old.storage) != (new.dtype, new.storage):
+        if not same_tensors(trace.header, new):
             raise InputError(
                 f"{path} is the trace of other tensors or another precision: choose a new path"
             )
@@ -265,6 +314,11 @@ def _matching(file: BinaryIO, path: Path, new: Header, lock: bool) -> Trace:
         file.close()
         raise
     return trace
+
+
+def same_tensors(old: Header, new: Header) -> bool:
+    stored_alike = (old.dtype, old.storage) == (new.dtype, new.storage)
+    return stored_alike and _plain_shapes(old) == _plain_shapes(new)
 
 
 def _plain_shapes(header: Header) -> list[tuple[str, Shape]]:

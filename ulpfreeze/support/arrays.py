@@ -61,10 +61,17 @@ class LazyTensor:
     read: Callable[[], np.ndarray]
     storage: Hashable | None = None  # equal for tensors that share their memory
     take: Callable[[np.ndarray], np.ndarray] | None = None  # flat positions, without a whole read
+    sampled: bool = False  # it is not read whole: `take` gives values from near those positions
 
     @classmethod
     def of(cls, x: Array, storage: Hashable | None = None) -> Self:
         return cls(tuple(x.shape), dtype_name(x), lambda: as_floats(x), storage)
+
+    @classmethod
+    def from_take(cls, shape: Shape, dtype: str, take: Callable[[np.ndarray], np.ndarray]) -> Self:
+        """One that is too costly to read whole, and whose values stand for the real ones."""
+        size = math.prod(shape)
+        return cls(shape, dtype, lambda: take(np.arange(size)).reshape(shape), None, take, True)
 
     @property
     def size(self) -> int:
@@ -72,8 +79,10 @@ class LazyTensor:
 
     def peek(self, count: int = 4096) -> np.ndarray:
         """About `count` values, from the same places in every tensor of one shape."""
-        if self.size <= count:
+        if self.size <= count and not self.sampled:
             return self.read().flatten()
+        if self.take and self.size <= count:
+            return self.take(np.arange(self.size))
         starts = np.linspace(0, self.size - _RUN, max(1, count // _RUN)).astype(np.int64)
         positions = (starts[:, None] + np.arange(_RUN)).ravel()
         return self.take(positions) if self.take else self.read().reshape(-1)[positions]
@@ -82,6 +91,8 @@ class LazyTensor:
 def identical(a: LazyTensor, b: LazyTensor) -> bool:
     if a.shape != b.shape or not np.array_equal(a.peek(), b.peek(), equal_nan=True):
         return False
+    if a.sampled or b.sampled:
+        return True
     x, y, step = a.read().reshape(-1), b.read().reshape(-1), 1 << 20
     return all(
         np.array_equal(x[i : i + step], y[i : i + step], equal_nan=True)

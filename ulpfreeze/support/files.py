@@ -1,6 +1,7 @@
 """Users' files: limits on what is read, atomic writes, and errors that name the file."""
 
 import json
+import math
 import os
 import secrets
 import stat
@@ -13,6 +14,9 @@ from ulpfreeze.errors import InputError
 
 MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
 MAX_DEPTH = 100
+# Only ASCII matters, but for a name. cp1252 is Excel's, and latin_1 takes any other bytes.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ENCODINGS += ["cp1252", "cp932", "gbk", "latin_1"]
 
 
 @contextmanager
@@ -81,6 +85,18 @@ def parse_json(path: Path, text: bytes | str) -> Any:
         raise too_deep(path) from None
     check_depth(path, value)
     return value
+
+
+def decode_text(data: bytes) -> str | None:
+    """None if it is no text."""
+    import charset_normalizer
+
+    decoded = charset_normalizer.from_bytes(
+        data, threshold=math.inf, cp_isolation=_ENCODINGS
+    ).best()
+    # Joined exports have a byte-order mark in each part, and DOS's `copy` appends Ctrl-Z.
+    text = str(decoded).replace("\ufeff", "").rstrip("\x1a")
+    return None if decoded is None or "\0" in text else text
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ulpfreeze.checkpoints.run import is_model_id
+from ulpfreeze.checkpoints.weights import is_model_id
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.recipe import USUAL_BETAS, USUAL_DECAY, Recipe, decay_of
 from ulpfreeze.kernels.tensors import DeviceBackend

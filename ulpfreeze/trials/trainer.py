@@ -53,7 +53,7 @@ def trainer_task(trainer: Any, schedule: Schedule | None) -> Task:
         loss,
         Epochs(batches),
         twin.get_eval_dataloader(which),
-        schedule or _schedule(trainer, _length(args, batches)),
+        schedule or trainer_schedule(trainer, _length(args, batches)),
         args.gradient_accumulation_steps,
         args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else None,
     )
@@ -66,8 +66,13 @@ def _length(args: Any, batches: Any) -> int:
     return math.ceil(args.num_train_epochs * per_epoch)
 
 
-def _schedule(trainer: Any, steps: int) -> Schedule:
+def trainer_schedule(trainer: Any, steps: int | None = None) -> Schedule:
     """That of the group with the highest rate."""
+    if steps is None:
+        sized = trainer.args.max_steps > 0
+        if not sized and trainer.train_dataset is None:
+            raise InputError("the trainer has no max_steps and no train_dataset: pass steps=")
+        steps = _length(trainer.args, None if sized else copy.copy(trainer).get_train_dataloader())
     groups = (
         trainer.optimizer.param_groups
         if trainer.optimizer

@@ -60,8 +60,11 @@ def open_safetensors(path: Path, file: BinaryIO) -> StateDict:
     check_header(path, length)
     if 8 + length > size:
         raise ValueError("its header runs past the end of the file")
-    block = Block(path, 8 + length, size - 8 - length)
-    contents = parse_json(path, file.read(length))
+    return safetensors_in(Block(path, 8 + length, size - 8 - length), file.read(length))
+
+
+def safetensors_in(block: Block, header: bytes) -> StateDict:
+    path, contents = block.path, parse_json(block.path, header)
     contents.setdefault(METADATA, None)  # its presence also marks the order as lost
     for name, entry in contents.items():
         if name == METADATA:

@@ -90,7 +90,10 @@ class _Reader(pickle._Unpickler):
     def make(self, maker: Any, args: Any) -> Any:
         name = maker.name if isinstance(maker, Name | StandIn) else ""
         if name == "torch._tensor._rebuild_from_type_v2" and args[0] != maker:
-            return self.make(args[0], args[2])
+            made = self.make(args[0], args[2])
+            if isinstance(made, StandIn) and isinstance(args[3], dict):  # a subclass's own tensors
+                made.update(args[3])
+            return made
         if name in self.builders:
             return self.builders[name](*args)
         return StandIn(name, args if isinstance(args, tuple) else ())

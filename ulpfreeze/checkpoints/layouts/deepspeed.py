@@ -83,8 +83,8 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
     if has_state:
         pairs = zip(inner[0].groups, groups, strict=True)
         named = [ParamGroup(g.options, [plain[name] for name in shapes]) for g, shapes in pairs]
-        scheduler = dicts.find_scheduler({"": model.get("lr_scheduler")})
-        saved.optimizers = [RawOptimizer(named, state, {name: name for name in state}, scheduler)]
+        saved.optimizers = [RawOptimizer(named, state, {name: name for name in state})]
+        dicts.add_schedulers(saved.optimizers, model.get("lr_scheduler"))
     saved.left_out |= dict.fromkeys(model.get("buffer_names") or (), Reason.BUFFER)
     saved.left_out |= dict.fromkeys(model.get("frozen_param_shapes") or (), Reason.NOT_TRAINED)
     for name, owner in (model.get("shared_params") or {}).items():

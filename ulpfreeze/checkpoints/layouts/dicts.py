@@ -53,8 +53,7 @@ def read(path: Path, contents: object) -> RawCheckpoint:
             "Save the model's state_dict(), alone or under the key 'model'."
         )
     saved.optimizers = find_optimizers(contents)
-    if len(saved.optimizers) == 1:
-        saved.optimizers[0].scheduler = find_scheduler(contents)
+    add_schedulers(saved.optimizers, contents)
     saved.epoch = as_count(contents.get("epoch"))
     for holder in (contents, contents.get(METADATA), contents.get("train_state")):
         if saved.step is None and isinstance(holder, dict):
@@ -151,14 +150,23 @@ def _optimizer(tree: StateDict) -> RawOptimizer:
     return RawOptimizer(groups, state, param_names, low_precision=settings)
 
 
-def find_scheduler(tree: StateDict, depth: int = 2) -> StateDict | None:
-    schedulers = []
-    for value in tree.values():
-        if isinstance(value, dict) and ("last_epoch" in value or "_schedulers" in value):
-            schedulers.append(value)
-        elif isinstance(value, dict) and depth > 1 and (inner := find_scheduler(value, depth - 1)):
-            schedulers.append(inner)
-    return schedulers[0] if len(schedulers) == 1 else None
+def find_schedulers(tree: object, depth: int = 3) -> list[StateDict]:
+    if isinstance(tree, dict) and ("last_epoch" in tree or "_schedulers" in tree):
+        return [tree]
+    nested = (item for item in _items(tree) if depth and isinstance(item, dict | list | tuple))
+    return [scheduler for item in nested for scheduler in find_schedulers(item, depth - 1)]
+
+
+def add_schedulers(optimizers: list[RawOptimizer], tree: object) -> None:
+    """Give each the scheduler in `tree` that holds its rates. Equal ones go by their order."""
+    schedulers = find_schedulers(tree)
+    for place, optimizer in enumerate(optimizers):
+        rates = {as_number(group.options.get("lr")) for group in optimizer.groups}
+        fits = [s for s in schedulers if set(map(as_number, _items(s.get("_last_lr")))) == rates]
+        fits = schedulers if len(optimizers) == 1 else fits
+        if len(fits) == len(optimizers):
+            fits = [fits[place]]
+        optimizer.scheduler = fits[0] if len(fits) == 1 else None
 
 
 def read_lightning(path: Path, contents: object) -> RawCheckpoint | None:
@@ -171,11 +179,9 @@ def read_lightning(path: Path, contents: object) -> RawCheckpoint | None:
         counts = [optimizer.count() for optimizer in saved.optimizers]
         saved.step = max(counts) or saved.step // len(counts)
     schedulers = list(contents.get("lr_schedulers") or ())
+    add_schedulers(saved.optimizers, schedulers)
     for optimizer in saved.optimizers:
         optimizer.unscheduled = not schedulers
-        rates = [group.options.get("lr") for group in optimizer.groups]
-        fits = [s for s in schedulers if len(saved.optimizers) == 1 or s.get("_last_lr") == rates]
-        optimizer.scheduler = fits[0] if len(fits) == 1 else None
         optimizer.periods = _periods(contents) if len(saved.optimizers) == 1 else None
     return saved
 

@@ -56,8 +56,8 @@ def add_optimizer(folder: Path, saved: RawCheckpoint) -> None:
     if not saved.optimizers and (path := beside("optimizer") or beside("optim")):
         with as_input_error(path):
             saved.optimizers = dicts.find_optimizers(open_file(path))
-    if len(saved.optimizers) == 1 and (path := beside("scheduler") or beside("lr_scheduler")):
-        saved.optimizers[0].scheduler = dicts.find_scheduler({"": open_file(path)})
+    if saved.optimizers and (path := beside("scheduler") or beside("lr_scheduler")):
+        dicts.add_schedulers(saved.optimizers, open_file(path))
 
 
 def read(folder: Path) -> RawCheckpoint | None:

@@ -1,0 +1,208 @@
+"""Models by their id, from a server of our own that answers as the Hub does."""
+
+import json
+import math
+import re
+import sys
+import threading
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import save
+
+from ulpfreeze import InputError, Schedule, preflight
+
+SCHEDULE = Schedule(2e-4, 50)
+COMMIT = "a" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        if body := self.answer():
+            self.server.hub.sent.append(len(body))
+            self.wfile.write(body)
+
+    def answer(self):
+        hub, body, span = self.server.hub, b"", self.headers["Range"]
+        model, revision, name = re.fullmatch(r"/(.*)/resolve/([^/]*)/(.*)", self.path).groups()
+        hub.asked.append(name)
+        status, headers = 404, {"X-Error-Code": "EntryNotFound"}
+        if model != "org/model":
+            headers = {"X-Error-Code": "GatedRepo" if "gated" in model else "RepoNotFound"}
+        elif revision not in ("main", COMMIT, "v1"):
+            headers = {"X-Error-Code": "RevisionNotFound"}
+        elif name in hub.files:
+            file, ranged = hub.files[name], span and hub.ranges
+            start, last = map(int, re.findall(r"\d+", span)) if ranged else (0, len(file) - 1)
+            status, body = (
+                206 if ranged else 200,
+                file[start : last + 1] if self.command == "GET" else b"",
+            )
+            headers = {
+                "ETag": sha256(name.encode()).hexdigest(),
+                "X-Repo-Commit": COMMIT,
+                "Content-Length": last + 1 - start,
+            }
+        self.send_response(status)
+        for key, value in ({"Content-Length": 0} | headers).items():
+            self.send_header(key, value)
+        self.end_headers()
+        return body
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def handle_error(self, *_):  # a client that hangs up
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    server = Server(("127.0.0.1", 0), Handler)
+    server.hub = SimpleNamespace(files={}, sent=[], asked=[], ranges=True)
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": endpoint,
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+    }
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in (settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+        monkeypatch.setattr(constants, name, value)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server.hub
+    server.shutdown()
+    server.server_close()
+
+
+def weights(rows=64):
+    torch.manual_seed(0)
+    scales = torch.linspace(0.01, 0.1, rows)[:, None]  # so that one place would be no fair sample
+    return {"attn.weight": torch.randn(rows, 512) * scales, "norm.weight": torch.ones(512)}
+
+
+def sharded(shards):
+    names = [
+        f"model.safetensors-{i:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))
+    ]
+    homes = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+    return names, {"model.safetensors.index.json": json.dumps({"weight_map": homes}).encode()}
+
+
+def test_a_sample_gives_the_shares_of_the_whole(hub):
+    whole = weights(20_000)
+    hub.files = {"model.safetensors": save(whole), "pytorch_model.bin": b"unread"}
+    sampled, local = (preflight(source, SCHEDULE)["bf16"] for source in ("org/model", whole))
+    np.testing.assert_allclose(sampled.frozen_share, local.frozen_share, atol=0.01)
+    assert sum(hub.sent) < len(hub.files["model.safetensors"]) / 5
+
+
+def test_the_index_names_the_shards_and_the_cache_is_used(hub):
+    from huggingface_hub import hf_hub_download
+
+    shards = [{name: tensor} for name, tensor in weights().items()]
+    names, index = sharded(shards)
+    hub.files = index | dict(zip(names, map(save, shards), strict=True))
+    first = preflight("org/model", SCHEDULE, revision="v1")["bf16"]
+    for name in hub.files:
+        hf_hub_download("org/model", name)
+    hub.asked.clear()
+    assert (
+        preflight("org/model", SCHEDULE)["bf16"].frozen_share.tolist()
+        == first.frozen_share.tolist()
+    )
+    assert not hub.asked
+
+
+def test_a_model_with_only_torchs_file_is_downloaded(hub, tmp_path):
+    torch.save(weights(), tmp_path / "w")
+    hub.files = {"pytorch_model.bin": (tmp_path / "w").read_bytes()}
+    assert preflight("org/model", SCHEDULE).parameters == 65 * 512
+
+
+class Endless:
+    """A safetensors file of any size, whose weights repeat."""
+
+    values = (torch.randn(1 << 16, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
+
+    def __init__(self, shapes):
+        entries, end = {}, 0
+        for name, shape in shapes.items():
+            offsets = [end, end := end + 2 * math.prod(shape)]
+            entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
+        text = json.dumps(entries).encode()
+        self.head, self.size = len(text).to_bytes(8, "little") + text, end
+
+    def __len__(self):
+        return len(self.head) + self.size
+
+    def __getitem__(self, span):
+        if span.stop <= len(self.head):
+            return self.head[span]
+        at = np.arange(span.start - len(self.head), span.stop - len(self.head))
+        return self.values.view(torch.uint8).numpy()[at % (1 << 17)].tobytes()
+
+
+@pytest.mark.slow
+def test_a_70b_model_moves_under_300_mb(hub):
+    wide, hidden = 8192, 28672
+    layer = {f"self_attn.{x}_proj": (wide if x in "qo" else 1024, wide) for x in "qkvo"}
+    layer |= {"mlp.gate_proj": (hidden, wide), "mlp.up_proj": (hidden, wide)}
+    layer |= {"mlp.down_proj": (wide, hidden), "norm1": (wide,), "norm2": (wide,)}
+    shards = [{f"layers.{i}.{n}.weight": s for n, s in layer.items()} for i in range(80)]
+    shards.append(dict.fromkeys(["embed_tokens.weight", "lm_head.weight"], (128256, wide)))
+    names, index = sharded(shards)
+    hub.files = index | dict(zip(names, map(Endless, shards), strict=True))
+    prediction = preflight("org/model", Schedule(1e-5, 10))
+    print("moved", sum(hub.sent), len(hub.sent))
+    assert prediction.parameters > 69e9 and sum(hub.sent) < 300e6
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("org/typo", None, "org/typo is not a file or folder here, and no model"),
+        ("org/gated", None, "is gated: accept"),
+        ("org/model", "v2", "has no revision 'v2'"),
+        ("org/model", None, "has no safetensors"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_named(hub, model, revision, message):
+    with pytest.raises(InputError, match=message):
+        preflight(model, SCHEDULE, revision=revision)
+
+
+def test_a_server_that_ignores_ranges_gets_a_way_round(hub):
+    hub.files, hub.ranges = {"model.safetensors": save(weights())}, False
+    with pytest.raises(InputError, match=r"ignores range requests.*hf download org/model"):
+        preflight("org/model", SCHEDULE)
+
+
+def test_a_missing_library_is_named(hub, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(InputError, match=r"ulpfreeze\[hub\]"):
+        preflight("org/model", SCHEDULE)
+
+
+@pytest.mark.parametrize("path", ["./model", "out/typo", "a/b/c", "model.safetensors", "/no/such"])
+def test_a_mistyped_path_stays_off_the_network(hub, tmp_path, path):
+    (tmp_path / "out").mkdir()
+    with pytest.raises(InputError, match="does not exist"):
+        preflight(path, SCHEDULE)
+    assert not hub.asked

@@ -1,0 +1,87 @@
+"""One set of weights: in files, on the Hub or in memory."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.files import SUFFIXES
+from ulpfreeze.checkpoints.hub import open_model
+from ulpfreeze.checkpoints.run import open_run, run_of
+from ulpfreeze.errors import InputError
+from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.stream.in_memory import Arrays, state_weights
+from ulpfreeze.stream.tensor_names import module_weights, unwrapped
+from ulpfreeze.support.arrays import Array, LazyTensor, is_float, is_tensor
+from ulpfreeze.support.files import read_json
+
+if TYPE_CHECKING:
+    import torch
+_MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def open_weights(
+    source: object,
+    schedule: Schedule | None = None,
+    revision: str | None = None,
+    whole: bool = False,
+) -> Run:
+    """A run whose checkpoints are the weights that `source` names or holds.
+
+    Of a model on the Hub only samples are read, unless it is in the cache or is wanted `whole`.
+    """
+    if isinstance(source, str) and is_model_id(source):
+        saved, config = open_model(source, revision, whole)
+        saved.path, saved.step = Path(source), None
+        run = run_of([saved], [], None)
+    elif revision is not None:
+        raise InputError("revision is for a Hugging Face model id, and the weights are not one")
+    elif isinstance(source, str | os.PathLike):
+        run = open_run([Path(source).expanduser()], schedule=schedule)
+        path = run.checkpoints[-1].path
+        config = path / "config.json" if path.is_dir() else None
+    else:
+        return Run([_in_memory(source)])
+    if config and config.is_file():
+        run.model_config, run.folder = read_json(config), config.parent
+    return run
+
+
+def is_model_id(text: str) -> bool:
+    """Whatever could be a mistyped path is taken for one, so that it never reaches the network."""
+    if not _MODEL_ID.fullmatch(text) or text.endswith(SUFFIXES):
+        return False
+    return not os.path.lexists(text.partition("/")[0])
+
+
+def _in_memory(source: object) -> Checkpoint:
+    state: Arrays
+    if is_module := hasattr(source, "named_parameters"):
+        module = cast("torch.nn.Module", source)
+        parameters, left_out = module_weights(module, lambda p: p.requires_grad)
+        state = dict(parameters)
+    elif isinstance(source, Mapping):
+        state = {str(name): value for name, value in source.items() if hasattr(value, "dtype")}
+    elif hasattr(source, "dtype"):
+        state = {"weights": cast(Array, source)}
+    else:
+        raise InputError(
+            f"weights is a {type(source).__name__}: pass a path, a Hugging Face model id, a torch "
+            "module or a state dict"
+        )
+    if not any(map(is_float, state.values())):
+        remedy = "set requires_grad on those that train" if is_module else "pass a state dict"
+        raise InputError(f"weights holds no floating-point tensor to train: {remedy}")
+    for name, value in state.items():
+        if is_tensor(value) and (value.is_meta or hasattr(value, "full_tensor")):
+            raise InputError(
+                f"{name!r} is sharded or on the meta device, so its values are not here: "
+                "pass the whole weights, or a checkpoint's path"
+            )
+    if not is_module:
+        state, left_out = state_weights(state)
+        state = {plain: state[name] for name, plain in unwrapped(state).items()}
+    weights = {name: LazyTensor.of(x) for name, x in state.items()}
+    return Checkpoint(Path("weights"), None, weights, left_out=left_out)

@@ -1,0 +1,58 @@
+"""The Adams of bitsandbytes, torchao, optimi and DeepSpeed, and those that are built into Muons."""
+
+from dataclasses import replace
+
+from ulpfreeze.rules.adam import Adam, is_torchao
+from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule
+from ulpfreeze.rules.quantized import BNB_KEYS, bnb_moment, torchao_moment
+from ulpfreeze.support.arrays import StateDict
+
+_CLASSES = r"(Paged|Fused|DeepSpeedCPU|_)?AdamW?(\d+bit|Fp8)?|.*Muon.*"
+_KEYS = {"step", "exp_avg", "exp_avg_sq", "kahan_comp", "moment1", "moment2", "use_muon"}
+_LONG = 10**9  # steps, after which no bias is left to correct
+
+
+class OtherAdam(Adam):
+    """Their weight decay is taken as decoupled where they do not say, as it is by default."""
+
+    def owns(self, group: ParamGroup) -> bool:
+        options, keys = group.options, group.state_keys
+        if not (group.betas and group.number("eps") and group.may_be(_CLASSES)) or group.is_variant:
+            return False
+        if group.optimizer_type is not None:
+            return not super().owns(group) and not options.get("use_muon")
+        if "state2" in keys:  # AdEMAMix has an alpha, and LAMB's keys hold its norm
+            return keys <= BNB_KEYS and not group.number("alpha")
+        fused = options.get("bias_correction") is True and not {"amsgrad", "max_coeff"} & {*options}
+        known = fused or "decouple_wd" in options or options.get("use_muon") is False
+        return (known or is_torchao(group)) and keys <= _KEYS | {"max_exp_avg_sq"}
+
+    def decode(self, group: ParamGroup, state: StateDict) -> StateDict:
+        decoded = {key: torchao_moment(value) for key, value in state.items()}
+        for number, key in enumerate(("exp_avg", "exp_avg_sq"), 1):
+            decoded.setdefault(key, bnb_moment(state, number) or state.get(f"moment{number}"))
+        decoded.setdefault("step", group.options.get("step"))
+        return decoded
+
+    def widens_state(self, group: ParamGroup) -> bool:
+        return "state1" in group.state_keys
+
+    def rounds_to_nearest(self, group: ParamGroup) -> bool:
+        return not is_torchao(group)
+
+    def footprint(self, group: ParamGroup) -> Footprint:
+        eight_bit = UpdateRule.footprint(self, group).eight_bit
+        return replace(super().footprint(group), eight_bit=eight_bit)
+
+    def weight_decay(self, group: ParamGroup) -> float | None:
+        options, decay = group.options, group.number("weight_decay")
+        if options.get("decouple_lr"):  # optimi's, which follows the schedule but not the peak
+            return decay / (group.number("max_lr") or 1)
+        return decay * bool(options.get("decouple_wd", True))
+
+    def last_update(
+        self, group: ParamGroup, state: State, lr: float, momentum: float | None
+    ) -> LastUpdate | None:
+        update = super().last_update(group, state, lr, momentum)
+        # optimi corrects the bias in its betas.
+        return replace(update, step=_LONG) if update and "decouple_wd" in group.options else update

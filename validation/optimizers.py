@@ -1,0 +1,134 @@
+"""Runs under the optimizers that people use, each made by its own library."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ulpfreeze import Schedule
+from ulpfreeze.results.freeze import freeze_step
+from validation import results
+from validation.data import Data
+from validation.loop import loss
+from validation.recipes import Recipe
+from validation.studies._checkpointed import saved_steps
+
+_BESIDE_MUON = 2e-3  # AdamW's peak rate
+
+
+@dataclass(frozen=True)
+class Choice:
+    maker: str  # module and class
+    lr: float
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def build(self, model: nn.Module) -> list[Optimizer]:
+        module, _, name = self.maker.rpartition(".")
+        kind = getattr(importlib.import_module(module), name)
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if name != "Muon":
+            return [kind(list(trained.values()), lr=self.lr, **self.options)]
+        hidden = [p for name, p in trained.items() if p.ndim == 2 and name.startswith("blocks")]
+        rest = [p for p in trained.values() if all(p is not matrix for matrix in hidden)]
+        return [kind(hidden, lr=self.lr, **self.options), torch.optim.AdamW(rest, _BESIDE_MUON)]
+
+
+_FIXED_RATE = {"scale_parameter": False, "relative_step": False}  # as Trainer sets them
+CHOICES = {
+    "Muon, with AdamW": Choice("torch.optim.Muon", 0.01),
+    "Muon at AdamW's RMS": Choice("torch.optim.Muon", 2e-3, {"adjust_lr_fn": "match_rms_adamw"}),
+    "Adafactor, torch": Choice("torch.optim.Adafactor", 1e-2),
+    "Adafactor, transformers": Choice("transformers.Adafactor", 5e-4, _FIXED_RATE),
+    "Lion": Choice("lion_pytorch.Lion", 2e-4, {"weight_decay": 0.1}),
+    "SGD, Nesterov": Choice("torch.optim.SGD", 0.05, {"momentum": 0.9, "nesterov": True}),
+    "SGD, no momentum": Choice("torch.optim.SGD", 0.3),
+    "RMSprop": Choice("torch.optim.RMSprop", 4e-4),
+    "AdamW, bitsandbytes 8-bit": Choice("bitsandbytes.optim.AdamW8bit", 1.5e-3),
+    "AdamW, torchao 8-bit": Choice("torchao.optim.AdamW8bit", 1.5e-3),
+    "AdamW, DeepSpeed fused": Choice("deepspeed.ops.adam.FusedAdam", 1.5e-3),
+    "AdamW, optimi": Choice("optimi.AdamW", 1.5e-3),
+    "AdamW, ulpfreeze": Choice("ulpfreeze.optim.AdamW", 1.5e-3),
+}
+
+
+def schedule_of(choice: Choice, recipe: Recipe) -> Schedule:
+    """Of the first optimizer. Any other keeps its ratio to it."""
+    return Schedule(choice.lr, recipe.steps, "cosine", recipe.steps // 20, choice.lr / 20)
+
+
+def train(
+    choice: Choice,
+    recipe: Recipe,
+    model: nn.Module,
+    data: Data,
+    short: bool,
+    after_step: Callable[[int, list[Optimizer]], object] = lambda *_: None,
+) -> dict[str, Any]:
+    """What bf16 does to each step, counted in plain torch. With `short` the weights stay in it."""
+    optimizers, schedule = choice.build(model), schedule_of(choice, recipe)
+    factors = schedule.rates(range(1, recipe.steps + 2)) / choice.lr
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(o, factors.item) for o in optimizers]
+    trained = [p for p in model.parameters() if p.requires_grad]
+    batches, shares, applied, intended = data.batches(*_batching(recipe)), [], 0.0, 0.0
+
+    def weights() -> torch.Tensor:
+        flat = torch.cat([p.detach().flatten() for p in trained])
+        for p in trained if short else ():
+            p.data.copy_(p.bfloat16())
+        return flat
+
+    weights()
+    for step in range(1, recipe.steps + 1):
+        inputs, targets = next(batches)
+        model.zero_grad()
+        loss(model(inputs), targets).backward()
+        before = weights()
+        # torchao would compile a step for each shape.
+        with torch.compiler.set_stance("force_eager"):
+            for each in (*optimizers, *schedulers):
+                each.step()
+        update, stored = weights() - before, before.bfloat16().float()
+        moved = (stored + update).bfloat16().float() - stored
+        shares.append(float((moved == 0).float().mean()))
+        applied, intended = applied + float(moved @ update), intended + float(update @ update)
+        after_step(step, optimizers)
+    steps = torch.arange(1, recipe.steps + 1).numpy()
+    frozen_from = freeze_step(steps, torch.tensor(shares).numpy(), 0.5)
+    return {"freeze_step": frozen_from, "progress": applied / intended, "share": shares}
+
+
+def _batching(recipe: Recipe) -> tuple[int, int, int]:
+    return recipe.batch, recipe.context, recipe.data_seed
+
+
+def checkpointed(
+    choice: Choice, recipe: Recipe, model: Callable[[], nn.Module], data: Data, scratch: Path
+) -> Path:
+    """A folder of the fp32 run's `step_N.pt`, and `every-step.json`. A complete one is reused."""
+    key = json.dumps(results.plain([choice, recipe, data.source]))
+    folder = scratch / hashlib.sha256(key.encode()).hexdigest()[:16]
+    if (folder / "every-step.json").exists():
+        return folder
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    trained = model()
+
+    def save(step: int, optimizers: list[Optimizer]) -> None:
+        if step in saved_steps(recipe):
+            state = {"model": trained.state_dict(), "step": step}
+            state["optimizers"] = [optimizer.state_dict() for optimizer in optimizers]
+            torch.save(state, folder / f"step_{step}.pt")
+
+    replayed = train(choice, recipe, trained, data, short=False, after_step=save)
+    (folder / "every-step.json").write_text(json.dumps(replayed))
+    return folder
