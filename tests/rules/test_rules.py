@@ -13,10 +13,8 @@ from ulpfreeze.support.arrays import LazyTensor
     [
         *((kind, "Adam") for kind in (torch.optim.Adam, torch.optim.AdamW)),
         (torch.optim.SGD, "SGD"),
-        *(
-            (kind, rules.UNKNOWN.name)
-            for kind in (torch.optim.RAdam, torch.optim.NAdam, torch.optim.RMSprop)
-        ),
+        (torch.optim.RMSprop, "RMSprop"),
+        *((kind, rules.UNKNOWN.name) for kind in (torch.optim.RAdam, torch.optim.NAdam)),
     ],
 )
 def test_a_group_has_the_same_rule_saved_and_live(kind, name):

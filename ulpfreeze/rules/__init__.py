@@ -10,6 +10,7 @@ from ulpfreeze.rules.lion import Lion
 from ulpfreeze.rules.muon import Muon
 from ulpfreeze.rules.other_adams import OtherAdam
 from ulpfreeze.rules.quantized import unnested
+from ulpfreeze.rules.rmsprop import RMSprop
 from ulpfreeze.rules.sgd import SGD
 from ulpfreeze.support.arrays import StateDict
 
@@ -20,6 +21,7 @@ NAMED = {
     "sgd": SGD(),
     "sgd-momentum": SGD(momentum=0.9),
     "lion": Lion(),
+    "rmsprop": RMSprop(),
     "adafactor": Adafactor(),
     "adafactor-relative": Adafactor(relative=True),
     "muon": Muon(),
