@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ulpfreeze import analytic as analytic
     from ulpfreeze import optim as optim
     from ulpfreeze.api.audit import audit as audit
+    from ulpfreeze.api.export import export as export
     from ulpfreeze.api.predict import predict as predict
     from ulpfreeze.api.preflight import preflight as preflight
     from ulpfreeze.api.trial import trial as trial
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ulpfreeze.kernels.quantize import quantize as quantize
     from ulpfreeze.live.recording import Recording as Recording
     from ulpfreeze.live.recording import record as record
+    from ulpfreeze.results.export import Export as Export
     from ulpfreeze.results.prediction import Prediction as Prediction
     from ulpfreeze.results.trial import Trial as Trial
     from ulpfreeze.schedules.schedule import Schedule as Schedule
@@ -33,6 +35,8 @@ _HOMES = {
     "audit": "api.audit",
     "preflight": "api.preflight",
     "trial": "api.trial",
+    "export": "api.export",
+    "Export": "results.export",
     "Trial": "results.trial",
     "Prediction": "results.prediction",
     "record": "live.recording",

@@ -55,7 +55,11 @@ def test_optimizers(tmp_path, make):
 @pytest.mark.parametrize(
     ("make", "why"),
     [
-        *((lambda p, kind=kind: kind(p, 1e-3), "no one rule fits")),
+        *(
+            (lambda p, kind=kind: kind(p, 1e-3), "no one rule fits")
+            for kind in (optim.NAdam, optim.RAdam, optim.Adamax)
+        ),
+        (lambda p: optim.RMSprop(p, 1e-3), "needs the gradient"),
         (lambda p: optim.Adafactor(p, 1e-3), "needs the gradient"),
         (lambda p: optim.SGD(p, 1e-2), "without momentum"),
     ],

@@ -52,15 +52,14 @@ def test_rows_with_no_gradient_never_move(tmp_path, part):
 
 @pytest.mark.parametrize("part", ["state", "weights"])
 def test_sgd_without_state_is_not_taken_for_adam(tmp_path, part):
-    nesterov = {"momentum": 0.9, "nesterov": True}
     run = noise_run(
         tmp_path,
-        optimizer=lambda named: torch.optim.SGD(named, 1.0, **nesterov),
-        gradient=lambda name, g: g / 200,
+        optimizer=lambda named: torch.optim.SGD(named, 1.0),
+        gradient=lambda name, g: g / 70,
         weights={"attn.weight": torch.randn(64, 128, generator=torch.manual_seed(0)) / 1000},
     )
     prediction = predict(run.files(part), schedule=SCHEDULE)
-    assert prediction.evidence == "schedule"
+    assert prediction.evidence == ("optimizer-model" if part == "state" else "schedule")
     assert holds(prediction["bf16"], run.freeze_step())
     assert any("rough estimate" in note for note in prediction.notes)
     if part == "state":

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ulpfreeze.advice.verdict import with_verdict
 from ulpfreeze.api.predict import as_paths, find_trace, is_recording, of_run, predict
+from ulpfreeze.checkpoints.pairs import open_pair
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.replay.audit import Audit, audit_run
@@ -24,7 +25,8 @@ def audit(
 ) -> Prediction:
     """Measure what stopped in a run whose weights really were stored short.
 
-    source: checkpoints, a recording or its trace, or the weights of each step as for `predict`.
+    source: checkpoints; a base model and a tuned one, as two paths; a recording or its trace; or
+        the weights of each step as for `predict`.
     threshold, include, exclude, skip_broken: as for `predict`.
     Returns a `Prediction` in the run's own format. Raises InputError for an unreadable or diverged
     run, and for a recording of fp32 weights.
@@ -40,5 +42,5 @@ def audit(
         counter = Audit(from_memory(source, scope, reference=False), explained=())
         counter.trajectory.feed(counter.add)
         return with_verdict(counter.result(options), options)
-    run = open_run(paths, skip_broken=skip_broken)
+    run = (None if skip_broken else open_pair(paths)) or open_run(paths, skip_broken=skip_broken)
     return with_verdict(of_run(Analysis(audit_run(run, options, scope)), run), options)

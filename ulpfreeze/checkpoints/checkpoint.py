@@ -91,6 +91,9 @@ class Checkpoint:
     left_out: dict[str, str] = field(default_factory=dict)  # name -> its Reason
     # As `UpdateRule.has_gradient` gives it; None for a tensor that is held still on purpose.
     has_gradient: dict[str, LazyTensor | None] = field(default_factory=dict)
+    tensors: dict[str, LazyTensor] = field(
+        default_factory=dict
+    )  # all that it holds, weights or not
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -126,6 +129,7 @@ class Run:
     betas: tuple[float, float] | None = None
     weight_decay: dict[str, float] = field(default_factory=dict)  # decoupled, by tensor
     ties: dict[str, str] = field(default_factory=dict)  # a tied name -> the name that counts
+    steps_known: bool = True  # else they only give the checkpoints' order
     folder: Path | None = None  # of a Hugging Face model's config.json,
     model_config: StateDict = field(default_factory=dict)  # and what that holds
     # For the user: files passed over; rates and state; updates that could not be rebuilt.
@@ -141,4 +145,5 @@ class Run:
     def has_every_step(self) -> bool:
         steps = [checkpoint.step for checkpoint in self.checkpoints]
         start = steps[0]
-        return len(steps) > 1 and start is not None and steps == [*range(start, start + len(steps))]
+        consecutive = start is not None and steps == [*range(start, start + len(steps))]
+        return len(steps) > 1 and consecutive and self.steps_known

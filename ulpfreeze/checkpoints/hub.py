@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -60,6 +60,11 @@ class Repo:
     def download(self, name: str) -> Path:
         with self.errors():
             return Path(_hub().hf_hub_download(self.model, name, revision=self.revision))
+
+    def download_all(self, patterns: Sequence[str]) -> Path:
+        with self.errors():
+            options = {"revision": self.revision, "allow_patterns": list(patterns)}
+            return Path(_hub().snapshot_download(self.model, **options))
 
     @contextmanager
     def errors(self) -> Iterator[None]:

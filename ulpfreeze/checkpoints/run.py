@@ -73,7 +73,9 @@ def _non_weights(saves: Saves) -> tuple[dict[str, str], dict[str, str]]:
 
 def _checkpoint(saved: RawCheckpoint, left_out: dict[str, str]) -> Checkpoint:
     weights = {n: t for n, t in saved.tensors.items() if n not in left_out and t.dtype in FLOATS}
-    return Checkpoint(saved.path, saved.step, weights, left_out=dict(left_out))
+    return Checkpoint(
+        saved.path, saved.step, weights, left_out=dict(left_out), tensors=saved.tensors
+    )
 
 
 def _agreeing(saves: Saves, broken: list[InputError]) -> Saves:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -41,11 +42,13 @@ def open_weights(
     elif isinstance(source, str | os.PathLike):
         run = open_run([Path(source).expanduser()], schedule=schedule)
         path = run.checkpoints[-1].path
-        config = path / "config.json" if path.is_dir() else None
+        config = (path if path.is_dir() else path.parent) / "config.json"
     else:
         return Run([_in_memory(source)])
     if config and config.is_file():
-        run.model_config, run.folder = read_json(config), config.parent
+        run.folder = config.parent
+        with suppress(InputError):  # beside a lone file, it may be anything
+            run.model_config = read_json(config)
     return run
 
 
@@ -84,4 +87,4 @@ def _in_memory(source: object) -> Checkpoint:
         state, left_out = state_weights(state)
         state = {plain: state[name] for name, plain in unwrapped(state).items()}
     weights = {name: LazyTensor.of(x) for name, x in state.items()}
-    return Checkpoint(Path("weights"), None, weights, left_out=left_out)
+    return Checkpoint(Path("weights"), None, weights, left_out=left_out, tensors=weights)

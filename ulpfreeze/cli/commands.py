@@ -1,5 +1,6 @@
 """The commands."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -218,3 +219,24 @@ def trial(
     chosen, batching = get_formats(formats or "bf16"), Batching(batch_size, context, micro_batches)
     task = causal_lm_task(model, text, schedule, Recipe(betas, weight_decay), batching, device)
     outputs.emit_trial(trial_of(task, chosen, fixes or (), trial_steps, seed))
+
+
+@app.command()
+def export(
+    base: Annotated[str, Argument(help="The model that was tuned: a path or a Hugging Face id.")],
+    tuned: Annotated[str, Argument(help="The fp32 result, its checkpoint, or a LoRA adapter.")],
+    formats: flags.Formats = None,
+    rounding: Annotated[str, takes("R", "nearest or stochastic: the one to write.")] = "nearest",
+    out: Annotated[Path | None, takes("FOLDER", "Write the model here, in a new folder.")] = None,
+    seed: Annotated[int, takes("N", "For stochastic rounding.")] = 0,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Measure what a cast or a merge loses of a fine-tuning, and write the model."""
+    result = ulpfreeze.export(base, tuned, formats or "bf16", rounding, out, seed=seed)
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        from ulpfreeze.report import export, screen
+
+        export.show(result, screen.console(), verbose)

@@ -60,14 +60,15 @@ def from_plain(kind: Any, value: Any) -> Any:
     return value
 
 
-def load_result(path: str | os.PathLike[str], build: Callable[[StateDict], T], trial: bool) -> T:
+def load_result(path: str | os.PathLike[str], build: Callable[[StateDict], T], kind: str) -> T:
+    """`kind` is the name of the class that is wanted."""
     try:
         plain = json.loads(Path(path).read_bytes())
         if (schema := plain["schema"]) > SCHEMA:
             raise InputError(f"{path} has schema {schema}: upgrade ulpfreeze to read it")
-        if (plain.get("kind") == "trial") != trial:
-            other = "Prediction" if trial else "Trial"
-            raise InputError(f"{path} holds a {other.lower()}: read it with {other}.load")
+        other = {"trial": "Trial", "export": "Export"}.get(plain.get("kind"), "Prediction")
+        if other != kind:
+            raise InputError(f"{path} holds another kind of result: read it with {other}.load")
         return build(plain)
     except InputError:
         raise

@@ -233,4 +233,4 @@ class Prediction(Mapping[str, FormatResult]):
                 result.advice = from_plain(Advice, plain["formats"][name].get("advice"))
             return prediction
 
-        return load_result(path, build, trial=False)
+        return load_result(path, build, "Prediction")

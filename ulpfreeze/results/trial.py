@@ -98,4 +98,4 @@ class Trial(Mapping[str, Cost]):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The result that `save` or `--json` wrote to `path`. Raises InputError if it is none."""
-        return load_result(path, lambda plain: from_plain(cls, plain), trial=True)
+        return load_result(path, lambda plain: from_plain(cls, plain), "Trial")

@@ -6,16 +6,8 @@ from typing import Self
 import numpy as np
 
 from ulpfreeze.analytic.optimizers import adafactor_update_size
-from ulpfreeze.rules.base import (
-    Footprint,
-    LastUpdate,
-    ParamGroup,
-    State,
-    UpdateRule,
-    UpdateScale,
-    mapped,
-)
-from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict
+from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
+from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, mapped
 
 # Of the size on noise: a loud batch is clipped, and a quiet one is not made up for.
 _REAL_SIZE = 0.8

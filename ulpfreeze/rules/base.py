@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
@@ -209,8 +209,3 @@ class UpdateRule:
 def momentum_gain(beta1: float) -> float:
     """The RMS of a moving average of noise, over that of the noise."""
     return float(adam_update_size(beta1))
-
-
-def mapped(tensor: LazyTensor, function: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
-    """A tensor that is worked out from another when it is read."""
-    return LazyTensor(tensor.shape, tensor.dtype, lambda: function(tensor.read()))

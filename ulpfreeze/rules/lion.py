@@ -6,17 +6,9 @@ from typing import Self
 import numpy as np
 
 from ulpfreeze.analytic.optimizers import lion_update_size
-from ulpfreeze.rules.base import (
-    Footprint,
-    LastUpdate,
-    ParamGroup,
-    State,
-    UpdateRule,
-    UpdateScale,
-    mapped,
-)
+from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
 from ulpfreeze.rules.quantized import BNB_KEYS, bnb_moment
-from ulpfreeze.support.arrays import LazyTensor, StateDict
+from ulpfreeze.support.arrays import LazyTensor, StateDict, mapped
 
 _PERSISTS = 30  # steps of its walk on noise: real gradients turn a weight back sooner
 

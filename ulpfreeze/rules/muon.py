@@ -7,16 +7,8 @@ from typing import Self
 import numpy as np
 
 from ulpfreeze.analytic.optimizers import MUON_SCALINGS, muon_update_size, sgd_update_size
-from ulpfreeze.rules.base import (
-    Footprint,
-    LastUpdate,
-    ParamGroup,
-    State,
-    UpdateRule,
-    UpdateScale,
-    mapped,
-)
-from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number
+from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
+from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number, mapped
 
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _MOST_WORK = 1 << 28  # a matrix's size times its shorter side; a larger one would take too long

@@ -6,16 +6,8 @@ from typing import Self
 import numpy as np
 
 from ulpfreeze.analytic.optimizers import sgd_update_size
-from ulpfreeze.rules.base import (
-    Footprint,
-    LastUpdate,
-    ParamGroup,
-    State,
-    UpdateRule,
-    UpdateScale,
-    mapped,
-)
-from ulpfreeze.support.arrays import LazyTensor, Shape
+from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
+from ulpfreeze.support.arrays import LazyTensor, Shape, mapped
 
 
 @dataclass(frozen=True)

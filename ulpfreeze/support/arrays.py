@@ -117,3 +117,8 @@ def as_count(value: object) -> int | None:
     """A saved scalar that is a whole number, 0 or more."""
     count = as_number(value)
     return int(count) if count is not None and count.is_integer() and 0 <= count < 2**53 else None
+
+
+def mapped(tensor: LazyTensor, function: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
+    """A tensor that is worked out from another when it is read."""
+    return LazyTensor(tensor.shape, tensor.dtype, lambda: function(tensor.read()))

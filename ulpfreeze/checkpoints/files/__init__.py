@@ -16,7 +16,7 @@ from ulpfreeze.support.files import check_header, open_input, parse_json
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npy", ".npz", ".pth.tar")
 METADATA = "__metadata__"
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -69,13 +69,13 @@ def safetensors_in(block: Block, header: bytes) -> StateDict:
     for name, entry in contents.items():
         if name == METADATA:
             continue
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise InputError(
                 f"{path} stores {name!r} as {entry['dtype']!r}, which cannot be read. "
                 "Give the run's float32 checkpoint."
             )
         start, end = entry["data_offsets"]
-        extent = Extent(block, start, _DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        extent = Extent(block, start, DTYPES[entry["dtype"]], tuple(entry["shape"]))
         extent.check()
         if end - start != extent.span():
             raise ValueError(f"the bytes of {name!r} do not fit its shape")

@@ -5,6 +5,7 @@ import math
 import mmap
 import struct
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -156,3 +157,16 @@ def _fp8_values(dtype: str) -> np.ndarray:
     if fmt.specials == "fnuz":
         size[0x80] = np.nan
     return np.where(codes & 0x80, -size, size).astype(np.float32)
+
+
+def pieces(tensor: LazyTensor, most: int) -> Iterator[np.ndarray]:
+    """Whole rows of the last axis, about `most` values at a time. Only those are in memory."""
+    row, extent = math.prod(tensor.shape[-1:]), tensor.storage
+    rows, height = tensor.size // row, max(most // row, 1)
+    packed = tuple(math.prod(tensor.shape[i + 1 :]) for i in range(len(tensor.shape)))
+    if not isinstance(extent, Extent) or extent.strides not in (None, packed):
+        yield from np.split(tensor.read().reshape(rows, row), range(height, rows, height))
+        return
+    for first in range(0, rows, height):
+        start = extent.start + first * row * bits_dtype(extent.dtype).itemsize
+        yield Extent(extent.block, start, extent.dtype, (min(height, rows - first), row))()

@@ -1,0 +1,76 @@
+"""A base model beside one that was tuned from it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.discover import named_steps
+from ulpfreeze.checkpoints.weights import open_weights
+from ulpfreeze.errors import InputError, abbreviate_names
+from ulpfreeze.formats import get_format
+from ulpfreeze.kernels import cpu
+from ulpfreeze.stream.precision import model_format
+from ulpfreeze.stream.tensor_names import Reason
+from ulpfreeze.support.arrays import LazyTensor, mapped
+
+
+def base_names(names: Collection[str], base: Collection[str]) -> dict[str, str]:
+    """Each name as the base has it. A prefix such as `model.` may be saved or not."""
+
+    def first_parts(of: Collection[str]) -> set[str]:
+        return {name.partition(".")[0] + "." for name in of}
+
+    ways = [{name: name for name in names}]
+    ways += [
+        {n: n.removeprefix(prefix) for n in names} for prefix in sorted(first_parts(names))[:16]
+    ]
+    ways += [{n: n if n in base else p + n for n in names} for p in sorted(first_parts(base))[:16]]
+    return max(ways, key=lambda way: sum(name in base for name in set(way.values())))
+
+
+def tuned_tensors(base: Checkpoint, tuned: Checkpoint) -> dict[str, LazyTensor]:
+    """The tuned model's tensors under the base's names. The two must have the same weights."""
+    names = base_names(tuned.tensors.keys() | tuned.left_out.keys(), base.tensors)
+    tensors = {names[name]: tensor for name, tensor in tuned.tensors.items()}
+    for name, why in base.left_out.items():  # of two tied names, each file may keep another
+        owner = next((n for n in base.weights if why == Reason.TIED.format(n)), None)
+        if owner and name in tensors:
+            tensors.setdefault(owner, tensors[name])
+    untrained = {names[name] for name, why in tuned.left_out.items() if why == Reason.NOT_TRAINED}
+    remedy = "give the model that it was tuned from"
+    if missing := [name for name in base.weights if name not in tensors and name not in untrained]:
+        raise InputError(f"{tuned.path} lacks {abbreviate_names(missing)} of {base.path}: {remedy}")
+    if extra := [name for name in tuned.weights if names[name] not in base.tensors]:
+        raise InputError(f"{base.path} lacks {abbreviate_names(extra)} of {tuned.path}: {remedy}")
+    for name, weight in base.weights.items():
+        if tensors.get(name, weight).shape != weight.shape:
+            raise InputError(
+                f"{name!r} has shape {tensors[name].shape} in {tuned.path}, but {weight.shape} in "
+                f"{base.path}: {remedy}"
+            )
+    return tensors
+
+
+def open_pair(paths: list[Path]) -> Run | None:
+    """Two models as a run's start and end; None unless they are two, and the first has no step."""
+    if len(paths) != 2 or named_steps(paths)[0] is not None:
+        return None
+    start, run = (open_weights(str(path), whole=True) for path in paths)
+    if len(start.checkpoints) + len(run.checkpoints) > 2 or start.checkpoints[0].step is not None:
+        return None
+    (base,), (tuned,) = start.checkpoints, run.checkpoints
+    tuned_tensors(base, tuned)
+    names = base_names(tuned.tensors, base.tensors)
+    weights = {name: base.tensors[names[name]] for name in tuned.weights}
+    if (short := model_format(tuned.weights.values())) != model_format(weights.values()) and short:
+        cast = partial(cpu.round_array, fmt=get_format(short))  # as the run began by doing
+        weights = {name: mapped(weight, cast) for name, weight in weights.items()}
+    run.checkpoints = [replace(base, step=0, weights=weights), replace(tuned, step=tuned.step or 1)]
+    run.steps_known = tuned.step is not None
+    if not run.steps_known:
+        run.file_notes.append(
+            "The two models do not say their steps, so they are shown as 0 and 1."
+        )
+    return run
