@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ulpfreeze.checkpoints.checkpoint import Run
 from ulpfreeze.checkpoints.rates import FLAGS
 from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.forecast.evidence import Evidence, idle_notes, roles_of
+from ulpfreeze.forecast.evidence import STARTS_AT_ZERO, Evidence, Role, idle_notes, roles_of
 from ulpfreeze.forecast.motion import Motion
 from ulpfreeze.forecast.recipe import USUAL_BETAS, Recipe, decay_of
 from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
@@ -82,6 +82,10 @@ class EvidenceChooser:
         self._name_level(rebuilt, [*motions, *by_rule * self.has_schedule], [*motions, *modelled])
         for rule, tensors in stateless.items():
             motions |= self._modelled(tensors, rule)
+        roles = roles_of(self.sampler.shapes)
+        for name, motion in motions.items():
+            motion.units_die = roles.get(name) is Role.NO_ATTENTION
+            motion.from_zero = bool(STARTS_AT_ZERO.search(name))
         return {name: motions[name] for name in rates if name in motions}
 
     def _name_level(self, rebuilt: list[str], known: list[str], every: list[str]) -> None:
@@ -119,7 +123,7 @@ class EvidenceChooser:
                 f"{which} {why}, so their updates' size is a rough estimate from how they "
                 "wandered. Saved optimizer state, or record(), would narrow the interval."
             )
-        motions = {name: tensors[name].from_movement() for name in unlike}
+        motions = {name: tensors[name].from_movement(rule) for name in unlike}
         roles = roles_of(self.sampler.shapes)
         modelled = [name for name in tensors if name not in motions]
         for name in modelled:

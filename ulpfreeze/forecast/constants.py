@@ -40,6 +40,13 @@ GROWTH_AT_FIRST, GROWTH = 1.2, 0.8  # variance gained over a random walk's: from
 GROWTH_SIGMA = 0.3  # in the log of the magnitudes, once growth is all that they consist of
 LEAST_VARIANCE = 0.25  # of a checkpoint's, for the steps before it
 
+# For LoRA. Set on `validation.studies.adapters`'s runs, under seed 100.
+STEADIEST = 0.8  # of a gradient's mean square
+FROM_ZERO = 0.75  # B's size goes with this power of the sum of the rates
+
+# For dead ReLUs. Set on the CNN, under seeds 100 to 103.
+DEAD, DIES_AT = 0.05, 20  # of the usual update; and the step of such a unit's last gradient
+
 # For vocabulary heads. Set on GPT-2, with other text than that of `validation.studies.preflight`.
 VOCABULARY = 8000  # rows, from which a table is taken to have one for each token
 HEAD_SNR = 0.4  # a head's rows for the tokens that a batch lacks all get one steady push

@@ -20,12 +20,15 @@ from ulpfreeze.support.arrays import Shape
 _HEAD = re.compile(r"head|output|embed_out|decoder\.weight")
 _EMBEDDING = re.compile(r"shared|emb|wte|tok")
 _TRANSFORMER = re.compile(r"(?i)att(n|ention)|qkv|query|[qv]_proj|in_proj|transformer")
+_ADAPTER = re.compile(r"(?i)lora_(embedding_)?[ab]\b")
+STARTS_AT_ZERO = re.compile(r"(?i)lora_(b|embedding_a)\b")
 _OTHER_TASK = re.compile(r"classifier|pooler|score|qa_outputs")
 
 
 class Role(Enum):
     HEAD = auto()  # a table with a row for each token, also if it is tied to the input
     INPUT = auto()  # such a table that is only an input
+    ADAPTER = auto()  # of LoRA, whose gradients are steady
     NO_ATTENTION = auto()  # any tensor of such a model, which tends to have dead ReLUs
 
 
@@ -37,6 +40,7 @@ def roles_of(shapes: dict[str, Shape]) -> dict[str, Role]:
     tables = [name for name in tall if name not in roles and _EMBEDDING.search(name)]
     plain = () if any(map(_TRANSFORMER.search, shapes)) else shapes
     roles |= dict.fromkeys(tables, Role.HEAD if tied else Role.INPUT)
+    roles |= dict.fromkeys(filter(_ADAPTER.search, shapes), Role.ADAPTER)
     return dict.fromkeys(plain, Role.NO_ATTENTION) | roles
 
 
@@ -73,14 +77,20 @@ class Evidence:
     def from_state(self, updates: list[LastUpdate]) -> Motion:
         """`updates` are those of the sampled checkpoints that have state for the tensor."""
         seen_steps, moments = self.steps[list(self.sample.moments)], self.sample.moments.values()
-        directions = []
+        directions: list[np.ndarray] = []
         for step, update, (exp_avg, *exp_avg_sq) in zip(seen_steps, updates, moments, strict=True):
             step_size, root, eps, _ = update.coefficients(1.0)
             direction = step_size * exp_avg.astype(float)
             if exp_avg_sq:
                 direction /= np.sqrt(exp_avg_sq[0], dtype=float) * root + max(eps, 1e-300)
-            directions.append(direction / usual_size(update.rule, np.array(step), update.betas[0]))
+            if not directions:
+                # Steps beyond the size on noise show a steady gradient. The first were no larger.
+                noise = float(usual_size(update.rule, np.array(step), update.betas[0])) ** 2
+                steady = np.clip((np.mean(direction**2) - noise) / max(1 - noise, 1e-9), 0, 1)
+            usual = usual_size(update.rule, np.array(step), update.betas[0], steady=steady)
+            directions.append(direction / usual)
         motion = self._motion(np.array(directions)[self._nearest(seen_steps)], update.rule)
+        motion.steady = steady
         motion.beta1, motion.seen_steps = min(update.betas[0], 0.999), seen_steps
         sigma = tuned.STATE_SIGMA if update.exact else tuned.LIKE_STATE_SIGMA
         motion.log_sigma = sigma, sigma
@@ -111,6 +121,8 @@ class Evidence:
             more = float(np.log(sparse).mean()) / tuned.SPARSE_SIGMAS
             early, late = np.hypot(tuned.MODEL_SIGMA, more)
         motion = self._motion(sizes * scales, ADAM if rule is UNKNOWN else rule)
+        if role is Role.ADAPTER and movement and len(self.gaps):
+            self._add_drift(motion)
         motion.maybe_idle = role in (Role.INPUT, Role.NO_ATTENTION) and not (
             movement and len(self.gaps)
         )
@@ -121,14 +133,24 @@ class Evidence:
         motion.drawn, motion.log_sigma = True, (np.hypot(early, error), np.hypot(late, error))
         return motion
 
-    def from_movement(self) -> Motion:
+    def _add_drift(self, motion: Motion) -> None:
+        """Weights that went farther than a random walk had a steady gradient, and larger steps."""
+        start, stop = self.steps[self.gaps - 1], self.steps[self.gaps]
+        straight = (self.rates.total(stop) - self.rates.total(start)) / self._reach()[:, 0]
+        beyond = np.maximum(np.mean(self._walked() ** 2, axis=1) - 1, 0) / straight**2
+        steady = np.minimum(beyond, tuned.STEADIEST)
+        sizes = [motion.rule.update_size(stop, self.beta1, share) for share in (steady, steady[0])]
+        motion.directions *= (sizes[0] / sizes[1])[self._nearest(stop), None]
+        motion.steady = steady[0]
+
+    def from_movement(self, rule: UpdateRule = UNKNOWN) -> Motion:
         """Steps as large as a random walk with momentum needs, to go as far as the weights did."""
         if not len(self.gaps):
             return self._motion(np.zeros_like(self.weights), UNKNOWN)
         walked, n = self._walked(), np.diff(self.steps)[self.gaps - 1]
         beta = self.beta1 * tuned.TURNING_BACK
         stretch = (1 + beta) / (1 - beta) - 2 * beta * (1 - beta**n) / (1 - beta) ** 2 / n
-        sizes = np.abs(walked) / np.sqrt(stretch)[:, None]
+        sizes = rule.undone * np.abs(walked) / np.sqrt(stretch)[:, None]
         # A gap's movement has made the weights at its end, so its sign is no fair draw.
         signs = np.sign(normal_draws(magnitude_ranks(self.weights[-1])))
         middles = (self.steps[self.gaps] + self.steps[self.gaps - 1]) / 2

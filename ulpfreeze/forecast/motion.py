@@ -34,9 +34,15 @@ def normal_draws(order: np.ndarray, rows: int = 1, stride: int = _UPDATES) -> np
     return _normal_levels()[(order % _LEVELS * stride + shifts) & (_LEVELS - 1)]
 
 
-def usual_size(rule: UpdateRule, steps: np.ndarray, beta1: float, snr: float = 0.0) -> np.ndarray:
-    """The RMS of an update over the lr, as the gradient's signal-to-noise ratio fades."""
-    return rule.update_size(steps, beta1, snr**2 / (1 + snr**2) / (1 + steps / tuned.SIGNAL_FADES))
+def usual_size(
+    rule: UpdateRule, steps: np.ndarray, beta1: float, snr: float = 0.0, steady: float = 0.0
+) -> np.ndarray:
+    """The RMS of an update over the lr, as the gradient's signal-to-noise ratio fades.
+
+    `steady` is a share of its mean square that stays signal.
+    """
+    fading = snr**2 / (1 + snr**2) / (1 + steps / tuned.SIGNAL_FADES)
+    return rule.update_size(steps, beta1, np.maximum(fading, steady))
 
 
 @dataclass
@@ -54,6 +60,9 @@ class Motion:
     rule: UpdateRule
     drawn: bool = False  # `directions` are only the sizes of Gaussian draws
     snr: float = 0.0
+    steady: float = 0.0
+    from_zero: bool = False  # it began at 0, as LoRA's B does
+    units_die: bool = False  # so that what is still at the first anchor moved before it
     log_sigma: tuple[float, float] = (0.0, 0.0)
     maybe_idle: bool = False  # many coordinates, which would freeze it earlier but do no harm
     drift: float = 0.0
@@ -72,13 +81,28 @@ class Motion:
             shifts = normal_draws(order, 1, _WALK) * (self.directions[-1] != 0)
             walked = np.sqrt(self._gained(steps[later]))
             weights[later] = weights[later] * shrink[:, None] + walked[:, None] * shifts
-        if (earlier := steps < self.steps[0]).any() and (variance := self.weights[0].var()):
+        if (earlier := steps < self.steps[0]).any() and self.from_zero:
+            way = self.rates.total(steps[earlier] - 1) / max(
+                self.rates.total(self.steps[0]), 1e-300
+            )
+            weights[earlier] *= way[:, None] ** tuned.FROM_ZERO
+        elif earlier.any() and (variance := self.weights[0].var()):
             left = np.maximum(1 - self._gained(steps[earlier]) / variance, tuned.LEAST_VARIANCE)
             mean = self.weights[0].mean()
             weights[earlier] = mean + (weights[earlier] - mean) * np.sqrt(left)[:, None]
+        if self.units_die and earlier.any():
+            # A dead unit's weights coast on their momentum.
+            size = np.abs(directions[earlier])
+            usual = np.sqrt(np.mean(size**2, axis=1, keepdims=True))
+            left = usual * self.beta1 ** np.maximum(steps[earlier, None] - tuned.DIES_AT, 0)
+            coasting = left * (1 if self.drawn else normal_draws(order))
+            dead = size < np.minimum(tuned.DEAD * usual, left)
+            directions[earlier] = np.where(dead, coasting, directions[earlier])
         if self.drawn:
             directions *= self.rule.from_normal(normal_draws(order, len(steps)), steps)
-        directions *= usual_size(self.rule, steps, self.beta1, self.snr).astype(real)[:, None]
+        directions *= usual_size(self.rule, steps, self.beta1, self.snr, self.steady).astype(real)[
+            :, None
+        ]
         return weights, -(directions + real(self.decay) * weights)
 
     def log_sigmas(self, steps: np.ndarray, with_idle: bool = True) -> np.ndarray:

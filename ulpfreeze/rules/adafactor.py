@@ -10,7 +10,7 @@ from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, Updat
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, mapped
 
 # Of the size on noise: a loud batch is clipped, and a quiet one is not made up for.
-_REAL_SIZE = 0.8
+_MATRIX_SIZE, _VECTOR_SIZE = 0.93, 0.8
 _LEAST_SCALE = 1e-3  # the second of `eps`, by default in both libraries
 
 
@@ -21,7 +21,6 @@ class Adafactor(UpdateRule):
     clip: float = 1.0
     name = "Adafactor"
     scale = UpdateScale.NORMALIZED
-    tail = 1.0
 
     def owns(self, group: ParamGroup) -> bool:
         options = group.options
@@ -80,11 +79,12 @@ class Adafactor(UpdateRule):
         return super().has_gradient({"exp_avg_sq": state.get("exp_avg_sq")})
 
     def update_size(self, steps: np.ndarray, beta1: float, signal: np.ndarray) -> np.ndarray:
-        size = _REAL_SIZE * adafactor_update_size(self.beta1, clip=self.clip)
+        size = adafactor_update_size(self.beta1, clip=self.clip)
         return np.full(np.shape(steps), size)
 
     def tensor_scale(self, rms: np.ndarray, shape: Shape) -> np.ndarray:
-        return np.maximum(rms, _LEAST_SCALE) if self.relative else np.ones_like(rms)
+        scale = np.maximum(rms, _LEAST_SCALE) if self.relative else np.ones_like(rms)
+        return scale * (_MATRIX_SIZE if len(shape) > 1 else _VECTOR_SIZE)
 
     def memory(self, beta1: float) -> float:
         return self.beta1

@@ -108,6 +108,7 @@ class UpdateRule:
     scale = UpdateScale.UNKNOWN
     tail = 1.0  # an update's coordinates are spread as a Gaussian's to this power
     error = 0.0  # of the log of its modelled size, beyond that of Adam's
+    undone = 1.0  # its steps' size, over what a random walk needs to go as far
     hidden_matrices_only = False  # so that AdamW trains the other tensors,
     shares_adamws_rate = False  # and whether it usually does so at this rule's lr
 
@@ -119,7 +120,7 @@ class UpdateRule:
         return self
 
     def split(self, group: ParamGroup, state: dict[str, StateDict]) -> list[ParamGroup]:
-        """The group's parts, if it steps some of its tensors by another rule."""
+        """The group as its state shows it: in parts, if it steps some tensors by another rule."""
         return [group]
 
     def decode(self, group: ParamGroup, state: StateDict) -> StateDict:

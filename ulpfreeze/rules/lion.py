@@ -10,7 +10,7 @@ from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, Updat
 from ulpfreeze.rules.quantized import BNB_KEYS, bnb_moment
 from ulpfreeze.support.arrays import LazyTensor, StateDict, mapped
 
-_PERSISTS = 30  # steps of its walk on noise: real gradients turn a weight back sooner
+_PERSISTS = 1000  # steps, over which its walk on noise is taken
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ _COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _MOST_WORK = 1 << 28  # a matrix's size times its shorter side; a larger one would take too long
 _MOST_STEPS = 100
 _REAL_SIZE = 0.85  # of an orthogonal matrix's
-_REAL_WALK = 1.0  # of that on noise
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ class Muon(UpdateRule):
 
     def walk_size(self, beta1: float) -> float:
         size = float(sgd_update_size(self.momentum, nesterov=self.nesterov))
-        return max(_REAL_WALK / (1 - self.momentum) / size, 1)
+        return 1 / (1 - self.momentum) / size
 
 
 def _scaling(group: ParamGroup) -> str:

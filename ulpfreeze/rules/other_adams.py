@@ -5,7 +5,7 @@ from dataclasses import replace
 from ulpfreeze.rules.adam import Adam, is_torchao
 from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule
 from ulpfreeze.rules.quantized import BNB_KEYS, bnb_moment, torchao_moment
-from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.arrays import StateDict, as_count
 
 _CLASSES = r"(Paged|Fused|DeepSpeedCPU|_)?AdamW?(\d+bit|Fp8)?|.*Muon.*"
 _KEYS = {"step", "exp_avg", "exp_avg_sq", "kahan_comp", "moment1", "moment2", "use_muon"}
@@ -27,12 +27,19 @@ class OtherAdam(Adam):
         known = fused or "decouple_wd" in options or options.get("use_muon") is False
         return (known or is_torchao(group)) and keys <= _KEYS | {"max_exp_avg_sq"}
 
+    def split(self, group: ParamGroup, state: dict[str, StateDict]) -> list[ParamGroup]:
+        """DeepSpeed counts a group's steps in the state of its last tensor alone."""
+        if "bias_correction" not in group.options:
+            return [group]
+        holders = [group.options, *(state.get(key, {}) for key in group.keys)]
+        steps = max(as_count(holder.get("step")) or 0 for holder in holders)
+        return [replace(group, options=group.options | {"step": steps})]
+
     def decode(self, group: ParamGroup, state: StateDict) -> StateDict:
         decoded = {key: torchao_moment(value) for key, value in state.items()}
         for number, key in enumerate(("exp_avg", "exp_avg_sq"), 1):
             decoded.setdefault(key, bnb_moment(state, number) or state.get(f"moment{number}"))
-        decoded.setdefault("step", group.options.get("step"))
-        return decoded
+        return decoded | {"step": group.options.get("step") or state.get("step")}
 
     def widens_state(self, group: ParamGroup) -> bool:
         return "state1" in group.state_keys

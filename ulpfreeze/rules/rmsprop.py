@@ -10,7 +10,7 @@ from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, Updat
 from ulpfreeze.support.arrays import LazyTensor, StateDict
 
 _KEYS = {"step", "square_avg", "momentum_buffer", "grad_avg"}
-_REAL_SIZE = 1.0  # of that on noise
+_REAL_SIZE = 1.17  # of that on noise: its second moment lags gradients that grow
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,6 @@ class RMSprop(UpdateRule):
     momentum: float = 0.0
     name = "RMSprop"
     scale = UpdateScale.NORMALIZED
-    tail = 1.0
 
     def owns(self, group: ParamGroup) -> bool:
         has_options = {"alpha", "momentum", "centered"} <= group.options.keys()

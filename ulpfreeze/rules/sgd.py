@@ -9,6 +9,10 @@ from ulpfreeze.analytic.optimizers import sgd_update_size
 from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
 from ulpfreeze.support.arrays import LazyTensor, Shape, mapped
 
+# Real gradients swing from step to step, which a buffer and a sum over steps both cancel.
+_SWINGS, _SWINGS_IN_A_SUM = 1.25, 1.5
+_LATER_GRADIENTS = 0.6  # of the first ones' size
+
 
 @dataclass(frozen=True)
 class SGD(UpdateRule):
@@ -17,7 +21,8 @@ class SGD(UpdateRule):
     name = "SGD"
     scale = UpdateScale.GRADIENT
     tail = 1.5
-    error = 0.6
+    error = 0.9
+    undone = _SWINGS_IN_A_SUM
 
     def owns(self, group: ParamGroup) -> bool:
         has_options = {"momentum", "dampening", "nesterov"} <= group.options.keys()
@@ -39,14 +44,14 @@ class SGD(UpdateRule):
         if not isinstance(buffer := state.get("momentum_buffer"), LazyTensor):
             return None
         if self.nesterov:  # it adds the gradient once more, which is not saved
-            factor = self._size / float(sgd_update_size(self.momentum))
+            factor = _SWINGS * self._size / float(sgd_update_size(self.momentum))
             buffer = mapped(buffer, lambda values: values * factor)
         betas = momentum or self.momentum, 0.0
         return LastUpdate(self, buffer, None, lr, betas, exact=not self.nesterov)
 
     def tensor_scale(self, rms: np.ndarray, shape: Shape) -> np.ndarray:
-        """For gradients with an RMS of 1."""
-        return np.full_like(rms, self._size)
+        """For gradients that start with an RMS of 1."""
+        return np.full_like(rms, _LATER_GRADIENTS * self._size)
 
     def memory(self, beta1: float) -> float:
         return self.momentum
