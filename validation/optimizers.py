@@ -95,8 +95,10 @@ def train(
         before = weights()
         # torchao would compile a step for each shape.
         with torch.compiler.set_stance("force_eager"):
-            for each in (*optimizers, *schedulers):
-                each.step()
+            for optimizer in optimizers:
+                optimizer.step()
+        for scheduler in schedulers:
+            scheduler.step()
         update, stored = weights() - before, before.bfloat16().float()
         moved = (stored + update).bfloat16().float() - stored
         shares.append(float((moved == 0).float().mean()))

@@ -60,7 +60,7 @@ def export(
         run.folder = Repo(base).download_all(["config.json", *writer.SIDE_FILES])
     with nullcontext() if out is None else writer.new_folder(Path(out)) as folder:
         dtype = writer.holder_of(formats[0])
-        model = folder and writer.Writer(folder, start.tensors, dtype)
+        model = writer.Writer(folder, start.tensors, dtype) if folder else None
         sums = _cast_all(run, tensors, formats, rounding, seed, model)
         if not (moved := {name: each for name, each in sums.items() if each[0, 0, TRAVEL]}):
             raise InputError(f"the tuned weights are those of {start.path}: nothing was tuned")

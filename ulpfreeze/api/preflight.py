@@ -12,9 +12,8 @@ from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.rules import NAMED
-from ulpfreeze.schedules.schedule import Schedule, check_trains
+from ulpfreeze.schedules.schedule import Overrides, Schedule, check_trains
 from ulpfreeze.setups.config import is_config
-from ulpfreeze.setups.rates import Overrides
 from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.support.checks import check_choice
 

@@ -19,10 +19,10 @@ from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.results.setup import Setup
 from ulpfreeze.rules import UNKNOWN
-from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedule import Overrides, Schedule
 from ulpfreeze.setups import read_training
 from ulpfreeze.setups.config import Config
-from ulpfreeze.setups.rates import Overrides, schedule_of
+from ulpfreeze.setups.rates import schedule_of
 from ulpfreeze.setups.tensors import settle_saved, trained_tensors
 from ulpfreeze.setups.training import SAVED, Training
 from ulpfreeze.stream.tensor_names import Reason, Scope

@@ -70,6 +70,7 @@ class RawCheckpoint:
     order: Callable[[], Order] | None = None  # else: how to recover that order
     plans: list[SchedulePlan] = field(default_factory=list)  # for the first group
     logged: dict[int, float] = field(default_factory=dict)  # the first group's rate, by step
+    history: dict[int, str] = field(default_factory=dict)  # the logged rate and loss, by step
     total_steps: int | None = None
     betas: tuple[float, float] | None = None  # from the arguments, for want of optimizer state
     left_out: dict[str, str] = field(default_factory=dict)

@@ -1,12 +1,11 @@
 """Finding the checkpoints under some paths, and their steps, from their names or contents."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import RawCheckpoint, Saves
 from ulpfreeze.checkpoints.files import SUFFIXES
@@ -14,7 +13,7 @@ from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.layouts import read_file, read_folder
 from ulpfreeze.checkpoints.layouts.folder import SHARD
 from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.support.arrays import FLOATS
+from ulpfreeze.stream.non_weights import AVERAGE
 from ulpfreeze.support.files import as_input_error
 
 # What trainers save beside the weights.
@@ -26,7 +25,7 @@ _COUNT = r"(\d+)(k(?![a-z]))?"
 _STEP = re.compile(rf"(?:step|(?<![a-z])(?:iter(?:ation|_num)?|it|update))s?[-_= ]?{_COUNT}")
 _STEP_AFTER = re.compile(rf"(?<![\d.a-z]){_COUNT}[-_]?(?:steps|iters)$")
 _SAVE = re.compile(rf"(?:^|(?:checkpoint|ckpt|chkpt|snapshot|^model|^weights)[-_= .]?){_COUNT}$")
-_EPOCH = re.compile(r"(?:epoch|(?<![a-z])(?:ep|e))s?[-_= ]?\d+|\d+[-_]?epochs?(?![-_= ]?\d)")
+EPOCH = re.compile(r"(?:epoch|(?<![a-z])(?:ep|e))s?[-_= ]?\d+|\d+[-_]?epochs?(?![-_= ]?\d)")
 # A version, a metric, a rate, a date, or a labelled number that counts something else.
 _OTHER = re.compile(
     r"-v\d+$|\d+(?:\.\d+)?e-\d+|\d+\.\d+|\d{4}-\d\d-\d\d|(?:seed|rank|fold|run|trial|version)[-_=]?\d+"
@@ -42,7 +41,7 @@ class Finder:
 
     def find(self, paths: Sequence[Path]) -> Saves:
         saves = []
-        for path in dict.fromkeys(paths):
+        for path in sorted(set(paths)):
             if not path.exists():
                 raise InputError(f"{path} does not exist. Check the path.")
             before = len(self.broken)
@@ -64,14 +63,17 @@ class Finder:
     def folder(self, path: Path, depth: int) -> Saves:
         with as_input_error(path):
             entries = sorted(p for p in path.iterdir() if not p.name.startswith("."))
-        folders = [p for p in entries if p.is_dir()]
+        # Such as lost+found. One that is named for a step is reported.
+        folders = [
+            p for p in entries if p.is_dir() and (os.access(p, os.R_OK | os.X_OK) or is_numbered(p))
+        ]
         files = [p for p in entries if p.name.endswith(SUFFIXES) and not p.is_dir()]
         side = [p for p in files if _SIDE_FILE.fullmatch(p.name)]
         files = [p for p in files if not _SIDE_FILE.fullmatch(p.name)]
         # Trainer saves the final model into the run's own folder, so numbered saves come first.
         saves = [p for p in (*folders, *files) if not SHARD.search(p.name)]
         numbered = sum(step is not None for step in named_steps(saves))
-        is_run, is_step = numbered > 0, numbered == 1 and _numbered(path)
+        is_run, is_step = numbered > 0, numbered == 1 and is_numbered(path)
         if (is_step or not is_run) and (saved := read_folder(path)):
             return [saved]
         self.skipped += side
@@ -106,7 +108,7 @@ class Finder:
         saves = self.without_side_arrays(saves)
         families = {family(saved.path) for saved in saves}
         for path, cause in unread:
-            if family(path) in families or (cause and not saves and _numbered(path)):
+            if family(path) in families or (cause and not saves and is_numbered(path)):
                 empty = f"{path} holds no weights: its save was cut short. Copy it again."
                 self.broken.append(cause or InputError(empty))
             elif cause and len(paths) == 1:
@@ -120,10 +122,10 @@ class Finder:
         counts = Counter(family(saved.path) for saved in saves)
         usual = max(
             saves,
-            key=lambda s: (counts[family(s.path)] > 1, len(s.tensors), _numbered(s.path)),
+            key=lambda s: (counts[family(s.path)] > 1, len(s.tensors), is_numbered(s.path)),
             default=None,
         )
-        if usual is None or not (usual.step is not None or _numbered(usual.path)):
+        if usual is None or not (usual.step is not None or is_numbered(usual.path)):
             return saves
         unlike = [saved for saved in saves if family(saved.path) != family(usual.path)]
         side = [saved.path for saved in unlike if usual.tensors.keys().isdisjoint(saved.tensors)]
@@ -135,7 +137,7 @@ class Finder:
             return saved
         files = [p for p in path.iterdir() if p.name.endswith(SUFFIXES)]
         files = [p for p in files if not _SIDE_FILE.match(p.name)]
-        if not _numbered(path) or len(files) != 1:
+        if not is_numbered(path) or len(files) != 1:
             return None
         return replace(read_file(files[0]), path=path)
 
@@ -144,65 +146,17 @@ class _SeveralRuns(InputError):
     """Not a broken checkpoint, so `skip_broken` does not pass over it."""
 
 
-def _numbered(path: Path) -> bool:
+def without_averages(saves: Saves, notes: list[str]) -> Saves:
+    """Those that their names call averages go, where others are there."""
+    own = [saved for saved in saves if not AVERAGE.search(saved.path.name)]
+    if own and len(own) < len(saves):
+        names = abbreviate_names(s.path.name for s in saves if AVERAGE.search(s.path.name))
+        notes.append(f"Passed over as averages of the weights: {names}.")
+    return own or saves
+
+
+def is_numbered(path: Path) -> bool:
     return named_step(path) is not None
-
-
-def in_step_order(saves: Saves, notes: list[str]) -> Saves:
-    """Set each save's step, and pass over what has none or repeats another."""
-    for saved, named in zip(saves, named_steps([s.path for s in saves]), strict=True):
-        saved.step = _step(saved, named)
-    if len(saves) == 1:
-        return saves
-    placed = [saved for saved in saves if saved.step is not None]
-    unplaced = [saved.path for saved in saves if saved.step is None]
-    families = [family(path) for path in unplaced]
-    if not placed or len(set(families)) < len(families):
-        by_epoch = any(_EPOCH.search(stem(s.path)) or s.epoch is not None for s in saves)
-        cause = "count epochs, not optimizer steps" if by_epoch else "do not say their step"
-        raise InputError(
-            f"{abbreviate_names(unplaced)} {cause}. Name each by its optimizer step, such as "
-            "step_1000, or save that under the key 'step'."
-        )
-    if unplaced:
-        names = abbreviate_names(unplaced)
-        notes.append(f"Passed over, since neither name nor contents give a step: {names}.")
-    by_step: dict[int, RawCheckpoint] = {}
-    repeats = []
-    # Of two saves of one step, keep the one with optimizer state, then the one named for it.
-    for saved in sorted(placed, key=lambda s: (not s.optimizers, not _numbered(s.path))):
-        original = by_step.setdefault(saved.step or 0, saved)
-        if original is not saved:
-            if not _same_weights(original, saved):
-                raise InputError(
-                    f"{original.path} and {saved.path} are both of step {saved.step}, but their "
-                    "weights differ. Give the checkpoints of one run only."
-                )
-            repeats.append(saved.path.name)
-    if repeats:
-        names = abbreviate_names(repeats)
-        notes.append(f"Passed over as duplicates of another checkpoint: {names}.")
-    return [by_step[step] for step in sorted(by_step)]
-
-
-def _step(saved: RawCheckpoint, named: int | None) -> int | None:
-    count = max((optimizer.count() for optimizer in saved.optimizers), default=0)
-    if saved.step is not None:
-        # A loop's index, saved after its step, is one short of the steps taken.
-        return count if count == saved.step + 1 else saved.step
-    if count:
-        return count
-    if saved.epoch is not None and labelled_step(saved.path) is None:
-        return None if named in (saved.epoch - 1, saved.epoch, saved.epoch + 1) else named
-    return named
-
-
-def _same_weights(a: RawCheckpoint, b: RawCheckpoint) -> bool:
-    shared = [name for name in a.tensors if name in b.tensors and a.tensors[name].dtype in FLOATS]
-    return bool(shared) and all(
-        np.array_equal(a.tensors[name].peek(), b.tensors[name].peek(), equal_nan=True)
-        for name in shared
-    )
 
 
 def stem(path: Path) -> str:
@@ -238,7 +192,7 @@ def named_steps(paths: list[Path]) -> list[int | None]:
         if steps[i] is None:
             families.setdefault(family(path), []).append(i)
     for members in families.values():
-        names = [_OTHER.sub("#", _EPOCH.sub("#", stem(paths[i]))) for i in members]
+        names = [_OTHER.sub("#", EPOCH.sub("#", stem(paths[i]))) for i in members]
         numbers = [[_value(*parts) for parts in re.findall(_COUNT, name)] for name in names]
         if len({len(row) for row in numbers}) > 1:
             continue

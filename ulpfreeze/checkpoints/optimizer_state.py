@@ -8,7 +8,7 @@ from ulpfreeze.checkpoints.matching import Match, Slot, match, never_moves
 from ulpfreeze.checkpoints.rates import FLAGS, GroupId, GroupRates, group_rates
 from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.rules import ADAM, UNKNOWN, footprint_of, rounding_in, rule_for
-from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedule import Schedule, stopped
 from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import as_number, identical
 from ulpfreeze.support.files import as_input_error
@@ -24,13 +24,33 @@ def add_recipe(run: Run, saves: Saves, given: Schedule | None) -> None:
         _name_optimizer(run, saves)
         matches = _matches(run, saves)
         _leave_out_untrained(run, saves, list(matches.values()))
+        stops = _stops([saved for saved in saves if id(saved) in matches][-2:], matches)
     earlier: list[RawOptimizer] = []
     for saved, checkpoint in zip(saves, run.checkpoints, strict=True):
         if id(saved) in matches:
             with as_input_error(saved.path):
-                _add_last_updates(run, checkpoint, saved, earlier, matches[id(saved)], rates)
+                _add_last_updates(run, checkpoint, saved, earlier, matches[id(saved)], rates, stops)
             earlier = saved.optimizers
+    for name, step in stops.items():
+        if (schedule := run.tensor_schedules.get(name, run.schedule)) is not None:
+            run.tensor_schedules[name] = stopped(schedule, step)
+    for step in sorted(set(stops.values())):
+        names = abbreviate_names(name for name in stops if stops[name] == step)
+        run.recipe_notes.append(f"Idle from step {step + 1:,}, having left training: {names}.")
     run.rebuild_notes = list(_rebuild_notes(run))
+
+
+def _stops(last: Saves, matches: dict[int, Match]) -> dict[str, int]:
+    """The last step of each tensor that took none between the last two saves."""
+    if len(last) < 2 or matches[id(last[0])] is not matches[id(last[1])]:
+        return {}
+    counts = [[optimizer.count() for optimizer in saved.optimizers] for saved in last]
+    stops = {}
+    for slot, name in matches[id(last[1])].names.items():
+        before, now = (saved.optimizers[slot.optimizer].steps_of(slot.key) for saved in last)
+        if now and now == before and counts[0][slot.optimizer] < counts[1][slot.optimizer]:
+            stops[name] = max(now + (last[1].step or 0) - counts[1][slot.optimizer], 1)
+    return stops
 
 
 def _rebuild_notes(run: Run) -> Iterator[str]:
@@ -115,6 +135,7 @@ def _add_last_updates(
     earlier: list[RawOptimizer],
     matched: Match,
     rates: dict[GroupId, GroupRates],
+    stops: dict[str, int],
 ) -> None:
     slots = {name: slot for slot, name in matched.names.items() if slot.live}
     counts = [optimizer.count() for optimizer in saved.optimizers]
@@ -143,6 +164,7 @@ def _add_last_updates(
             run.tensor_schedules[name] = group_rate.schedule
         if decay := rule.weight_decay(group):
             run.weight_decay[name] = decay
+        idle = step > stops.get(name, step)
         if cause := rule.obstacle(group):
             pass
         elif not step:
@@ -151,10 +173,10 @@ def _add_last_updates(
             cause = f"the rate that the step used is not known. Give {FLAGS}"
         elif "max_momentum" in group.options and step not in group_rate.momentum:
             cause = "a scheduler cycles the momentum, and its state was not saved"
-        elif not _took_last_step(slot.key, optimizer, before, counts[slot.optimizer]):
+        elif not (idle or _took_last_step(slot.key, optimizer, before, counts[slot.optimizer])):
             cause = "they miss some steps, and may have missed the last"
         else:
-            lr, momentum = group_rate.used[step], group_rate.momentum.get(step)
+            lr, momentum = group_rate.used[step] * (not idle), group_rate.momentum.get(step)
             update = rule.last_update(group, state, lr, momentum)
             if update is None or update.exp_avg.shape != weight.shape:
                 cause = "their optimizer state is incomplete"

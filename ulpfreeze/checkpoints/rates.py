@@ -4,6 +4,7 @@ They come from the files first, and else from the user. A saved rate is usually 
 it is never taken for the last step's without a reason.
 """
 
+import itertools
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -151,17 +152,24 @@ def from_plans(fits: list[Fit], track: Track, last: int) -> GroupRates | None:
     decay = np.linspace(min(schedule.warmup + 2, schedule.steps), schedule.steps, 101).round()
     if not all(close(p.rates(decay), plan.rates(decay), plan.peak).all() for p, _ in fits):
         return None
-    at = np.array([point.position for point in track], float)
+    return GroupRates(scaled(schedule, factor), Coverage.WHOLE_RUN, _agreed(fits, track))
+
+
+def _agreed(fits: list[Fit], track: Track) -> dict[int, float]:
+    """The saved steps' rates, where every plan gives the same."""
+    if not fits:
+        return {}
+    (plan, factor), at = fits[0], np.array([point.position for point in track], float)
     rates = plan.rates(at)
     agreed = np.all([close(other.rates(at), rates, plan.peak) for other, _ in fits], axis=0)
-    used = {track[i].step: float(rates[i] * factor) for i in np.flatnonzero(agreed)}
-    return GroupRates(scaled(schedule, factor), Coverage.WHOLE_RUN, used)
+    return {track[i].step: float(rates[i] * factor) for i in np.flatnonzero(agreed)}
 
 
-def infer_plans(track: Track, logged: LrLog) -> list[SchedulePlan]:
+def infer_plans(track: Track, logged: LrLog, level: bool) -> list[SchedulePlan]:
     """Warm-up and decay of whole numbers of steps through the saved rates: LambdaLR saves no more.
 
     Two rates fix both lengths. That they come out whole, and give every other rate, is the proof.
+    With `level`, the last saved rate is the floor. Any straight line fits that, so it comes second.
     """
     peak = as_number(track[-1].options.get("initial_lr")) if track else None
     if not peak or any(point.ahead is None for point in track):
@@ -169,7 +177,7 @@ def infer_plans(track: Track, logged: LrLog) -> list[SchedulePlan]:
     by_count = {point.position + (point.ahead or 0) - 1: point.lr for point in track}
     by_count = {step - 1: rate for step, rate in logged.items()} | by_count
     plans = []
-    for floor in sorted({0.0, peak / 100, peak / 10, min(track[-1].lr, peak / 2)}):
+    for floor in [min(track[-1].lr, peak / 2)] if level else [0.0, peak / 100, peak / 10]:
         inner = sorted(done for done, rate in by_count.items() if floor * 1.000001 < rate < peak)
         for kind, needed in (("cosine", 2), ("linear", 3)):
             if len(inner) < needed:
@@ -183,6 +191,7 @@ def infer_plans(track: Track, logged: LrLog) -> list[SchedulePlan]:
             if max(abs(length - round(length)), abs(warmup - round(warmup))) < 1e-5:
                 with suppress(InputError):
                     steps, source = round(warmup + length), "an exact fit to the saved rates"
+                    source += ", if they fall that far" * (kind == "linear" and not level)
                     schedule = Schedule(peak, steps, kind, round(warmup), floor, source=source)
                     plans.append(SchedulePlan.of(schedule))
     return plans
@@ -249,10 +258,15 @@ def group_rates(
             log = {step: rate * ratio for step, rate in logged.items()}
         if track and (rates := from_scheduler(track, group, last, total)):
             return rates
-        for candidates in (fitting, infer_plans(track, log)):
-            if rates := from_plans(plans_that_fit(candidates, track, log, ratio), track, last):
+        used: dict[int, float] = {}
+        inferred = (infer_plans(track, log, level) for level in (False, True))
+        for candidates in itertools.chain([fitting], inferred):
+            fits = plans_that_fit(candidates, track, log, ratio)
+            if rates := from_plans(fits, track, last):
                 return rates
-        return from_points(track, log, last, plans[0].peak * ratio if plans else None)
+            used = used or _agreed(fits, track)
+        rates = from_points(track, log, last, plans[0].peak * ratio if plans else None)
+        return replace(rates, used=used | rates.used)
 
     by_group: dict[GroupId, GroupRates] = {}
     alike: dict[object, GroupRates] = {}  # a run can have a group for each tensor

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.hub import open_model
+from ulpfreeze.checkpoints.layouts.trainer import refuse_quantized_config
 from ulpfreeze.checkpoints.run import open_run, run_of
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
@@ -36,6 +37,8 @@ def open_weights(
     if isinstance(source, str) and is_model_id(source):
         saved, config = open_model(source, revision, whole)
         saved.path, saved.step = Path(source), None
+        if config:
+            refuse_quantized_config(saved.path, config)
         run = run_of([saved], [], None)
     elif revision is not None:
         raise InputError("revision is for a Hugging Face model id, and the weights are not one")

@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ulpfreeze.cli.output import guarded_output
 from ulpfreeze.errors import InputError, printable
 
 if TYPE_CHECKING:
@@ -39,11 +40,7 @@ def run_as_rank(job: "Job", arguments: list[str]) -> tuple[int, str]:
     """The exit code and message of all the ranks. Only `predict` has work for any but the first."""
     if job.rank and arguments[:1] != ["predict"]:
         return job.end(0)
-    try:
-        code, message = _run(arguments, job)
-        sys.stdout.flush()
-    except Exception:
-        code, message = 1, f"rank {job.rank} failed:\n{traceback.format_exc()}"
+    code, message = _run(arguments, job)
     if code and not message:  # the parser has printed its own, which only rank 0 shows
         if not job.rank:
             return job.end(code)[0], ""
@@ -52,22 +49,33 @@ def run_as_rank(job: "Job", arguments: list[str]) -> tuple[int, str]:
 
 
 def _run(arguments: list[str], job: "Job | None" = None) -> tuple[int, str]:
-    from ulpfreeze.cli.commands import app
-
+    """The exit code and the message. 1 is for the gates alone."""
     try:
-        app(arguments, prog_name="ulpfreeze", obj=job)
+        with guarded_output():
+            from ulpfreeze.cli.commands import app
+
+            app(arguments, prog_name="ulpfreeze", obj=job)
     except InputError as error:
         return 2, printable(str(error))
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except SystemExit as end:
         return int(end.code or 0), ""
+    except BaseException as error:
+        if _was_interrupted(error):
+            return 130, ""
+        return 3, f"{f'rank {job.rank}' if job else 'it'} failed:\n{traceback.format_exc()}"
     return 0, ""
 
 
+def _was_interrupted(error: BaseException | None) -> bool:
+    """Ctrl-C within an import can come out as another error."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
 def _complain(message: str) -> None:
-    if message:
-        print(f"ulpfreeze: {message}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):
+        print(f"ulpfreeze: {message}\n" * bool(message), end="", file=sys.stderr, flush=True)
 
 
 def _started_by_torchrun() -> bool:

@@ -20,8 +20,7 @@ from ulpfreeze.support.files import write_atomically
 if TYPE_CHECKING:
     from ulpfreeze.results.prediction import FormatResult, Prediction
     from ulpfreeze.results.trial import Cost, Trial
-    from ulpfreeze.schedules.schedule import Schedule
-    from ulpfreeze.setups.rates import Overrides
+    from ulpfreeze.schedules.schedule import Overrides, Schedule
 
 
 def takes(metavar: str, help: str) -> object:
@@ -73,13 +72,13 @@ class ScheduleFlags:
     min_lr: Annotated[float | None, takes("X", "The final learning rate. Default: 0.")] = None
     decay_steps: Annotated[int | None, takes("N", "wsd's decay. Default: the last 20%.")] = None
     lr_file: Annotated[
-        Path | None, takes("FILE", "The rates as CSV or JSON, in place of --lr and --steps.")
+        Path | None, takes("FILE", "The rates as CSV or JSON. The flags above complete a part.")
     ] = None
     lr_column: Annotated[str | None, takes("NAME", "The column of --lr-file to use.")] = None
 
     def overrides(self) -> "Schedule | Overrides | None":
         """For a config, which has the rest."""
-        from ulpfreeze.setups.rates import Overrides
+        from ulpfreeze.schedules.schedule import Overrides
 
         if self.lr_file is not None or self.lr_column is not None:
             return self.read()
@@ -91,16 +90,14 @@ class ScheduleFlags:
         return schedule
 
     def read(self) -> "Schedule | None":
-        from ulpfreeze.schedules.schedule import Schedule
+        from ulpfreeze.schedules.schedule import Overrides, Schedule
 
         shape = self.lr, self.steps, self.kind, self.warmup, self.min_lr, self.decay_steps
         described = any(flag is not None for flag in shape)
-        if self.lr_file is not None and described:
-            raise InputError(
-                "--lr-file holds the whole schedule: drop --lr, --steps and their like"
-            )
         if self.lr_file is not None:
-            return Schedule.from_file(self.lr_file, column=self.lr_column)
+            return Schedule.from_file(
+                self.lr_file, column=self.lr_column, **Overrides(*shape)._asdict()
+            )
         if self.lr_column is not None:
             raise InputError("--lr-column picks a column of --lr-file: give that file too")
         if not described:

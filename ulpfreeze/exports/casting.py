@@ -70,4 +70,6 @@ def tensor_cast(size: int, sums: np.ndarray, rounding: str) -> TensorCast:
             delivered_progress=progress,
             noise_to_signal=noise,
         )
-    return TensorCast(**vars(each[rounding]), **each)
+    return TensorCast(
+        **vars(each[rounding]), nearest=each["nearest"], stochastic=each["stochastic"]
+    )

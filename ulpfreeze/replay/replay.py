@@ -218,8 +218,10 @@ def replayed_shares(totals: Sums, options: Options) -> dict[str, FormatResult]:
 def overflow_notes(
     largest: dict[str, float], formats: Iterable[Format], with_policy: bool
 ) -> Iterator[str]:
-    """For each unscaled format whose largest value some tensors pass."""
+    """For each unscaled format whose largest value some tensors pass, or that is usually scaled."""
     for fmt in formats:
+        if fmt.name == "nvfp4":
+            yield "Plain nvfp4 has no scale for the tensor. NVIDIA's has one: see nvfp4:scaled."
         names = [name for name, value in largest.items() if value > fmt.largest]
         if names and not (fmt.scaled or fmt.block):
             policy = f" (overflow: {fmt.overflow})" if with_policy else ""
@@ -227,6 +229,8 @@ def overflow_notes(
                 f"{fmt.name} is too narrow: weights of {abbreviate_names(names, 1)} pass its "
                 f"largest value, {fmt.largest:g}{policy}. Whatever the shares say, such a run "
                 "needs a scale or more exponent bits."
+                + " torch 2.13 casts as e4m3:saturate does."
+                * (fmt.name == "e4m3")
             )
 
 

@@ -17,6 +17,8 @@ F:saturate   overflow gives the largest value; F:nan and F:inf choose those inst
 F:nosub      without subnormals
 
 A block format's limits are an element's, before its block's scale.
+e4m3 overflows to NaN; torch 2.13's cast saturates, as e4m3:saturate does.
+nvfp4 has no scale for the tensor; NVIDIA's has one, and nvfp4:scaled is nearest to it.
 torch's and ml_dtypes' names are aliases, and case does not matter."""
 
 

@@ -231,6 +231,20 @@ class Prediction(Mapping[str, FormatResult]):
             prediction = from_plain(cls, plain)
             for name, result in prediction.formats.items():
                 result.advice = from_plain(Advice, plain["formats"][name].get("advice"))
+                _check_lengths(prediction, result)
             return prediction
 
         return load_result(path, build, "Prediction")
+
+
+def _check_lengths(prediction: Prediction, result: FormatResult) -> None:
+    """Each curve has a value for each of its steps."""
+    lengths = (
+        len(result.steps),
+        0 if prediction.forecast_steps is None else len(prediction.forecast_steps),
+    )
+    for holder in (prediction, result, *result.tensors.values()):
+        for name, curve in vars(holder).items():
+            wanted = lengths[name.startswith("forecast_")]
+            if isinstance(curve, np.ndarray) and (curve.shape != (wanted,) or not wanted):
+                raise ValueError(f"{name} has {curve.size} values for {wanted} steps")

@@ -1,44 +1,35 @@
 """Learning rates as TensorBoard, Weights & Biases, Lightning or a spreadsheet exports them."""
 
-import csv
-import io
-import json
+import itertools
 import math
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
 from pathlib import Path
 
 import numpy as np
 
 from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.files import MAX_HEADER, decode_text, open_input, parse_json
+from ulpfreeze.schedules.completion import completed
+from ulpfreeze.schedules.schedule import Overrides, Schedule
+from ulpfreeze.schedules.tables import Table, read_table
+from ulpfreeze.support.arrays import as_count
 
 _RATE = re.compile(r"(?<![a-z])(lrs?|learning ?rates?)(?![a-z])")
 _NOT_RATE = re.compile(r"(?<![a-z])(momentum|weight decay)|  (min|max)$")
 # Best first: W&B's own `_step` counts calls to log, which need not be optimizer steps.
 _STEPS = (
-    r"(.* )?(global|optimizer|train(ing)?) ?steps?",
+    r"(.* )?(global|optimizer|current|train(ing)?) ?steps?",
     r"((train|trainer) )?(steps?|iter(ation)?s?|iter num|updates?)( .*)?",
     r" step",
 )
+_SPIKE, _LIKELY = 20, 0.25  # times the next highest rate; the highest of a usual schedule
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.I)
-# Columns of an export that has no header: TensorBoard's JSON has three.
-_IMPLIED = {1: ["lr"], 2: ["step", "lr"], 3: ["wall time", "step", "value"]}
 
 
-@dataclass
-class Table:
-    header: list[str]
-    rows: list[tuple[str, list[str]]]  # where the row is, for messages; its cells
-
-
-def read_lr_file(path: str | os.PathLike[str], column: str | None = None) -> Schedule:
+def read_lr_file(path: str | os.PathLike[str], column: str | None, given: Overrides) -> Schedule:
+    """`given` completes a log that covers only a part of its run."""
     path = Path(path)
 
     def is_rate(name: str) -> bool:
@@ -73,12 +64,66 @@ def read_lr_file(path: str | os.PathLike[str], column: str | None = None) -> Sch
         steps, how = _steps(path, [(at, row[step]) for at, row in rows]), ""
         if _counts_from_zero(steps):
             steps, how = steps + 1, ", whose steps count from 0"
-    steps, rates = _one_run(path, steps, rates, [at for at, _ in rows])
-    return Schedule.from_points(steps, rates, source=f"{path.name}{how}")
+    places = [at for at, _ in rows]
+    _check_no_spike(path, rates, places)
+    if (live := _after_resumes(steps, rates)) is not None:
+        how += f", where a resumed run's rows replace {np.count_nonzero(~live):,} earlier ones"
+        steps, rates, places = steps[live], rates[live], list(itertools.compress(places, live))
+    steps, rates = _one_run(path, steps, rates, places)
+    if _words(table.header[rate]) == "value" and column is None and (why := _unlikely(rates)):
+        how += f", which is no likely rate: {why}"
+        warnings.warn(f"{path} is no likely learning rate: {why}.", RuntimeWarning, stacklevel=3)
+    logged = Schedule.from_points(steps, rates, source=f"{path.name}{how}")
+    return completed(logged, steps, given._replace(steps=given.steps or _total_steps(table)), path)
+
+
+def _total_steps(table: Table) -> int | None:
+    lengths = (
+        i for i, name in enumerate(table.header) if _words(name) in ("total steps", "max steps")
+    )
+    cells = (row[i] for i in lengths for _, row in reversed(table.rows))
+    return table.total_steps or next(filter(None, map(as_count, cells)), None)
+
+
+def _check_no_spike(path: Path, rates: np.ndarray, places: list[str]) -> None:
+    """A line that is cut within its exponent is still a number."""
+    if len(rates) > 3 and 0 < _SPIKE * np.partition(rates, -2)[-2] < rates.max() and rates.argmax():
+        raise InputError(
+            f"{path}, {places[rates.argmax()]}: {rates.max():g} is far above every other rate, as "
+            "if the line were cut short. Correct or remove it."
+        )
+
+
+def _after_resumes(steps: np.ndarray, rates: np.ndarray) -> np.ndarray | None:
+    """The rows that no resume has replaced; None if the steps never go back as by a resume."""
+    back = np.flatnonzero(np.diff(steps) <= 0) + 1
+    if (
+        not 0 < len(back) <= max(1, len(steps) // 10)
+        or steps[back].min() <= np.sort(steps[: back[0]])[:2].max()
+    ):
+        return None
+    live = steps < np.append(np.minimum.accumulate(steps[::-1])[-2::-1], np.inf)
+    repeats = np.allclose(np.interp(steps, steps[live], rates[live]), rates, rtol=1e-6, atol=0)
+    stray = steps[-1] < steps.max() and back[-1] == len(steps) - 1  # one row, out of order
+    return None if repeats or stray else live
+
+
+def _unlikely(rates: np.ndarray) -> str | None:
+    """For values whose column has no name."""
+    if rates.max() > _LIKELY:
+        return f"its values reach {rates.max():.2g}, as a loss's do"
+    return "its values jump up and down" if _turns(rates) > max(10, len(rates) // 3) else None
+
+
+def _turns(values: np.ndarray) -> int:
+    slopes = np.sign(np.diff(values))
+    return int(np.count_nonzero(np.diff(slopes[slopes != 0])))
 
 
 def _words(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", " ", name.lower()).rstrip()
+    # Weights & Biases puts the run's name before the metric's.
+    run, _, metric = name.lower().rpartition(" - ")
+    return re.sub(r"[^a-z0-9]", " ", name.lower() if _RATE.fullmatch(run) else metric).rstrip()
 
 
 def _names_rate(name: str) -> bool:
@@ -189,114 +234,7 @@ def _one_run(
             "export one."
         )
 
-    def turns(values: np.ndarray) -> int:
-        slopes = np.sign(np.diff(values))
-        return int(np.count_nonzero(np.diff(slopes[slopes != 0])))
-
-    if turns(rates[first_row]) > max(2, turns(rates)):
+    if _turns(rates[first_row]) > max(2, _turns(rates)):
         back = places[int(np.argmax(np.diff(steps) < 0)) + 1]
         raise InputError(f"{path}, {back}: the steps start again, as in a second run. Export one.")
     return unique, rates[first_row]
-
-
-def read_table(path: Path, is_rate: Callable[[str], bool]) -> Table:
-    """`is_rate` tells a column of rates by its name, and so the header from a title."""
-    with open_input(path) as file:
-        data = file.read(MAX_HEADER + 1)
-        if len(data) > MAX_HEADER:
-            raise InputError(
-                f"{path} is over {MAX_HEADER:,} bytes. Export the learning rate alone."
-            )
-        if (text := decode_text(data)) is None:
-            raise InputError(f"{path} is not text. Export the learning rate as CSV or JSON.")
-        text = re.sub(r"(?m)^(```|//).*", "", text)  # pasted from a page, or commented
-        if not text.strip():
-            raise InputError(f"{path} is empty. Export the learning rate again.")
-        if re.match(r'\s*(\{|\[\s*[-\d\[\]{"])', text):
-            return _json_table(path, text)
-        try:
-            return _csv_table(path, text, is_rate)
-        except csv.Error as error:
-            raise InputError(f"{path} is not valid CSV ({error}). Export it again.") from None
-
-
-def _csv_table(path: Path, text: str, is_rate: Callable[[str], bool]) -> Table:
-    tables = []
-    for separator in ("\t", ";", ",", "|", " "):
-        reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True)
-        rows = [(f"line {reader.line_num}", [cell.strip() for cell in row]) for row in reader]
-        rows = [(at, row) for at, row in rows if any(row) and not re.match("#.", row[0])]
-        # The header is the last row that names a rate before the numbers begin.
-        header = None
-        for i, (_, row) in enumerate(rows):
-            if any(_NUMBER.fullmatch(cell) for cell in row):
-                if header is not None:
-                    break
-            elif any(map(is_rate, row)) and (header is None or len(row) >= len(rows[header][1])):
-                header = i
-        if header is not None:
-            tables.append(Table(rows[header][1], rows[header + 1 :]))
-        elif rows and all(_NUMBER.fullmatch(cell) for _, row in rows for cell in row):
-            if all(re.fullmatch(r"0,\d+|\d,\d+e-\d+|0", ",".join(row), re.I) for _, row in rows):
-                return Table(["lr"], [(at, [",".join(row)]) for at, row in rows])
-            if len(rows[0][1]) <= 2:
-                tables.append(Table(_IMPLIED[len(rows[0][1])], rows))
-    if not tables:
-        raise InputError(
-            f"{path} has no column of learning rates. Name it lr, and the steps' column step."
-        )
-
-    def fit(table: Table) -> tuple[bool, int]:
-        rates = [i for i, name in enumerate(table.header) if is_rate(name)]
-        cells = [row[i] for _, row in table.rows for i in rates if i < len(row)]
-        return any(map(_NUMBER.fullmatch, cells)), min(len(table.header), 2)
-
-    return max(tables, key=fit)
-
-
-def _json_table(path: Path, text: str) -> Table:
-    try:
-        value = parse_json(path, text)
-    except json.JSONDecodeError as error:
-        try:
-            value = [parse_json(path, line) for line in text.splitlines() if line.strip()]
-        except json.JSONDecodeError:
-            raise InputError(f"{path} is not valid JSON ({error}). Export it again.") from None
-    records = _records(value)
-    if not records:
-        raise InputError(
-            f'{path} holds no table of rates. Give a list such as [{{"step": 1, "lr": 0.001}}].'
-        )
-    header = list({str(key): None for record in records for key in record})
-    rows = [["" if r.get(key) is None else str(r[key]) for key in header] for r in records]
-    entries = [(f"entry {i}", row) for i, row in enumerate(rows, 1)]
-    return Table([key.strip() for key in header], entries)
-
-
-def _records(value: object) -> list[StateDict]:
-    if isinstance(value, list):
-        if all(isinstance(item, dict) for item in value):
-            return value
-        rows = [item if isinstance(item, list) else [item] for item in value]
-        header = _IMPLIED.get(len(rows[0]), [])
-        if all(isinstance(cell, str) and not _NUMBER.fullmatch(cell) for cell in rows[0]):
-            header, rows = rows[0], rows[1:]
-        even = all(len(row) == len(header) for row in rows)
-        return [dict(zip(header, row, strict=True)) for row in rows] if even else []
-    if not isinstance(value, dict) or not value:
-        return []
-    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        return _records([value["columns"], *value["data"]])
-    if all(key.isdigit() for key in value):
-        return [{"step": step, "lr": rate} for step, rate in value.items()]
-    columns = {
-        key: list(item.values()) if isinstance(item, dict) else item
-        for key, item in value.items()
-        if isinstance(item, list) or (isinstance(item, dict) and all(map(str.isdigit, item)))
-    }
-    nested = [item for item in columns.values() if item and isinstance(item[0], dict | list)]
-    if nested:  # such as log_history in trainer_state.json
-        return _records(nested[0]) if len(nested) == 1 else []
-    if len({len(item) for item in columns.values()}) != 1:
-        return []
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

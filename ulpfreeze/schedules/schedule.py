@@ -1,11 +1,12 @@
 """The learning rate that each step of a run uses."""
 
+import functools
 import math
 import numbers
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -112,14 +113,26 @@ class Schedule:
         )
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str], *, column: str | None = None) -> "Schedule":
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        column: str | None = None,
+        lr: float | None = None,
+        steps: int | None = None,
+        kind: str | None = None,
+        warmup: int | None = None,
+        min_lr: float | None = None,
+        decay_steps: int | None = None,
+    ) -> "Schedule":
         """Read a CSV or JSON export of the rates; `column` picks one where there are several.
 
+        `lr`, `steps`, `kind`, `warmup`, `min_lr` and `decay_steps` complete a partial log.
         Raises InputError, naming the line, if `path` is unreadable or is not one run's rates.
         """
         from ulpfreeze.schedules.lr_log import read_lr_file
 
-        return read_lr_file(path, column)
+        return read_lr_file(path, column, Overrides(lr, steps, kind, warmup, min_lr, decay_steps))
 
     def rates(self, steps: ArrayLike) -> np.ndarray:
         """The rate that each of `steps` uses. Past the run's end, the final rate holds."""
@@ -160,6 +173,17 @@ class Schedule:
         return np.frombuffer(self._table, np.float64).reshape(2, -1)
 
 
+class Overrides(NamedTuple):
+    """As `Schedule`'s arguments."""
+
+    lr: float | None = None
+    steps: int | None = None
+    kind: str | None = None
+    warmup: int | None = None
+    min_lr: float | None = None
+    decay_steps: int | None = None
+
+
 def decay_length(schedule: Schedule) -> int:
     """The steps over which a named kind falls."""
     after_warmup = schedule.steps - schedule.warmup
@@ -183,6 +207,14 @@ def scaled(schedule: Schedule, factor: float) -> Schedule:
         rates = schedule.rates(at) * factor
         return Schedule.from_points(at, rates, total_steps=schedule.steps, source=schedule.source)
     return replace(schedule, lr=schedule.lr * factor, min_lr=schedule.min_lr * factor)
+
+
+@functools.lru_cache(64)
+def stopped(schedule: Schedule, last: int) -> Schedule:
+    """With a rate of 0 after step `last`."""
+    at = np.unique(np.linspace(1, last, min(last, 4096)).round())
+    rates, total = [*schedule.rates(at), 0], max(schedule.steps, last + 1)
+    return Schedule.from_points([*at, last + 1], rates, total_steps=total, source=schedule.source)
 
 
 def _rate(name: str, value: object) -> float:

@@ -1,27 +1,15 @@
 """A config's schedule, with what the user overrides."""
 
 import math
-from typing import NamedTuple
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedule import Overrides, Schedule
 from ulpfreeze.schedules.schedulers import trainer_plan
 from ulpfreeze.setups.training import Training
 from ulpfreeze.support.checks import check_count, check_number
 
 _ASSUMED_STEPS = 1000
 _KINDS = {"linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
-
-
-class Overrides(NamedTuple):
-    """As `Schedule`'s arguments."""
-
-    lr: float | None = None
-    steps: int | None = None
-    kind: str | None = None
-    warmup: int | None = None
-    min_lr: float | None = None
-    decay_steps: int | None = None
 
 
 def schedule_of(training: Training, given: Overrides, source: str) -> Schedule:

@@ -9,8 +9,9 @@ import numpy as np
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.types import Updates
 from ulpfreeze.stream.chunks import CHUNK, Chunk, Group, Storage, Trajectory, pack
+from ulpfreeze.stream.non_weights import leave_out_non_weights, refuse_quantized
 from ulpfreeze.stream.precision import model_format
-from ulpfreeze.stream.tensor_names import Scope, leave_out_non_weights
+from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.support.arrays import Array, LazyTensor, as_floats, dtype_name, is_float, is_tensor
 
 Arrays = dict[str, Array]
@@ -172,6 +173,7 @@ def state_weights(state: Arrays) -> tuple[Arrays, dict[str, str]]:
     left_out: dict[str, str] = {}
     tensors = {name: LazyTensor.of(x, _memory_of(x)) for name, x in state.items()}
     leave_out_non_weights(tensors, left_out)
+    refuse_quantized("the state dict", tensors, left_out)
     return {name: x for name, x in state.items() if name not in left_out}, left_out
 
 

@@ -1,4 +1,4 @@
-"""Tensors' names, and which tensors count: no buffers, no integers, and tied ones once."""
+"""Tensors' names, the reasons to leave one out, and those of a module that count."""
 
 import fnmatch
 import math
@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from ulpfreeze.errors import InputError
-from ulpfreeze.support.arrays import FLOATS, LazyTensor, Shape, dtype_name, identical
+from ulpfreeze.support.arrays import Shape, dtype_name
 
 if TYPE_CHECKING:
     import torch
@@ -19,13 +17,6 @@ if TYPE_CHECKING:
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
 )
-_BUFFER = re.compile(
-    r"(^|\.)(running_mean|running_var|(original_)?inv_freq|masked_bias|position_ids|tril"
-    r"|(cos|sin)_cached|freqs_(cis|cos|sin)|(causal|attn|attention)_mask)$"
-)
-_MAYBE_MASK = re.compile(r"(^|\.)(mask|(attn|attention)\.bias)$")
-_EMBEDDING = re.compile(r"shared|emb|wte|tok|^encoder\.weight")
-_HEAD = re.compile(r"head|output|embed_out|(decoder|out|proj|fc)\.(weight|bias)|predictions\.bias")
 
 
 class Reason(StrEnum):
@@ -35,6 +26,9 @@ class Reason(StrEnum):
     TIED = "tied to {}"
     NOT_FLOAT = "{}, not floating-point"
     NOT_PLAIN = "not a plain tensor"
+    AVERAGE = "an average of the weights"
+    OPTIMIZER_STATE = "optimizer state"
+    QUANTIZED = "a quantized code or scale"
     EMPTY = "empty"
     EXCLUDED = "excluded"
     NOT_TRAINED = "not trained"
@@ -145,43 +139,3 @@ def module_weights(
         elif not p.is_floating_point():
             left_out[name] = Reason.NOT_FLOAT.format(dtype_name(p))
     return {name: p for name, p in parameters.items() if name not in left_out}, left_out
-
-
-def leave_out_non_weights(
-    tensors: Mapping[str, LazyTensor], left_out: dict[str, str]
-) -> dict[str, str]:
-    """Add a state dict's integers, buffers and tied names to `left_out`. Returns the ties."""
-    for name, tensor in tensors.items():
-        if tensor.dtype not in FLOATS:
-            left_out[name] = Reason.NOT_FLOAT.format(tensor.dtype)
-        elif _BUFFER.search(name) or (_MAYBE_MASK.search(name) and _is_mask(tensor)):
-            left_out[name] = Reason.BUFFER
-    ties = find_ties({name: t.storage for name, t in tensors.items() if name not in left_out})
-    untied = {n: t for n, t in tensors.items() if n not in left_out and n not in ties}
-    ties |= _copied_embeddings(untied)
-    ties = {name: ties.get(owner, owner) for name, owner in ties.items()}
-    left_out |= {name: Reason.TIED.format(owner) for name, owner in ties.items()}
-    return ties
-
-
-def _copied_embeddings(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
-    """Ties in containers that store both copies.
-
-    Cloned layers are equal too, so only a head or an embedding can be tied to an embedding.
-    """
-    named = [name for name in tensors if _EMBEDDING.search(name) or _HEAD.search(name)]
-    fingerprints = {
-        name: (tensors[name].shape, values.tobytes())
-        for name in sorted(named, key=lambda name: bool(_HEAD.search(name)))
-        if len(tensors[name].shape) == 2 and np.unique(values := tensors[name].peek(256)).size > 2
-    }
-    return {
-        name: owner
-        for name, owner in find_ties(fingerprints).items()
-        if _EMBEDDING.search(owner) and identical(tensors[owner], tensors[name])
-    }
-
-
-def _is_mask(tensor: LazyTensor) -> bool:
-    values = tensor.peek()
-    return len(tensor.shape) > 1 and bool((np.isin(values, (0, 1)) | (values <= -1e4)).all())

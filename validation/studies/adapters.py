@@ -27,13 +27,10 @@ def run(context: Context) -> None:
         for seed in seeds:
             problem = Problem("lora", seeded(replace(BASES[model], lr=lr, steps=steps), seed))
             choice, data = optimizers.Choice("torch.optim.AdamW", lr), problem.data(context)
-            name, options = f"{model}-steps={steps}-seed={seed}", {"config": problem, "data": data}
-            forecast = context.run(
-                f"predicted-{name}", partial(_forecasts, context, problem, choice), **options
-            )
-            real = context.run(
-                f"measured-{name}", partial(_real, context, problem, choice), **options
-            )
+            name = f"{model}-steps={steps}-seed={seed}"
+            saved = partial(context.run, config=problem, data=data)
+            forecast = saved(f"predicted-{name}", partial(_forecasts, context, problem, choice))
+            real = saved(f"measured-{name}", partial(_real, context, problem, choice))
             truths = {"replay": forecast["replay"], "real": real["progress"]}
             for level, progress in forecast["levels"].items():
                 for truth, value in truths.items():

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ulpfreeze.checkpoints.checkpoint import RawCheckpoint
-from ulpfreeze.checkpoints.layouts import deepspeed, dicts, folder, trainer
+from ulpfreeze.checkpoints.layouts import deepspeed, dicts, folder, megatron, trainer
 from ulpfreeze.support.files import as_input_error
 
 # The first to answer wins: a Trainer folder may hold DeepSpeed's masters beside its bf16 weights.
 _FOLDERS: tuple[Callable[[Path], RawCheckpoint | None], ...] = (
-    folder.refuse_megatron,
+    megatron.read,
     deepspeed.read,
     trainer.read,
     folder.read_dcp,

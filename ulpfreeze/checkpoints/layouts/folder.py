@@ -95,16 +95,7 @@ def _unflattened(flat: StateDict) -> StateDict | None:
         name, _, option = rest.rpartition(".")
         if part in parts:
             parts[part].setdefault(name, {})[option] = value
-    groups = [options | {"params": [name]} for name, options in parts["param_groups"].items()]
+    # Each one's options repeat its whole group's `param_names`.
+    named = parts["param_groups"].items()
+    groups = [options | {"params": [name], "param_names": [name]} for name, options in named]
     return {"state": parts["state"], "param_groups": groups} if groups else None
-
-
-def refuse_megatron(folder: Path) -> None:
-    if any(folder.glob("mp_rank_*/model_optim_rng.pt")) or (
-        (folder / "common.pt").exists() and (folder / "metadata.json").exists()
-    ):
-        raise InputError(
-            f"{folder} is a Megatron checkpoint, which cannot be read: its weights are the "
-            "low-precision working copy, and the fp32 masters lie in the optimizer's shards. "
-            "Export the masters as one float32 state dict a step, or use ulpfreeze.record."
-        )

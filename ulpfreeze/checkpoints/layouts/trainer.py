@@ -17,6 +17,7 @@ from ulpfreeze.checkpoints.files.unpickle import enum_value
 from ulpfreeze.checkpoints.layouts import dicts, folder
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedulers import trainer_plan
+from ulpfreeze.stream.non_weights import quantized
 from ulpfreeze.support.arrays import LazyTensor, StateDict, as_count, as_number
 from ulpfreeze.support.files import as_input_error, read_json
 
@@ -41,9 +42,20 @@ def read(path: Path) -> RawCheckpoint | None:
     if not any((path / name).exists() for name in _MARKS):
         return None
     if saved := folder.read(path) or _read_fsdp(path):
+        if not (path / "adapter_config.json").exists():
+            refuse_quantized_config(path, path / "config.json")
         saved.order = functools.partial(_recover_order, path, saved.tensors)
         add_trainer_state(path, saved)
     return saved
+
+
+def refuse_quantized_config(model: Path, config: Path) -> None:
+    try:
+        settings = read_json(config).get("quantization_config")
+    except InputError:  # the weights do without it
+        return
+    if isinstance(settings, dict) and settings and not settings.get("dequantize"):
+        raise quantized(model, "its config has a quantization_config")
 
 
 def _read_fsdp(path: Path) -> RawCheckpoint | None:
@@ -70,7 +82,7 @@ def add_trainer_state(path: Path, saved: RawCheckpoint) -> None:
         for entry in state.get("log_history", ()):
             step, rate = as_count(entry.get("step")), as_number(entry.get("learning_rate"))
             if step and rate is not None:
-                saved.logged[step] = rate
+                saved.logged[step], saved.history[step] = rate, f"{rate} {entry.get('loss')}"
     args_file = path / "training_args.bin"
     args = open_file(args_file) if args_file.exists() else {}
     with as_input_error(args_file):

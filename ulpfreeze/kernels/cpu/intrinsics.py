@@ -17,10 +17,16 @@ Typed = tuple[Signature, Callable[..., ir.Value]]  # an intrinsic's signature, a
 _Compiler = Callable[[Callable[..., object]], Callable[..., Any]]
 
 # NumPy's error model leaves division without a branch, which would stop vectorization.
-kernel: _Compiler = njit(nogil=True, cache=True, error_model="numpy")
 inline: _Compiler = njit(error_model="numpy", forceinline=True)
 _LINE = 64  # bytes in a cache line, which are taken at a time
 _AHEAD = 1024  # bytes to prefetch ahead
+
+
+def kernel(function: Callable[..., object]) -> Callable[..., Any]:
+    try:
+        return njit(nogil=True, cache=True, error_model="numpy")(function)
+    except RuntimeError:  # neither the install nor the home folder can be written to
+        return njit(nogil=True, error_model="numpy")(function)
 
 
 def _unary(result: Type, operand: Type, emit: Callable[..., ir.Value]) -> Typed:

@@ -1,0 +1,134 @@
+"""CSV, JSON and JSON Lines as one table of text, however a tool or a spreadsheet saved it."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.support.arrays import StateDict, as_count
+from ulpfreeze.support.files import MAX_HEADER, decode_text, open_input, parse_json
+
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?", re.I)
+
+# Columns of an export that has no header: TensorBoard's JSON has three.
+_IMPLIED = {1: ["lr"], 2: ["step", "lr"], 3: ["wall time", "step", "value"]}
+
+
+@dataclass
+class Table:
+    header: list[str]
+    rows: list[tuple[str, list[str]]]  # where the row is, for messages; its cells
+    total_steps: int | None = None  # what the file says of its run's length
+
+
+def read_table(path: Path, is_rate: Callable[[str], bool]) -> Table:
+    """`is_rate` tells a column of rates by its name, and so the header from a title."""
+    if "tfevents" in path.name or (path.is_dir() and any(path.rglob("*tfevents*"))):
+        raise InputError(
+            f"{path} is TensorBoard's own log. Open it in TensorBoard, choose the learning rate "
+            "under Scalars, tick `Show data download links`, and give that CSV."
+        )
+    with open_input(path) as file:
+        data = file.read(MAX_HEADER + 1)
+        if len(data) > MAX_HEADER:
+            raise InputError(
+                f"{path} is over {MAX_HEADER:,} bytes. Export the learning rate alone."
+            )
+        if (text := decode_text(data)) is None:
+            raise InputError(f"{path} is not text. Export the learning rate as CSV or JSON.")
+        text = re.sub(r"(?m)^(```|//).*", "", text)  # pasted from a page, or commented
+        if not text.strip():
+            raise InputError(f"{path} is empty. Export the learning rate again.")
+        if re.match(r'\s*(\{|\[\s*[-\d\[\]{"])', text):
+            return _json_table(path, text)
+        try:
+            return _csv_table(path, text, is_rate)
+        except csv.Error as error:
+            raise InputError(f"{path} is not valid CSV ({error}). Export it again.") from None
+
+
+def _csv_table(path: Path, text: str, is_rate: Callable[[str], bool]) -> Table:
+    tables = []
+    for separator in ("\t", ";", ",", "|", " "):
+        reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True)
+        rows = [(f"line {reader.line_num}", [cell.strip() for cell in row]) for row in reader]
+        rows = [(at, row) for at, row in rows if any(row) and not re.match("#.", row[0])]
+        # The header is the last row that names a rate before the numbers begin.
+        header = None
+        for i, (_, row) in enumerate(rows):
+            if any(_NUMBER.fullmatch(cell) for cell in row):
+                if header is not None:
+                    break
+            elif any(map(is_rate, row)) and (header is None or len(row) >= len(rows[header][1])):
+                header = i
+        if header is not None:
+            tables.append(Table(rows[header][1], rows[header + 1 :]))
+        elif rows and all(_NUMBER.fullmatch(cell) for _, row in rows for cell in row):
+            if all(re.fullmatch(r"0,\d+|\d,\d+e-\d+|0", ",".join(row), re.I) for _, row in rows):
+                return Table(["lr"], [(at, [",".join(row)]) for at, row in rows])
+            if len(rows[0][1]) <= 2:
+                tables.append(Table(_IMPLIED[len(rows[0][1])], rows))
+    if not tables:
+        raise InputError(
+            f"{path} has no column of learning rates. Name it lr, and the steps' column step."
+        )
+
+    def fit(table: Table) -> tuple[bool, int]:
+        rates = [i for i, name in enumerate(table.header) if is_rate(name)]
+        cells = [row[i] for _, row in table.rows for i in rates if i < len(row)]
+        return any(map(_NUMBER.fullmatch, cells)), min(len(table.header), 2)
+
+    return max(tables, key=fit)
+
+
+def _json_table(path: Path, text: str) -> Table:
+    try:
+        value = parse_json(path, text)
+    except json.JSONDecodeError as error:
+        try:
+            value = [parse_json(path, line) for line in text.splitlines() if line.strip()]
+        except json.JSONDecodeError:
+            raise InputError(f"{path} is not valid JSON ({error}). Export it again.") from None
+    records = _records(value)
+    if not records:
+        raise InputError(
+            f'{path} holds no table of rates. Give a list such as [{{"step": 1, "lr": 0.001}}].'
+        )
+    header = list({str(key): None for record in records for key in record})
+    rows = [["" if r.get(key) is None else str(r[key]) for key in header] for r in records]
+    entries = [(f"entry {i}", row) for i, row in enumerate(rows, 1)]
+    total = as_count(value.get("max_steps")) if isinstance(value, dict) else None
+    return Table([key.strip() for key in header], entries, total)
+
+
+def _records(value: object) -> list[StateDict]:
+    if isinstance(value, list):
+        if all(isinstance(item, dict) for item in value):
+            return value
+        rows = [item if isinstance(item, list) else [item] for item in value]
+        header = _IMPLIED.get(len(rows[0]), [])
+        if all(isinstance(cell, str) and not _NUMBER.fullmatch(cell) for cell in rows[0]):
+            header, rows = rows[0], rows[1:]
+        even = all(len(row) == len(header) for row in rows)
+        return [dict(zip(header, row, strict=True)) for row in rows] if even else []
+    if not isinstance(value, dict) or not value:
+        return []
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
+        return _records([value["columns"], *value["data"]])
+    if all(key.isdigit() for key in value):
+        return [{"step": step, "lr": rate} for step, rate in value.items()]
+    columns = {
+        key: list(item.values()) if isinstance(item, dict) else item
+        for key, item in value.items()
+        if isinstance(item, list) or (isinstance(item, dict) and all(map(str.isdigit, item)))
+    }
+    nested = [item for item in columns.values() if item and isinstance(item[0], dict | list)]
+    if nested:  # such as log_history in trainer_state.json
+        return _records(nested[0]) if len(nested) == 1 else []
+    if len({len(item) for item in columns.values()}) != 1:
+        return []
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -1,0 +1,115 @@
+"""What a state dict holds beside weights: buffers, ties, averages, state, codes and scales."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from ulpfreeze.errors import InputError, abbreviate_names
+from ulpfreeze.stream.tensor_names import Reason, find_ties
+from ulpfreeze.support.arrays import FLOATS, LazyTensor, identical
+
+_BUFFER = re.compile(
+    r"(^|\.)(running_mean|running_var|(original_)?inv_freq|masked_bias|position_ids|tril"
+    r"|(cos|sin)_cached|freqs_(cis|cos|sin)|(causal|attn|attention)_mask)$"
+)
+
+_MAYBE_MASK = re.compile(r"(^|\.)(mask|(attn|attention)\.bias)$")
+
+_EMBEDDING = re.compile(r"shared|emb|wte|tok|^encoder\.weight")
+
+_HEAD = re.compile(r"head|output|embed_out|(decoder|out|proj|fc)\.(weight|bias)|predictions\.bias")
+
+AVERAGE = re.compile(r"(?i)(?<![a-z])(ema|swa|shadow_params|averaged_model|polyak)(?![a-z])")
+_STATE = re.compile(
+    r"^(chained_\d+\.)?(optimizers?|optim|opt_state|optimizer_states?)[./]"
+    r"|[./](exp_avg(_sq)?|max_exp_avg_sq|momentum_buffer|square_avg)$"
+)
+# Of DeepSeek, compressed-tensors, ComfyUI, bitsandbytes, GPTQ, AWQ and MLX, and the gpt-oss models.
+_SCALE = re.compile(
+    r"(.*?)\.?(?:weight_(?:global_)?scale(?:_inv|_2)?|scale_weight|(?:input|activation)_scale"
+    r"|weight\.(?:nested_)?(?:absmax|quant_map)|SCB)"
+)
+_MAYBE_SCALE = re.compile(r"(.*)[._](?:scales?|biases|zeros?)")
+_CODES = (".weight", ".qweight", ".weight_packed", "_blocks")
+_WIDE = ("float64", "float32", "float16", "bfloat16")
+_ADAPTER = re.compile(r"(?i)lora_|adapter")
+
+
+def leave_out_non_weights(
+    tensors: Mapping[str, LazyTensor], left_out: dict[str, str]
+) -> dict[str, str]:
+    """Add each tensor of a state dict that is no weight to `left_out`. Returns the ties."""
+    for name, tensor in tensors.items():
+        if tensor.dtype not in FLOATS:
+            left_out[name] = Reason.NOT_FLOAT.format(tensor.dtype)
+        elif _BUFFER.search(name) or (_MAYBE_MASK.search(name) and _is_mask(tensor)):
+            left_out[name] = Reason.BUFFER
+        elif _STATE.search(name):
+            left_out[name] = Reason.OPTIMIZER_STATE
+    left_out |= dict.fromkeys(sorted(_averages(tensors)), Reason.AVERAGE)
+    left_out |= dict.fromkeys(sorted(_quantized(tensors)), Reason.QUANTIZED)
+    ties = find_ties({name: t.storage for name, t in tensors.items() if name not in left_out})
+    untied = {n: t for n, t in tensors.items() if n not in left_out and n not in ties}
+    ties |= _copied_embeddings(untied)
+    ties = {name: ties.get(owner, owner) for name, owner in ties.items()}
+    left_out |= {name: Reason.TIED.format(owner) for name, owner in ties.items()}
+    return ties
+
+
+def _copied_embeddings(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+    """Ties in containers that store both copies.
+
+    Cloned layers are equal too, so only a head or an embedding can be tied to an embedding.
+    """
+    named = [name for name in tensors if _EMBEDDING.search(name) or _HEAD.search(name)]
+    fingerprints = {
+        name: (tensors[name].shape, values.tobytes())
+        for name in sorted(named, key=lambda name: bool(_HEAD.search(name)))
+        if len(tensors[name].shape) == 2 and np.unique(values := tensors[name].peek(256)).size > 2
+    }
+    return {
+        name: owner
+        for name, owner in find_ties(fingerprints).items()
+        if _EMBEDDING.search(owner) and identical(tensors[owner], tensors[name])
+    }
+
+
+def _is_mask(tensor: LazyTensor) -> bool:
+    values = tensor.peek()
+    return len(tensor.shape) > 1 and bool((np.isin(values, (0, 1)) | (values <= -1e4)).all())
+
+
+def _averages(tensors: Mapping[str, LazyTensor]) -> list[str]:
+    """Named so at the top, and shaped as other tensors are: some layers are called EMA too."""
+    named = {name for name in tensors if AVERAGE.search(".".join(name.split(".")[:2]))}
+    shapes = {tensor.shape for name, tensor in tensors.items() if name not in named}
+    return [name for name in named if not shapes or tensors[name].shape in (*shapes, ())]
+
+
+def _quantized(tensors: Mapping[str, LazyTensor]) -> set[str]:
+    """Scales, and the codes that they belong to."""
+    found = set()
+    for name in tensors:
+        sure = _SCALE.fullmatch(name)
+        if parts := sure or _MAYBE_SCALE.fullmatch(name):
+            beside = ((parts[1] + end).lstrip(".") for end in _CODES)
+            codes = [n for n in beside if n in tensors and tensors[n].dtype not in _WIDE]
+            found |= {name, *codes} if codes else set()
+    return found
+
+
+def refuse_quantized(
+    where: object, tensors: Mapping[str, LazyTensor], left_out: dict[str, str]
+) -> None:
+    """Unless only a base is quantized, under adapters that train."""
+    names = [name for name, why in left_out.items() if why is Reason.QUANTIZED]
+    if names and not any(map(_ADAPTER.search, tensors)):
+        raise quantized(where, abbreviate_names(sorted(names)))
+
+
+def quantized(where: object, sign: str) -> InputError:
+    return InputError(
+        f"{where} is a quantized model ({sign}), whose codes are no weights: give the model that "
+        "it was made from, or save it dequantized"
+    )
