@@ -158,8 +158,13 @@ def hf_model(kind, **settings):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def trainer_run(folder, model, *, rename=lambda name: name, shard=None, **arguments):
-    """The real Trainer. `rename` gives a parameter's saved name; `shard` is a size: "20KB"."""
+def trainer_run(
+    folder, model, *, rename=lambda name: name, shard=None, stop=None, resume=None, **arguments
+):
+    """The real Trainer. `rename` gives a parameter's saved name; `shard` is a size: "20KB".
+
+    It ends early at the step `stop`, and starts from the checkpoint `resume`.
+    """
     import transformers
 
     watch = Watch(model, rename)
@@ -171,6 +176,9 @@ def trainer_run(folder, model, *, rename=lambda name: name, shard=None, **argume
         def on_optimizer_step(self, *_, **__):
             watch.after()
 
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == stop
+
     if shard:
         save = model.save_pretrained
         model.save_pretrained = lambda *args, **kw: save(*args, **kw | {"max_shard_size": shard})
@@ -179,7 +187,9 @@ def trainer_run(folder, model, *, rename=lambda name: name, shard=None, **argume
     settings |= {"use_cpu": True, "report_to": [], "disable_tqdm": True}
     data = [{"input_ids": row, "labels": row} for row in batch(64)]
     args = transformers.TrainingArguments(str(folder), **settings | arguments)
-    transformers.Trainer(model, args, train_dataset=data, callbacks=[Callback()]).train()
+    transformers.Trainer(model, args, train_dataset=data, callbacks=[Callback()]).train(
+        resume and str(resume)
+    )
     return watch.live
 
 
@@ -213,14 +223,24 @@ def lightning_run(folder, scheduler=None, *, interval="step", every=4, steps=18,
     return watch.live
 
 
-def dcp_run(folder, ranks=2):
-    """FSDP2 on `ranks` processes, into folder/named, folder/flat and folder/numbered."""
+def ranks_run(folder, kind, ranks=2):
+    """One of the runs in on_ranks.py."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     loopback = "lo" if sys.platform == "linux" else "lo0"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    environment |= {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "DS_ACCELERATOR": "cpu",
+    }
+    command = [sys.executable, "-m", "tests.checkpoints.on_ranks", folder, kind]
     workers = [
-        subprocess.Popen([sys.executable, __file__, folder, str(rank), str(ranks)], env=environment)
+        subprocess.Popen(
+            command,
+            env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            cwd=Path(__file__).parents[2],
+        )
         for rank in range(ranks)
     ]
     try:
@@ -229,47 +249,3 @@ def dcp_run(folder, ranks=2):
         for worker in workers:
             worker.kill()
     return torch.load(folder / "live.data", weights_only=False)
-
-
-def _dcp_rank(folder, rank, ranks):
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    store = f"file://{folder}/rendezvous"
-    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
-    model = fully_shard(TinyLM(width=15), mesh=init_device_mesh("cpu", (ranks,)))
-    optimizer = torch.optim.AdamW(matrices_first(model), 1e-3)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
-    watch = Watch(model)
-    watch.weights = lambda: {
-        name: p.full_tensor().detach().numpy().copy() for name, p in model.named_parameters()
-    }
-    torch.manual_seed(rank)
-    for step in range(1, 9):
-        optimizer.zero_grad()
-        model(batch()).backward()
-        watch.before()
-        optimizer.step()
-        watch.after()
-        scheduler.step()
-        if step % 4 == 0:
-            weights, named = get_state_dict(model, optimizer)
-            options = StateDictOptions(flatten_optimizer_state_dict=True)
-            flat = get_state_dict(model, optimizer, options=options)[1]
-            forms = {
-                "named": {"model": weights, "optimizer": named},
-                "flat": {**weights, "optimizer": flat, "train_state": {"step": torch.tensor(step)}},
-                "numbered": {"model": weights, "optimizer": optimizer.state_dict()},
-            }
-            for form, contents in forms.items():
-                contents["scheduler"] = scheduler.state_dict()
-                dcp.save(contents, checkpoint_id=f"{folder}/{form}/step-{step}")
-    if rank == 0:
-        torch.save(watch.live, f"{folder}/live.data")
-    torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    _dcp_rank(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

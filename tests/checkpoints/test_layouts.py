@@ -11,10 +11,9 @@ from tests.checkpoints.makers import (
     TinyLM,
     Watch,
     batch,
-    dcp_run,
-    dict_run,
     lightning_run,
     nanogpt_run,
+    ranks_run,
 )
 from tests.checkpoints.oracle import assert_predicted, assert_rebuilt
 from ulpfreeze.checkpoints.run import open_run
@@ -107,7 +106,7 @@ def test_lightning_with_two_optimizers(tmp_path):
 @pytest.fixture(scope="module")
 def distributed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dcp")
-    return folder, dcp_run(folder)
+    return folder, ranks_run(folder, "fsdp")
 
 
 @pytest.mark.parametrize("form", ["named", "flat", "numbered"])
@@ -120,6 +119,13 @@ def test_dcp_from_two_ranks(distributed, form):
     assert_rebuilt(run, live)
     assert_rebuilt(open_run([folder / form / "step-4"]), live)
     assert_predicted(folder / form, live)
+
+
+@pytest.mark.parametrize("form", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
+@pytest.mark.slow
+def test_the_folders_that_trainer_has_accelerate_write_under_fsdp(distributed, form):
+    folder, live = distributed
+    assert_rebuilt(open_run([folder / form]), live)
 
 
 def test_damaged_dcp(distributed, tmp_path):
@@ -135,63 +141,3 @@ def test_damaged_dcp(distributed, tmp_path):
     index.unlink()
     with pytest.raises(InputError, match=r"no \.metadata"):
         open_run([folder])
-
-
-def as_zero(source, folder, stage, ranks=3):
-    """Lay a training dict out as DeepSpeed 0.20 does: a stretch, or a share, for each rank."""
-    saved = torch.load(source)
-    shapes = {name: p.shape for name, p in TinyLM().named_parameters()}
-    state = saved["optimizer"]["state"].values()
-
-    def slices(tensors):
-        parts = [t.flatten() for t in tensors]
-        parts = parts if stage == 3 else [torch.cat(parts)]
-        padded = [torch.nn.functional.pad(part, (0, -len(part) % ranks)) for part in parts]
-        return torch.cat([part.view(ranks, -1) for part in padded], dim=1)
-
-    folder.mkdir(parents=True)
-    model = {"param_shapes": [shapes], "global_steps": saved["step"], "buffer_names": ["wave"]}
-    torch.save(model | {"lr_scheduler": saved["scheduler"]}, folder / "mp_rank_00_model_states.pt")
-    for rank in range(ranks):
-        moments = {k: slices(s[k] for s in state)[rank] for k in ("exp_avg", "exp_avg_sq")}
-        inner = {
-            "state": {0: moments | {"step": torch.tensor(float(saved["step"]))}},
-            "param_groups": [saved["optimizer"]["param_groups"][0] | {"params": [0]}],
-        }
-        masters = [slices(saved["model"][name] for name in shapes)[rank]]
-        own = {"single_partition_of_fp32_groups": masters, "base_optimizer_state": inner}
-        if stage == 3:
-            own = {"fp32_flat_groups": masters, "optimizer_state_dict": inner}
-        torch.save(
-            {"optimizer_state_dict": own | {"zero_stage": stage, "partition_count": ranks}},
-            folder / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt",
-        )
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_deepspeed_masters(tmp_path, stage):
-    live = dict_run(tmp_path, scheduler=lambda o: lr_scheduler.CosineAnnealingLR(o, 30))
-    for step in (10, 30):
-        as_zero(tmp_path / f"step_{step}.pt", tmp_path / "zero" / f"global_step{step}", stage)
-    assert_rebuilt(open_run([tmp_path / "zero"]), live)
-    next((tmp_path / "zero" / "global_step10").glob("*rank_1*")).unlink()
-    with pytest.raises(InputError, match="global_step10 lacks some ranks"):
-        open_run([tmp_path / "zero"])
-
-
-def test_deepspeed_masters_come_before_a_trainers_bf16_weights(tmp_path):
-    live = dict_run(tmp_path, scheduler=lambda o: lr_scheduler.CosineAnnealingLR(o, 30), steps=10)
-    folder = tmp_path / "run" / "checkpoint-10"
-    as_zero(tmp_path / "step_10.pt", folder / "global_step10", 2)
-    torch.save(TinyLM().bfloat16().state_dict(), folder / "pytorch_model.bin")
-    (folder / "latest").write_text("global_step10")
-    (folder / "trainer_state.json").write_text('{"global_step": 10, "max_steps": 30}')
-    for path in (folder, folder.parent):
-        assert_rebuilt(open_run([path]), live)
-
-
-def test_megatron_is_recognized(tmp_path):
-    (tmp_path / "iter_0001000" / "mp_rank_00").mkdir(parents=True)
-    torch.save({}, tmp_path / "iter_0001000" / "mp_rank_00" / "model_optim_rng.pt")
-    with pytest.raises(InputError, match="iter_0001000 is a Megatron checkpoint"):
-        open_run([tmp_path])

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.helpers import decaying_walk
-from ulpfreeze import __version__, predict
+from ulpfreeze import InputError, Prediction, __version__, predict, quantize
 from ulpfreeze.cli import main
 from ulpfreeze.formats import FORMATS
 
@@ -142,3 +142,28 @@ def test_the_demo_predicts_a_real_run(cli, tmp_path, monkeypatch):
     low, high = found["forecast_loss_gap_interval"]
     assert low <= found["measured_loss_gap"] <= high
     assert os.listdir() == ["ulpfreeze-demo.png"]
+
+
+def test_a_fault_of_its_own_is_no_gate(cli, folder, monkeypatch):
+    monkeypatch.setattr("ulpfreeze.checkpoints.run._read", lambda *_: 1 / 0)
+    code, _, message = cli("predict", folder, "--fail-on-freeze")
+    assert code == 3 and "ZeroDivisionError" in message
+
+
+def test_formats_that_differ_from_their_namesakes_name_the_one_that_matches(cli, folder):
+    assert "nvfp4:scaled" in cli("predict", folder, "-f", "nvfp4")[1]
+    assert all(name in cli("formats")[1] for name in ("e4m3:saturate", "nvfp4:scaled"))
+    values = np.float32([470, -1e6, 448])
+    assert np.isnan(quantize(values, "e4m3")[:2]).all()
+    assert quantize(values, "e4m3:saturate").tolist() == [448, -448, 448]
+
+
+@pytest.mark.parametrize("curve", ["steps", "frozen_share", "w/frozen_share", "w/idle_share"])
+def test_a_result_whose_curves_differ_in_length_is_refused(folder, tmp_path, curve):
+    saved = predict(folder).to_dict()
+    tensor, _, key = curve.rpartition("/")
+    result = saved["formats"]["bf16"]
+    (result["tensors"][tensor] if tensor else result)[key].pop()
+    (tmp_path / "r.json").write_text(json.dumps(saved))
+    with pytest.raises(InputError, match=r"values for \d+ steps"):
+        Prediction.load(tmp_path / "r.json")

@@ -372,7 +372,7 @@ def storage_of(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Storage | 
     if wrapper := _low_precision(optimizer):
         late_masters = wrapper._master_from is not None and wrapper.rounding == "nearest"
         return Storage(wrapper.format.name, "master" if late_masters else wrapper.rounding)
-    short = [p for p in parameters if p.requires_grad and p.element_size() < 4]
+    short = [p for p in parameters if p.requires_grad and p.dtype.itemsize < 4]
     options = [*map(vars, chain(optimizer)), *optimizer.param_groups]
     return Storage(get_format(short[0].dtype).name, rounding_in(options)) if short else None
 

@@ -54,9 +54,7 @@ def _fits(logged: Schedule, at: np.ndarray, given: Overrides, has_start: bool) -
     if given.kind is None and rates[-1] > peak * (1 - _SLACK):  # any decay may yet come
         return []
     if warmup is None:
-        ramp = top - 1 if top else 0
-        rising = has_start and 0 < rates[ramp] < peak * (1 - _SLACK) and (top or len(at) == 1)
-        warmup = round(at[ramp] * peak / rates[ramp]) if rising else logged.warmup * has_start
+        warmup = _warmup(at[: top + 1], rates[: top + 1] / peak) if has_start else 0
     fits = []
     for kind in [given.kind] if given.kind else ["cosine", "linear"]:
         with suppress(*([] if given.kind else [InputError])):
@@ -67,3 +65,12 @@ def _fits(logged: Schedule, at: np.ndarray, given: Overrides, has_start: bool) -
             miss = np.maximum(near.min(axis=0) - rates, rates - near.max(axis=0))
             fits += [fit] * bool(miss.max() <= _SLACK * peak)
     return fits
+
+
+def _warmup(at: np.ndarray, rising: np.ndarray) -> int:
+    """The length of a straight ramp from 0 to 1 through these points."""
+    below = rising < 1 - _SLACK
+    steps, ramp = [1, *at[below]][-2:], [0, *rising[below]][-2:]
+    if ramp[-1] <= ramp[0]:
+        return 0
+    return round((steps[-1] - steps[0]) / (ramp[-1] - ramp[0]))

@@ -66,6 +66,8 @@ def _csv_table(path: Path, text: str, is_rate: Callable[[str], bool]) -> Table:
             elif any(map(is_rate, row)) and (header is None or len(row) >= len(rows[header][1])):
                 header = i
         if header is not None:
+            if separator == " " and "," in "".join(rows[header][1]):  # it cut a name with spaces
+                continue
             tables.append(Table(rows[header][1], rows[header + 1 :]))
         elif rows and all(_NUMBER.fullmatch(cell) for _, row in rows for cell in row):
             if all(re.fullmatch(r"0,\d+|\d,\d+e-\d+|0", ",".join(row), re.I) for _, row in rows):

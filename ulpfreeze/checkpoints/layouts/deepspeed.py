@@ -53,12 +53,13 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
     masters = [rank[masters_key] for rank in ranks]
     by_rank = [dicts.find_optimizers(rank, 2) for rank in ranks]
     groups = model["param_shapes"]
-    inner = [opts[0] for opts in by_rank if len(opts) == 1 and len(opts[0].groups) == len(groups)]
+    inner = [opts[0] for opts in by_rank if len(opts) == 1]
     states = [[opt.state.get(key, {}) for g in opt.groups for key in g.keys] for opt in inner]
     has_state = len(inner) == len(ranks) and all(len(s) == len(masters[0]) for s in states)
     saved = RawCheckpoint(path, {}, as_count(model.get("global_steps")), every_optimizer=True)
     state: dict[str, StateDict] = {}
     plain = unwrapped(name for shapes in groups for name in shapes)
+    held: list[list[str]] = [[] for _ in masters[0]]  # the tensors in each flat tensor
     offset = 0
     for index, shapes in enumerate(groups):
         paddings = (ranks[0].get("param_alignment_paddings") or [[]] * len(groups))[index]
@@ -71,6 +72,7 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
             else:  # each rank holds one stretch of the whole group
                 flat, pieces = index, _stretch([m[index].size for m in masters], offset, size)
                 offset += size + (paddings[place] if paddings else 0)
+            held[flat].append(name)
             join = functools.partial(_join, tuple(shape), pieces)
             saved.tensors[name] = join([m[flat] for m in masters])
             if has_state:
@@ -81,8 +83,12 @@ def _assemble(path: Path, model: StateDict, ranks: list[StateDict]) -> RawCheckp
                     for what, value in states[0][flat].items()
                 }
     if has_state:
-        pairs = zip(inner[0].groups, groups, strict=True)
-        named = [ParamGroup(g.options, [plain[name] for name in shapes]) for g, shapes in pairs]
+        # ZeRO-3 cuts a large parameter group into sub-groups, each a flat tensor of its own.
+        flats = iter(held)
+        named = [
+            ParamGroup(g.options, [name for _ in g.keys for name in next(flats)])
+            for g in inner[0].groups
+        ]
         saved.optimizers = [RawOptimizer(named, state, {name: name for name in state})]
         dicts.add_schedulers(saved.optimizers, model.get("lr_scheduler"))
     saved.left_out |= dict.fromkeys(model.get("buffer_names") or (), Reason.BUFFER)
