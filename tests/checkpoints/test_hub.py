@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import re
+import subprocess
 import sys
 import threading
 from hashlib import sha256
@@ -192,6 +194,14 @@ def test_a_server_that_ignores_ranges_gets_a_way_round(hub):
     hub.files, hub.ranges = {"model.safetensors": save(weights())}, False
     with pytest.raises(InputError, match=r"ignores range requests.*hf download org/model"):
         preflight("org/model", SCHEDULE)
+
+
+def test_the_command_works_in_a_fresh_process(hub, tmp_path):
+    hub.files = {"model.safetensors": save(weights())}
+    own = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    command = [sys.executable, "-m", "ulpfreeze", "preflight", "org/model", "--json"]
+    out = subprocess.check_output([*command, "--lr=1e-4", "--steps=9"], env=os.environ | own)
+    assert json.loads(out)["parameters"] == 65 * 512
 
 
 def test_a_missing_library_is_named(hub, monkeypatch):

@@ -89,7 +89,8 @@ class Repo:
 
 
 def _hub() -> Any:
-    import huggingface_hub
+    import huggingface_hub.errors  # the package imports none of its modules until asked
+    import huggingface_hub.utils
 
     return huggingface_hub
 

@@ -45,6 +45,11 @@ def from_recipe(
         steppings, assumed = by_recipe(shapes, schedule, recipe, run if checkpoint.step else None)
     rules = {each.rule for each in steppings.values()}
     notes = [f"The schedule: {schedule.describe()}.", *notes, *assumed, *_doubts(rules, recipe)]
+    if options.master:
+        notes.append(
+            "The master's way is taken as a random walk. Gradients that agree take it farther, "
+            "and the copy then shows up to twice as much of it."
+        )
 
     sampler, roles = CheckpointSampler([checkpoint], shapes, _LEAST), roles_of(checkpoint.shapes)
     schedules = {each.rate: scaled(schedule, each.rate) for each in steppings.values()}
