@@ -252,3 +252,13 @@ def test_two_ranks_share_one_trace_and_one_warning(tmp_path):
     assert first["shares"] == second["shares"] == pytest.approx(first["truth"])
     (trace,) = tmp_path.glob("*.ulptrace")
     assert ulpfreeze.predict(trace)["bf16"].frozen_share.tolist() == first["shares"]
+
+
+def test_the_copy_of_a_master_is_logged(tmp_path):
+    witness = Witness()
+    trainer, messages = train(tmp_path, TrainerCallback(master=True), witness)
+    copies = {step: torch.tensor(w).bfloat16() for step, w in witness.weights.items()}
+    key = "ulpfreeze/bf16/changed_share"
+    logged = {row["step"]: row[key] for row in trainer.state.log_history if "loss" in row}
+    real = {t: float((copies[t] != copies[t - 1]).double().mean()) for t in range(4, 41, 4)}
+    assert logged == pytest.approx(real) and not messages

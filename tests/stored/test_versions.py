@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ulpfreeze import Prediction, Trial, predict
+from ulpfreeze import Export, Prediction, Trial, predict
 from ulpfreeze.optim import CDRGE, GAF, AdamW, LowPrecision
 
 HERE = Path(__file__).parent
@@ -44,6 +44,11 @@ def test_a_trace_replays_to_the_same_shares(tmp_path):
     now, then = predict(tmp_path / "trace")["bf16"], Prediction.load(HERE / "result-1.json")["bf16"]
     for name, tensor in then.tensors.items():
         assert now.tensors[name].frozen_share.tolist() == tensor.frozen_share.tolist()
+
+
+def test_an_export_opens_whole():
+    path = HERE / "export-1.json"
+    assert_within(json.loads(path.read_text()), Export.load(path).to_dict())
 
 
 def test_optimizer_states_load():

@@ -348,6 +348,34 @@ def checkpoint_memory(runs):
     tables, block, norm = (50_257 + 1024) * width, 12 * width**2 + 13 * width, 2 * width
     assert (row["counted"], row["parameters"]) == (2, tables + block + norm)
     assert 1e7 < row["anonymous_bytes"] < 1e10  # bytes, not the kB that /proc gives
+    export = runs["export-layers=1"]
+    assert export["parameters"] == row["parameters"]
+    assert export["anonymous_bytes"] < export["resident_bytes"]
+
+
+def optimizers(runs):
+    for name, forecast in named(runs, "predicted-").items():
+        real, replay = runs[f"measured-{name}"], forecast["replay"]
+        assert rmse(real["share"], replay["share"]) < 0.05
+        assert forecast["checkpoints"]["evidence"] == "optimizer-model"
+        assert forecast["checkpoints"]["progress"] == approx(replay["progress"], abs=0.1)
+
+
+def adapters(runs):
+    (forecast,), (real,) = (named(runs, kind).values() for kind in ("predicted-", "measured-"))
+    error = abs(forecast["levels"]["two, with state"] - real["progress"])
+    assert runs["summary"]["two, with state"]["real"]["worst"] == approx(error, abs=1e-6)
+    assert error < 0.1
+
+
+def export(runs):
+    full = runs["full-1e-05"]
+    assert full["nearest"]["delivered_progress"] < 0.6
+    assert full["stochastic"]["delivered_progress"] == approx(1, abs=0.3)
+    assert full["recorded"]["shown_share"] == approx(
+        full["nearest"]["delivered_progress"], abs=1e-3
+    )
+    assert runs["lora-1e-04"]["nearest"]["size"] < full["nearest"]["size"]
 
 
 def native_storage(runs):
@@ -408,6 +436,7 @@ def adamw(runs):
 
 CHECKS = {
     "adamw": adamw,
+    "adapters": adapters,
     "advice": advice,
     "advice_finetune": advised,
     "cdrge_basics": cdrge_basics,
@@ -417,6 +446,7 @@ CHECKS = {
     "cnn": freeze,
     "decoder": freeze,
     "evidence": evidence,
+    "export": export,
     "gaf_equivalence": gaf_equivalence,
     "gaf_freeze": gaf_freeze,
     "gaf_grid": gaf_grid,
@@ -427,6 +457,7 @@ CHECKS = {
     "kernel_bits": kernel_bits,
     "loss_cost": loss_cost,
     "native_storage": native_storage,
+    "optimizers": optimizers,
     "paper_gpt": freeze,
     "preflight": preflight,
     "regression": regression,

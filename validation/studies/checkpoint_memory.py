@@ -1,4 +1,4 @@
-"""The anonymous memory that `ulpfreeze predict` needs for GPT-2 checkpoints with Adam's state.
+"""The memory of `ulpfreeze predict` on GPT-2 checkpoints with Adam's state, and of `export`.
 
 One checkpoint is written, after a step on random gradients. The others are hard links to it.
 """
@@ -39,6 +39,10 @@ def run(context: Context) -> None:
             config = {"model": "GPT-2", "sizes": sizes, "checkpoints": count}
             result = context.run(f"checkpoints={count}", partial(_measure, folder), config=config)
             context.say(f"{count} checkpoints: {result['anonymous_bytes'] / 1e6:.0f} MB")
+    for layers in context.pick(smoke=[1], cpu=[12, 120], full=[12, 120]):
+        deep = sizes | {"n_layer": layers}
+        config = {"model": "GPT-2", "sizes": deep}
+        context.run(f"export-layers={layers}", partial(_export, deep), config=config)
 
 
 def write(folder: Path, sizes: dict[str, int]) -> None:
@@ -66,17 +70,42 @@ def linked(source: Path, folder: Path, count: int) -> Path:
     return folder
 
 
-def _measure(folder: Path) -> dict[str, Any]:
-    command = [sys.executable, "-m", "ulpfreeze", "predict", str(folder), "--json"]
+def _run(*arguments: object) -> tuple[dict[str, int], Any]:
+    """A command's peak memory, and its JSON. The resident part includes the mapped files."""
+    command = [sys.executable, "-m", "ulpfreeze", *map(str, arguments), "--json"]
+    peaks = {"anonymous_bytes": 0, "resident_bytes": 0}
     with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as process:
-        peak, status = 0, Path(f"/proc/{process.pid}/status")
         while process.poll() is None:
-            found = re.search(r"RssAnon:\s+(\d+) kB", status.read_text())
-            peak = max(peak, int(found[1]) * 1024 if found else 0)
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            for name, field in zip(peaks, ("RssAnon", "VmHWM"), strict=True):
+                if found := re.search(rf"{field}:\s+(\d+) kB", status):
+                    peaks[name] = max(peaks[name], int(found[1]) * 1024)
             time.sleep(0.01)
         output.seek(0)
-        result = json.load(output)
+        return peaks, json.load(output)
+
+
+def _measure(folder: Path) -> dict[str, Any]:
+    peaks, result = _run("predict", folder)
     if result["evidence"] != "optimizer-state":
         raise AssertionError(f"the checkpoints gave {result['evidence']}: {result['notes']}")
     shown = len(result["formats"]["bf16"]["steps"])
-    return {"anonymous_bytes": peak, "parameters": result["parameters"], "counted": shown}
+    return peaks | {"parameters": result["parameters"], "counted": shown}
+
+
+def _export(sizes: dict[str, int]) -> dict[str, Any]:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(**sizes))
+    with tempfile.TemporaryDirectory() as scratch:
+        base, tuned, out = (Path(scratch, name) for name in ("base", "tuned", "out"))
+        model.save_pretrained(base)
+        for parameter in model.parameters():
+            parameter.data += 1e-5 * torch.randn_like(parameter)
+        model.save_pretrained(tuned)
+        del model
+        start = time.perf_counter()
+        peaks, result = _run("export", base, tuned, "--rounding", "stochastic", "--out", out)
+        seconds = time.perf_counter() - start
+    return peaks | {"parameters": result["formats"]["bf16"]["size"], "seconds": seconds}
