@@ -128,8 +128,8 @@ def section(stored: Stored) -> Section:
     blocks += [
         "### The class of harm",
         f"The real runs have {harms['none']} settings with no harm, {harms['minor']} with minor "
-        f"and {harms['severe']} with severe. `preflight` models AdamW alone. The audit is of a "
-        "recording of the real run.",
+        f"and {harms['severe']} with severe. `preflight` was run on those with AdamW. "
+        "The audit is of a recording of the real run.",
         _classes(settings),
     ]
     if longer:

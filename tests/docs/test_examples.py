@@ -59,6 +59,8 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
     for language, code in blocks(text):
         if language == "python":
             exec(compile(code, str(TUTORIAL), "exec"), names)
+        if language == "yaml":
+            Path("sft.yaml").write_text(code)
         for command in code.splitlines() if language == "sh" else ():
             capsys.readouterr()
             monkeypatch.setattr(sys, "argv", shlex.split(command))
@@ -66,13 +68,14 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
                 main()
             assert not stopped.value.code, capsys.readouterr().err
             printed.append(capsys.readouterr().out)
-    preflight, _, checkpoints, plain, fixed = printed
+    preflight, _, checkpoints, plain, fixed, _ = printed
     assert re.match("bf16: severe harm .* freezes at step 1 ", preflight)
     assert "Evidence: optimizer-state" in checkpoints
     fix = next(line for line in checkpoints.splitlines() if "trainer.optimizer =" in line)
     assert fix.strip() in text
     assert "Updates rounded away" in plain
     assert re.match("bf16 with stochastic rounding: .* none of", fixed)
+    assert (tmp_path / "shipped" / "model.safetensors").exists()
 
 
 def test_every_flag_is_in_the_reference():

@@ -167,7 +167,9 @@ def test_flags_override_the_file_in_parts(tmp_path, models):
 def test_it_is_the_forecast_of_the_same_weights_and_recipe(check, models):
     values = TRL | {"optim": "adafactor", "weight_decay": 0.1, "learning_rate": 1e-4}
     schedule = Schedule(1e-4, 60, "linear")
-    plain = preflight(models["bfloat16"], schedule, optimizer="adafactor", weight_decay=0.1)
+    plain = preflight(
+        models["bfloat16"], schedule, optimizer="adafactor-absolute", weight_decay=0.1
+    )
     assert check(values)["bf16"].frozen_share.tolist() == plain["bf16"].frozen_share.tolist()
 
 

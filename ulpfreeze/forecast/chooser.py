@@ -133,7 +133,10 @@ class EvidenceChooser:
             beta1 = tensors[modelled[0]].beta1
             given = "" if run.betas or self.recipe.betas else " (assumed: give --betas)"
             rough = ", though the optimizer is another" if other else ""
-            note = f"Updates are modelled as {rule.name}'s on noisy gradients."
+            note = (
+                f"Updates are modelled as {rule.name}'s on noisy gradients. Where the loss "
+                "falls fast they are smaller, and more is frozen: record() counts them."
+            )
             if other or is_adam:
                 note = (
                     f"Updates are modelled as Adam's on noisy gradients, with beta1 {beta1:g}"

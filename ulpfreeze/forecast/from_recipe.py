@@ -85,6 +85,7 @@ def _doubts(rules: set[UpdateRule], recipe: Recipe) -> Iterator[str]:
             "The optimizer is none that ulpfreeze knows. AdamW's updates stand in for its own, "
             "with a far wider interval: name the nearest with --optimizer, or use record()."
         )
+    yield from {rule.assumption for rule in rules} - {""}
     for rule in rules:
         if rule.scale is UpdateScale.GRADIENT:
             norm = f"{recipe.grad_norm:g}" if recipe.grad_norm else "1 (give --grad-norm)"

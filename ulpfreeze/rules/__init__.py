@@ -22,8 +22,8 @@ NAMED = {
     "sgd-momentum": SGD(momentum=0.9),
     "lion": Lion(),
     "rmsprop": RMSprop(),
-    "adafactor": Adafactor(),
-    "adafactor-relative": Adafactor(relative=True),
+    "adafactor": Adafactor(relative=True),
+    "adafactor-absolute": Adafactor(),  # as Trainer builds it, with scale_parameter=False
     "muon": Muon(),
     "muon-rms": Muon("match_rms_adamw"),
     "muon-spectral": Muon("spectral_norm"),

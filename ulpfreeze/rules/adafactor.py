@@ -22,6 +22,15 @@ class Adafactor(UpdateRule):
     name = "Adafactor"
     scale = UpdateScale.NORMALIZED
 
+    @property
+    def assumption(self) -> str:  # type: ignore[override]
+        if not self.relative:
+            return ""
+        return (
+            "Adafactor's rate is taken as relative to each tensor's RMS, as in torch. For "
+            "Trainer's, or scale_parameter=False, give the optimizer adafactor-absolute."
+        )
+
     def owns(self, group: ParamGroup) -> bool:
         options = group.options
         if "beta2_decay" in options:  # torch's

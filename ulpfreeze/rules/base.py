@@ -107,6 +107,7 @@ class UpdateRule:
     name = "another optimizer"
     scale = UpdateScale.UNKNOWN
     tail = 1.0  # an update's coordinates are spread as a Gaussian's to this power
+    assumption = ""  # what preflight took it to be, where its name leaves that open
     error = 0.0  # of the log of its modelled size, beyond that of Adam's
     undone = 1.0  # its steps' size, over what a random walk needs to go as far
     hidden_matrices_only = False  # so that AdamW trains the other tensors,

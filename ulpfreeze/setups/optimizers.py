@@ -39,8 +39,8 @@ def by_name(name: str, options: Mapping[str, object] | None = None) -> Optimizer
     text, said = name.lower(), {key: str(value).lower() for key, value in (options or {}).items()}
     key = _PLAIN.sub("", text)
     key = {"adam": "adamw", "sgd": "sgd-momentum" if "momentum" in said else "sgd"}.get(key, key)
-    if text == "torch.optim.adafactor":
-        key = "adafactor-relative"
+    if text == "adafactor" or (key == "adafactor" and said.get("scale_parameter") == "false"):
+        key = "adafactor-absolute"  # which is what Trainer builds for its name
     moments = next((kind for pattern, kind in _MOMENTS.items() if re.search(pattern, text)), None)
     on = {option for option, value in said.items() if value in ("true", "1", "yes")}
     rounding = "nearest"
