@@ -63,6 +63,7 @@ def public_callables():
                 "InputError",
                 "Prediction",
                 "Trial",
+                "Export",
                 "Recording",
                 "Histogram",
                 "ProbeFreeze",

@@ -25,7 +25,7 @@ def backend(request, monkeypatch):
         pytest.importorskip("triton")
         from ulpfreeze.kernels import gpu as kernels
     if request.param == "interpreter":  # it pays by the program, not by the lane
-        monkeypatch.setattr(kernels, "STORE_TILE", 1 << 15)
+        monkeypatch.setattr(kernels, "STORE_WIDTHS", (256, 1 << 15))
         monkeypatch.setattr(kernels, "STRIP_TILE", 1 << 13)
         monkeypatch.setattr(kernels, "STRIPS", 1)
         _hurry_the_interpreter(monkeypatch)

@@ -97,7 +97,7 @@ def test_float32_needs_no_float64_until_the_sums(monkeypatch):
     old, new = torch.tensor(w[0]), torch.tensor(w[1])
     updates = Updates(w[:-1], w[1:], Segments.packed([6000]))
     with Watch() as watch:
-        sums = eager.store(new, new, old, None, fmt, Key(1))
+        sums = eager.store([passes.Stored(new, new, old, key=Key(1))], fmt)[0]
         counts = CPU.count(updates, [fmt], True)
     assert max(x.numel() for x in watch.seen if x.dtype == torch.float64) < 1000
     assert_same_bits(new, reference.round_to(w[1], fmt, reference.random_fractions(Key(1), 6000)))
@@ -118,7 +118,7 @@ def test_rounding_is_exact_where_subnormals_are_flushed(name):
     if not torch.set_flush_denormal(True):
         pytest.skip("this processor cannot flush subnormals")
     try:
-        eager.store(torch.from_numpy(x), out, None, None, fmt, None)
+        eager.store([passes.Stored(torch.from_numpy(x), out)], fmt)
     finally:
         torch.set_flush_denormal(False)
     assert_same_bits(out, want)

@@ -17,7 +17,8 @@ from ulpfreeze import predict, quantize
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import reference, tensors
 from ulpfreeze.kernels.device import eager, passes
-from ulpfreeze.kernels.types import Counts, Key, Rebuild, Segments, Updates, kahan_format
+from ulpfreeze.kernels.gather import Gather
+from ulpfreeze.kernels.types import Carry, Counts, Key, Rebuild, Segments, Updates, kahan_format
 from validation.speed.device import count_tensors
 
 DTYPES = [np.float32, np.float64]
@@ -198,3 +199,59 @@ def test_predict_gives_the_cpus_answer(backend, monkeypatch):
 def test_adamw(backend, kahan, monkeypatch):
     monkeypatch.setattr(eager, "BATCH", 1 << 14)
     assert_equals_reference(backend.kernels.adamw, backend.device, kahan)
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
+@pytest.mark.parametrize("name", ["bf16", "nvfp4:scaled"])
+def test_many_tensors_are_stored_as_each_alone(backend, name, rounding):
+    fmt, steps, wanted = get_format(name), [], []
+    for i, shape in enumerate([(), (7, 45), (0,), (3000,)]):
+        w = (trajectory(np.float32)[:, : int(np.prod(shape))] * 4**i).reshape(3, *shape)
+        old = np.array(reference.round_to(w[0], fmt))
+        new, key = np.array(old + (w[1] - w[0])), KEY._replace(tensor=i, offset=5 * i)
+        key, buffer = (None, np.zeros_like(old)) if rounding == "kahan" else (key, None)
+        got, held = on(backend, new), None if buffer is None else on(backend, buffer)
+        steps.append(passes.Stored(got, got, on(backend, old), held, key))
+        wanted.append((new, reference.store(old, new, fmt, key, buffer)))
+    for step, sums, (new, want) in zip(steps, tensors.store_all(steps, fmt), wanted, strict=True):
+        assert_same_bits(step.out.cpu(), new)
+        np.testing.assert_allclose(sums.cpu(), want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rounding", [None, "nearest", "stochastic", "kahan"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("bf16", np.float32), ("e4m3:scaled", np.float64), ("nvfp4:scaled", np.float32)],
+)
+def test_carried_replay(backend, name, dtype, rounding, monkeypatch):
+    monkeypatch.setattr(eager, "BATCH", 1 << 12)
+    w, fmt = trajectory(dtype, steps=3), get_format(name)
+    known = np.random.default_rng(0).choice([0.0, 40.0], (3, len(SEGMENTS)))
+    results = []
+    for each in (backend, reference):
+        carry = rounding and Carry(w[0], rounding, seed=2**63 + 3, tensor=2)
+        each.replay(Updates(w[:1], w[1:2], SEGMENTS, known[:1]), fmt, carry)
+        results.append(
+            (each.replay(Updates(w[1:-1], w[2:], SEGMENTS, known[1:]), fmt, carry), carry)
+        )
+    (got, carry), (want, wanted) = results
+    np.testing.assert_array_equal(got.frozen, want.frozen)
+    for what, values in vars(got).items():
+        np.testing.assert_allclose(values, getattr(want, what), 1e-5, 1e-6, err_msg=what)
+    if rounding:
+        assert carry.stored.device == backend.device
+        assert_same_bits(carry.stored.cpu(), wanted.stored)
+
+
+def test_gathering_equals_indexing(backend):
+    x = torch.randn(4, 6, 500, device=backend.device)
+    like = [x, x.permute(2, 0, 1), x.bfloat16(), x[0, 0, 0], x[0, :, ::7], x.half(), x, x[:0]]
+    some = np.arange(5, 12_000, 37)
+    positions = [some, some, some, None, None, None, some, None]
+    want = [
+        t.flatten()[... if at is None else at].float()
+        for t, at in zip(like, positions, strict=True)
+    ]
+    want[6].zero_()
+    got = Gather(like, positions, torch.float32)([*like[:6], None, like[7]])
+    assert torch.equal(got, torch.cat(want))

@@ -9,12 +9,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import tensors
 from ulpfreeze.kernels.adamw import COEFFICIENTS, Stepped
+from ulpfreeze.kernels.device.passes import COUNT, WEIGHT_PEAK, CarriedStep, Stored
+from ulpfreeze.kernels.gather import Gather
 from ulpfreeze.kernels.types import Key, Rebuild, Segments
 from validation.speed.device import count_tensors
 
@@ -88,12 +91,27 @@ def scales_in_float64(gpu):
 
 def kahan_on_ragged_rows(gpu):
     w = empty(9, 75)
-    gpu.store(w, w, w, w, get_format("nvfp4:scaled"), None)
+    gpu.store([Stored(w, w, w, w)] * 2, get_format("nvfp4:scaled"))
 
 
 def stochastic_scalar(gpu):
     w = empty(dtype=torch.float64)  # Triton makes a constant of an argument that is 1
-    gpu.store(w, w, w, None, get_format("mxfp4"), Key(2**64 - 1, 1, 1, 1))
+    gpu.store([Stored(w, w, w, key=Key(2**64 - 1, 1, 1, 1))], get_format("mxfp4"))
+
+
+def carried_steps(gpu):
+    arrays, segments = [empty(4000)] * 5, Segments.packed([3000, 1000], [75, 1000])
+    for name, rounding, step, phase in [
+        ("e4m3:scaled", "stochastic", 1, COUNT),
+        ("e4m3:scaled", "nearest", 1, WEIGHT_PEAK),
+        ("mxfp4", "kahan", 2, COUNT),
+    ]:
+        carried = CarriedStep(*arrays, segments, get_format(name), rounding, Key(1, step))
+        gpu.advance(carried, phase, empty(2, 2, dtype=torch.float64))
+
+
+def gathering(gpu):
+    Gather([empty(99, 64)], [np.arange(40)], torch.float32)([None])
 
 
 def adamw_with_kahan(gpu):
@@ -104,7 +122,15 @@ def adamw_with_kahan(gpu):
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     "launch",
-    [adam_and_sweep, scales_in_float64, kahan_on_ragged_rows, stochastic_scalar, adamw_with_kahan],
+    [
+        adam_and_sweep,
+        scales_in_float64,
+        kahan_on_ragged_rows,
+        stochastic_scalar,
+        carried_steps,
+        gathering,
+        adamw_with_kahan,
+    ],
 )
 def test_compiled_code_is_exact(launch, capability):
     with compiled_for(capability) as (gpu, kernels):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ulpfreeze import InputError
-from ulpfreeze.optim import GAF, AdamW, LowPrecision, low_precision
+from ulpfreeze.optim import GAF, AdamW, LowPrecision, batches, low_precision
 
 
 def ones(dtype=torch.bfloat16, size=8192):
@@ -41,7 +41,7 @@ def test_accelerate_2631_a_schedule_free_optimizer_has_its_modes(dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_an_optimizer_that_pools_statistics_gets_a_warning(dtype):
     prodigyopt = pytest.importorskip("prodigyopt")
-    parameters = [ones(dtype, 8), ones(dtype, 99)]
+    parameters = [ones(dtype, 8), ones(dtype, batches.ON_CPU)]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         push(LowPrecision(prodigyopt.Prodigy(parameters)), parameters, 1)

@@ -31,7 +31,7 @@ def test_the_committed_page_is_what_the_results_give():
     assert set(files) == {p.relative_to(HERE).as_posix() for p in HERE.glob("figures/*/*")}
     for key, claim in CLAIMS.items():
         assert ("[2nd]" in row(text, key).split(" | ")[0]) == claim.second_hand
-    for target in re.findall(r"\]\(([^)#]+)", text):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (HERE / target).exists()
 
 

@@ -84,6 +84,7 @@ def gaf_on_shards(folder, how, threshold, **options):
             alone.accumulate()
         assert gaf.step() == alone.step()
         assert gaf.distances == pytest.approx(alone.distances, abs=1e-5)
+    print('DIST',alone.history)
     assert 0 < alone.skipped < 8 or options
     torch.testing.assert_close(list(map(whole, model.parameters())), list(twin.parameters()))
 

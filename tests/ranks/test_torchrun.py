@@ -189,7 +189,7 @@ def test_a_fault_on_one_rank_ends_the_others_within_their_tasks(run):
 
     with mock.patch.object(trajectories, "group_chunks", endless_or_faulty):
         code, message = launch(["predict", run], ["predict", run])
-    assert code == 1
+    assert code == 3
     assert message.startswith("rank 1 failed") and "MemoryError" in message
 
 

@@ -40,12 +40,12 @@ def test_tiny_gains_do_not_hide_the_large_tensors():
     rng = np.random.default_rng(0)
     weights = {f"layers.{i}.norm.weight": np.ones(8) for i in range(9)}
     weights["layers.0.mlp.up.weight"] = rng.normal(0, 0.1, (300, 300))
-    first, action, code, *rest = str(preflight(weights, Schedule(1e-5, 500))).splitlines()
+    first, action, *rest = str(preflight(weights, Schedule(1e-5, 500))).splitlines()
     assert re.fullmatch(
         r"bf16: severe harm .*; \d% of the progress; freezes at step 1 of 500.", first
     )
-    assert action.startswith("To do: use ulpfreeze's AdamW") and "LowPrecision" in code
-    assert [line.split()[:3] for line in rest[3:5]] == [
+    assert action.startswith("To do: use ulpfreeze's AdamW") and "ulpfreeze.optim.AdamW(" in rest[1]
+    assert [line.split()[:3] for line in rest if line.startswith(("MLP", "norms"))] == [
         ["MLP", "1", "90,000"],
         ["norms", "9", "72"],
     ]

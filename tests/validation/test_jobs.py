@@ -112,7 +112,8 @@ def test_the_gpu_scale_rehearses_with_a_stop_and_a_resume(tmp_path):
     assert not list(tmp_path.glob("out/gpu/*/*.resume"))
 
     with tarfile.open(tmp_path / "gpu.tar.gz") as archive:
-        archive.extractall(tmp_path / "results", filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path / "results")
     gpu = tmp_path / "results/gpu"
     assert {path.name for path in gpu.iterdir()} == set(studies.ON_GPU)
     assert "triton" in results.load(gpu / "kernel_bits/bits.json")["result"]

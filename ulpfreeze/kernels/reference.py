@@ -186,7 +186,7 @@ def replay(updates: Updates, fmt: Format, carry: Carry | None = None) -> Replaye
             w0, w1, q, unmoved, extra = (x[span].reshape(-1, row) for x in arrays)
             d, stochastic = w1 - w0, state.rounding == "stochastic"
             if state.key.step == 1:
-                q[...] = round_to(w0, fmt, None, top)
+                q[...], unmoved[...] = round_to(w0, fmt, None, top), 1
                 if stochastic:
                     extra[...] = q
             if state.rounding == "kahan":

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self, cast
@@ -16,8 +17,9 @@ from ulpfreeze.formats import Format
 from ulpfreeze.kernels import cpu, types
 from ulpfreeze.kernels.adamw import Stepped
 from ulpfreeze.kernels.cpu import adamw as cpu_adamw
-from ulpfreeze.kernels.device import eager, passes, tables
+from ulpfreeze.kernels.device import carried, eager, passes, tables
 from ulpfreeze.kernels.device.ops import sums_device
+from ulpfreeze.kernels.device.passes import Stored
 from ulpfreeze.kernels.types import Carry, Counts, Key, Replayed, Updates
 from ulpfreeze.support.arrays import as_floats
 
@@ -71,27 +73,36 @@ class DeviceBackend:
         wide = (x.detach() if x.dtype == torch.float64 else x.detach().float()).contiguous()
         out = torch.empty_like(wide)
         if x.numel():
-            self.kernels.store(wide, out, None, None, fmt, key)
+            self.kernels.store([Stored(wide, out, key=key)], fmt)
         return out.to(x.dtype)
 
     def store(
         self, old: Tensor, new: Tensor, fmt: Format, key: Key | None, buffer: Tensor | None
     ) -> Tensor:
-        like = (new.dtype, new.shape, new.device, True)
-        for x in (old, new, buffer):  # the kernels take raw pointers
-            if x is not None and (x.dtype, x.shape, x.device, x.is_contiguous()) != like:
-                raise TypeError("expected contiguous tensors of one dtype, shape and device")
-        if not new.numel():
-            home = sums_device(new.device)
-            return torch.zeros(len(types.STORE_SUMS), dtype=torch.float64, device=home)
-        return cast(Tensor, self.kernels.store(new, new, old, buffer, fmt, key))
+        if new.numel():
+            return self.store_all([Stored(new, new, old, buffer, key)], fmt)[0]
+        return torch.zeros(
+            len(types.STORE_SUMS), dtype=torch.float64, device=sums_device(new.device)
+        )
+
+    def store_all(self, steps: Sequence[Stored], fmt: Format) -> Tensor:
+        for step in steps:  # the kernels take raw pointers
+            like = (step.x.dtype, step.x.shape, step.x.device, True)
+            for x in step[:4]:
+                if x is not None and (x.dtype, x.shape, x.device, x.is_contiguous()) != like:
+                    raise TypeError("expected contiguous tensors of one dtype, shape and device")
+        return cast(Tensor, self.kernels.store(steps, fmt))
 
     def replay(self, updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
-        return cpu.replay(updates, fmt, carry)  # a `Carry` is on the host
+        self._check_holds(updates)
+        return carried.replay(self.kernels, self.device, updates, fmt, carry)
 
-    def count(self, updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
+    def _check_holds(self, updates: Updates) -> None:
         if updates.after.dtype == np.float64 and sums_device(self.device) != self.device:
             raise InputError(f"device '{self.device}' has no float64, as this run needs: use cpu")
+
+    def count(self, updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
+        self._check_holds(updates)
         slabs = passes.Stream(updates, formats, self.device)
         shape = (len(updates.after), len(updates.segments))
         job = passes.Pass(formats, sweep)
@@ -114,6 +125,31 @@ def store(
         return DeviceBackend(new.device, kernels).store(old, new, fmt, key, buffer)
     kahan = None if buffer is None else buffer.numpy()
     return torch.from_numpy(cpu.store(old.numpy(), new.numpy(), fmt, key, kahan))
+
+
+def store_all(steps: Sequence[Stored], fmt: Format) -> list[Tensor]:
+    """`store` for each of one step's tensors, in a few launches however many they are."""
+    alike, sums = defaultdict(list), {}
+    for i, step in enumerate(steps):
+        if step.x.numel() and kernels_for(step.x.device):
+            alike[step.x.device, step.x.dtype].append(i)
+        else:
+            sums[i] = store(cast(Tensor, step.old), step.x, fmt, step.key, step.buffer)
+    for (device, _), members in alike.items():
+        backend = DeviceBackend(device, cast(passes.DeviceKernels, kernels_for(device)))
+        sums |= zip(members, backend.store_all([steps[i] for i in members], fmt), strict=True)
+    return [sums[i] for i in range(len(steps))]
+
+
+def copy_all(
+    targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False
+) -> None:
+    """A list of one kind goes in a few launches, and a mixed one in a launch for each tensor."""
+    alike = defaultdict(list)
+    for pair in zip(targets, sources, strict=True):
+        alike[*((x.device, x.dtype, x.is_contiguous()) for x in pair)].append(pair)
+    for pairs in alike.values():
+        torch._foreach_copy_(*zip(*pairs, strict=True), non_blocking)
 
 
 def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:

@@ -1,7 +1,7 @@
 """What every back end takes and gives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar, get_args
 
 import numpy as np
@@ -161,16 +161,23 @@ class Replayed:
     norm: np.ndarray  # sum(w ** 2)
 
 
+REPLAY_SUMS = len(fields(Replayed))
+
+
 class Carry:
-    """The state of a carried replay, for one flat array."""
+    """The state of a carried replay, for one flat array. The first step fills it.
+
+    A device's back end replaces the arrays with tensors of its own.
+    """
 
     def __init__(self, like: np.ndarray, rounding: Rounding, seed: int, tensor: int) -> None:
         self.rounding = rounding
         self.key = Key(seed, 0, tensor)  # step: how many have been replayed
-        self.stored = np.empty_like(like)
-        self.unmoved = np.ones_like(like)  # the chance that it has never moved
+        self.ends = False  # with the next call, which then need not leave the state behind
+        self.stored: Any = np.empty_like(like)
+        self.unmoved: Any = np.empty_like(like)  # the chance that it has never moved
         # Kahan's buffer, or under stochastic rounding the first stored value
-        self.extra = np.zeros_like(like, shape=0 if rounding == "nearest" else like.shape)
+        self.extra: Any = np.zeros(0 if rounding == "nearest" else like.shape, like.dtype)
 
 
 class Backend(Protocol[Values]):

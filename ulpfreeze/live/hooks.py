@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,18 +9,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.kernels.device.tables import upload
+from ulpfreeze.kernels.gather import Gather, layout_of
 from ulpfreeze.optim.wrapper import chain
 from ulpfreeze.ranks.shards import local
 from ulpfreeze.stream.frames import Frame
-from ulpfreeze.stream.sampler import BLOCK
 from ulpfreeze.stream.trace import Header
 from ulpfreeze.support.frames import call_depth, in_dcp_state_dict
 
 # The function of torch's that runs an optimizer's hooks around its step.
 _DISPATCHER = torch.optim.Optimizer.profile_hook_step(len).__code__  # type: ignore[attr-defined]
 _MEASURE_EVERY = 64  # steps between readings of a whole tensor, for its scale
-_Plan = tuple[Tensor | None, Tensor | None]
 
 
 def steps_taken(optimizer: Optimizer) -> int | None:
@@ -99,35 +96,26 @@ class Gatherer:
         self, parameters: Sequence[Tensor], positions: Sequence[np.ndarray | None], header: Header
     ) -> None:
         self._parameters, self._gradients = parameters, header.storage is not None
-        shards = list(zip(map(local, parameters), positions, strict=True))
-        lengths = [p.numel() if at is None else len(at) for p, at in shards]
-        dtype = getattr(torch, header.dtype)
-        self._row = torch.empty(sum(lengths), dtype=dtype, device=parameters[0].device)
-        self._targets = self._row.split(lengths)
-        self._plans = [_plan(p, at) for p, at in shards]
-        self._pending: deque[tuple[list[Tensor], torch.cuda.Event | None, int]] = deque()
-        self._pointers: list[int] = []
-        self._from_weights: list[Callable[[], object]] = []
-        self._before, self._largest, self._taken = self._row, self._row, 0
+        self._positions, self._dtype = positions, getattr(torch, header.dtype)
         self._shapes = [p.shape for p in parameters]
+        self._gathers: dict[str, Gather] = {}
+        self._pending: deque[tuple[list[Tensor], torch.cuda.Event | None, int]] = deque()
+        self._before = self._largest = torch.empty(0)
+        self._taken = 0
         self._has_gradient: Tensor | None = None
 
-    def _copies(self, tensors: Sequence[Tensor | None]) -> list[Callable[[], object]]:
-        return list(map(_copy, tensors, self._targets, self._plans))
-
-    def _gather(self, copies: list[Callable[[], object]]) -> Tensor:
-        for copy in copies:
-            copy()
-        return self._row.clone()
-
-    def _weights(self) -> Tensor:
-        # Making the views costs more than copying through them: reuse them until a tensor moves.
-        pointers = [local(p).data_ptr() for p in self._parameters]
-        if pointers != self._pointers:
+    def _gather(
+        self, what: str, tensors: Sequence[Tensor | None], like: Sequence[Tensor]
+    ) -> Tensor:
+        if (gather := self._gathers.get(what)) is None or gather.layout != layout_of(like):
             if self._shapes != [p.shape for p in self._parameters]:
                 raise InputError("a parameter has changed its shape")
-            self._pointers, self._from_weights = pointers, self._copies(self._parameters)
-        return self._gather(self._from_weights)
+            gather = self._gathers[what] = Gather(like, self._positions, self._dtype)
+        return gather(tensors)
+
+    def _weights(self) -> Tensor:
+        weights = list(map(local, self._parameters))
+        return self._gather("weights", weights, weights)
 
     @torch.no_grad()
     def before(self) -> Tensor:
@@ -137,8 +125,10 @@ class Gatherer:
     @torch.no_grad()
     def note_gradients(self) -> Tensor:
         """Where there has been one, at any call within this step."""
-        dense = [None if p.grad is None else local(p.grad).to_dense() for p in self._parameters]
-        now = self._gather(self._copies(dense)) != 0
+        grads = [None if p.grad is None else local(p.grad) for p in self._parameters]
+        grads = [g if g is None or g.layout == torch.strided else g.to_dense() for g in grads]
+        like = [local(p) if g is None else g for p, g in zip(self._parameters, grads, strict=True)]
+        now = self._gather("gradients", grads, like) != 0
         self._has_gradient = now if self._has_gradient is None else now | self._has_gradient
         return self._has_gradient
 
@@ -146,9 +136,7 @@ class Gatherer:
     def after(self, optimizer: Optimizer, step: int) -> None:
         after = self._weights()
         if self._taken % _MEASURE_EVERY == 0:
-            nonempty = (p if p.numel() else p.new_zeros(1) for p in map(local, self._parameters))
-            ranges = [torch.stack(p.aminmax()).to(after) for p in nonempty]
-            self._largest = torch.stack(ranges).abs().amax(dim=1)
+            self._largest = _largest(list(map(local, self._parameters))).to(after)
         self._taken += 1
         # A fused optimizer runs its hooks even for a step that the gradient scaler skips.
         scalars = (optimizer.param_groups[0].get("lr"), getattr(optimizer, "found_inf", None))
@@ -173,33 +161,15 @@ class Gatherer:
                 yield Frame(step, float(lr), before, after, largest, next(iter(rest), None))
 
 
-def _copy(tensor: Tensor | None, target: Tensor, plan: _Plan) -> Callable[[], object]:
-    """What puts the followed coordinates of `tensor` in `target`."""
-    if tensor is None or not len(target):
-        return target.zero_
-    tensor, (index, rows) = local(tensor), plan
-    if index is None:
-        return partial(target.view(tensor.shape).copy_, tensor, target.is_cuda)
-    if (tensor.dtype, tensor.device) != (target.dtype, target.device):
-        return lambda: target.copy_(tensor.take(index), non_blocking=target.is_cuda)
-    if rows is not None and tensor.is_contiguous():
-        blocks = tensor.detach().view(-1, BLOCK)
-        return partial(torch.index_select, blocks, 0, rows, out=target.view(-1, BLOCK))
-    return partial(torch.take, tensor, index, out=target)
+def _largest(tensors: list[Tensor]) -> Tensor:
+    """Each one's largest magnitude."""
+    tensors = [x if x.numel() else x.new_zeros(1) for x in tensors]
+    if all(x.is_cpu for x in tensors):  # where a norm is far slower
+        return torch.stack([torch.stack(x.aminmax()) for x in tensors]).abs().amax(dim=1)
+    return torch.stack([x.to(tensors[0].device) for x in torch._foreach_norm(tensors, np.inf)])
 
 
 def _scalar(value: Tensor | float | None) -> Tensor:
     if isinstance(value, Tensor):
         return local(value).detach().reshape(()).clone()
     return torch.tensor(np.nan if value is None else value, dtype=torch.float64, device="cpu")
-
-
-def _plan(p: Tensor, positions: np.ndarray | None) -> _Plan:
-    """The flat index, and the index of whole blocks where those are quicker to copy."""
-    if positions is None:
-        return None, None
-    index = upload(positions, p.device)
-    # A shard of a vector can begin within a block, and then its blocks are not the sample's.
-    blocks = positions[::BLOCK, None] // BLOCK * BLOCK + np.arange(BLOCK)
-    whole = p.shape[-1] % BLOCK == 0 and np.array_equal(positions, blocks.ravel())
-    return index, index[::BLOCK] // BLOCK if whole else None

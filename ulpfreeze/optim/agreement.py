@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ulpfreeze.optim.batches import in_batches
 from ulpfreeze.ranks.collectives import Ranks
 
 Metric = Literal["cosine", "sign", "l2"]
@@ -15,7 +16,7 @@ Blocks = int | Literal["tensor"]
 Gradient = list[Tensor | None]  # one flat tensor a parameter; None where it has no gradient
 Row = tuple["Piece", Tensor, Tensor | None]  # a piece, and two gradients' values in it
 
-PIECE = 2**20  # coordinates in one float32 dot product; the pieces are added in float64
+PIECE = 2**20  # coordinates in a piece; the dot products are added in float64
 TINY = 1e-24  # above this, what underflow takes from a piece's square is below float32's rounding
 
 
@@ -115,7 +116,8 @@ class Agreement:
     def _products(self, parts: Gradient, others: Gradient) -> list[list[float]]:
         """part.part in each block, and part.other."""
         triples = zip(self.pieces, parts, others, strict=True)
-        rows = [(piece, part, other) for piece, part, other in triples if part is not None]
+        present = ((piece, part, other) for piece, part, other in triples if part is not None)
+        rows = list(in_batches(present, lambda row: row[1], self._kind))
         dots = self._dots(rows, torch.float32)
         safe = [TINY < square < math.inf and math.isfinite(both) for square, both in dots]
         if again := [i for i, ok in enumerate(safe) if not ok]:  # outside float32's range, perhaps
@@ -123,23 +125,31 @@ class Agreement:
             for i, pair in zip(again, wide, strict=True):
                 dots[i] = pair
         table = [[0.0] * len(self.counts) for _ in range(2)]
-        for (piece, _, _), (square, both) in zip(rows, dots, strict=True):
+        for ((piece, _, _), *_), (square, both) in zip(rows, dots, strict=True):
             if self._counted[piece.tensor]:
                 table[0][piece.block] += square
                 table[1][piece.block] += both
         return self.ranks.all_reduce_sum(np.array(table)).tolist() if self.ranks else table
 
-    def _dots(self, rows: list[Row], least: torch.dtype) -> list[tuple[float, float]]:
-        dots = []
-        for _, part, other in rows:
-            part = self._values(part, least)
-            dots.append(part.dot(part))
-            if other is not None:
-                dots.append(part.dot(self._values(other, least)))
-        numbers = iter(_read(dots))
-        return [(next(numbers), 0.0 if other is None else next(numbers)) for _, _, other in rows]
+    def _kind(self, row: Row) -> object:
+        """Rows of one kind can share a dot product."""
+        piece, part, other = row
+        if part.is_cpu:  # where joining them would cost more than it saves
+            return piece
+        return piece.block, self._counted[piece.tensor], part.dtype, other is None
 
-    def _values(self, part: Tensor, least: torch.dtype) -> Tensor:
+    def _dots(self, batches: list[list[Row]], least: torch.dtype) -> list[tuple[float, float]]:
+        dots = []
+        for rows in batches:
+            part = self._values([row[1] for row in rows], least)
+            dots.append(part.dot(part))
+            if others := [row[2] for row in rows if row[2] is not None]:
+                dots.append(part.dot(self._values(others, least)))
+        numbers = iter(_read(dots))
+        return [(next(numbers), 0.0 if rows[0][2] is None else next(numbers)) for rows in batches]
+
+    def _values(self, parts: list[Tensor], least: torch.dtype) -> Tensor:
+        part = parts[0] if len(parts) == 1 else torch.cat(parts)
         values = part.to(least) if part.itemsize < least.itemsize else part
         # Adding 0 * x gives NaN for a NaN or an infinity, which sign() would make finite.
         return values.sign().add_(values * 0) if self.metric == "sign" else values

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,11 +13,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.kernels.device.tables import upload
+from ulpfreeze.kernels.tensors import copy_all
 from ulpfreeze.optim import dcp_state
 from ulpfreeze.optim.batched import losses_at
-from ulpfreeze.optim.widening import widen
+from ulpfreeze.optim.batches import copies, in_batches
+from ulpfreeze.optim.widening import wide_copies, widen
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
-from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.arrays import StateDict, dtype_name
 from ulpfreeze.support.checks import check_count, check_number
 from ulpfreeze.support.frames import in_dcp_state_dict
 
@@ -25,7 +28,7 @@ Closure = Callable[[], Tensor | float]
 Loss = Callable[[], Tensor]  # a closure whose result has been checked
 STATE_VERSION = 1
 STATE_KEY = "cdrge"
-SIGNS_AT_ONCE = 2**20  # in one tensor, while the update is formed
+SIGNS_AT_ONCE = 2**20  # in one batch, while the update is formed
 
 
 @dataclass(frozen=True)
@@ -169,49 +172,63 @@ class CDRGE(Optimizer):
             )
         self._ranks_checked = True
 
-    def _signs(self, probes: range, probed: list[_Probed]) -> Iterator[Tensor]:
-        """For each parameter in turn, Rademacher float32 +-1 of shape (len(probes), *param.shape).
+    def _codes(self, probes: range, probed: list[_Probed]) -> list[tuple[list[_Probed], Tensor]]:
+        """Batches of parameters, each with a bit for each probe and coordinate, on its device.
 
         A probe depends on its seed, step and number alone: not on the device or the other probes.
         """
         streams = [np.random.PCG64([self.seed, self.steps, probe]) for probe in probes]
-        for param in (one.param for one in probed):
-            size = param.numel()
-            words = np.stack([stream.random_raw(-(-size // 64)) for stream in streams])
-            codes = torch.from_numpy(words.view(np.uint8)).to(param.device)
-            unpacked = _signs_of_bytes(param.device).index_select(0, codes.view(-1).int())
-            yield unpacked.view(len(probes), -1)[:, :size].reshape(len(probes), *param.shape)
+        codes = []
+        for batch in _batches(probed):
+            words = np.stack([stream.random_raw(sum(_widths(batch)) // 64) for stream in streams])
+            codes.append((batch, upload(words.view(np.uint8), batch[0].param.device)))
+        return codes
 
-    def _shifted(self, one: _Probed, origin: Tensor, sign: Tensor, side: int) -> Tensor:
-        """`origin + side * epsilon * sign`, rounded once to what the parameter can store."""
-        values = widen(origin).add(sign, alpha=side * one.epsilon)
-        return self._round(one.param, values) if self._round else values.to(origin.dtype)
+    def _shifted(
+        self, batch: list[_Probed], origins: list[Tensor], signs: list[Tensor], side: int
+    ) -> list[Tensor]:
+        """`origin + side * epsilon * sign` in float32, and on the grid if there is one."""
+        values = wide_copies(origins)
+        torch._foreach_add_(values, signs, alpha=side * batch[0].epsilon)
+        if self._round is None:
+            return values
+        return [self._round(one.param, x) for one, x in zip(batch, values, strict=True)]
 
     def _one_by_one(self, closure: Loss, probed: list[_Probed], probes: range) -> list[Tensor]:
         # Adding a probe and taking it off again would not give the same bits back.
-        origins = [one.param.clone() for one in probed]
+        params = [one.param for one in probed]
+        origins = dict(zip(params, copies(params, lambda x: x.dtype), strict=True))
         losses = []
         try:
             for probe in probes:
+                codes = self._codes(range(probe, probe + 1), probed)
                 for side in (1, -1):
-                    directions = self._signs(range(probe, probe + 1), probed)
-                    for one, origin, sign in zip(probed, origins, directions, strict=True):
-                        one.param.copy_(self._shifted(one, origin, sign[0], side))
+                    for batch, bits in codes:
+                        starts = [origins[one.param] for one in batch]
+                        shifted = self._shifted(batch, starts, _split(_signs(bits)[0], batch), side)
+                        copy_all([one.param for one in batch], shifted)
                     losses.append(closure().view(1))
         finally:
-            for one, origin in zip(probed, origins, strict=True):
-                one.param.copy_(origin)
+            copy_all(params, list(origins.values()))
         return losses
 
     def _many_at_once(self, closure: Loss, probed: list[_Probed], probes: range) -> list[Tensor]:
         names = self._names(probed)
         assert self.model is not None
         # A coordinate takes only two values in all the probes, so two roundings serve them all.
-        unit = torch.ones(())
-        ends = [[self._shifted(one, one.param, unit, side) for side in (1, -1)] for one in probed]
+        ends = [
+            [
+                self._shifted([one], [one.param], [torch.ones_like(one.param)], side)[0].to(
+                    one.param.dtype
+                )
+                for side in (1, -1)
+            ]
+            for one in probed
+        ]
         losses = []
         for start in range(0, len(probes), self.batch):
-            directions = self._signs(probes[start : start + self.batch], probed)
+            codes = self._codes(probes[start : start + self.batch], probed)
+            directions = (sign for batch, bits in codes for sign in _split(_signs(bits), batch))
             weights = {
                 name: torch.where(torch.stack([sign > 0, sign < 0], 1).flatten(0, 1), up, down)
                 for name, (up, down), sign in zip(names, ends, directions, strict=True)
@@ -220,18 +237,47 @@ class CDRGE(Optimizer):
         return losses
 
     def _update(self, probed: list[_Probed], slopes: np.ndarray) -> None:
-        totals = [torch.zeros_like(widen(one.param)) for one in probed]
-        count = max(1, SIGNS_AT_ONCE // max(1, *(total.numel() for total in totals)))
+        batches = _batches(probed)
+        totals = [
+            widen(batch[0].param.new_empty(0)).new_zeros(sum(_widths(batch))) for batch in batches
+        ]
+        count = max(1, SIGNS_AT_ONCE // max(1, *map(len, totals)))
         for start in range(0, self.probes, count):
             probes = range(start, min(start + count, self.probes))
-            for total, sign in zip(totals, self._signs(probes, probed), strict=True):
+            for total, (_, bits) in zip(totals, self._codes(probes, probed), strict=True):
                 # Not a matrix product, whose precision autocast or TF32 would lower.
-                weights = total.new_tensor(slopes[probes]).view(-1, *[1] * total.ndim)
-                total += (weights * sign).sum(0)
-        for one, total in zip(probed, totals, strict=True):
-            if one.lr:
-                total.mul_(-one.lr / one.epsilon).sub_(one.param, alpha=one.lr * one.weight_decay)
-                one.param.copy_(total.add_(one.param))
+                weights = upload(slopes[probes, None].astype(dtype_name(total)), total.device)
+                total += (weights * _signs(bits)).sum(0)
+        for batch, total in zip(batches, totals, strict=True):
+            if (first := batch[0]).lr:
+                params = [one.param for one in batch]
+                new = _split(total.mul_(-first.lr / first.epsilon), batch)
+                torch._foreach_sub_(new, params, alpha=first.lr * first.weight_decay)
+                torch._foreach_add_(new, params)
+                copy_all(params, new)
+
+
+def _batches(probed: list[_Probed]) -> list[list[_Probed]]:
+    def kind(one: _Probed) -> object:
+        return one.lr, one.epsilon, one.weight_decay, one.param.dtype
+
+    return list(in_batches(probed, lambda one: one.param, kind))
+
+
+def _widths(batch: list[_Probed]) -> list[int]:
+    """Each parameter takes whole words of a probe's stream."""
+    return [-(-one.param.numel() // 64) * 64 for one in batch]
+
+
+def _signs(bits: Tensor) -> Tensor:
+    """Rademacher float32 +-1, (probes, the batch's widths)."""
+    return _signs_of_bytes(bits.device).index_select(0, bits.view(-1).int()).view(len(bits), -1)
+
+
+def _split(flat: Tensor, batch: list[_Probed]) -> list[Tensor]:
+    """Views of the last axis, in the parameters' shapes."""
+    parts = zip(flat.split(_widths(batch), dim=-1), (one.param for one in batch), strict=True)
+    return [part[..., : p.numel()].view((*flat.shape[:-1], *p.shape)) for part, p in parts]
 
 
 def _repeatable(closure: Closure, probed: list[_Probed]) -> Loss:

@@ -1,5 +1,6 @@
 """What a low-precision run measured at each step. Only reading it waits for the device."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,9 +46,8 @@ class History:
 
     @staticmethod
     def idle(p: Tensor) -> Tensor:
-        sums = torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=sums_device(p.device))
-        sums[:_COUNTS].fill_(p.numel())
-        return sums
+        """The sums of a step that leaves `p` alone. They are shared, so do not write to them."""
+        return _idle(p.numel(), sums_device(p.device))
 
     def add(self, sums: Sequence[Tensor]) -> None:
         row = torch.stack([s.to(sums[0].device) for s in sums])
@@ -97,3 +97,10 @@ class History:
         steps = np.arange(self.missed + 1, self.steps + 1)
         every = Sums(tuple(names[:width]), size, steps, columns)
         return every.take([i for i in counted if i < width])
+
+
+@functools.lru_cache(maxsize=4096)
+def _idle(size: int, device: torch.device) -> Tensor:
+    sums = torch.zeros(len(STORE_SUMS), dtype=torch.float64, device=device)
+    sums[:_COUNTS].fill_(size)
+    return sums

@@ -1,6 +1,7 @@
 """`LowPrecision`: training with the weights stored in a short format."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -11,9 +12,12 @@ from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
+from ulpfreeze.kernels.device.passes import Stored
 from ulpfreeze.kernels.quantize import check_holds
+from ulpfreeze.kernels.tensors import copy_all
 from ulpfreeze.kernels.types import Key, check_rounding, kahan_format
 from ulpfreeze.optim import dcp_state, widening
+from ulpfreeze.optim.batches import copies, in_batches
 from ulpfreeze.optim.history import History
 from ulpfreeze.optim.scaling import SkipsOverflows, capturing
 from ulpfreeze.optim.wrapper import Wrapper, chain, parameters_of
@@ -37,7 +41,7 @@ _INNER_STATE_ONLY = (
     "restored. If it is a flattened state of LowPrecision's, call get_state_dict before loading it."
 )
 _POOLS = (
-    "ulpfreeze: {} pools statistics across tensors, but short parameters are stepped one at a "
+    "ulpfreeze: {} pools statistics across tensors, but short parameters are stepped a few at a "
     "time, so its steps are wrong. Use float32 parameters, on which the format is emulated."
 )
 _MODE_PLACE = 1 << 31  # added to a tensor's index, so that a change of mode draws bits of its own
@@ -47,7 +51,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
     """Keeps an optimizer's weights on a format's grid, with no master copy.
 
     The whole step, weight decay included, is formed in float32 and rounded once. float32
-    parameters emulate the format. bfloat16 and float16 ones are stepped a tensor at a time.
+    parameters emulate the format. bfloat16 and float16 ones are stepped a few at a time.
 
     rounding: `nearest`, `stochastic` (its bits fixed by `seed`, which should differ between two
         wrappers in one process) or `kahan`.
@@ -119,9 +123,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
 
     def _skip_step(self) -> None:
         """Count a step that a wrapper did not take, so that the steps keep the loop's numbers."""
-        parameters = parameters_of(self)
-        idle = [History.idle(shards.local(p)) for p in parameters]
-        self._history.add(shards.all_reduce_sum(parameters, idle))
+        self._measure(parameters_of(self), {})
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
@@ -142,22 +144,31 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
             self._on_grid = True
         if not any(map(widening.is_short, parameters)):
             with torch.no_grad():
-                flat = torch.contiguous_format
-                old = [shards.local(p).detach().clone(memory_format=flat) for p in parameters]
+                old = widening.wide_copies(list(map(shards.local, parameters)))
             loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
             with torch.no_grad():
-                sums = [self._store(i, p, old[i], p) for i, p in enumerate(parameters)]
+                sums = self._store(dict(enumerate(parameters)), old, parameters)
         else:
             self._check_native()
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             with torch.no_grad(), widening.Float32Stepper(self.optimizer, unscaling) as stepper:
-                sums = [self._step_native(stepper, i, p) for i, p in enumerate(parameters)]
+                stepped = {i: p for i, p in enumerate(parameters) if p.grad is not None}
+                sums = self._move(stepped, stepper.step)
             if stepper.pools:
                 name = type(self.optimizer).__name__
                 warnings.warn(_POOLS.format(name), RuntimeWarning, stacklevel=1)
-        self._history.add(shards.all_reduce_sum(parameters, sums))
+        self._measure(parameters, sums)
         return loss
+
+    @torch.no_grad()
+    def _measure(self, parameters: list[Tensor], sums: dict[int, Tensor]) -> None:
+        """Those that have no sums were idle."""
+        rows = [
+            sums[i] if i in sums else History.idle(shards.local(p))
+            for i, p in enumerate(parameters)
+        ]
+        self._history.add(shards.all_reduce_sum(parameters, rows))
 
     @torch.no_grad()
     def _make_state(self, parameters: list[Tensor]) -> None:
@@ -168,7 +179,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
         with widening.Float32Stepper(self.optimizer) as stepper:
             for p in parameters:
                 if p.grad is not None:
-                    stepper.step(p, widening.widen(p).contiguous().clone())
+                    stepper.step({p: widening.wide_copies([p])[0]})
 
     def _mode(self, mode: str) -> Callable[[], object]:
         super()._mode(mode)  # which raises AttributeError if the inner optimizer has none
@@ -181,39 +192,65 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
         if all(group.get("train_mode") == (mode == "train") for group in self.param_groups):
             return
         with widening.Float32Stepper(self.optimizer) as stepper:
-            for index, p in enumerate(parameters_of(self)):
-                self._move(index + _MODE_PLACE, p, partial(stepper.call, mode))
+            placed = dict(enumerate(parameters_of(self), _MODE_PLACE))
+            self._move(placed, partial(stepper.call, mode))
 
-    def _step_native(self, stepper: widening.Float32Stepper, index: int, p: Tensor) -> Tensor:
-        if p.grad is None:
-            return self._history.idle(shards.local(p))
-        return self._move(index, p, stepper.step)
-
-    def _move(self, index: int, p: Tensor, move: Callable[[Tensor, Tensor], None]) -> Tensor:
-        old = self._masters[p] if p in self._masters else widening.widen(p).contiguous()
-        new = old.clone()
-        move(p, new)
-        if self._is_kept(p) and widening.is_short(p):
-            self._masters[p] = new
-        return self._store(index, p, old, new)
-
-    def _store(self, index: int, p: Tensor, old: Tensor, new: Tensor) -> Tensor:
-        old, new = shards.local(old), shards.local(new).detach().contiguous()
-        if self._is_kept(p):
-            self._kahan.pop(p, None)
-            sums = shards.store(p, old, new, _FP64 if new.dtype == torch.float64 else _FP32)
-        elif self.rounding == "kahan":
-            kahan = self._kahan.get(p)
-            buffer = torch.zeros_like(new) if kahan is None else shards.local(kahan).to(new)
-            sums = shards.store(p, old, new, self.format, buffer=buffer)
-            self._kahan[p] = shards.like(p, buffer.to(self._buffer_dtype(new.dtype)))
-        else:
-            stochastic = self.rounding == "stochastic"
-            key = Key(self._seed, self._history.steps + 1, index) if stochastic else None
-            sums = shards.store(p, old, new, self.format, key)
-        if new.data_ptr() != (shard := shards.local(p)).data_ptr():
-            shard.copy_(new)
+    def _move(
+        self, parameters: dict[int, Tensor], move: Callable[[dict[Tensor, Tensor]], None]
+    ) -> dict[int, Tensor]:
+        """`move` changes a float32 stand-in for each. Only a batch of them exists at a time."""
+        sums: dict[int, Tensor] = {}
+        for indices in in_batches(parameters, parameters.__getitem__):
+            batch = {i: parameters[i] for i in indices}
+            old = widening.wide_copies([self._masters.get(p, p) for p in batch.values()])
+            new = widening.wide_copies(old)
+            move(stand_ins := dict(zip(batch.values(), new, strict=True)))
+            self._masters |= {
+                p: x for p, x in stand_ins.items() if self._is_kept(p) and widening.is_short(p)
+            }
+            sums |= self._store(batch, old, new)
         return sums
+
+    def _store(
+        self, parameters: dict[int, Tensor], old: list[Tensor], new: list[Tensor]
+    ) -> dict[int, Tensor]:
+        """Round each step into its parameter. Gives the sums, by index."""
+        new = [shards.local(x).detach().contiguous() for x in new]
+        buffers = self._wide_buffers(dict(zip(parameters.values(), new, strict=True)))
+        by_format: dict[Format, dict[int, Stored]] = defaultdict(dict)
+        for (i, p), before, after in zip(parameters.items(), old, new, strict=True):
+            step = Stored(after, after, shards.local(before), buffers.get(p))
+            if self._is_kept(p):
+                self._kahan.pop(p, None)
+                by_format[_FP64 if after.dtype == torch.float64 else _FP32][i] = step
+            else:
+                stochastic = self.rounding == "stochastic"
+                key = Key(self._seed, self._history.steps + 1, i) if stochastic else None
+                by_format[self.format][i] = step._replace(key=key)
+        sums: dict[int, Tensor] = {}
+        for fmt, steps in by_format.items():
+            rows = shards.store_all([parameters[i] for i in steps], list(steps.values()), fmt)
+            sums |= zip(steps, rows, strict=True)
+        narrow = copies(list(buffers.values()), lambda x: self._buffer_dtype(x.dtype))
+        self._kahan |= {p: shards.like(p, x) for p, x in zip(buffers, narrow, strict=True)}
+        pairs = zip(map(shards.local, parameters.values()), new, strict=True)
+        apart = {
+            shard: x
+            for shard, x in pairs
+            if (x.data_ptr(), x.dtype) != (shard.data_ptr(), shard.dtype)
+        }
+        copy_all(list(apart), list(apart.values()))
+        return sums
+
+    def _wide_buffers(self, new: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Kahan's, in the dtype of each parameter's `new` values."""
+        wanted = [p for p in new if self.rounding == "kahan" and not self._is_kept(p)]
+        held = [p for p in wanted if p in self._kahan]
+        wide = {
+            p: (torch.empty_like if p in self._kahan else torch.zeros_like)(new[p]) for p in wanted
+        }
+        copy_all([wide[p] for p in held], [shards.local(self._kahan[p]) for p in held])
+        return wide
 
     def _buffer_dtype(self, wide: torch.dtype) -> torch.dtype:
         dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -236,7 +273,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
         if isinstance(inner, Wrapper | torch.optim.LBFGS) or hasattr(inner, "set_grid"):
             raise InputError(
                 f"{type(inner).__name__} needs all the tensors at once, but bfloat16 and float16 "
-                "parameters are stepped one at a time: use float32 parameters, or put "
+                "parameters are stepped a few at a time: use float32 parameters, or put "
                 "LowPrecision innermost"
             )
 

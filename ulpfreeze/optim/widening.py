@@ -1,5 +1,6 @@
 """Running an ordinary optimizer in float32 on parameters that are shorter."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.optim.batches import copies
 from ulpfreeze.optim.dcp_state import state_keys
 from ulpfreeze.optim.wrapper import parameters_of
 from ulpfreeze.support.arrays import StateDict
@@ -23,8 +25,12 @@ def widen(x: Tensor) -> Tensor:
     return x.detach().float() if is_short(x) else x.detach()
 
 
+def wide_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return copies(tensors, lambda x: torch.float32 if is_short(x) else x.dtype)
+
+
 class Float32Stepper:
-    """While open, it shows the optimizer one float32 stand-in, with a parameter's state."""
+    """While open, it shows the optimizer float32 stand-ins, with some parameters' state."""
 
     def __init__(self, optimizer: Optimizer, unscaling: float = 1.0) -> None:
         self._optimizer, self._groups, self._unscaling = (
@@ -34,7 +40,7 @@ class Float32Stepper:
         )
         self._group_of = {p: group for group in self._groups for p in group["params"]}
         self._stepped: dict[int, StateDict] = {}
-        self.pools = False  # whether a group's own figures came out differently for two tensors
+        self.pools = False  # whether a group's own figures came out differently for two batches
 
     def __enter__(self) -> Self:
         return self
@@ -44,28 +50,41 @@ class Float32Stepper:
         for group in self._groups:  # some optimizers count their steps in the group
             group.update(self._stepped.get(id(group), {}), params=group["params"])
 
-    def step(self, p: Tensor, stand_in: Tensor) -> None:
-        assert p.grad is not None
-        gradient = widen(p.grad) if self._unscaling == 1 else widen(p.grad) * self._unscaling
-        stand_in.grad = gradient if gradient.is_sparse else gradient.contiguous()
+    def step(self, stand_ins: dict[Tensor, Tensor]) -> None:
+        grads = {p: p.grad for p in stand_ins if p.grad is not None}
+        dense = {p: grad for p, grad in grads.items() if not grad.is_sparse}
+        wide = {p: widen(grad).clone() for p, grad in grads.items() if p not in dense}
+        wide |= zip(dense, wide_copies(list(dense.values())), strict=True)
+        if self._unscaling != 1:
+            torch._foreach_mul_(list(wide.values()), self._unscaling)
+        for p, grad in wide.items():
+            stand_ins[p].grad = grad
         try:
-            self.call("step", p, stand_in)
+            self.call("step", stand_ins)
         finally:
-            stand_in.grad = None
+            for stand_in in stand_ins.values():
+                stand_in.grad = None
 
-    def call(self, method: str, p: Tensor, stand_in: Tensor) -> None:
-        optimizer, group = self._optimizer, self._group_of[p]
-        state = optimizer.state[p]
-        state.update({key: widen(value) for key, value in state.items() if is_short(value)})
-        optimizer.param_groups = [alone := {**group, "params": [stand_in]}]
-        optimizer.state[stand_in] = state
+    def call(self, method: str, stand_ins: dict[Tensor, Tensor]) -> None:
+        optimizer = self._optimizer
+        shown: dict[int, StateDict] = {}
+        for p, stand_in in stand_ins.items():
+            group, state = self._group_of[p], optimizer.state[p]
+            shown.setdefault(id(group), {**group, "params": []})["params"].append(stand_in)
+            state.update({key: widen(value) for key, value in state.items() if is_short(value)})
+            optimizer.state[stand_in] = state
+        optimizer.param_groups = list(shown.values())
         try:
             getattr(optimizer, method)()
         finally:
-            optimizer.state[p] = optimizer.state.pop(stand_in)
-        earlier = self._stepped.get(id(group), alone)
-        self.pools |= any(isinstance(x, float) and x != earlier.get(k, x) for k, x in alone.items())
-        self._stepped[id(group)] = alone
+            for p, stand_in in stand_ins.items():
+                optimizer.state[p] = optimizer.state.pop(stand_in)
+        for key, group in shown.items():
+            earlier = self._stepped.get(key, group)
+            self.pools |= any(
+                isinstance(x, float) and x != earlier.get(k, x) for k, x in group.items()
+            )
+        self._stepped |= shown
 
 
 def check_fits(optimizer: Optimizer, state: StateDict) -> None:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import tensors
+from ulpfreeze.kernels.device.passes import Stored
 from ulpfreeze.kernels.types import Key, kahan_format
 
 if TYPE_CHECKING:
@@ -164,27 +165,26 @@ def round_like(p: Tensor, values: Tensor, fmt: Format) -> Tensor:
     if not is_sharded(p):
         return like(values, tensors.round_tensor(shard, fmt))
     wide = shard.to(torch.promote_types(shard.dtype, torch.float32)).contiguous()
-    store(p, wide, rounded := wide.clone(), fmt)
+    rounded = wide.clone()
+    store_all([p], [Stored(rounded, rounded, wide)], fmt)
     return like(values, rounded.to(shard.dtype))
 
 
-def store(
-    p: Tensor,
-    old: Tensor,
-    new: Tensor,
-    fmt: Format,
-    key: Key | None = None,
-    buffer: Tensor | None = None,
-) -> Tensor:
-    """`tensors.store`, for this rank's part of `p`. The sums are its part of the whole's."""
-    if not is_sharded(p):
-        return tensors.store(old, new, fmt, key, buffer)
-    if fmt.block and p.ndim == 1 and (fmt.scaled or cuts_blocks(p, fmt.block)):
-        return _store_whole(p, old, new, fmt, key, buffer)
-    key = key and key._replace(offset=local_range(p).start)
-    if fmt.scaled:
-        return _store_scaled(p, old, new, fmt, key, buffer)
-    return tensors.store(old, new, fmt, key, buffer)
+def store_all(parameters: Sequence[Tensor], steps: Sequence[Stored], fmt: Format) -> list[Tensor]:
+    """`tensors.store_all`, for this rank's part of each. The sums are its part of the whole's."""
+    sums, together = {}, {}
+    for i, (p, step) in enumerate(zip(parameters, steps, strict=True)):
+        new, _, old, buffer, key = step
+        assert old is not None
+        own_key = key and key._replace(offset=local_range(p).start)
+        if not (is_sharded(p) and (fmt.scaled or cuts_blocks(p, fmt.block))):
+            together[i] = step._replace(key=own_key)
+        elif fmt.block and p.ndim == 1:
+            sums[i] = _store_whole(p, old, new, fmt, key, buffer)
+        else:
+            sums[i] = _store_scaled(p, old, new, fmt, own_key, buffer)
+    sums |= zip(together, tensors.store_all(list(together.values()), fmt), strict=True)
+    return [sums[i] for i in range(len(steps))]
 
 
 def _store_whole(

@@ -41,7 +41,7 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
     if few and not verbose:
         screen.table(tables.kinds_table(prediction, names))
     screen.gap()
-    screen.say(words.modelled(prediction), "dim")
+    screen.say(words.modelled(prediction), "dim", optional=not few)
     if len(names) == 1 and not verbose:
         screen.say(verdict.cost(prediction, names[0]))
         if prediction.kind == "audit":

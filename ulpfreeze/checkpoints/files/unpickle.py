@@ -162,4 +162,7 @@ def unpickle(path: Path, file: Any, builders: Builders | None = None) -> Any:
 
 def enum_value(value: object) -> object:
     """A saved enum member's value; anything else as it is."""
-    return value.args[-1] if isinstance(value, StandIn) and value.args else value
+    if not (isinstance(value, StandIn) and value.args):
+        return value
+    # Early releases of Python 3.11 save its name, which for Trainer's is the value in capitals.
+    return str(value.args[-1]).lower() if value.name.endswith(".getattr") else value.args[-1]

@@ -210,6 +210,8 @@ def _replay(
                         frozen = exact.lost_in_sum(q, total, n)
                     if mode != PROJECTED:
                         unmoved = pointer(arrays[UNMOVED, 0] + at, like)
+                        for i in range(n if fresh else 0):
+                            unmoved[i] = 1
                         if expected:
                             unchanged, never = _expect(q, extra, d, unmoved, n, grid, scale)
                         else:

@@ -48,10 +48,9 @@ def shorten(i: Tensor, dropped: Tensor) -> Tensor:
     return (i + (((1 << dropped) - 1 + ((i >> dropped) & 1)) >> 1)) >> dropped << dropped
 
 
-def round_elements(x: Tensor, grid: Grid, shift: Tensor, random: Maybe) -> Tensor:
-    """`x` on the grid times 2**shift: to nearest, or by `random`, a whole number below 2**24."""
-    size = magnitude(x)
-    p, bias, infinity = layout(size)
+def in_ulps(size: Tensor, grid: Grid, shift: Tensor) -> tuple:
+    """A magnitude's whole ULPs and the rest, with what it takes to put them together again."""
+    p, _, _ = layout(size)
     field = xp.maximum(size >> p, 1)
     base = (field - 1) << p
     top = exponent(size)
@@ -59,13 +58,24 @@ def round_elements(x: Tensor, grid: Grid, shift: Tensor, random: Maybe) -> Tenso
     dropped = xp.maximum(ulp - field + p, 0)
     cut = xp.minimum(dropped, p + 2)  # a shift past the word's width is undefined
     units = (size - base) >> cut
-    rest = size - base - (units << cut)
+    return units, size - base - (units << cut), base, ulp, dropped, cut
+
+
+def fraction_of(rest: Tensor, dropped: Tensor) -> Tensor:
+    """The rest as a fraction of a ULP, times 2**24."""
+    excess = xp.minimum(dropped - RANDOM_BITS, layout(rest)[0] + 2)
+    return rest << xp.maximum(0 - excess, 0) >> xp.maximum(excess, 0)
+
+
+def round_elements(x: Tensor, grid: Grid, shift: Tensor, random: Maybe) -> Tensor:
+    """`x` on the grid times 2**shift: to nearest, or by `random`, a whole number below 2**24."""
+    size = magnitude(x)
+    p, bias, infinity = layout(size)
+    units, rest, base, ulp, dropped, cut = in_ulps(size, grid, shift)
     if random is None:
         up = 2 * rest + (units & 1) > (1 << cut)
     else:
-        excess = xp.minimum(dropped - RANDOM_BITS, p + 2)
-        fraction = rest << xp.maximum(0 - excess, 0) >> xp.maximum(excess, 0)
-        up = (fraction + random) >> RANDOM_BITS > 0
+        up = (fraction_of(rest, dropped) + random) >> RANDOM_BITS > 0
     units = xp.where(up, units + 1, units)
     one_ulp = xp.minimum(ulp, 2 * bias + 1) << p
     rounded = xp.where(units == 0, 0, xp.where(dropped > p + 1, one_ulp, base + (units << cut)))
@@ -134,6 +144,69 @@ def store_terms(
     return frozen, unchanged, d == 0, (wide(rounded) - wide(old)) * wide(d), wide(d) * wide(d)
 
 
+def carried_sum(q: Tensor, d: Tensor, buffer: Tensor, grid: Grid, kahan: bool) -> tuple:
+    """What a carried replay adds to `q`, and the sum."""
+    pending = d
+    if kahan:
+        pending = round_elements(buffer + d, grid, grid.mantissa * 0, None)
+    return pending, q + pending
+
+
+def stay_chance(q: Tensor, d: Tensor, grid: Grid, shift: Tensor) -> Tensor:
+    """The chance that stochastic rounding of q + d gives q."""
+    size = magnitude(q + d)
+    _, rest, _, _, dropped, _ = in_ulps(size, grid, shift)
+    up = from_bits(ops.float_bits(fraction_of(rest, dropped))) * 2.0**-24
+    lower = round_elements(q + d, grid, shift, size * 0)
+    higher = round_elements(q + d, grid, shift, ((size * 0 + 1) << RANDOM_BITS) - 1)
+    return xp.where(lower == q, 1 - up, 0.0) + xp.where(higher == q, up, 0.0)
+
+
+def finite(x: Tensor) -> Tensor:
+    size = magnitude(x)
+    return xp.where(size < layout(size)[2], x, 0.0)
+
+
+def replay_terms(
+    q: Tensor,
+    rounded: Tensor,
+    d: Tensor,
+    after: Tensor,
+    unmoved: Tensor,
+    extra: Tensor,
+    pending: Tensor,
+    grid: Grid,
+    shift: Tensor,
+    kahan: bool,
+    stochastic: bool,
+    block: int,
+) -> tuple:
+    """The new `Carry.unmoved`, and each coordinate's part in the sums of `Replayed`."""
+    frozen = rounded == q
+    if kahan:
+        frozen = frozen & (pending == extra)
+    if stochastic:
+        frozen = q + d == q
+    if stochastic and block == 0:
+        unchanged = stay_chance(q, d, grid, shift)
+        still = unmoved * stay_chance(extra, d, grid, shift)
+    else:
+        unchanged = rounded == q
+        still = xp.where(unchanged, unmoved, 0.0)
+    moved = wide(rounded) - wide(q)
+    error, away = finite(moved - wide(d)), wide(rounded) - wide(after)
+    applied, norm = finite(moved) * wide(d), wide(after) * wide(after)
+    return still, (
+        wide(frozen),
+        wide(unchanged),
+        wide(still),
+        applied,
+        error * error,
+        away * away,
+        norm,
+    )
+
+
 def rebuild(after: Tensor, exp_avg: Tensor, exp_avg_sq: Maybe, factors: tuple) -> Tensor:
     """`reference.weights_before`, rounding for rounding."""
     step_size, root, eps, decay, grow = factors
@@ -145,9 +218,7 @@ def rebuild(after: Tensor, exp_avg: Tensor, exp_avg_sq: Maybe, factors: tuple) -
 
 def progress(q: Tensor, rounded: Tensor, d: Tensor) -> Tensor:
     """The applied update times the intended one, where that is finite."""
-    product = (wide(rounded) - wide(q)) * wide(d)
-    size = magnitude(product)
-    return xp.where(size < layout(size)[2], product, 0.0)
+    return finite((wide(rounded) - wide(q)) * wide(d))
 
 
 def frozen_at(w: Tensor, d: Tensor, length: Tensor, single: bool) -> Tensor:

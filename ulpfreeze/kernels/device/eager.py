@@ -12,18 +12,30 @@ from ulpfreeze.kernels.adamw import BUFFER, STEP, Stepped
 from ulpfreeze.kernels.device import adamw as stepping
 from ulpfreeze.kernels.device import arithmetic, tables
 from ulpfreeze.kernels.device.ops import bits, from_bits, magnitude, sums_device, wide
-from ulpfreeze.kernels.device.passes import COUNT, WEIGHT_PEAK, Pass, Slab
+from ulpfreeze.kernels.device.passes import COUNT, WEIGHT_PEAK, CarriedStep, Pass, Slab, Stored
 from ulpfreeze.kernels.device.tables import Grid, scale_kind
 from ulpfreeze.kernels.reference import PHILOX_INCREMENTS, PHILOX_MULTIPLIERS
-from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS, STORE_SUMS, Key, Segments, kahan_format
+from ulpfreeze.kernels.types import (
+    MANTISSAS,
+    RANDOM_BITS,
+    REPLAY_SUMS,
+    STORE_SUMS,
+    Key,
+    Segments,
+    kahan_format,
+)
 
 BATCH = 1 << 22  # lanes at a time, which bounds the temporaries
 _LOW = 0xFFFFFFFF
 
 
-def store(
-    x: Tensor, out: Tensor, old: Tensor | None, buffer: Tensor | None, fmt: Format, key: Key | None
-) -> Tensor | None:
+def store(stored: Sequence[Stored], fmt: Format) -> Tensor | None:
+    sums = [_store(each, fmt) for each in stored]
+    return None if stored[0].old is None else torch.stack(sums)
+
+
+def _store(stored: Stored, fmt: Format) -> Tensor:
+    x, out, old, buffer, key = stored
     grid, buffer_grid = _grids([fmt, kahan_format(fmt)], x)
     row = x.shape[-1] if x.ndim and fmt.block else x.numel()
     limit = max(BATCH // tables.PAD * min(row, tables.PAD) // tables.PAD, 1) * tables.PAD
@@ -58,7 +70,7 @@ def store(
             if kahan is not None:
                 kahan.copy_(arithmetic.kahan_settle(previous, rounded, pending, buffer_grid))
         view(out, span).copy_(rounded)
-    return None if old is None else sums
+    return sums
 
 
 def _grids(formats: Sequence[Format], like: Tensor) -> list[Grid]:
@@ -70,9 +82,18 @@ def _pad(x: Tensor, block: int) -> Tensor:
 
 
 def _draw(key: Key, start: int, size: int, device: torch.device) -> Tensor:
-    """`reference.random_fractions` times 2**24. Products wrap in int64, and keep their bits."""
+    """`reference.random_fractions` times 2**24."""
     position = key.offset + start
     counter = torch.arange(position // 4, (position + size + 3) // 4, device=device)
+    return _philox(key, counter).view(-1)[position % 4 :][:size]
+
+
+def _draw_at(key: Key, position: Tensor) -> Tensor:
+    return _philox(key, position // 4).gather(-1, position[..., None] % 4)[..., 0]
+
+
+def _philox(key: Key, counter: Tensor) -> Tensor:
+    """Four words for each counter. Products wrap in int64, and keep their bits."""
     a, b = counter & _LOW, counter >> 32
     c, d = torch.full_like(a, key.step & _LOW), torch.full_like(a, key.tensor & _LOW)
     for i in range(10):
@@ -80,8 +101,7 @@ def _draw(key: Key, start: int, size: int, device: torch.device) -> Tensor:
         key1 = ((key.seed >> 32) + i * PHILOX_INCREMENTS[1]) & _LOW
         p, r = a * PHILOX_MULTIPLIERS[0], c * PHILOX_MULTIPLIERS[1]
         a, b, c, d = (r >> 32) & _LOW ^ b ^ key0, r & _LOW, (p >> 32) & _LOW ^ d ^ key1, p & _LOW
-    words = torch.stack([a, b, c, d], dim=1).view(-1)[position % 4 :][:size]
-    return (words >> (32 - RANDOM_BITS)).int()
+    return (torch.stack([a, b, c, d], dim=-1) >> (32 - RANDOM_BITS)).int()
 
 
 def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:
@@ -134,16 +154,13 @@ def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
     factors = None
     if slab.factors is not None:
         factors = tables.upload(np.array(slab.factors, tables.real_type(after)), device).unbind()
-    lanes, height = torch.arange(tiling.width, device=device), max(BATCH // tiling.width, 1)
+    height = max(BATCH // tiling.width, 1)
     out = torch.zeros(job.columns, steps * segments, dtype=torch.float64, device=home)
     for begin in range(0, steps * tasks, height):
         item = torch.arange(begin, min(begin + height, steps * tasks), device=device)
-        step, task = item // tasks, item % tasks
-        segment = tiling.owner[task]
-        start, length, row, first_task, _ = tiling.table[:, segment, None]
-        index = (task[:, None] - first_task) * tiling.width + lanes
-        position, inside = arithmetic.place(index, length, row, tiling.ragged)
-        at = (step[:, None], torch.where(inside, start + position, 0))
+        segment, position, inside = _lanes(tiling, item % tasks)
+        step = item // tasks
+        at = (step[:, None], position)
         w1, w0, *exp_avg_sq = (torch.where(inside, array[at], 0.0) for array in slab.arrays)
         if factors is not None:
             w0 = arithmetic.rebuild(w1, w0, exp_avg_sq[0] if exp_avg_sq else None, factors)
@@ -155,6 +172,52 @@ def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
         bits(out[:n]).scatter_reduce_(1, slot.expand(n, -1), magnitude(part[:n]), "amax")
         out[n:].index_add_(1, slot, part[n:])
     return out.view(-1, steps, segments)
+
+
+def _lanes(tiling: tables.Tiling, task: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each task's segment; each lane's place in the flat array, and whether it has one."""
+    segment = tiling.owner[task]
+    start, length, row, first_task, _ = tiling.table[:, segment, None]
+    lanes = torch.arange(tiling.width, device=task.device)
+    index = (task[:, None] - first_task) * tiling.width + lanes
+    position, inside = arithmetic.place(index, length, row, tiling.ragged)
+    return segment, torch.where(inside, start + position, 0), inside
+
+
+def advance(step: CarriedStep, phase: int, peaks: Tensor) -> Tensor:
+    fmt, device, state = step.fmt, step.after.device, (step.stored, step.unmoved, step.extra)
+    tiling, home = tables.tiling(step.segments, bool(fmt.block), device), sums_device(device)
+    grid, buffer_grid = _grids([fmt, kahan_format(fmt)], step.after)
+    shifts = arithmetic.tensor_shift(bits(peaks.to(step.after.dtype).to(device)), grid)
+    kahan, fresh = step.rounding == "kahan", step.key.step == 1
+    columns = REPLAY_SUMS if phase == COUNT else 1
+    out = torch.zeros(columns, len(step.segments), dtype=torch.float64, device=home)
+    for task in torch.arange(len(tiling.owner), device=device).split(max(BATCH // tiling.width, 1)):
+        segment, at, inside = _lanes(tiling, task)
+        flats = step.before, step.after, *state
+        w0, w1, q, unmoved, extra = (torch.where(inside, x[at], 0.0) for x in flats)
+        (old_shift, shift), slot = shifts[:, segment, None], segment.to(home)
+        if fresh:
+            q = arithmetic.round_blocks(w0, grid, old_shift, None, *scale_kind(fmt))
+            unmoved, extra = inside.to(q.dtype), torch.zeros_like(q) if kahan else q
+        pending, total = arithmetic.carried_sum(q, w1 - w0, extra, buffer_grid, kahan)
+        if phase != COUNT:
+            peak = arithmetic.finite_magnitude(w0 if phase == WEIGHT_PEAK else total).amax(1)
+            out[0].scatter_reduce_(0, slot, from_bits(peak).to(home).double(), "amax")
+            continue
+        random = _draw_at(step.key, at) if step.rounding == "stochastic" else None
+        rounded = arithmetic.round_blocks(total, grid, shift, random, *scale_kind(fmt))
+        unmoved, terms = arithmetic.replay_terms(
+            *(q, rounded, w1 - w0, w1, unmoved, extra, pending, grid, shift),
+            *(kahan, random is not None, fmt.block),
+        )
+        if kahan:
+            extra = arithmetic.kahan_settle(q, rounded, pending, buffer_grid)
+        sums = [torch.where(inside, term, 0).sum(1).to(home).double() for term in terms]
+        out.index_add_(1, slot, torch.stack(sums))
+        for flat, values in zip(state, (rounded, unmoved, extra), strict=True):
+            flat[at[inside]] = values[inside]
+    return out
 
 
 def _columns(w0: Tensor, w1: Tensor, inside: Tensor, job: Pass, peaks: Any) -> Iterator[Tensor]:

@@ -58,19 +58,45 @@ class Pass:
         return any(fmt.block for fmt in self.formats)
 
 
+class Stored(NamedTuple):
+    """`x`, to be rounded into `out`: for a step, from `old` and with Kahan's `buffer`."""
+
+    x: Tensor
+    out: Tensor
+    old: Tensor | None = None
+    buffer: Tensor | None = None
+    key: Key | None = None
+
+
+@dataclass(frozen=True)
+class CarriedStep:
+    """One step of a carried replay. The first five are flat, as in `Carry`."""
+
+    before: Tensor
+    after: Tensor
+    stored: Tensor
+    unmoved: Tensor
+    extra: Tensor
+    segments: Segments
+    fmt: Format
+    rounding: str
+    key: Key  # its step counts from 1
+
+
 class DeviceKernels(Protocol):
     """`eager`'s torch operations, or `gpu`'s Triton kernels."""
 
-    def store(
-        self,
-        x: Tensor,
-        out: Tensor,
-        old: Tensor | None,
-        buffer: Tensor | None,
-        fmt: Format,
-        key: Key | None,
-    ) -> Tensor | None:
-        """Round `x` into `out`. For a step from `old`, give STORE_SUMS and update `buffer`."""
+    def store(self, stored: Sequence[Stored], fmt: Format) -> Tensor | None:
+        """For steps, (tensors, STORE_SUMS).
+
+        The tensors are not empty, and differ only in shape and their keys' `tensor` and `offset`.
+        """
+
+    def advance(self, step: CarriedStep, phase: int, peaks: Tensor) -> Tensor:
+        """One pass, in float64: (1, segments) of peaks, or at COUNT the sums of `Replayed`.
+
+        `peaks` is (2, segments): the weights', and that of the sums. COUNT updates the state.
+        """
 
     def measure(self, slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
         """One pass over a slab."""

@@ -140,18 +140,22 @@ class Tiling(NamedTuple):
     most: int  # tasks in one segment
 
 
-def tiling(segments: Segments, blocks: bool, device: torch.device) -> Tiling:
+def tiling(
+    segments: Segments, blocks: bool, device: torch.device, widths: tuple[int, ...] = WIDTHS
+) -> Tiling:
     columns = np.array([segments.start, segments.length, segments.row], np.int64)
-    return _tiling(columns.tobytes(), blocks, device, _queue(device))
+    return _tiling(columns.tobytes(), blocks, widths, device, _queue(device))
 
 
 @functools.lru_cache(maxsize=64)
-def _tiling(columns: bytes, blocks: bool, device: torch.device, _: int) -> Tiling:
+def _tiling(
+    columns: bytes, blocks: bool, widths: tuple[int, ...], device: torch.device, _: int
+) -> Tiling:
     start, length, row = np.frombuffer(columns, np.int64).reshape(3, -1)
     row = np.maximum(row, 1)
     ragged = blocks and bool(((row % PAD != 0) & (row < length)).any())
     lanes = np.maximum(padded_length(length, row) if ragged else length, 1)
-    width = min(WIDTHS, key=lambda width: (-(-lanes // width)).sum() * (width + _TASK_COST))
+    width = min(widths, key=lambda width: (-(-lanes // width)).sum() * (width + _TASK_COST))
     tasks = -(-lanes // width)
     table = upload(np.array([start, length, row, np.cumsum(tasks) - tasks, tasks]), device)
     owner = upload(np.repeat(np.arange(len(tasks)), tasks), device)

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.adamw import SALT0, Stepped
 from ulpfreeze.kernels.device import tables
-from ulpfreeze.kernels.device.passes import Pass, Slab
-from ulpfreeze.kernels.gpu import counting, rounding, stepping
-from ulpfreeze.kernels.types import STORE_SUMS, Key, kahan_format
+from ulpfreeze.kernels.device.passes import COUNT, CarriedStep, Pass, Slab, Stored
+from ulpfreeze.kernels.gpu import counting, gathering, rounding, stepping
+from ulpfreeze.kernels.types import REPLAY_SUMS, STORE_SUMS, Key, Segments, kahan_format
 
-STORE_TILE = 1024
+STORE_WIDTHS = (32, 256, 1024)  # of a task that is rounded exactly, which takes many registers
 STRIPS = 4  # that exact rounding cuts a task into
 STRIP_TILE = 512  # lanes of one program's strip
 
@@ -34,36 +35,91 @@ def launch(
         kernel[(programs,)](*arguments, **constants, num_warps=warps, enable_fp_fusion=False)
 
 
-def store(
-    x: Tensor, out: Tensor, old: Tensor | None, buffer: Tensor | None, fmt: Format, key: Key | None
-) -> Tensor | None:
-    grids, length = tables.grids([fmt, kahan_format(fmt)], x), x.numel()
-    row = x.shape[-1] if x.ndim else 1
-    ragged = bool(fmt.block and row % fmt.block and row < length)
-    programs = -(-(tables.padded_length(length, row) if ragged else length) // STORE_TILE)
-    words = np.array(key or Key(0), np.uint64).view(np.int64).tolist()
+def store(stored: Sequence[Stored], fmt: Format) -> Tensor | None:
+    x, _, old, buffer, key = stored[0]
+    lengths = [each.x.numel() for each in stored]
+    rows = [each.x.shape[-1] if each.x.ndim else 1 for each in stored]
+    tiling = tables.tiling(Segments.packed(lengths, rows), bool(fmt.block), x.device, STORE_WIDTHS)
+    entries = [
+        [0 if array is None else array.data_ptr() for array in each[:4]]
+        + list((each.key or Key(0))[2:])
+        for each in stored
+    ]
+    table = tables.upload(np.array(entries, np.int64), x.device)
     block, e4m3 = tables.scale_kind(fmt)
 
-    def run(peak: Tensor | None, results: Tensor | None, peak_only: bool) -> None:
+    def run(peaks: Tensor | None, columns: int, peak_only: bool) -> Any:
+        parts = x.new_empty(columns, len(tiling.owner), dtype=torch.float64) if columns else None
         launch(
             rounding.store,
-            programs,
-            *(x, out, old, buffer, peak, results, grids, length, row, *words),
+            len(tiling.owner),
+            *(table, tiling.table, tiling.owner, peaks, parts),
+            *(tables.grids([fmt, kahan_format(fmt)], x), len(stored), *_words(key)[:2]),
+            REAL=tl.float64 if x.dtype == torch.float64 else tl.float32,
             PEAK=peak_only,
+            STEP=old is not None,
+            KAHAN=buffer is not None,
             STOCHASTIC=key is not None,
             BLOCK=block,
             E4M3=e4m3,
-            RAGGED=ragged,
-            TILE=STORE_TILE,
+            RAGGED=tiling.ragged,
+            WIDTH=tiling.width,
         )
+        return None if parts is None else _fold(parts, tiling, peak_only)
 
-    peak = None
-    if fmt.scaled:
-        run(None, peaks := grids.new_empty(programs), True)
-        peak = peaks.amax(0, keepdim=True)
-    sums = None if old is None else x.new_empty(len(STORE_SUMS), programs, dtype=torch.float64)
-    run(peak, sums, False)
-    return None if sums is None else sums.sum(1)
+    peaks = run(None, 1, True) if fmt.scaled else None
+    sums = run(peaks, 0 if old is None else len(STORE_SUMS), False)
+    return None if sums is None else sums.T
+
+
+def _words(key: Key | None) -> list[int]:
+    return np.array(key or Key(0), np.uint64).view(np.int64).tolist()
+
+
+def _fold(parts: Tensor, tiling: tables.Tiling, maxima: int) -> Tensor:
+    """From each task's results to each segment's. The first lines are `maxima`, and not sums."""
+    segments, tasks = tiling.table.shape[1], len(tiling.owner)
+    if tasks == segments:
+        return parts
+    out, few = parts.new_empty(*parts.shape[:-1], segments), tiling.most <= 256
+    launch(
+        counting.fold,
+        out.numel(),
+        *(parts, tiling.table, out, segments, tasks, int(maxima)),
+        TILE=32 if few else 2048,
+        warps=1 if few else 8,
+    )
+    return out
+
+
+def advance(step: CarriedStep, phase: int, peaks: Tensor) -> Tensor:
+    fmt, after = step.fmt, step.after
+    tiling = tables.tiling(step.segments, bool(fmt.block), after.device, STORE_WIDTHS)
+    columns, tasks = REPLAY_SUMS if phase == COUNT else 1, len(tiling.owner)
+    parts = after.new_empty(columns, tasks, dtype=torch.float64)
+    block, e4m3 = tables.scale_kind(fmt)
+    launch(
+        rounding.advance,
+        tasks,
+        *(step.before, after, step.stored, step.unmoved, step.extra, tiling.table, tiling.owner),
+        *(peaks, parts, tables.grids([fmt, kahan_format(fmt)], after), len(step.segments)),
+        *_words(step.key)[:3],
+        PHASE=phase,
+        FRESH=step.key.step == 1,
+        KAHAN=step.rounding == "kahan",
+        STOCHASTIC=step.rounding == "stochastic",
+        BLOCK=block,
+        E4M3=e4m3,
+        RAGGED=tiling.ragged,
+        WIDTH=tiling.width,
+    )
+    return _fold(parts, tiling, phase != COUNT)
+
+
+def gather(out: Tensor, addresses: Tensor, picks: Tensor) -> None:
+    """As `cpu.gathering.gather`."""
+    count, width = picks.shape[1], STORE_WIDTHS[-1]
+    launch(gathering.gather, -(-count // width), out, addresses, picks, count, WIDTH=width)
 
 
 def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
@@ -94,18 +150,7 @@ def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
         WIDTH=tiling.width,
         STRIP=strip,
     )
-    if tasks == segments:
-        return parts
-    out = parts.new_empty(job.columns, steps, segments)
-    few = tiling.most <= 256
-    launch(
-        counting.fold,
-        out.numel(),
-        *(parts, tiling.table, out, segments, tasks, job.maxima * steps),
-        TILE=32 if few else 2048,
-        warps=1 if few else 8,
-    )
-    return out
+    return _fold(parts, tiling, job.maxima * steps)
 
 
 def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:

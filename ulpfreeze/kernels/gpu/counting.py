@@ -10,21 +10,27 @@ import triton
 import triton.language as tl
 
 from ulpfreeze.kernels import types
-from ulpfreeze.kernels.device import passes, tables
+from ulpfreeze.kernels.device import tables
 from ulpfreeze.kernels.gpu import arithmetic
 from ulpfreeze.kernels.gpu.ops import bits, from_bits, layout, magnitude, wide
-from ulpfreeze.kernels.gpu.rounding import COLUMNS, load_grid
+from ulpfreeze.kernels.gpu.rounding import (
+    COLUMNS,
+    COUNT,
+    FIRST,
+    LENGTH,
+    ROW,
+    START,
+    WEIGHT_PEAK,
+    load_grid,
+)
 
-WEIGHT_PEAK, COUNT = tl.constexpr(passes.WEIGHT_PEAK), tl.constexpr(passes.COUNT)
 LARGEST, IDLE, INTENDED, FORMATS_AT = map(
     tl.constexpr, (types.LARGEST, types.IDLE, types.INTENDED, types.FORMATS_AT)
 )
 BLOCK, E4M3, MAGIC, FLOOR, SAFE = map(
     tl.constexpr, (tables.BLOCK, tables.E4M3, tables.MAGIC, tables.FLOOR, tables.SAFE)
 )
-START, LENGTH, ROW, FIRST, TASKS = map(
-    tl.constexpr, (tables.START, tables.LENGTH, tables.ROW, tables.FIRST, tables.TASKS)
-)
+TASKS = tl.constexpr(tables.TASKS)
 MANTISSAS = tl.constexpr(types.MANTISSAS)
 
 

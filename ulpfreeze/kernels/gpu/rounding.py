@@ -1,4 +1,4 @@
-"""The kernel that rounds a tensor: once, or as the stored result of an optimizer's step."""
+"""The kernels that round tensors: once, as an optimizer's step, or along a replay."""
 
 from __future__ import annotations
 
@@ -6,11 +6,17 @@ import triton
 import triton.language as tl
 
 from ulpfreeze.kernels import types
-from ulpfreeze.kernels.device import tables
+from ulpfreeze.kernels.device import passes, tables
 from ulpfreeze.kernels.device.tables import Grid
 from ulpfreeze.kernels.gpu import arithmetic
+from ulpfreeze.kernels.gpu.ops import bits, from_bits
 
 COLUMNS = tl.constexpr(tables.COLUMNS)
+START, LENGTH, ROW, FIRST = map(
+    tl.constexpr, (tables.START, tables.LENGTH, tables.ROW, tables.FIRST)
+)
+WEIGHT_PEAK, COUNT = tl.constexpr(passes.WEIGHT_PEAK), tl.constexpr(passes.COUNT)
+STORED_COLUMNS, REPLAY_SUMS = tl.constexpr(6), tl.constexpr(types.REPLAY_SUMS)
 UNUSED_BITS = tl.constexpr(32 - types.RANDOM_BITS)
 
 
@@ -34,52 +40,143 @@ def _draw(position: tl.tensor, seed: tl.tensor, step: tl.tensor, tensor: tl.tens
     return (word >> UNUSED_BITS).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["row", "seed", "step", "tensor", "offset"])
+@triton.jit
+def _lanes(
+    tiling: tl.tensor,
+    owner: tl.tensor,
+    segments: tl.tensor,
+    RAGGED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple:
+    """This program's segment; each lane's position in it, and whether it has one."""
+    task = tl.program_id(0).to(tl.int64)
+    segment = tl.load(owner + task)
+    entry = tiling + segment
+    index = (task - tl.load(entry + segments * FIRST)) * WIDTH + tl.arange(0, WIDTH)
+    length, row = tl.load(entry + segments * LENGTH), tl.load(entry + segments * ROW)
+    position, inside = arithmetic.place(index, length, row, RAGGED)
+    return segment, position, inside
+
+
+@triton.jit
+def _put(results: tl.tensor, column: tl.constexpr, value: tl.tensor) -> None:
+    """Into (columns, programs)."""
+    tl.store(
+        results + tl.program_id(0).to(tl.int64) + tl.num_programs(0).to(tl.int64) * column, value
+    )
+
+
+@triton.jit(do_not_specialize=["tensors", "seed", "step"])
 def store(
-    x: tl.tensor,
-    out: tl.tensor,
-    olds: tl.tensor,  # or None, as are the next three
-    buffers: tl.tensor,
-    peak: tl.tensor,
-    results: tl.tensor,  # (STORE_SUMS, programs), or with PEAK each program's peak
+    table: tl.tensor,  # for each tensor, the addresses of a `Stored` and the last two of its key
+    tiling: tl.tensor,
+    owner: tl.tensor,
+    peaks: tl.tensor,  # or None, as is the next
+    results: tl.tensor,  # STORE_SUMS, or with PEAK the peak
     grids: tl.tensor,
-    length: tl.int64,
-    row: tl.int64,
+    tensors: tl.int64,
     seed: tl.int64,
     step: tl.int64,
-    tensor: tl.int64,
-    offset: tl.int64,
+    REAL: tl.constexpr,
     PEAK: tl.constexpr,
+    STEP: tl.constexpr,
+    KAHAN: tl.constexpr,
     STOCHASTIC: tl.constexpr,
     BLOCK: tl.constexpr,
     E4M3: tl.constexpr,
     RAGGED: tl.constexpr,
-    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    position, inside = arithmetic.place(program * TILE + tl.arange(0, TILE), length, row, RAGGED)
-    new = tl.load(x + position, inside, 0.0)
-    old = None if olds is None else tl.load(olds + position, inside, 0.0)
-    buffer = None if buffers is None else tl.load(buffers + position, inside, 0.0)
+    tensor, position, inside = _lanes(tiling, owner, tensors, RAGGED, WIDTH)
+    row = table + tensor * STORED_COLUMNS
+    new = tl.load(tl.load(row).to(tl.pointer_type(REAL)) + position, inside, 0.0)
+    out = tl.load(row + 1).to(tl.pointer_type(REAL)) + position
+    olds = tl.load(row + 2).to(tl.pointer_type(REAL)) + position
+    buffers = tl.load(row + 3).to(tl.pointer_type(REAL)) + position
+    old = tl.load(olds, inside, 0.0) if STEP else None
+    buffer = tl.load(buffers, inside, 0.0) if KAHAN else None
     pending = new
     total = new
-    if buffers is not None:
+    if KAHAN:
         pending, total = arithmetic.kahan_add(old, new, buffer, load_grid(grids + COLUMNS))
     if PEAK:
-        tl.store(results + program, tl.max(arithmetic.finite_magnitude(total)))
+        _put(results, 0, from_bits(tl.max(arithmetic.finite_magnitude(total))))
     else:
         grid = load_grid(grids)
-        shift = grid.mantissa * 0 if peak is None else arithmetic.tensor_shift(tl.load(peak), grid)
-        random = _draw(position + offset, seed, step, tensor) if STOCHASTIC else None
+        shift = grid.mantissa * 0
+        if peaks is not None:
+            shift = arithmetic.tensor_shift(bits(tl.load(peaks + tensor).to(REAL)), grid)
+        place = position + tl.load(row + 5)
+        random = _draw(place, seed, step, tl.load(row + 4)) if STOCHASTIC else None
         rounded = arithmetic.round_blocks(total, grid, shift, random, BLOCK, E4M3)
         # `out` may be `x`, and the compiler may have given one lane's load to several threads.
         tl.debug_barrier()
-        tl.store(out + position, rounded, inside)
-        if buffers is not None:
+        tl.store(out, rounded, inside)
+        if KAHAN:
             left = arithmetic.kahan_settle(old, rounded, pending, load_grid(grids + COLUMNS))
-            tl.store(buffers + position, left, inside)
-        if olds is not None:
+            tl.store(buffers, left, inside)
+        if STEP:
             terms = arithmetic.store_terms(old, new, rounded, pending, buffer, random)
             for i in tl.static_range(5):
-                term_sum = tl.sum((terms[i] & inside).to(tl.int32) if i < 3 else terms[i])
-                tl.store(results + program + tl.num_programs(0).to(tl.int64) * i, term_sum)
+                _put(results, i, tl.sum((terms[i] & inside).to(tl.int32) if i < 3 else terms[i]))
+
+
+@triton.jit(do_not_specialize=["segments", "seed", "step", "tensor"])
+def advance(
+    befores: tl.tensor,
+    afters: tl.tensor,
+    stored: tl.tensor,
+    unmoveds: tl.tensor,
+    extras: tl.tensor,
+    tiling: tl.tensor,
+    owner: tl.tensor,
+    peaks: tl.tensor,
+    results: tl.tensor,
+    grids: tl.tensor,
+    segments: tl.int64,
+    seed: tl.int64,
+    step: tl.int64,
+    tensor: tl.int64,
+    PHASE: tl.constexpr,
+    FRESH: tl.constexpr,
+    KAHAN: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+    BLOCK: tl.constexpr,
+    E4M3: tl.constexpr,
+    RAGGED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    segment, position, inside = _lanes(tiling, owner, segments, RAGGED, WIDTH)
+    at = position + tl.load(tiling + segment + segments * START)
+    w0, w1 = tl.load(befores + at, inside, 0.0), tl.load(afters + at, inside, 0.0)
+    grid, buffer_grid = load_grid(grids), load_grid(grids + COLUMNS)
+    if FRESH:
+        old_shift = arithmetic.tensor_shift(bits(tl.load(peaks + segment).to(w0.dtype)), grid)
+        q = arithmetic.round_blocks(w0, grid, old_shift, None, BLOCK, E4M3)
+        unmoved = inside.to(w0.dtype)
+        extra = tl.zeros_like(q) if KAHAN else q
+    else:
+        q = tl.load(stored + at, inside, 0.0)
+        unmoved = tl.load(unmoveds + at, inside, 0.0)
+        extra = tl.load(extras + at, inside, 0.0) if KAHAN or STOCHASTIC else q
+    pending, total = arithmetic.carried_sum(q, w1 - w0, extra, buffer_grid, KAHAN)
+    if PHASE != COUNT:
+        size = arithmetic.finite_magnitude(w0 if PHASE == WEIGHT_PEAK else total)
+        _put(results, 0, from_bits(tl.max(size)))
+    else:
+        peak = tl.load(peaks + segments + segment).to(w0.dtype)
+        shift = arithmetic.tensor_shift(bits(peak), grid)
+        random = _draw(at, seed, step, tensor) if STOCHASTIC else None
+        rounded = arithmetic.round_blocks(total, grid, shift, random, BLOCK, E4M3)
+        unmoved, terms = arithmetic.replay_terms(
+            q, rounded, w1 - w0, w1, unmoved, extra, pending, grid, shift, KAHAN, STOCHASTIC, BLOCK
+        )
+        if KAHAN:
+            extra = arithmetic.kahan_settle(q, rounded, pending, buffer_grid)
+        tl.debug_barrier()
+        tl.store(stored + at, rounded, inside)
+        tl.store(unmoveds + at, unmoved, inside)
+        if KAHAN or (STOCHASTIC and FRESH):
+            tl.store(extras + at, extra, inside)
+        for i in tl.static_range(REPLAY_SUMS):
+            _put(results, i, tl.sum(tl.where(inside, terms[i], 0.0)))

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ulpfreeze.kernels import adamw
 from ulpfreeze.kernels.gpu import arithmetic
-from ulpfreeze.kernels.gpu.counting import FIRST, LENGTH, START
 from ulpfreeze.kernels.gpu.ops import from_bits
+from ulpfreeze.kernels.gpu.rounding import FIRST, LENGTH, START
 
 WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, BUFFER, SALT0, SALT1, COLUMNS = map(
     tl.constexpr, range(adamw.COLUMNS + 1)
