@@ -1,4 +1,5 @@
 import importlib.util
+import io
 import json
 import shutil
 
@@ -8,6 +9,7 @@ import torch
 
 from tests.checkpoints.makers import hf_model, trainer_run
 from tests.checkpoints.oracle import assert_predicted, assert_rebuilt
+from ulpfreeze.checkpoints.files.unpickle import enum_value, unpickle
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
@@ -210,3 +212,9 @@ def test_schedules_equal_transformers(kind, options):
     args = {"learning_rate": 1e-3, "lr_scheduler_type": kind, "warmup_steps": 0.16}
     plan = trainer_plan(args | {"lr_scheduler_kwargs": options}, 40)
     np.testing.assert_allclose(plan.rates(np.arange(1, 42)), expected, atol=1e-15)
+
+
+def test_an_enum_that_was_pickled_by_its_name():
+    """As Python 3.11.2 saves Trainer's arguments."""
+    saved = b"c__builtin__\ngetattr\n(ctransformers\nSchedulerType\nVCOSINE_WITH_MIN_LR\ntR."
+    assert enum_value(unpickle("training_args.bin", io.BytesIO(saved))) == "cosine_with_min_lr"

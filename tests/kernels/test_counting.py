@@ -138,3 +138,26 @@ def test_every_sum_of_a_replay_equals_the_reference(name, rounding):
     if rounding:
         assert_same_bits(got_carry.stored, want_carry.stored)
         assert_same_bits(got_carry.extra, want_carry.extra)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("exponents", [(-12, 3), (-45, 40), (-149, 3)])
+def test_whole_blocks_equal_the_reference(dtype, exponents):
+    w = awkward_steps(4, dtype, size=70_400, exponents=exponents)
+    w[:, 64:128] = 0
+    updates = Updates(w[:-1], w[1:], Segments.packed([70_000 - 16, 416], [32, 16]))
+    formats = get_formats(["mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "nvfp4:scaled", "fp16:scaled"])
+    assert_same_counts(cpu.count(updates, formats), reference.count(updates, formats))
+
+
+def test_a_peak_at_the_edge_of_a_scale():
+    """The weights before, those after and the rounded sum each want a scale of their own."""
+    rng = np.random.default_rng(0)
+    w = rng.normal(0, 2.0**-8, (40, 20, 300)).astype(np.float32)
+    w[..., 0] = 448 * rng.choice([0.49, 0.99, 1, 1.01, 1.03], (40, 20))
+    w = w.reshape(40, -1)
+    updates, formats = (
+        Updates(w[:-1], w[1:], Segments.packed([300] * 20)),
+        get_formats("e4m3:scaled"),
+    )
+    assert_same_counts(cpu.count(updates, formats), reference.count(updates, formats))

@@ -84,7 +84,6 @@ def gaf_on_shards(folder, how, threshold, **options):
             alone.accumulate()
         assert gaf.step() == alone.step()
         assert gaf.distances == pytest.approx(alone.distances, abs=1e-5)
-    print('DIST',alone.history)
     assert 0 < alone.skipped < 8 or options
     torch.testing.assert_close(list(map(whole, model.parameters())), list(twin.parameters()))
 
@@ -117,7 +116,7 @@ CHECKS = {
     "adamw-fp32": partial(same_bits, how="fsdp", dtype=torch.float32),
     "adamw-resumes": partial(resumes, rounding="stochastic", flatten=False),
     "adamw-resumes-flat": partial(resumes, rounding="kahan", flatten=True),
-    **{f"gaf-{how}": partial(gaf_on_shards, how=how, threshold=0.55) for how in ("fsdp", "hsdp")},
+    **{f"gaf-{how}": partial(gaf_on_shards, how=how, threshold=0.7) for how in ("fsdp", "hsdp")},
     "gaf-blocks": partial(gaf_on_shards, how="mixed", threshold=0.55, blocks=4),
     "cdrge-resumes": partial(cdrge_resumes, flatten=False),
     "cdrge-resumes-flat": partial(cdrge_resumes, flatten=True),

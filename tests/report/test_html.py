@@ -30,7 +30,11 @@ def test_users_text_makes_no_element(show, scripts):
     parsed = Parsed(show(prediction))
     assert "img" not in parsed.tags
     assert parsed.tags.count("script") == scripts
-    for sentence in (verdict.headline(prediction, "fp16"), words.modelled(prediction), *HOSTILE[:11]):
+    for sentence in (
+        verdict.headline(prediction, "fp16"),
+        words.modelled(prediction),
+        *HOSTILE[:11],
+    ):
         assert sentence in parsed.text
     assert not {"\x1b", "\u202e", "\ud800"} & set(parsed.text)
 

@@ -27,7 +27,7 @@ def test_many_formats_tensors_and_notes_fit(formats):
     prediction = built(100, 300, formats)
     prediction.notes = [f"{i} {'words ' * 30}" for i in range(20)]
     assert_fits(prediction)
-    hidden = 20 - str(prediction).count("Note:")
+    hidden = 20 - str(prediction).count("Note:") + ("This models" not in str(prediction))
     assert f"and {hidden} more notes" in str(prediction)
     assert prediction.to_text(verbose=True).count("Note:") == 20
 

@@ -13,6 +13,7 @@ _MOST = 1 << 20  # sampled updates; beyond that, steps are thinned
 
 _FEWEST_STEPS = 8
 _HUGE, _USUAL = 10, 0.97  # an update is huge at so many times this quantile of its step's
+_ENOUGH = 1 << 16  # values, for a quantile
 _LOUDEST_STEP = 0.9  # no step counts for more than this quantile of its tensor's
 
 Stretch = np.ndarray | float | None
@@ -30,6 +31,7 @@ class Effects:
         self._after = np.concatenate([s.after[::stride] for s in snapshots], axis=1)
         self._segments = Segments.packed(widths, [s.row for s in snapshots])
         self.largest = np.array([s.largest for s in snapshots])
+        self._unstretched: dict[tuple[object, ...], Counts] = {}
 
     def _sum(self, values: np.ndarray) -> np.ndarray:
         finite = np.where(np.isfinite(values), values, 0).astype(float)
@@ -45,22 +47,28 @@ class Effects:
     @cached_property
     def _trimmed(self) -> np.ndarray:
         """The weights after each step, with the few huge updates undone."""
-        size = np.abs(self._after - self._before)
-        moved, starts = size > 0, self._segments.start
-        usual = [
-            np.quantile(row[some], _USUAL) if some.any() else 0
-            for row, some in zip(size, moved, strict=True)
-        ]
-        # A small tensor may have a far higher rate than the others, so its own level counts too.
-        logs = np.add.reduceat(np.log(size, np.zeros_like(size), where=moved), starts, axis=1)
-        level = np.exp(logs / np.add.reduceat(moved, starts, axis=1, dtype=int).clip(1))
-        limit = _HUGE * np.maximum(level, np.array(usual)[:, None])
-        return np.where(
-            size > limit.repeat(self._segments.length, axis=1), self._before, self._after
-        )
+        trimmed, starts = self._after.copy(), self._segments.start
+        for before, after in zip(self._before, trimmed, strict=True):
+            size = np.abs(after - before)
+            if not (moved := size > 0).any():
+                continue
+            usual = np.quantile(size[moved][:: moved.sum() // _ENOUGH + 1], _USUAL)
+            # A small tensor may have a far higher rate than the others, so its own level counts.
+            logs = np.add.reduceat(np.log(size + ~moved), starts)
+            level = np.exp(logs / np.add.reduceat(moved, starts, dtype=int).clip(1))
+            limit = _HUGE * np.maximum(level, usual)
+            np.copyto(after, before, where=size > limit.repeat(self._segments.length))
+        return trimmed
 
     def nearest(self, formats: list[Format], stretch: Stretch = None, trim: bool = False) -> Counts:
         """Projected replay, with each step's updates multiplied by `stretch`."""
+        if stretch is not None and np.any(stretch != 1):
+            return self._count(formats, stretch, trim)
+        if (key := (*formats, trim)) not in self._unstretched:
+            self._unstretched[key] = self._count(formats, None, trim)
+        return self._unstretched[key]
+
+    def _count(self, formats: list[Format], stretch: Stretch, trim: bool) -> Counts:
         before, after = self._before, self._trimmed if trim else self._after
         if stretch is not None:
             after = (before + (after - before) * np.reshape(stretch, (-1, 1))).astype(after.dtype)
@@ -91,8 +99,9 @@ class Effects:
 
     def movement_in_ulps(self, fmt: Format) -> float | None:
         """How far the median weight that moves goes over the whole run."""
-        start, end = self._before[0], self._after[-1]
-        sizes = self._scale.repeat(self._segments.length) * (start != end)
+        some = slice(None, None, self._before.shape[1] // _ENOUGH | 1)
+        start, end = self._before[0, some], self._after[-1, some]
+        sizes = self._scale.repeat(self._segments.length)[some] * (start != end)
         if not sizes.any():
             return None
         # By the mantissa alone, which is all that a scale leaves of a format.

@@ -1,7 +1,6 @@
 """The fixes for a freeze, and the cheapest that suffices. docs/remedies.md gives the rules."""
 
 import glob
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from ulpfreeze.replay.options import Options
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.prediction import Advice, Fix, Prediction, tensor_sizes
 from ulpfreeze.rules.base import Footprint
-from ulpfreeze.stream.tensor_names import matches
+from ulpfreeze.stream.tensor_names import family, matches
 
 _MASTER = 4  # bytes
 
@@ -172,9 +171,11 @@ class _Adviser:
     def _enough_tensors(self) -> np.ndarray:
         """Those that overflow, then those that win back the most for each byte."""
         in_fp32 = self.overflows.copy()
+        left = self.shortfall[~in_fp32].sum()
         for i in np.argsort(-self.shortfall / self.sizes):
-            if _safely_none(self.shortfall[~in_fp32].sum()):
+            if _safely_none(left):
                 break
+            left -= self.shortfall[i] * (not in_fp32[i])
             in_fp32[i] = True
         return in_fp32
 
@@ -269,7 +270,7 @@ def _patterns(chosen: list[str], everything: list[str]) -> list[str]:
         return ["*"]
     families: dict[str, list[str]] = {}
     for name in chosen:
-        families.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", glob.escape(name)), []).append(name)
+        families.setdefault(family(glob.escape(name), "*"), []).append(name)
     patterns: list[str] = []
     for pattern, names in families.items():
         exact = len(names) > 1 and not any(matches(other, [pattern]) for other in others)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.files.tensor import read_into
 from ulpfreeze.kernels.types import Rebuild, Updates
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory, pack
 from ulpfreeze.stream.in_memory import group_chunks
@@ -24,7 +25,13 @@ def weight_groups(checkpoint: Checkpoint, shapes: dict[str, Shape]) -> list[Grou
 def weight_chunks(run: Run, groups: Sequence[Group]) -> Iterator[Chunk]:
     """From each checkpoint to the next. Only if the run `has_every_step` are those updates."""
     steps = np.array([checkpoint.step for checkpoint in run.checkpoints])
-    return group_chunks(groups, lambda i, name: run.checkpoints[i].weights[name].read(), steps)
+    saves = [checkpoint.weights for checkpoint in run.checkpoints]
+    return group_chunks(
+        groups,
+        lambda i, name: saves[i][name].read(),
+        lambda i, names, row: read_into([saves[i][name] for name in names], row),
+        steps,
+    )
 
 
 def from_weights(run: Run, scope: Scope) -> Trajectory:

@@ -43,7 +43,7 @@ def demo(
     seed: Annotated[int, Option(metavar="N", min=0, help="For the weights and the batches.")] = 0,
 ) -> None:
     """Predict a small GPT's freeze and its cost, then measure both in bf16."""
-    Outputs(as_json, plot).check([])
+    Outputs(as_json, plot=plot).check([])
     from ulpfreeze.demo.run import run_demo
 
     run_demo(steps, seed, plot, as_json)
@@ -208,7 +208,7 @@ def trial(
     verbose: flags.Verbose = False,
 ) -> None:
     """Forecast the loss that short weights cost, from short paired runs."""
-    outputs = Outputs(as_json, plot, fail_on=fail_on, verbose=verbose)
+    outputs = Outputs(as_json, plot=plot, fail_on=fail_on, verbose=verbose)
     outputs.check([Path(model), text, schedule_flags.lr_file])
     schedule = schedule_flags.required("trial")
     from ulpfreeze.api.trial import trial_of

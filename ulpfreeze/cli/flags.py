@@ -132,6 +132,9 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 @dataclass(frozen=True)
 class Outputs:
     as_json: Json = False
+    short_json: Annotated[
+        bool, Option("--short-json", help="Print JSON alone, without each tensor's curves.")
+    ] = False
     plot: Plot = None
     report: Annotated[Path | None, takes("FILE", "Save a self-contained HTML page.")] = None
     csv: Annotated[Path | None, takes("FILE", "Save a row for each format and tensor.")] = None
@@ -170,8 +173,8 @@ class Outputs:
             image_kind(self.plot)
 
     def emit(self, prediction: "Prediction") -> None:
-        if self.as_json:
-            print(json.dumps(prediction.to_dict()))
+        if self.as_json or self.short_json:
+            print(json.dumps(prediction.to_dict(self.short_json)))
         else:
             from ulpfreeze.report import screen, terminal
 

@@ -41,6 +41,7 @@ class EvidenceChooser:
         self.beta2 = (
             betas[1] if betas and any(r.name == ADAM.name for r in rules.values()) else None
         )
+        roles = roles_of(self.sampler.shapes)
         rebuilt = []  # as they were, and not only in their size
         for name, rule in rules.items():
             beta1 = rule.memory((betas or USUAL_BETAS)[0])
@@ -53,7 +54,7 @@ class EvidenceChooser:
                     evidence.decay = self._unsaved_decay(name, evidence)
                 stateless[rule][name] = evidence
                 continue
-            motion = evidence.from_state(updates)
+            motion = evidence.from_state(updates, roles.get(name))
             # A sample of a large embedding can miss every row that has had a gradient.
             has_momentum = (update.exp_avg.read().any() for update in updates)
             if motion.decay or motion.directions.any() or any(has_momentum):
@@ -82,7 +83,6 @@ class EvidenceChooser:
         self._name_level(rebuilt, [*motions, *by_rule * self.has_schedule], [*motions, *modelled])
         for rule, tensors in stateless.items():
             motions |= self._modelled(tensors, rule)
-        roles = roles_of(self.sampler.shapes)
         for name, motion in motions.items():
             motion.units_die = roles.get(name) is Role.NO_ATTENTION
             motion.from_zero = bool(STARTS_AT_ZERO.search(name))

@@ -74,16 +74,17 @@ class Evidence:
             return 0.0
         return float(-np.log(ratio) / np.diff(self.rates.total(self.steps[gap - 1 : gap + 1]))[0])
 
-    def from_state(self, updates: list[LastUpdate]) -> Motion:
+    def from_state(self, updates: list[LastUpdate], role: Role | None) -> Motion:
         """`updates` are those of the sampled checkpoints that have state for the tensor."""
         seen_steps, moments = self.steps[list(self.sample.moments)], self.sample.moments.values()
         directions: list[np.ndarray] = []
+        steady = 0.0
         for step, update, (exp_avg, *exp_avg_sq) in zip(seen_steps, updates, moments, strict=True):
             step_size, root, eps, _ = update.coefficients(1.0)
             direction = step_size * exp_avg.astype(float)
             if exp_avg_sq:
                 direction /= np.sqrt(exp_avg_sq[0], dtype=float) * root + max(eps, 1e-300)
-            if not directions:
+            if role is Role.ADAPTER and not directions:
                 # Steps beyond the size on noise show a steady gradient. The first were no larger.
                 noise = float(usual_size(update.rule, np.array(step), update.betas[0])) ** 2
                 steady = np.clip((np.mean(direction**2) - noise) / max(1 - noise, 1e-9), 0, 1)

@@ -90,11 +90,12 @@ class Motion:
             left = np.maximum(1 - self._gained(steps[earlier]) / variance, tuned.LEAST_VARIANCE)
             mean = self.weights[0].mean()
             weights[earlier] = mean + (weights[earlier] - mean) * np.sqrt(left)[:, None]
-        if self.units_die and earlier.any():
-            # A dead unit's weights coast on their momentum.
+        # A dead unit's weights coast on their momentum, and have come to rest by the first anchor.
+        dies = min(tuned.DIES_AT, self.steps[0] - np.log(tuned.DEAD) / np.log(self.beta1 or 1e-9))
+        if self.units_die and earlier.any() and dies > 0:
             size = np.abs(directions[earlier])
             usual = np.sqrt(np.mean(size**2, axis=1, keepdims=True))
-            left = usual * self.beta1 ** np.maximum(steps[earlier, None] - tuned.DIES_AT, 0)
+            left = usual * self.beta1 ** np.maximum(steps[earlier, None] - dies, 0)
             coasting = left * (1 if self.drawn else normal_draws(order))
             dead = size < np.minimum(tuned.DEAD * usual, left)
             directions[earlier] = np.where(dead, coasting, directions[earlier])

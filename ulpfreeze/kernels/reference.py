@@ -58,12 +58,14 @@ def round_to(
 
 
 def tensor_scale(largest: float, fmt: Format) -> float:
+    return float(tensor_scales(np.array(largest, float), fmt)) if fmt.scaled else 1.0
+
+
+def tensor_scales(largest: np.ndarray, fmt: Format) -> np.ndarray:
     """The smallest power of two, from 2**-100, that brings `largest` within the format's range."""
-    if not fmt.scaled:
-        return 1.0
     limit = fmt.largest * (FORMATS["e4m3"].largest if fmt.block else 1)
-    fraction, exponent = np.frexp(max(largest / limit, 2.0**-100))
-    return float(np.ldexp(1.0, exponent - (fraction == 0.5)))
+    fraction, exponent = np.frexp(np.maximum(largest / limit, 2.0**-100))
+    return np.ldexp(1.0, exponent - (fraction == 0.5))
 
 
 def spacing(x: np.ndarray, fmt: Format) -> np.ndarray:

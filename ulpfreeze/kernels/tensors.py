@@ -149,7 +149,8 @@ def copy_all(
     for pair in zip(targets, sources, strict=True):
         alike[*((x.device, x.dtype, x.is_contiguous()) for x in pair)].append(pair)
     for pairs in alike.values():
-        torch._foreach_copy_(*zip(*pairs, strict=True), non_blocking)
+        into, values = zip(*pairs, strict=True)
+        torch._foreach_copy_(into, values, non_blocking)
 
 
 def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:

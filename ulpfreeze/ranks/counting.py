@@ -89,7 +89,7 @@ class _ShardGroup(Group):
     def sweep_sample(self, model_size: int) -> SweepSample:
         return self.sweep
 
-    def snapshot_blocks(self) -> list[tuple[np.ndarray, int]]:
+    def snapshot_blocks(self, tensors: int) -> list[tuple[np.ndarray, int]]:
         return [(self.snapshot_positions, 1)]
 
     def by_tensor(self, sums: np.ndarray) -> np.ndarray:
@@ -151,7 +151,10 @@ class ShardCounter:
         self._in_place = options.rounding == "stochastic" and isinstance(self.whole, Replay)
         self._spare = max(portion.end[-1], (group.spans.start + group.spans.length)[-1])
 
-        sweep, self._snapshot_blocks = group.sweep_sample(trajectory.size), group.snapshot_blocks()
+        sweep, self._snapshot_blocks = (
+            group.sweep_sample(trajectory.size),
+            group.snapshot_blocks(len(trajectory.shapes)),
+        )
         stretches, sweep_segments = self._clip(sweep.segments)
         scale = np.append(sweep.scale[np.searchsorted(sweep.first, stretches, "right") - 1], 0)
         positions = np.concatenate([at for at, _ in self._snapshot_blocks])

@@ -75,7 +75,7 @@ class Replay:
 
         if not isinstance(updates.before, Rebuild):  # a forecast takes its own samples
             if group not in self._takers:
-                self._takers[group] = SnapshotTaker(group)
+                self._takers[group] = SnapshotTaker(group, len(self.trajectory.shapes))
             self._takers[group].add(chunk)
 
     def _from_sweep(
@@ -99,6 +99,8 @@ class Replay:
             fmt: Carry(updates.after[0], options.rounding, options.seed, group.index)
             for fmt in options.formats
         }
+        for carry in carries.values():
+            carry.ends = chunk.last
         if not chunk.last:
             self.carries[group.index, group.names] = carries
         return {

@@ -1,5 +1,6 @@
 """A few weights and updates of each tensor at a few steps: enough to weigh any fix."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,18 +36,19 @@ class GroupSnapshots:
     weights: np.ndarray  # (2, steps, coordinates): before and after
 
     def by_tensor(self, largest: dict[str, float]) -> dict[str, Snapshots]:
-        parts = np.split(self.weights, np.cumsum([len(at) for at, _ in self.blocks])[:-1], axis=2)
+        (before, after), lengths = self.weights, (len(at) for at, _ in self.blocks)
+        spans = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(lengths)]))
         return {
-            name: Snapshots(self.steps, part[0], part[1], row, largest[name])
-            for name, (_, row), part in zip(self.names, self.blocks, parts, strict=True)
+            name: Snapshots(self.steps, before[:, span], after[:, span], row, largest[name])
+            for name, (_, row), span in zip(self.names, self.blocks, spans, strict=True)
         }
 
 
 class SnapshotTaker:
     """Keeps every `stride`th step of a group, doubling the stride as the run goes on."""
 
-    def __init__(self, group: Group) -> None:
-        self._names, self._blocks = group.names, group.snapshot_blocks()
+    def __init__(self, group: Group, tensors: int) -> None:
+        self._names, self._blocks = group.names, group.snapshot_blocks(tensors)
         self._positions = np.concatenate([positions for positions, _ in self._blocks])
         self._taken: dict[int, tuple[int, np.ndarray]] = {}
         self._step_count, self._stride = 0, 1
@@ -63,4 +65,7 @@ class SnapshotTaker:
 
     def state(self) -> GroupSnapshots:
         steps, pairs = zip(*self._taken.values(), strict=True)
-        return GroupSnapshots(self._names, self._blocks, np.array(steps), np.stack(pairs, axis=1))
+        weights = np.stack(pairs, axis=1)
+        views = zip(steps, weights.swapaxes(0, 1), strict=True)  # so that there is one copy
+        self._taken = dict(zip(self._taken, views, strict=True))
+        return GroupSnapshots(self._names, self._blocks, np.array(steps), weights)

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -166,47 +166,68 @@ def summarize(
     sums = {what: values for (fmt, what), values in totals.columns.items() if fmt in (None, name)}
     if rounding == "nearest":  # then it is `frozen`
         sums.pop("unchanged", None)
-    tensors = {}
-    for i, (tensor, size) in enumerate(zip(totals.names, totals.sizes.tolist(), strict=True)):
-        tensor_sums = {what: values[:, i] for what, values in sums.items()}
-        tensors[tensor] = model = _shares(totals.steps, size, tensor_sums, threshold, margin)
-    if len(tensors) > 1:
-        model_sums = {what: values.sum(axis=1) for what, values in sums.items()}
-        model = _shares(totals.steps, int(totals.sizes.sum()), model_sums, threshold, margin)
+    by_tensor = {what: values.T for what, values in sums.items()}
+    each = _shares(totals.steps, totals.sizes, by_tensor, threshold, margin)
+    model = each[0]
+    if len(each) > 1:
+        model_sums = {what: values.sum(axis=1)[None] for what, values in sums.items()}
+        (model,) = _shares(
+            totals.steps, totals.sizes.sum(keepdims=True), model_sums, threshold, margin
+        )
+    tensors = dict(zip(totals.names, each, strict=True))
     return FormatResult(**vars(model), steps=totals.steps, tensors=tensors)
 
 
+@np.errstate(invalid="ignore", divide="ignore")
 def _shares(
-    steps: np.ndarray, size: int, sums: dict[str, np.ndarray], threshold: float, margin: float
-) -> Shares:
-    frozen, idle = sums["frozen"] / size, sums["idle"] / size
-    error = np.sqrt(sums["variance"]) / size if "variance" in sums else None
-    active = idle < 1
-    shown, share = steps[active], frozen[active]
-    width = margin if error is None else np.hypot(margin, freeze.Z90 * error[active])
-    intended = sums["intended"].sum() if "intended" in sums else 0
-    result = Shares(
-        size=size,
-        freeze_step=freeze.freeze_step(shown, share, threshold),
-        freeze_interval=freeze.freeze_interval(shown, share - width, share + width, threshold),
-        moving_window=freeze.moving_window(shown, share, threshold),
-        delivered_progress=None,
-        frozen_share=frozen,
-        idle_share=idle,
-        sampling_error=error,
-        unchanged_share=sums["unchanged"] / size if "unchanged" in sums else None,
-        never_moved_share=sums["never_moved"] / size if "never_moved" in sums else None,
+    steps: np.ndarray,
+    sizes: np.ndarray,
+    sums: dict[str, np.ndarray],
+    threshold: float,
+    margin: float,
+) -> list[Shares]:
+    """Sums are (tensors, steps)."""
+    size = sizes[:, None]
+    frozen, idle = (
+        np.divide(sums["frozen"], size, order="C"),
+        np.divide(sums["idle"], size, order="C"),
     )
-    with np.errstate(invalid="ignore", divide="ignore"):
-        if "applied" in sums:
-            result.progress = sums["applied"] / sums["intended"]
-        if "applied" in sums and intended:
-            result.delivered_progress = float(sums["applied"].sum() / intended)
-        if "changed" in sums:
-            way = {what: sums[what][-1] for what in ("travel", "shown", "copy")}
-            add_copy(result, sums["changed"] / size, None, **way)
-        if "drift" in sums:
-            result.drift = np.sqrt(sums["drift"] / sums["norm"])
-        if "noise" in sums and intended:
-            result.noise_to_signal = float(np.sqrt(sums["noise"].sum() / intended))
-    return result
+    error = np.sqrt(sums["variance"]) / size if "variance" in sums else None
+    width = margin if error is None else np.hypot(margin, freeze.Z90 * error)
+    curves = freeze.Curves(steps, idle < 1, threshold)
+    fields: dict[str, Any] = {
+        "size": sizes.tolist(),
+        "freeze_step": curves.freeze_steps(frozen),
+        "freeze_interval": curves.intervals(frozen - width, frozen + width),
+        "moving_window": curves.windows(frozen),
+        "delivered_progress": [None] * len(sizes),
+        "frozen_share": frozen,
+        "idle_share": idle,
+    }
+    fields |= {
+        f"{what}_share": sums[what] / size for what in ("unchanged", "never_moved") if what in sums
+    }
+
+    def over_intended(what: str, power: float) -> list[float | None]:
+        intended = sums["intended"].sum(axis=1)
+        shares = (sums[what].sum(axis=1) / intended) ** power
+        return [
+            share if some else None for share, some in zip(shares.tolist(), intended, strict=True)
+        ]
+
+    if error is not None:
+        fields["sampling_error"] = error
+    if "applied" in sums:
+        fields["progress"] = sums["applied"] / sums["intended"]
+        fields["delivered_progress"] = over_intended("applied", 1)
+    if "drift" in sums:
+        fields["drift"] = np.sqrt(sums["drift"] / sums["norm"])
+    if "noise" in sums:
+        fields["noise_to_signal"] = over_intended("noise", 0.5)
+    results = [
+        Shares(**dict(zip(fields, row, strict=True))) for row in zip(*fields.values(), strict=True)
+    ]
+    for i, result in enumerate(results) if "changed" in sums else ():
+        way = {what: sums[what][i, -1] for what in ("travel", "shown", "copy")}
+        add_copy(result, sums["changed"][i] / sizes[i], None, **way)
+    return results

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,15 +20,52 @@ _UNCORRELATED = 64  # steps apart, from which two gaps count as independent
 _GAPS, _CELL = np.linspace(-4.5, 4.5, 61, retstep=True)  # in standard deviations
 
 
+class Curves(NamedTuple):
+    """The rules below, for many curves at once. Shares are (curves, steps), as `active` is."""
+
+    steps: np.ndarray
+    active: np.ndarray  # false at wholly idle steps, which are passed over
+    threshold: float
+
+    def freeze_steps(self, share: np.ndarray) -> list[int | None]:
+        moving = (share < self.threshold) & self.active
+        moves_later = np.logical_or.accumulate(moving[:, ::-1], axis=1)[:, ::-1]
+        return [span and span[0] for span in self._spans(self.active & ~moves_later)]
+
+    def intervals(self, low: np.ndarray, high: np.ndarray) -> list[tuple[int, int] | None]:
+        ends = zip(
+            self.freeze_steps(high), self.freeze_steps(low), self._spans(self.active), strict=True
+        )
+        return [
+            None if first is None or span is None else (first, span[1] if last is None else last)
+            for first, last, span in ends
+        ]
+
+    def windows(self, share: np.ndarray) -> list[tuple[int, int] | None]:
+        return self._spans((share < self.threshold) & self.active)
+
+    def _spans(self, chosen: np.ndarray) -> list[tuple[int, int] | None]:
+        """Each curve's first and last chosen step."""
+        if not chosen.size:
+            return [None] * len(chosen)
+        first, last = self.steps[chosen.argmax(axis=1)], self.steps[~chosen[:, ::-1].argmax(axis=1)]
+        spans = zip(first.astype(int).tolist(), last.astype(int).tolist(), strict=True)
+        return [
+            span if some else None
+            for span, some in zip(spans, np.asarray(chosen.any(axis=1)), strict=True)
+        ]
+
+    @classmethod
+    def one(cls, steps: np.ndarray, threshold: float) -> "Curves":
+        return cls(steps, np.ones((1, len(steps)), bool), threshold)
+
+
 def freeze_step(steps: np.ndarray, share: np.ndarray, threshold: float) -> int | None:
     """The first step from which the share stays at or above the threshold.
 
     The caller leaves out wholly idle steps.
     """
-    if not len(steps) or share[-1] < threshold:
-        return None
-    moving = np.flatnonzero(share < threshold)
-    return int(steps[moving[-1] + 1 if len(moving) else 0])
+    return Curves.one(steps, threshold).freeze_steps(share[None])[0]
 
 
 def freeze_interval(
@@ -37,17 +75,12 @@ def freeze_interval(
 
     None if even the highest does not freeze. It ends at the last step if the lowest does not.
     """
-    earliest = freeze_step(steps, high, threshold)
-    if earliest is None:
-        return None
-    latest = freeze_step(steps, low, threshold)
-    return earliest, int(steps[-1]) if latest is None else latest
+    return Curves.one(steps, threshold).intervals(low[None], high[None])[0]
 
 
 def moving_window(steps: np.ndarray, share: np.ndarray, threshold: float) -> tuple[int, int] | None:
     """The first and the last step at which the share is below the threshold."""
-    moving = steps[share < threshold]
-    return (int(moving[0]), int(moving[-1])) if len(moving) else None
+    return Curves.one(steps, threshold).windows(share[None])[0]
 
 
 def likely_freeze_step(

@@ -4,12 +4,13 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ulpfreeze.errors import InputError
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.plain import SCHEMA, by_format, from_plain, load_result, to_plain
 from ulpfreeze.results.setup import Setup
@@ -190,13 +191,16 @@ class Prediction(Mapping[str, FormatResult]):
 
         return as_html(self)
 
-    def to_dict(self) -> StateDict:
-        """What `--json` prints."""
-        plain = {"schema": SCHEMA, **to_plain(self)}
+    def to_dict(self, short: bool = False) -> StateDict:
+        """What `--json` prints; or with `short`, `--short-json`: no tensor has its curves."""
+        formats = {
+            name: _without_curves(result) if short else result for name, result in self.items()
+        }
+        plain = {"schema": SCHEMA, **to_plain(replace(self, formats=formats))}
         for name, result in self.formats.items():
             if result.advice:
                 plain["formats"][name]["advice"] = to_plain(result.advice)
-        return plain
+        return plain | ({"short": True} if short else {})
 
     def to_frame(self, per_step: bool = False) -> "pandas.DataFrame":
         """A pandas frame with a row for each format and tensor, or with `per_step` for each step.
@@ -228,6 +232,10 @@ class Prediction(Mapping[str, FormatResult]):
         """The result that `save` or `--json` wrote to `path`. Raises InputError if it is none."""
 
         def build(plain: StateDict) -> Any:
+            if plain.get("short"):
+                raise InputError(
+                    f"{path} is a short JSON, which lacks the curves: write it with --json"
+                )
             prediction = from_plain(cls, plain)
             for name, result in prediction.formats.items():
                 result.advice = from_plain(Advice, plain["formats"][name].get("advice"))
@@ -235,6 +243,18 @@ class Prediction(Mapping[str, FormatResult]):
             return prediction
 
         return load_result(path, build, "Prediction")
+
+
+def _without_curves(result: FormatResult) -> FormatResult:
+    figures: dict[str, Any] = {
+        name: {
+            key: value
+            for key, value in vars(shares).items()
+            if not isinstance(value, np.ndarray) and (value is not None or not hasattr(Shares, key))
+        }
+        for name, shares in result.tensors.items()
+    }
+    return replace(result, tensors=figures)
 
 
 def _check_lengths(prediction: Prediction, result: FormatResult) -> None:

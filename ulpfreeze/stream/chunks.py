@@ -11,13 +11,14 @@ import numpy as np
 
 from ulpfreeze.kernels.types import Segments, Updates
 from ulpfreeze.rules.base import Footprint
-from ulpfreeze.stream.sampler import SweepSample, equal_blocks
+from ulpfreeze.stream.sampler import BLOCK, SweepSample, equal_blocks
 from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.progress import READING, Advance, progress_bar
 
 CHUNK = 1 << 21  # coordinates times steps worth gathering for one call of a kernel
 _LARGE = 1 << 17  # a tensor of this size is worth a call of its own, uncopied
 _SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP = 256, 4096  # coordinates, at least
+_SNAPSHOT_PER_RUN = 1 << 18  # and at most, but for a block of each tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +58,14 @@ class Group:
     def sweep_sample(self, model_size: int) -> SweepSample:
         return SweepSample.of(self.spans, self.sizes, model_size)
 
-    def snapshot_blocks(self) -> list[tuple[np.ndarray, int]]:
-        """For each tensor, the positions in the array that snapshots keep, and their block."""
+    def snapshot_blocks(self, tensors: int) -> list[tuple[np.ndarray, int]]:
+        """For each tensor, the positions in the array that snapshots keep, and their block.
+
+        `tensors` is how many the whole run has.
+        """
         wanted = max(_SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP // len(self.names))
+        if tensors * _SNAPSHOT_PER_TENSOR > _SNAPSHOT_PER_RUN:
+            wanted = max(_SNAPSHOT_PER_RUN // tensors // BLOCK, 1) * BLOCK
         starts, lengths, rows = self.spans.start, self.spans.length, self.spans.row
         blocks = map(equal_blocks, lengths.tolist(), rows.tolist(), itertools.repeat(wanted))
         return [(start + at, row) for start, (at, row) in zip(starts, blocks, strict=True)]
@@ -149,10 +155,10 @@ def pack(shapes: dict[str, Shape], is_float64: Callable[[str], bool]) -> list[Gr
         if size >= _LARGE:
             packed.append({name: shape})
             continue
-        members, width = filling.get(is_float64(name), ({}, CHUNK))
+        members, width = filling.get(wide := is_float64(name), ({}, CHUNK))
         if width + size > CHUNK // 2:
             members, width = {}, 0
             packed.append(members)
         members[name] = shape
-        filling[is_float64(name)] = members, width + size
+        filling[wide] = members, width + size
     return [Group.whole(members, index) for index, members in enumerate(packed)]

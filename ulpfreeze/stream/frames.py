@@ -67,12 +67,13 @@ class Frame:
 
 
 class Batcher:
-    """Gathers frames into chunks, for the tensors in `names`."""
+    """Gathers frames into chunks, for the tensors in `names`. A chunk is valid until the next."""
 
     def __init__(self, sample: Sample, names: Collection[str]) -> None:
         self._group, self._chosen = sample.group.subset(names)
         self._spans = sample.group.spans
         self._frames: list[Frame] = []
+        self._rows: dict[str, np.ndarray] = {}
         self._height = max(1, min(CHUNK // 2 // sample.group.width, 1024))
 
     def add(self, frame: Frame) -> Chunk | None:
@@ -90,12 +91,19 @@ class Batcher:
 
         def rows(field: str) -> np.ndarray:
             arrays = [getattr(frame, field) for frame in frames]
-            return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
+            if len(arrays) == 1:
+                return arrays[0][None]
+            if field not in self._rows:  # fresh memory would cost more than the copy
+                self._rows[field] = np.empty((self._height, *arrays[0].shape), arrays[0].dtype)
+            return np.stack(arrays, out=self._rows[field][: len(arrays)])
 
         group, before, after, tensor_max = self._group, rows("before"), rows("after"), None
         if group.sampled:
             # The sample may have outgrown the last measurement of the whole tensor.
-            sample_max = np.maximum.reduceat(np.abs(after), self._spans.start, axis=1)
+            ends = (
+                end.reduceat(after, self._spans.start, axis=1) for end in (np.maximum, np.minimum)
+            )
+            sample_max = np.maximum(*map(np.abs, ends))
             largest = np.maximum(rows("largest"), sample_max)[:, self._chosen]
             tensor_max = group.spread(np.where(group.spans.length < group.sizes, largest, 0))
         steps = np.array([frame.step for frame in frames])

@@ -1,6 +1,8 @@
 """Trajectories of weights in memory: an array, or a state dict for each step."""
 
+import heapq
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
@@ -10,7 +12,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.types import Updates
 from ulpfreeze.stream.chunks import CHUNK, Chunk, Group, Storage, Trajectory, pack
 from ulpfreeze.stream.non_weights import leave_out_non_weights, refuse_quantized
-from ulpfreeze.stream.precision import model_format
+from ulpfreeze.stream.precision import MOST_TENSORS, model_format
 from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.support.arrays import Array, LazyTensor, as_floats, dtype_name, is_float, is_tensor
 
@@ -50,7 +52,9 @@ def _from_array(source: Array, scope: Scope, reference: bool) -> Trajectory:
         rows = max(1, min((256 if view else 4) * CHUNK // group.width, 1 << 15))
         for start in range(0, steps, rows):
             w = np.require(as_floats(source[start : start + rows + 1]), requirements=["C", "A"])
-            yield _chunk(group, start + np.arange(1, len(w)), w.reshape(len(w), -1))
+            yield _chunk(
+                group, start + np.arange(1, len(w)), w.reshape(len(w), -1), start + rows >= steps
+            )
 
     return Trajectory(shapes, chunks(), steps, storage=storage, where="row {} of the array".format)
 
@@ -63,12 +67,14 @@ def _from_states(source: Iterable[object], scope: Scope, reference: bool) -> Tra
         raise InputError(f"the source is empty: {_TOO_SHORT}")
     weights, left_out = state_weights(initial)
     shapes = scope.select({name: tuple(x.shape) for name, x in weights.items()}, left_out)
-    initial_names = set(initial)
+    initial_names, wanted = set(initial), list(shapes.values())
     groups = pack(shapes, lambda name: dtype_name(initial[name]) == "float64")
 
     def checked(state: Arrays, i: int) -> Arrays:
-        if new := [name for name in state if name not in initial_names and is_float(state[name])]:
+        if new := sorted(name for name in state.keys() - initial_names if is_float(state[name])):
             raise InputError(f"state dict {i} has {new[0]!r}, which the first lacks: use one model")
+        if list(state) == list(shapes) and [x.shape for x in state.values()] == wanted:
+            return state
         for name, shape in shapes.items():
             if name not in state or state[name].shape != shape:
                 actual = f"shape {tuple(state[name].shape)}" if name in state else "no such tensor"
@@ -89,8 +95,18 @@ def _from_states(source: Iterable[object], scope: Scope, reference: bool) -> Tra
     if len(all_states) < 2:
         raise InputError(f"the source has one state dict: {_TOO_SHORT}")
     storage, steps = _storage(all_states[0], all_states[-1], reference), np.arange(len(all_states))
-    chunks = group_chunks(groups, lambda i, name: as_floats(all_states[i][name]), steps)
+    chunks = group_chunks(
+        groups,
+        lambda i, name: as_floats(all_states[i][name]),
+        lambda i, names, row: _fill(all_states[i], names, row),
+        steps,
+    )
     return Trajectory(shapes, chunks, len(all_states) - 1, left_out, storage=storage, where=where)
+
+
+def _fill(state: Arrays, names: Sequence[str], row: np.ndarray) -> None:
+    parts = [x if type(x) is np.ndarray else as_floats(x) for x in map(state.__getitem__, names)]
+    np.concatenate(parts, axis=None, out=row)
 
 
 def _chunk(group: Group, steps: np.ndarray, w: np.ndarray, last: bool = False) -> Chunk:
@@ -98,9 +114,15 @@ def _chunk(group: Group, steps: np.ndarray, w: np.ndarray, last: bool = False) -
 
 
 def group_chunks(
-    groups: Sequence[Group], read: Callable[[int, str], np.ndarray], numbers: np.ndarray
+    groups: Sequence[Group],
+    read: Callable[[int, str], np.ndarray],
+    fill: Callable[[int, Sequence[str], np.ndarray], object],
+    numbers: np.ndarray,
 ) -> Iterator[Chunk]:
-    """For weights that can be read in any order. Only one group is ever in memory."""
+    """For weights that can be read in any order: one tensor, or several into a row.
+
+    Only one group is ever in memory.
+    """
     steps = len(numbers) - 1
     for group in groups:
         if len(group.names) == 1 and group.width > CHUNK // 16:
@@ -115,11 +137,11 @@ def group_chunks(
             continue
         height = min(steps, max(1, CHUNK // group.width))
         w = np.empty((height + 1, group.width), read(steps, group.names[0]).dtype)
-        np.concatenate([read(0, name) for name in group.names], axis=None, out=w[0])
+        fill(0, group.names, w[0])
         for done in range(0, steps, height):
             count = min(height, steps - done)
             for i in range(1, count + 1):
-                np.concatenate([read(done + i, name) for name in group.names], axis=None, out=w[i])
+                fill(done + i, group.names, w[i])
             end = done + count
             yield _chunk(group, numbers[done + 1 : end + 1], w[: count + 1], last=end == steps)
             w[0] = w[count]
@@ -135,7 +157,7 @@ def _step_by_step(
 
     def fill(row: int, state: Arrays) -> None:
         for group, w in buffers.items():
-            np.concatenate([as_floats(state[name]) for name in group.names], axis=None, out=w[row])
+            _fill(state, group.names, w[row])
 
     fill(0, initial)
     initial_format, done, state = _grid_of(initial), 0, initial
@@ -157,7 +179,7 @@ def _step_by_step(
 
 def _as_state(item: object, index: int) -> Arrays:
     if isinstance(item, Mapping):
-        state = {str(k): v for k, v in item.items() if is_tensor(v) or hasattr(v, "dtype")}
+        state = {str(k): v for k, v in item.items() if hasattr(v, "dtype")}
     else:
         state = {"weights": cast(Array, item) if hasattr(item, "dtype") else np.asarray(item)}
     if not any(map(is_float, state.values())):
@@ -183,7 +205,8 @@ def _memory_of(x: Array) -> Hashable | None:
 
 
 def _grid_of(state: Arrays) -> str | None:
-    weights = [LazyTensor.of(x) for x in state.values()]
+    largest = heapq.nlargest(MOST_TENSORS, state.values(), lambda x: math.prod(x.shape))
+    weights = [LazyTensor.of(x) for x in largest]
     declared = any(w.dtype not in ("float32", "float64") for w in weights)
     if not declared and sum(w.size for w in weights) < _FEWEST_COORDINATES:
         return None

@@ -1,12 +1,13 @@
 """What a state dict holds beside weights: buffers, ties, averages, state, codes and scales."""
 
+import functools
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
 from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.stream.tensor_names import Reason, find_ties
+from ulpfreeze.stream.tensor_names import Reason, family, find_ties
 from ulpfreeze.support.arrays import FLOATS, LazyTensor, identical
 
 _BUFFER = re.compile(
@@ -40,21 +41,32 @@ def leave_out_non_weights(
     tensors: Mapping[str, LazyTensor], left_out: dict[str, str]
 ) -> dict[str, str]:
     """Add each tensor of a state dict that is no weight to `left_out`. Returns the ties."""
-    for name, tensor in tensors.items():
-        if tensor.dtype not in FLOATS:
-            left_out[name] = Reason.NOT_FLOAT.format(tensor.dtype)
-        elif _BUFFER.search(name) or (_MAYBE_MASK.search(name) and _is_mask(tensor)):
+    doubtful = [name for name in tensors if _needs_a_look(family(name))]
+    left_out |= {
+        n: Reason.NOT_FLOAT.format(t.dtype) for n, t in tensors.items() if t.dtype not in FLOATS
+    }
+    for name in doubtful:
+        if (tensor := tensors[name]).dtype not in FLOATS:
+            continue
+        if _BUFFER.search(name) or (_MAYBE_MASK.search(name) and _is_mask(tensor)):
             left_out[name] = Reason.BUFFER
         elif _STATE.search(name):
             left_out[name] = Reason.OPTIMIZER_STATE
-    left_out |= dict.fromkeys(sorted(_averages(tensors)), Reason.AVERAGE)
-    left_out |= dict.fromkeys(sorted(_quantized(tensors)), Reason.QUANTIZED)
+    left_out |= dict.fromkeys(sorted(_averages(tensors, doubtful)), Reason.AVERAGE)
+    left_out |= dict.fromkeys(sorted(_quantized(tensors, doubtful)), Reason.QUANTIZED)
     ties = find_ties({name: t.storage for name, t in tensors.items() if name not in left_out})
-    untied = {n: t for n, t in tensors.items() if n not in left_out and n not in ties}
+    untied = {n: tensors[n] for n in doubtful if n not in left_out and n not in ties}
     ties |= _copied_embeddings(untied)
     ties = {name: ties.get(owner, owner) for name, owner in ties.items()}
     left_out |= {name: Reason.TIED.format(owner) for name, owner in ties.items()}
     return ties
+
+
+@functools.lru_cache(4096)
+def _needs_a_look(name: str) -> bool:
+    """Whether any rule here could apply. Tens of thousands of experts need none."""
+    patterns = _BUFFER, _MAYBE_MASK, _STATE, AVERAGE, _SCALE, _MAYBE_SCALE, _EMBEDDING, _HEAD
+    return any(pattern.search(name) for pattern in patterns)
 
 
 def _copied_embeddings(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
@@ -80,17 +92,17 @@ def _is_mask(tensor: LazyTensor) -> bool:
     return len(tensor.shape) > 1 and bool((np.isin(values, (0, 1)) | (values <= -1e4)).all())
 
 
-def _averages(tensors: Mapping[str, LazyTensor]) -> list[str]:
+def _averages(tensors: Mapping[str, LazyTensor], names: list[str]) -> list[str]:
     """Named so at the top, and shaped as other tensors are: some layers are called EMA too."""
-    named = {name for name in tensors if AVERAGE.search(".".join(name.split(".")[:2]))}
+    named = {name for name in names if AVERAGE.search(".".join(name.split(".")[:2]))}
     shapes = {tensor.shape for name, tensor in tensors.items() if name not in named}
     return [name for name in named if not shapes or tensors[name].shape in (*shapes, ())]
 
 
-def _quantized(tensors: Mapping[str, LazyTensor]) -> set[str]:
+def _quantized(tensors: Mapping[str, LazyTensor], names: list[str]) -> set[str]:
     """Scales, and the codes that they belong to."""
     found = set()
-    for name in tensors:
+    for name in names:
         sure = _SCALE.fullmatch(name)
         if parts := sure or _MAYBE_SCALE.fullmatch(name):
             beside = ((parts[1] + end).lstrip(".") for end in _CODES)

@@ -11,7 +11,7 @@ from ulpfreeze.support.arrays import FP8_DTYPES, LazyTensor
 
 _SHORT_DTYPES = {dtype: get_format(dtype).name for dtype in ("bfloat16", "float16", *FP8_DTYPES)}
 _COARSEST_FIRST = ("e5m2", "e4m3", "e5m2fnuz", "e4m3fnuz", "bf16", "fp16")
-_MOST_TENSORS = 256  # that are looked at: the largest
+MOST_TENSORS = 256  # that are looked at: the largest
 _FEWEST_VALUES = 8  # distinct magnitudes; fewer may be constants that someone typed
 
 
@@ -27,7 +27,7 @@ def model_format(weights: Iterable[LazyTensor]) -> str | None:
     """The short format of most of a model's coordinates, among the tensors that can tell."""
     votes: Counter[str | None] = Counter()
     undecided = []
-    for tensor in sorted(weights, key=lambda tensor: -tensor.size)[:_MOST_TENSORS]:
+    for tensor in sorted(weights, key=lambda tensor: -tensor.size)[:MOST_TENSORS]:
         if tensor.dtype in _SHORT_DTYPES:
             votes[_SHORT_DTYPES[tensor.dtype]] += tensor.size
         elif (values := _magnitudes(tensor)).size >= _FEWEST_VALUES:
@@ -47,6 +47,8 @@ def _magnitudes(tensor: LazyTensor) -> np.ndarray:
 
 def _grid(values: np.ndarray) -> str | None:
     if values.size < _FEWEST_VALUES or (values == np.floor(values)).all():  # indices fit any grid
+        return None
+    if (values[:64].view(np.int64) << 22).any():  # more mantissa than any of them has
         return None
     for name in _COARSEST_FIRST:
         fmt = FORMATS[name]

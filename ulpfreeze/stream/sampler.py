@@ -18,6 +18,7 @@ Seed = int | list[int]
 BLOCK = 32  # neighbours along the last axis are taken together, so that block formats replay
 EXACT_UP_TO = 1 << 17  # coordinates in a model whose mantissa sweep takes them all
 _SWEEP_STRETCH = 128  # neighbours, since memory is read in cache lines
+_MANY = 256  # tensors in a group: a stretch of each is then sample enough
 _MODEL_BUDGET = 32  # times `per_tensor`, shared out by size, since large tensors decide the total
 
 
@@ -75,7 +76,8 @@ class SweepSample:
     def of(cls, spans: Segments, sizes: np.ndarray, model_size: int) -> Self:
         """`spans` are what is at hand of tensors of those `sizes`. A sample is taken whole."""
         fraction = max(1 / 1024, (1 << 14) / model_size)
-        counts = np.maximum(np.ceil(spans.length * fraction / _SWEEP_STRETCH).astype(np.int64), 2)
+        fewest = 1 if len(spans) > _MANY else 2
+        counts = np.ceil(spans.length * fraction / _SWEEP_STRETCH).astype(np.int64).clip(fewest)
         take_all = model_size <= EXACT_UP_TO or (spans.length < sizes).any()
         whole = (counts * _SWEEP_STRETCH >= spans.length) | take_all
         counts[whole] = 1

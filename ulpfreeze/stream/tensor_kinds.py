@@ -1,8 +1,11 @@
 """What each tensor is in its model, as far as names and sizes tell."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
+
+from ulpfreeze.stream.tensor_names import family
 
 
 class Kind(StrEnum):
@@ -28,10 +31,15 @@ _PATTERNS = {
 _COMPILED = {kind: re.compile(pattern, re.IGNORECASE) for kind, pattern in _PATTERNS.items()}
 
 
+@functools.lru_cache(4096)
+def _by_name(name: str) -> Kind:
+    return next((kind for kind, p in _COMPILED.items() if p.search(name)), Kind.OTHER)
+
+
 def kinds_of(sizes: Mapping[str, int]) -> dict[str, Kind]:
     kinds = {}
     for name, size in sizes.items():
-        kind = next((kind for kind, p in _COMPILED.items() if p.search(name)), Kind.OTHER)
+        kind = _by_name(family(name))
         # In a Sequential, a norm has only a number for a name, but a bias of its own size.
         has_twin = name.endswith("weight") and sizes.get(name[:-6] + "bias") == size > 1
         kinds[name] = Kind.NORMS if has_twin and kind is not Kind.ADAPTERS else kind

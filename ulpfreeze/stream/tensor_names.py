@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
 )
+_NUMBERED = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 class Reason(StrEnum):
@@ -139,3 +140,8 @@ def module_weights(
         elif not p.is_floating_point():
             left_out[name] = Reason.NOT_FLOAT.format(dtype_name(p))
     return {name: p for name, p in parameters.items() if name not in left_out}, left_out
+
+
+def family(name: str, number: str = "0") -> str:
+    """With `number` for each layer's and expert's own. Even a large model has few such names."""
+    return _NUMBERED.sub(number, name)

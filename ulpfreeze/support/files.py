@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from ulpfreeze.errors import InputError
 
 MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
+_NESTING = (dict, list, tuple)
 MAX_DEPTH = 100
 # Only ASCII matters, but for a name. cp1252 is Excel's, and latin_1 takes any other bytes.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
@@ -65,16 +66,17 @@ def too_deep(path: Path) -> InputError:
 
 
 def check_depth(path: Path, root: object) -> None:
-    level, visited = [root], set()
+    level: list[Any] = [root] if isinstance(root, _NESTING) else []
+    visited = set()
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for item in level:
-            if isinstance(item, dict | list | tuple) and id(item) not in visited:
+            if id(item) not in visited:
                 visited.add(id(item))
                 below.extend(item.values() if isinstance(item, dict) else item)
         if not below:
             return
-        level = below
+        level = [item for item in below if isinstance(item, _NESTING)]
     raise too_deep(path)
 
 

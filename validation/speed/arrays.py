@@ -50,9 +50,12 @@ def one_step(size: int, repeats: int, compile_too: bool) -> dict[str, Any]:
         work[name] = partial(ulpfreeze.predict, w, name)
     work["those four at once"] = partial(ulpfreeze.predict, w, ["bf16", "fp16", "e4m3", "e5m2"])
     work["m1 to m23"] = partial(ulpfreeze.predict, w, LENGTHS)
+    general = {
+        name: partial(ulpfreeze.predict, w, name)
+        for name in ("e4m3:scaled", "mxfp8", "nvfp4:scaled")
+    }
+    work |= general | {"carried": partial(ulpfreeze.predict, w, "bf16", "carried")}
     seconds = medians(work, 3 * repeats)
-    general = {name: partial(ulpfreeze.predict, w, name) for name in ("e4m3:scaled", "mxfp8")}
-    seconds |= medians({**general, "carried": partial(ulpfreeze.predict, w, "bf16", "carried")}, 1)
     seconds |= medians({name: partial(count, *pair) for name, count in in_torch.items()}, repeats)
     slow = {name: partial(peers.by_rounder, each, few) for name, each in peers.rounders().items()}
     return seconds | {name: time * _SLOW_SHARE for name, time in medians(slow, 1).items()}
@@ -70,8 +73,4 @@ def other_shapes(size: int, repeats: int) -> dict[str, Any]:
         w = walk(steps, width)
         work: dict[str, Any] = {"read": partial(read, w), "bf16": partial(ulpfreeze.predict, w)}
         found[name] = {"shape": w.shape, **medians(work, 3 * repeats)}
-    w = walk(10, size // 16)
-    states = [{str(i): part for i, part in enumerate(row.reshape(-1, 1024))} for row in w]
-    work = {"read": partial(read, w), "bf16": partial(ulpfreeze.predict, states)}
-    shape = (len(w), len(states[0]), 1024)
-    return found | {"small tensors": {"shape": shape, **medians(work, repeats)}}
+    return found

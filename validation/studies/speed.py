@@ -8,7 +8,7 @@ from typing import Any
 
 from validation.context import Context, Result
 from validation.jobs import Job
-from validation.speed import arrays, files, recorder
+from validation.speed import arrays, experts, files, recorder
 from validation.speed.device import resident
 from validation.speed.timing import THREADS
 
@@ -66,6 +66,11 @@ def _parts(context: Context) -> dict[str, Callable[[], Result]]:
     return {
         "one-step": partial(arrays.one_step, size, repeats, compile_too=not tiny),
         "other-shapes": partial(arrays.other_shapes, size, repeats),
+        "many-tensors": partial(
+            experts.many_tensors,
+            *((10_000, [100]) if tiny else (10**7, [100, 10_000, 50_000])),
+            min(repeats, 3),
+        ),
         **parts,
         "record-demo": partial(recorder.on_the_demo, 3 if tiny else 1000),
         "start-up": partial(files.start_up, repeats),

@@ -5,7 +5,7 @@ import math
 import mmap
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -56,6 +56,7 @@ class Block:
     size: int = 0
     member: str | None = None
     big_endian: bool = False
+    shared: bool = False  # by all of a file's tensors, each in C order
 
     def view(self, start: int, size: int) -> memoryview:
         start += self.start
@@ -123,13 +124,43 @@ class Extent:
         return np.ndarray(self.shape, kind, data, strides=strides or None)
 
     def __call__(self) -> np.ndarray:
-        return _widen(self.bits(), self.dtype)
+        return _widen(self.bits(), self.dtype) if self.shape else _scalar(self)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         return _widen(self.bits()[np.unravel_index(positions, self.shape)], self.dtype)
 
     def as_lazy(self) -> LazyTensor:
         return LazyTensor(self.shape, self.dtype, self, self, self.take)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _scalar(extent: Extent) -> np.ndarray:
+    """Each tensor's step count is asked for several times."""
+    return _widen(extent.bits(), extent.dtype)
+
+
+def read_into(tensors: Sequence[LazyTensor], out: np.ndarray) -> None:
+    """Side by side. Small ones are sliced from one map of their file, and not each read apart."""
+    maps: dict[Block, np.ndarray] = {}
+    parts, name = [], out.dtype.name
+    for tensor in tensors:
+        x = tensor.read
+        if (
+            isinstance(x, Extent)
+            and x.dtype == name
+            and x.block.shared
+            and not x.start % out.itemsize
+        ):
+            if x.block not in maps:
+                size = x.block.size // out.itemsize
+                maps[x.block] = np.ndarray(
+                    size, out.dtype.newbyteorder("<"), x.block.view(0, x.block.size)
+                )
+            start = x.start // out.itemsize
+            parts.append(maps[x.block][start : start + math.prod(x.shape)])
+        else:
+            parts.append(x())
+    np.concatenate(parts, axis=None, out=out)
 
 
 def _widen(bits: np.ndarray, dtype: str) -> np.ndarray:

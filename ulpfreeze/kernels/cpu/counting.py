@@ -13,7 +13,7 @@ from ulpfreeze.kernels.cpu import intrinsics as llvm
 from ulpfreeze.kernels.cpu import tasks as tk
 from ulpfreeze.kernels.cpu.grid import Grid, grid_at, grid_of, nearest
 from ulpfreeze.kernels.cpu.intrinsics import Pointer, bits, cast, fast_tile, inline, kernel, pointer
-from ulpfreeze.kernels.cpu.rounding import replay
+from ulpfreeze.kernels.cpu.scaled import count_scaled
 from ulpfreeze.kernels.types import FORMATS_AT, IDLE, INTENDED, LARGEST, MANTISSAS, Counts, Updates
 from ulpfreeze.support.uncompiled import uncompiled
 
@@ -45,9 +45,9 @@ def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> C
         counts.largest = np.maximum.reduceat(out[..., LARGEST], starts, axis=1)
     for at, fmt in enumerate(formats):
         if fmt not in plain:  # a scale depends on other coordinates, so it takes its own passes
-            scaled = replay(updates, fmt)
-            counts.frozen = np.insert(counts.frozen, at, scaled.frozen, axis=2)
-            counts.applied = np.insert(counts.applied, at, scaled.applied, axis=2)
+            frozen, applied = count_scaled(updates, fmt, counts)
+            counts.frozen = np.insert(counts.frozen, at, frozen, axis=2)
+            counts.applied = np.insert(counts.applied, at, applied, axis=2)
     return counts
 
 

@@ -5,10 +5,19 @@ import functools
 import numpy as np
 
 from ulpfreeze.formats import FORMATS, Format
-from ulpfreeze.kernels.cpu.intrinsics import Pointer, binade, bits, cast, from_bits, inline, kernel
+from ulpfreeze.kernels.cpu.intrinsics import (
+    Pointer,
+    binade,
+    bits,
+    cast,
+    from_bits,
+    inline,
+    kernel,
+    round_by_adding,
+)
 from ulpfreeze.kernels.cpu.tasks import BLOCK, TILE
 from ulpfreeze.kernels.reference import PHILOX_INCREMENTS, PHILOX_MULTIPLIERS
-from ulpfreeze.kernels.types import RANDOM_BITS, overflow_value
+from ulpfreeze.kernels.types import RANDOM_BITS, magic_rounding, overflow_value
 
 # A format travels as a tuple of floats, so that one compiled kernel serves them all.
 Grid = tuple[float, ...]
@@ -31,6 +40,7 @@ def grid_of(fmt: Format) -> Grid:
 
 
 _E4M3 = grid_of(FORMATS["e4m3"])
+_E4M3_MAGIC, _ = magic_rounding(FORMATS["e4m3"], np.dtype(float))
 
 
 @inline
@@ -97,6 +107,15 @@ def tensor_scale(largest: float, grid: Grid) -> float:
 
 
 @inline
+def block_scale(largest: float, like: float, grid: Grid, scale: float) -> float:
+    if grid[E4M3_SCALE]:
+        wanted = cast(largest, like) / cast(grid[LARGEST], like) * (1 / scale)
+        within = min(max(wanted, _E4M3[NORMAL]), _E4M3[LARGEST])
+        return round_by_adding(within, _E4M3[NORMAL], _E4M3_MAGIC) * scale
+    return min(max(binade(largest) * (1 / binade(grid[LARGEST])), 2.0**-127), 2.0**127)
+
+
+@inline
 def tile_length(done: int, length: int, position: int, row: int) -> int:
     """How much of a task to take next, so that the tile ends where a block does."""
     if length - done <= TILE:
@@ -153,12 +172,7 @@ def round_tile(
     start = 0
     while start < n:
         end = min(n, start + min(block, row - column))
-        largest = finite_max(x, start, end)
-        if grid[E4M3_SCALE]:
-            wanted = cast(largest, x[0]) / cast(grid[LARGEST], x[0]) / scale
-            shared = nearest(min(max(wanted, _E4M3[NORMAL]), _E4M3[LARGEST]), _E4M3) * scale
-        else:
-            shared = min(max(binade(largest) / binade(grid[LARGEST]), 2.0**-127), 2.0**127)
+        shared = block_scale(finite_max(x, start, end), x[0], grid, scale)
         reciprocal = cast(1, x[0]) / cast(shared, x[0])
         for i in range(start, end):
             y = np.float64(x[i] * reciprocal) if grid[E4M3_SCALE] else x[i] / shared

@@ -19,6 +19,7 @@ _Compiler = Callable[[Callable[..., object]], Callable[..., Any]]
 # NumPy's error model leaves division without a branch, which would stop vectorization.
 inline: _Compiler = njit(error_model="numpy", forceinline=True)
 _LINE = 64  # bytes in a cache line, which are taken at a time
+LINE = 16  # values that `line_max` and `fill_line` take
 _AHEAD = 1024  # bytes to prefetch ahead
 
 
@@ -103,6 +104,50 @@ def _muladd_any_order(_: object, a: Type, b: Type, c: Type) -> Typed:
 def accumulate(total: float, a: float, b: float) -> float:
     """`total + a * b` in any order, so that a sum vectorizes while the rounding stays strict."""
     return _muladd_any_order(a, b, total)
+
+
+@inline
+def round_by_adding(x: float, floor: float, magic: float) -> float:
+    """To nearest, by `types.magic_rounding`. `floor` is the smallest normal value."""
+    power = from_bits(max(bits(binade(x)), bits(floor)))
+    return muladd(-power, magic, muladd(power, magic, x))
+
+
+def _line_at(builder: ir.IRBuilder, x: ir.Value, at: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.bitcast(builder.gep(x, [at]), ir.VectorType(kind, LINE).as_pointer())
+
+
+@intrinsic
+def line_max(_: object, x: Type, first: Type, second: Type) -> Typed:
+    """The bits of the largest magnitude in two lines. Numba leaves so short a loop scalar."""
+    width = x.dtype.bitwidth
+    line = ir.VectorType(ir.IntType(width), LINE)
+
+    def emit(_: object, builder: ir.IRBuilder, signature: Signature, args: list) -> ir.Value:
+        places = [_line_at(builder, args[0], at, line.element) for at in args[1:]]
+        mask = line([2 ** (width - 1) - 1] * LINE)
+        a, b = (builder.and_(builder.load(place, align=1, typ=line), mask) for place in places)
+        sizes = builder.select(builder.icmp_signed(">", a, b), a, b)
+        for place in places:
+            _prefetch(builder, place)
+        kind, name = (
+            ir.FunctionType(line.element, [line]),
+            f"llvm.vector.reduce.smax.v{LINE}i{width}",
+        )
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [sizes])
+
+    return types.Integer.from_bitwidth(width)(x, types.int64, types.int64), emit
+
+
+@intrinsic
+def fill_line(_: object, x: Type, at: Type, value: Type) -> Typed:
+    def emit(_: object, builder: ir.IRBuilder, signature: Signature, args: list) -> None:
+        line, index = ir.VectorType(args[2].type, LINE)(None), ir.IntType(32)
+        one = builder.insert_element(line, args[2], index(0))
+        values = builder.shuffle_vector(one, one, ir.VectorType(index, LINE)(None))
+        builder.store(values, _line_at(builder, args[0], args[1], args[2].type), align=1)
+
+    return types.none(x, types.int64, x.dtype), emit
 
 
 class _Sums:

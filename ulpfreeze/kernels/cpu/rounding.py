@@ -138,7 +138,9 @@ def replay(updates: Updates, fmt: Format, carry: Carry | None = None) -> Replaye
     out = np.zeros((len(after), len(tasks), 7))
     like, grids = after.dtype.type(0), (exact.grid_of(fmt), exact.grid_of(kahan_format(fmt)))
     shared = tk.split_steps(tasks) if carry is None else tasks
-    tk.run(_replay, shared, arrays, like, *grids, mode, key, known_max, out, cost=16)
+    magic, bound = types.magic_rounding(fmt, after.dtype)
+    quick = after.dtype.type(magic), bound if mode == NEAREST else 0.0, bool(carry and carry.ends)
+    tk.run(_replay, shared, arrays, like, *grids, mode, key, known_max, *quick, out, cost=16)
     return Replayed(*np.moveaxis(np.add.reduceat(out, starts, axis=1), 2, 0))
 
 
@@ -153,6 +155,9 @@ def _replay(
     mode: int,
     key: np.ndarray,
     tensor_max: np.ndarray,
+    magic: float,
+    bound: float,
+    ends: bool,
     out: np.ndarray,
 ) -> None:
     tile, size = tk.SCRATCH, itemsize(like)
@@ -183,6 +188,20 @@ def _replay(
                     w0, w1 = pointer(before + at, like), pointer(after + at, like)
                     q = projected if mode == PROJECTED else pointer(arrays[STORED, 0] + at, like)
                     extra = pointer(arrays[EXTRA, 0] + at, like)
+                    unmoved = pointer(arrays[UNMOVED, 0] + at, like)
+                    if bound:
+                        floor = llvm.cast(grid[exact.NORMAL], like)
+                        sums, top = _quick_tile(
+                            w0, w1, q, unmoved, rounded, total, n, fresh, floor, magic
+                        )
+                        # Outside this range the sums need float64, or the format overflows.
+                        if top < min(bound, 2.0**50) and sums[-1] > 2.0**-40:
+                            if not (ends and t + 1 == tasks[k, tk.END_STEP]):
+                                _copy(rounded, q, n)
+                                _copy(total, unmoved, n)
+                            for j, value in enumerate(sums):
+                                out[t, tasks[k, tk.SLOT], j] += value
+                            continue
                     if fresh:
                         exact.round_tile(w0, q, n, column, row, grid, old_scale, random, -1)
                     for i in range(n):
@@ -209,7 +228,6 @@ def _replay(
                     elif mode == STOCHASTIC:
                         frozen = exact.lost_in_sum(q, total, n)
                     if mode != PROJECTED:
-                        unmoved = pointer(arrays[UNMOVED, 0] + at, like)
                         for i in range(n if fresh else 0):
                             unmoved[i] = 1
                         if expected:
@@ -222,6 +240,52 @@ def _replay(
                     sums = (frozen, unchanged, never, applied, noise, drift, norm)
                     for j, value in enumerate(sums):
                         out[t, tasks[k, tk.SLOT], j] += value
+
+
+@kernel
+def _quick_tile(
+    w0: Pointer,
+    w1: Pointer,
+    stored: Pointer,
+    unmoved: Pointer,
+    new_stored: Pointer,
+    new_unmoved: Pointer,
+    n: int,
+    fresh: bool,
+    floor: float,
+    magic: float,
+) -> tuple[tuple[float, ...], float]:
+    """A step to nearest in the data's own precision: its sums, and the largest magnitude in it."""
+    zero, one = llvm.cast(0, magic), llvm.cast(1, magic)
+    if fresh:
+        for i in range(n):
+            new_stored[i], new_unmoved[i] = llvm.round_by_adding(w0[i], floor, magic), one
+    else:
+        _copy(stored, new_stored, n)
+        _copy(unmoved, new_unmoved, n)
+    frozen = never = applied = noise = drift = norm = zero
+    top = llvm.bits(zero)
+    for i in range(n):
+        q, w, d = new_stored[i], w1[i], w1[i] - w0[i]
+        rounded = llvm.round_by_adding(q + d, floor, magic)
+        moved = rounded - q
+        still = one if moved == 0 else zero
+        new_stored[i], new_unmoved[i] = rounded, new_unmoved[i] * still
+        frozen, never = accumulate(frozen, still, one), accumulate(never, new_unmoved[i], one)
+        applied, noise = accumulate(applied, moved, d), accumulate(noise, moved - d, moved - d)
+        drift, norm = accumulate(drift, rounded - w, rounded - w), accumulate(norm, w, w)
+        top = max(top, llvm.bits(abs(q) + abs(d) + abs(w)))
+    wide = np.float64
+    sums = (
+        wide(frozen),
+        wide(frozen),
+        wide(never),
+        wide(applied),
+        wide(noise),
+        wide(drift),
+        wide(norm),
+    )
+    return sums, llvm.from_bits(top)
 
 
 @inline
