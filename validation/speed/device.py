@@ -52,6 +52,8 @@ def resident(size: int, repeats: int, device: str, compile_too: bool) -> dict[st
     pair, ours = torch.from_numpy(w).to(device), frozen(w)
     count = partial(count_tensors, pair[:1], pair[1:], Segments.packed([size]))
     in_torch = {"torch casts": peers.by_casts, **(peers.compiled() if compile_too else {})}
+    if device != "cpu":  # where torch 2.11 drops its casts, and so counts wrongly
+        in_torch.pop("torch.compile (rows)", None)
     agree("the device", count(get_formats("bf16")).frozen.sum(), ours)
     agree("the device's sweep", count([], True).sweep[..., 6].sum(), ours)
     agree("predict on the device", frozen(w, device), ours)
