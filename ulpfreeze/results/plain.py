@@ -7,7 +7,8 @@ import math
 import os
 import types
 import typing
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ import numpy as np
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
 from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.files import write_atomically
 
 T = TypeVar("T")
 SCHEMA = 1
@@ -81,9 +83,34 @@ def load_result(path: str | os.PathLike[str], build: Callable[[StateDict], T], k
         ) from None
 
 
-def by_format(formats: dict[str, T], name: Any) -> T:
-    """Under its name, or any alias."""
-    try:
-        return formats[name if name in formats else get_format(name).name]
-    except (KeyError, InputError):
-        raise KeyError(f"{name!r} is not among {', '.join(formats)}") from None
+class ByFormat(Mapping[str, T]):
+    """What the results share: one entry for each format, their text and their JSON."""
+
+    formats: dict[str, T]
+
+    def __getitem__(self, name: Any) -> T:
+        try:
+            return self.formats[name if name in self.formats else get_format(name).name]
+        except (KeyError, InputError):
+            raise KeyError(f"{name!r} is not among {', '.join(self.formats)}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.formats)
+
+    def __len__(self) -> int:
+        return len(self.formats)
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    @abstractmethod
+    def to_text(self, verbose: bool = False) -> str:
+        """What the terminal shows."""
+
+    def to_dict(self) -> StateDict:
+        """What `--json` prints."""
+        return {"schema": SCHEMA, **to_plain(self)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write to `path` the JSON that `load` reads. Raises InputError if that cannot be."""
+        write_atomically(path, json.dumps(self.to_dict()))

@@ -1,9 +1,8 @@
 """The result that `predict`, `preflight` and `audit` share, and its JSON. See docs/results.md."""
 
 import functools
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +11,7 @@ import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.results.harm import Harm
-from ulpfreeze.results.plain import SCHEMA, by_format, from_plain, load_result, to_plain
+from ulpfreeze.results.plain import SCHEMA, ByFormat, from_plain, load_result, to_plain
 from ulpfreeze.results.setup import Setup
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import write_atomically
@@ -135,7 +134,7 @@ def defer_advice(result: FormatResult, advise: Callable[[], Advice]) -> None:
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
-class Prediction(Mapping[str, FormatResult]):
+class Prediction(ByFormat[FormatResult]):
     """A result for each format: `prediction["bf16"].freeze_step`. docs/results.md has the fields.
 
     A format that it does not hold raises KeyError.
@@ -164,21 +163,9 @@ class Prediction(Mapping[str, FormatResult]):
     def __post_init__(self) -> None:
         self.left_out = {name: str(reason) for name, reason in self.left_out.items()}  # no enums
 
-    def __getitem__(self, name: Any) -> FormatResult:
-        return by_format(self.formats, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.formats)
-
-    def __len__(self) -> int:
-        return len(self.formats)
-
     def __repr__(self) -> str:
         steps = {name: result.freeze_step for name, result in self.formats.items()}
         return f"Prediction(evidence={self.evidence!r}, freeze_steps={steps})"
-
-    def __str__(self) -> str:
-        return self.to_text()
 
     def to_text(self, verbose: bool = False) -> str:
         """What the terminal shows: one screen, or with `verbose` each table and note."""
@@ -222,10 +209,6 @@ class Prediction(Mapping[str, FormatResult]):
         from ulpfreeze.report.page import as_page
 
         write_atomically(path, as_page(self))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write to `path` the JSON that `load` reads. Raises InputError if that cannot be."""
-        write_atomically(path, json.dumps(self.to_dict()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -1,16 +1,12 @@
 """The result of `trial`, and its JSON. See docs/results.md."""
 
-import json
 import os
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from ulpfreeze.results.plain import SCHEMA, by_format, from_plain, load_result, to_plain
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.support.files import write_atomically
+from ulpfreeze.results.plain import ByFormat, from_plain, load_result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +31,7 @@ class Cost:
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
-class Trial(Mapping[str, Cost]):
+class Trial(ByFormat[Cost]):
     """A cost for each format: `trial["bf16"].loss_gap`. docs/results.md has the fields.
 
     A format that it does not hold raises KeyError.
@@ -55,20 +51,8 @@ class Trial(Mapping[str, Cost]):
     held_out_loss: np.ndarray
     notes: list[str] = field(default_factory=list)
 
-    def __getitem__(self, name: Any) -> Cost:
-        return by_format(self.formats, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.formats)
-
-    def __len__(self) -> int:
-        return len(self.formats)
-
     def __repr__(self) -> str:
         return f"Trial(loss_gaps={ {name: cost.loss_gap for name, cost in self.items()} })"
-
-    def __str__(self) -> str:
-        return self.to_text()
 
     def to_text(self, verbose: bool = False) -> str:
         """What the terminal shows: one screen, or with `verbose` each table and note."""
@@ -81,19 +65,11 @@ class Trial(Mapping[str, Cost]):
 
         return as_html(self)
 
-    def to_dict(self) -> StateDict:
-        """What `--json` prints."""
-        return {"schema": SCHEMA, **to_plain(self)}
-
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """The paired curves, also saved to any `path`. Raises InputError if that cannot be."""
         from ulpfreeze.report.plot import plot_trial
 
         return plot_trial(self, path)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write to `path` the JSON that `load` reads. Raises InputError if that cannot be."""
-        write_atomically(path, json.dumps(self.to_dict()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
