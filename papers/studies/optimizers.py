@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from papers.section import Picture, Section, panels, table
 from papers.stored import Record, Stored
+from papers.studies._pairs import Pair
 
 ORDER = 7.5
 TITLE = "Other optimizers"
@@ -33,10 +34,9 @@ class Run:
 
     def held(self, level: str) -> tuple[bool, bool]:
         guess, steps = self.predicted[level], self.config["recipe"]["steps"]
-        first, last = guess["freeze_interval"] or (steps, steps)
         least, most = guess["progress_interval"]
-        step, progress = min(self._step(self.measured), steps), self.measured["progress"]
-        return first <= step <= last, least <= progress <= most
+        step_held = Pair("bf16", guess, self.measured, steps).covered
+        return step_held, least <= self.measured["progress"] <= most
 
 
 def runs_of(stored: Stored) -> dict[str, list[Run]]:

@@ -44,7 +44,7 @@ def shares_of(steps, share, size=1024):
         size=size,
         freeze_step=freeze.freeze_step(steps, share, 0.5),
         freeze_interval=freeze.freeze_interval(steps, share - 0.02, share + 0.02, 0.5),
-        moving_window=freeze.moving_window(steps, share, 0.5),
+        moving_window=freeze.Curves.one(steps, 0.5).windows(share[None])[0],
         delivered_progress=float(1 - share.mean()),
         frozen_share=share,
     )

@@ -18,7 +18,7 @@ from ulpfreeze.kernels.tensors import copy_all
 from ulpfreeze.optim import dcp_state
 from ulpfreeze.optim.batched import losses_at
 from ulpfreeze.optim.batches import copies, in_batches
-from ulpfreeze.optim.widening import wide_copies, widen
+from ulpfreeze.optim.widening import wide_copies, wide_dtype
 from ulpfreeze.ranks.collectives import Ranks, find_ranks
 from ulpfreeze.support.arrays import StateDict, dtype_name
 from ulpfreeze.support.checks import check_count, check_number
@@ -194,6 +194,11 @@ class CDRGE(Optimizer):
             return values
         return [self._round(one.param, x) for one, x in zip(batch, values, strict=True)]
 
+    def _end(self, one: _Probed, side: int) -> Tensor:
+        """The parameter as it would be stored with every coordinate shifted to one `side`."""
+        (values,) = self._shifted([one], [one.param], [torch.ones_like(one.param)], side)
+        return values.to(one.param.dtype)
+
     def _one_by_one(self, closure: Loss, probed: list[_Probed], probes: range) -> list[Tensor]:
         # Adding a probe and taking it off again would not give the same bits back.
         params = [one.param for one in probed]
@@ -216,15 +221,7 @@ class CDRGE(Optimizer):
         names = self._names(probed)
         assert self.model is not None
         # A coordinate takes only two values in all the probes, so two roundings serve them all.
-        ends = [
-            [
-                self._shifted([one], [one.param], [torch.ones_like(one.param)], side)[0].to(
-                    one.param.dtype
-                )
-                for side in (1, -1)
-            ]
-            for one in probed
-        ]
+        ends = [[self._end(one, side) for side in (1, -1)] for one in probed]
         losses = []
         for start in range(0, len(probes), self.batch):
             codes = self._codes(probes[start : start + self.batch], probed)
@@ -239,7 +236,8 @@ class CDRGE(Optimizer):
     def _update(self, probed: list[_Probed], slopes: np.ndarray) -> None:
         batches = _batches(probed)
         totals = [
-            widen(batch[0].param.new_empty(0)).new_zeros(sum(_widths(batch))) for batch in batches
+            batch[0].param.new_zeros(sum(_widths(batch)), dtype=wide_dtype(batch[0].param))
+            for batch in batches
         ]
         count = max(1, SIGNS_AT_ONCE // max(1, *map(len, totals)))
         for start in range(0, self.probes, count):

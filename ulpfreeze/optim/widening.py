@@ -25,8 +25,12 @@ def widen(x: Tensor) -> Tensor:
     return x.detach().float() if is_short(x) else x.detach()
 
 
+def wide_dtype(x: Tensor) -> torch.dtype:
+    return torch.float32 if is_short(x) else x.dtype
+
+
 def wide_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return copies(tensors, lambda x: torch.float32 if is_short(x) else x.dtype)
+    return copies(tensors, wide_dtype)
 
 
 class Float32Stepper:

@@ -42,6 +42,7 @@ class Curves(NamedTuple):
         ]
 
     def windows(self, share: np.ndarray) -> list[tuple[int, int] | None]:
+        """The first and the last step at which each share is below the threshold."""
         return self._spans((share < self.threshold) & self.active)
 
     def _spans(self, chosen: np.ndarray) -> list[tuple[int, int] | None]:
@@ -76,11 +77,6 @@ def freeze_interval(
     None if even the highest does not freeze. It ends at the last step if the lowest does not.
     """
     return Curves.one(steps, threshold).intervals(low[None], high[None])[0]
-
-
-def moving_window(steps: np.ndarray, share: np.ndarray, threshold: float) -> tuple[int, int] | None:
-    """The first and the last step at which the share is below the threshold."""
-    return Curves.one(steps, threshold).windows(share[None])[0]
 
 
 def likely_freeze_step(

@@ -1,6 +1,7 @@
 """`predict` on the same weights in few tensors and in many, as a mixture of experts has them.
 
 Each count runs in a process of its own, so that its peak memory is its own: `-m` this module.
+`processes.alone` would add torch's.
 """
 
 from __future__ import annotations
