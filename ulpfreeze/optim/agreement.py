@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ulpfreeze.optim.batches import in_batches
+from ulpfreeze.optim.widening import wide_dtype
 from ulpfreeze.ranks.collectives import Ranks
 
 Metric = Literal["cosine", "sign", "l2"]
@@ -174,7 +175,7 @@ class Agreement:
         self.counts = [count + ok for count, ok in zip(self.counts, accepted, strict=True)]
         for tensor, new in enumerate(gradient):  # on every rank, even one that holds none of it
             if new is not None and self.sums[tensor] is None:
-                self.sums[tensor] = torch.zeros_like(new, dtype=_sum_dtype(new))
+                self.sums[tensor] = torch.zeros_like(new, dtype=wide_dtype(new))
         sums, added = [], []
         for index, (piece, part) in enumerate(zip(self.pieces, parts, strict=True)):
             flat, old = self.sums[piece.tensor], self._parts[index]
@@ -193,11 +194,7 @@ def _read(scalars: list[Tensor]) -> list[float]:
     return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
 
 
-def _sum_dtype(flat: Tensor) -> torch.dtype:
-    return torch.promote_types(flat.dtype, torch.float32)
-
-
 def _as_sum(flat: Tensor) -> Tensor:
     """`flat` as the sum's buffer: itself, unless it is narrow or lies in a larger bucket."""
     shared = flat.untyped_storage().nbytes() > flat.nbytes
-    return flat.to(_sum_dtype(flat), copy=True) if shared or flat.itemsize < 4 else flat
+    return flat.to(wide_dtype(flat), copy=True) if shared or flat.itemsize < 4 else flat

@@ -338,7 +338,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
         fields = {**settings, "missed": self._history.steps, "mastered": p in self._masters}
         extras = {_SETTINGS: dcp_state.to_tensor(fields, p.device)}
         if self.rounding == "kahan" and p not in self._kept:
-            dtype = self._buffer_dtype(torch.promote_types(p.dtype, torch.float32))
+            dtype = self._buffer_dtype(widening.wide_dtype(p))
             live = self._kahan.get(p)
             extras[_KAHAN] = torch.zeros_like(p, dtype=dtype).contiguous() if live is None else live
         if widening.is_short(p) and (p in self._kept or self._master_from is not None):
