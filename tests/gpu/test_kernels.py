@@ -1,5 +1,8 @@
 """Every device back end against the NumPy reference, bit for bit."""
 
+import decimal
+from decimal import Decimal
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from tests.kernels.cases import (
 from ulpfreeze import predict, quantize
 from ulpfreeze.formats import get_format, get_formats
 from ulpfreeze.kernels import reference, tensors
+from ulpfreeze.kernels.adamw import Options
 from ulpfreeze.kernels.device import eager, passes
 from ulpfreeze.kernels.gather import Gather
 from ulpfreeze.kernels.types import Carry, Counts, Key, Rebuild, Segments, Updates, kahan_format
@@ -198,7 +202,22 @@ def test_predict_gives_the_cpus_answer(backend, monkeypatch):
 @pytest.mark.parametrize("kahan", [False, True])
 def test_adamw(backend, kahan, monkeypatch):
     monkeypatch.setattr(eager, "BATCH", 1 << 14)
-    assert_equals_reference(backend.kernels.adamw, backend.device, kahan)
+    assert_equals_reference(backend.device, kahan)
+
+
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.0, 0.95), (0.5, 1 - 1e-12)])
+@pytest.mark.parametrize("lr_is_a_tensor", [False, True])
+def test_adamws_coefficients(backend, betas, lr_is_a_tensor):
+    steps, lr = np.r_[1:300, 1000:100_000:997, 2**24].astype(float), 2.0**-12 * 3
+    counts = torch.tensor(steps - 1, dtype=torch.float32, device=backend.device)
+    given = torch.tensor(lr, device=backend.device) if lr_is_a_tensor else lr
+    got = tensors.adamw_coefficients(counts, given, Options(-0.5, *betas, 1e-8, 0.1))
+    with decimal.localcontext(prec=50):
+        first, second = ([float(1 - Decimal(b) ** int(n)) for n in steps] for b in betas)
+    constants = [-0.5, betas[0], 1 - betas[0], betas[1], 1 - betas[1], 1 - 0.1 * lr, 1e-8]
+    want = np.broadcast_arrays(*constants, lr / np.array(first), np.array(second) ** -0.5, steps)
+    np.testing.assert_array_equal(got.cpu(), np.array(want, np.float32).T)
+    np.testing.assert_array_equal(counts.cpu(), steps)
 
 
 @pytest.mark.parametrize("rounding", ["stochastic", "kahan"])

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ulpfreeze import record
 from ulpfreeze.kernels import tensors
 from ulpfreeze.live.hooks import Gatherer
-from ulpfreeze.optim import CDRGE, LowPrecision, agreement
+from ulpfreeze.optim import CDRGE, AdamW, LowPrecision, agreement
 from validation.gpt2 import GPT2
 
 MOST = 40
@@ -87,6 +87,18 @@ def test_record(count, dtype, monkeypatch, record_property):
     copies_to_the_host = 6  # which only CUDA makes
     record_property("operations", len(count.names) + copies_to_the_host)
     assert "gather" in count.names and len(count.names) + copies_to_the_host <= MOST
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
+def test_adamw(count, rounding):
+    optimizer = AdamW(gpt2(torch.bfloat16).parameters(), rounding=rounding)
+    optimizer.step()
+    for p in optimizer.param_groups[0]["params"]:
+        p.grad = torch.empty_like(p)  # as after zero_grad
+    count.names.clear()
+    with count:
+        optimizer.step()
+    assert "step" in count.names and len(count.names) <= 4, count.names
 
 
 def test_gaf_compares_many_tensors_at_once(count, monkeypatch):

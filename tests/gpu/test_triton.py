@@ -14,8 +14,7 @@ import pytest
 import torch
 
 from ulpfreeze.formats import get_format, get_formats
-from ulpfreeze.kernels import tensors
-from ulpfreeze.kernels.adamw import COEFFICIENTS, Stepped
+from ulpfreeze.kernels import adamw, tensors
 from ulpfreeze.kernels.device.passes import COUNT, WEIGHT_PEAK, CarriedStep, Stored
 from ulpfreeze.kernels.gather import Gather
 from ulpfreeze.kernels.types import Key, Rebuild, Segments
@@ -115,8 +114,9 @@ def gathering(gpu):
 
 
 def adamw_with_kahan(gpu):
-    arrays = ([empty(size, dtype=torch.bfloat16)] * 5 for size in (2**20, 5))
-    gpu.adamw([Stepped(*each, (1, 2), 0) for each in arrays], empty(2, COEFFICIENTS))
+    sizes = (2**20, 5)
+    table = np.full((2, adamw.COLUMNS), 16)  # addresses are not read, and meta tensors have none
+    gpu.adamw_by_address(table, Segments.packed(sizes), empty(2, adamw.COEFFICIENTS))
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -144,6 +144,15 @@ def test_compiled_code_is_exact(launch, capability):
     if launch in (adam_and_sweep, adamw_with_kahan):
         for wanted in ("div.rn.f32", "sqrt.rn.f32", "ld.global.v4"):
             assert wanted in instructions(kernels[0])
+
+
+@pytest.mark.parametrize("lr", [1e-3, empty()], ids=["number", "tensor"])
+def test_adamws_coefficients_compile(lr):
+    """Apart from the others, since float64's exp and log are made of fused multiply-adds."""
+    with compiled_for(90) as (gpu, kernels):
+        gpu.adamw_coefficients(empty(1), lr, adamw.Options(1.0, 0.0, 0.999, 1e-8, 0.0))
+    assert "div.rn.f64" in instructions(kernels[0])
+    assert "ex2.approx.f32" not in instructions(kernels[0])
 
 
 def instructions(kernel):

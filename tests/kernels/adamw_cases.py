@@ -5,9 +5,10 @@ import torch
 
 from ulpfreeze.kernels import adamw
 from ulpfreeze.kernels.adamw import Stepped
+from ulpfreeze.kernels.tensors import AdamWLaunch
 
 
-def assert_equals_reference(step, device, kahan, sizes=(1, 77, 4096, 40_008)):
+def assert_equals_reference(device, kahan, sizes=(1, 77, 0, 4096, 40_008)):
     rng, want = np.random.default_rng(0), []
     for place, size in enumerate(sizes):
         usual = rng.normal(size=(5, size)) * [[0.02], [1], [0.1], [1], [1e-5]]
@@ -30,7 +31,8 @@ def assert_equals_reference(step, device, kahan, sizes=(1, 77, 4096, 40_008)):
         )
 
     got = [Stepped(*map(tensor, t[:5]), *t[5:]) for t in want]
-    step(got, torch.tensor(coefficients, device=device))
+    launch = AdamWLaunch(sizes, [t.salts for t in got], [t.offset for t in got])
+    launch(list(zip(*got, strict=True))[: 4 + kahan], torch.tensor(coefficients, device=device))
     for ours, theirs, c in zip(got, want, coefficients, strict=True):
         adamw.reference_step(theirs, c)
         for a, b, name in zip(ours, theirs[: 4 + kahan], Stepped._fields, strict=False):

@@ -8,15 +8,15 @@ import pytest
 from scipy import stats
 
 from tests.kernels.adamw_cases import assert_equals_reference
-from ulpfreeze.kernels import adamw, tensors
-from ulpfreeze.optim.adamw import _salts
+from ulpfreeze.kernels import adamw
+from ulpfreeze.optim.adamw_batch import _salts
 
 N = 1 << 18
 
 
 @pytest.mark.parametrize("kahan", [False, True])
 def test_numba_equals_the_reference(kahan):
-    assert_equals_reference(tensors.adamw, "cpu", kahan, (1, 77, 4096, 300_008))
+    assert_equals_reference("cpu", kahan, (1, 77, 0, 4096, 300_008))
 
 
 def test_rounding_takes_a_neighbour_with_the_right_chance():

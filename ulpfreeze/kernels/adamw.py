@@ -1,5 +1,6 @@
 """AdamW's fused step on bf16: what its back ends take, and the plain reference that they equal."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,20 @@ WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, BUFFER, SALT0, SALT1, COLUMNS = range(8)
 # The first two are of a 32-bit hash that skeeto/hash-prospector found. Any odd third one serves.
 MIX0, MIX1, SPLIT = 0x21F0AAAD, 0x735A2D97, 0x2C1B3C6D
 NAN = 0x7FC0
+
+
+class Options(NamedTuple):
+    """What a step's coefficients come from, beside the learning rate and the step counts."""
+
+    grad_scale: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+    @property
+    def log_betas(self) -> list[float]:
+        return [math.log(beta) if beta else -math.inf for beta in (self.beta1, self.beta2)]
 
 
 class Stepped(NamedTuple):

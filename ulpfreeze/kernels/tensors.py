@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels import cpu, types
+from ulpfreeze.kernels import adamw, cpu, types
 from ulpfreeze.kernels.adamw import Stepped
 from ulpfreeze.kernels.cpu import adamw as cpu_adamw
 from ulpfreeze.kernels.device import carried, eager, passes, tables
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.device.passes import Stored
-from ulpfreeze.kernels.types import Carry, Counts, Key, Replayed, Updates
+from ulpfreeze.kernels.types import Carry, Counts, Key, Replayed, Segments, Updates
 from ulpfreeze.support.arrays import as_floats
 
 
@@ -153,12 +153,54 @@ def copy_all(
         torch._foreach_copy_(into, values, non_blocking)
 
 
-def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:
-    """`adamw.reference_step` for contiguous tensors of one device and dtype, none of them empty."""
-    weights = stepped[0].weights
-    if weights.dtype == torch.float16:
-        eager.adamw(stepped, coefficients)
-    elif kernels := kernels_for(weights.device):
-        kernels.adamw(stepped, coefficients)
-    else:
-        cpu_adamw.step(*tables.addresses(stepped), coefficients.numpy())
+def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: adamw.Options) -> Tensor:
+    """Add 1 to each step count, and give its row of coefficients.
+
+    They are worked out on the device, since a CUDA graph must read the counts and `lr` there.
+    """
+    if not (isinstance(lr, Tensor) and lr.device == counts.device):
+        lr = float(lr)
+    return (kernels_for(counts.device) or eager).adamw_coefficients(counts, lr, options)
+
+
+class AdamWLaunch:
+    """`adamw.reference_step` for many tensors, with what depends on their sizes worked out once.
+
+    It keeps no address: each call reads them from the tensors that it is given.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], salts: Sequence[tuple[int, int]], offsets: Sequence[int]
+    ) -> None:
+        self._salts, self._offsets = salts, offsets
+        self._table = np.zeros((len(sizes), adamw.COLUMNS), np.int64)
+        self._table[:, adamw.SALT0 :] = salts
+        self._filled = np.flatnonzero(sizes)
+        lengths = np.array(sizes, np.int64)
+        self._spans = Segments(np.array(offsets, np.int64), lengths, lengths).take(self._filled)
+
+    def __call__(self, arrays: Sequence[Sequence[Tensor]], coefficients: Tensor) -> None:
+        """`arrays` is the weights, the gradients, the two moments and any Kahan buffers.
+
+        The caller has checked that each is contiguous, of its size, and on one device.
+        """
+        if not len(self._filled):
+            return
+        weights = arrays[adamw.WEIGHTS][0]
+        kernels = kernels_for(weights.device)
+        step = cpu_adamw.step if kernels is None else getattr(kernels, "adamw_by_address", None)
+        if step is None or weights.dtype == torch.float16:
+            eager.adamw(self._stepped(arrays), coefficients)
+            return
+        table = self._table
+        for column, tensors in enumerate(arrays):
+            table[:, column] = list(map(Tensor.data_ptr, tensors))
+        if len(self._filled) < len(table):
+            table = table[self._filled]
+            coefficients = coefficients[tables.upload(self._filled, weights.device)]
+        step(table, self._spans, coefficients.numpy() if kernels is None else coefficients)
+
+    def _stepped(self, arrays: Sequence[Sequence[Tensor]]) -> list[Stepped]:
+        buffers = arrays[adamw.BUFFER] if len(arrays) > adamw.BUFFER else [None] * len(self._salts)
+        rows = zip(*arrays[: adamw.BUFFER], buffers, self._salts, self._offsets, strict=True)
+        return list(map(Stepped._make, rows))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.adamw import BUFFER, STEP, Stepped
+from ulpfreeze.kernels.adamw import BUFFER, KEEP, STEP, STEP_SIZE, Options, Stepped
 from ulpfreeze.kernels.device import adamw as stepping
 from ulpfreeze.kernels.device import arithmetic, tables
 from ulpfreeze.kernels.device.ops import bits, from_bits, magnitude, sums_device, wide
@@ -102,6 +102,23 @@ def _philox(key: Key, counter: Tensor) -> Tensor:
         p, r = a * PHILOX_MULTIPLIERS[0], c * PHILOX_MULTIPLIERS[1]
         a, b, c, d = (r >> 32) & _LOW ^ b ^ key0, r & _LOW, (p >> 32) & _LOW ^ d ^ key1, p & _LOW
     return (torch.stack([a, b, c, d], dim=-1) >> (32 - RANDOM_BITS)).int()
+
+
+def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: Options) -> Tensor:
+    device, (scale, beta1, beta2, eps, decay) = counts.device, options
+    real = torch.float64 if sums_device(device) == device else torch.float32
+    known = [scale, beta1, 1 - beta1, beta2, 1 - beta2, 1.0, eps, *options.log_betas]
+    known.append(0.0 if isinstance(lr, Tensor) else lr)
+    row = tables.upload(torch.tensor(known, dtype=real, device="cpu").numpy(), device)
+    lr = lr.reshape(()).to(real) if isinstance(lr, Tensor) else row[-1]
+    counts.add_(1)
+    table = row.expand(len(counts), -1).clone(memory_format=torch.contiguous_format)
+    unbiased = table[:, STEP_SIZE:STEP].mul_(counts[:, None]).expm1_().neg_()
+    table[:, KEEP].sub_(lr, alpha=decay)
+    torch.div(lr, unbiased[:, 0], out=unbiased[:, 0])
+    unbiased[:, 1].rsqrt_()
+    table[:, STEP] = counts
+    return table.float()
 
 
 def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.adamw import Stepped
+from ulpfreeze.kernels.adamw import Options
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.device.tables import PAD, cut, upload
 from ulpfreeze.kernels.types import FORMATS_AT, MANTISSAS, Key, Segments, Updates, operands
@@ -101,8 +101,8 @@ class DeviceKernels(Protocol):
     def measure(self, slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
         """One pass over a slab."""
 
-    def adamw(self, stepped: Sequence[Stepped], coefficients: Tensor) -> None:
-        """Step contiguous bf16 tensors that all have Kahan's buffer, or none of which does."""
+    def adamw_coefficients(self, counts: Tensor, lr: float | Tensor, options: Options) -> Tensor:
+        """As `tensors.adamw_coefficients`, where a tensor `lr` is on the device."""
 
 
 def check_within(segments: Segments, width: int) -> None:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import FORMATS, Format
-from ulpfreeze.kernels.adamw import Stepped
 from ulpfreeze.kernels.types import Segments, magic_rounding, overflow_value
 from ulpfreeze.support.arrays import dtype_name
 
@@ -59,17 +58,6 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
 def capture_arena() -> Tensor:
     """Call it ahead of any capture, during which memory cannot be pinned."""
     return torch.empty(1 << 26, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
-def addresses(stepped: Sequence[Stepped]) -> tuple[np.ndarray, Segments]:
-    """`adamw`'s table, and each tensor's offset and length. The caller must keep the tensors."""
-    rows = [
-        [0 if x is None else x.data_ptr() for x in t.arrays]
-        + [*t.salts, t.offset, t.weights.numel()]
-        for t in stepped
-    ]
-    table = np.array(rows, np.int64)
-    return table[:, :-2].copy(), Segments(table[:, -2], table[:, -1], table[:, -1])
 
 
 def _queue(device: torch.device) -> int:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.adamw import SALT0, Stepped
+from ulpfreeze.kernels.adamw import BUFFER, COEFFICIENTS, SALT0, Options
 from ulpfreeze.kernels.device import tables
 from ulpfreeze.kernels.device.passes import COUNT, CarriedStep, Pass, Slab, Stored
 from ulpfreeze.kernels.gpu import counting, gathering, rounding, stepping
@@ -153,24 +153,41 @@ def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
     return _fold(parts, tiling, job.maxima * steps)
 
 
-def adamw(stepped: Sequence[Stepped], coefficients: Tensor) -> None:
-    (table, spans), device = tables.addresses(stepped), coefficients.device
+def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: Options) -> Tensor:
+    table, width = counts.new_empty(len(counts), COEFFICIENTS), 128
+    lr_tensor, lr = (lr, 0.0) if isinstance(lr, Tensor) else (None, lr)
+    # Triton would pass a Python float as a float32.
+    as_bits = np.array([lr, *options, *options.log_betas], np.float64).view(np.int64).tolist()
+    launch(
+        stepping.prepare,
+        -(-len(counts) // width),
+        *(counts, table, lr_tensor, len(counts), *as_bits),
+        WIDTH=width,
+    )
+    return table
+
+
+def adamw_by_address(table: np.ndarray, spans: Segments, coefficients: Tensor) -> None:
+    """As `cpu.adamw.step`."""
+    device = coefficients.device
     aligned = ~((table[:, :SALT0] % 16).any(axis=1) | (spans.length % 8 > 0))
+    if aligned.all() or not aligned.any():
+        _adamw(table, spans, coefficients, 8 if aligned[0] else 1)
+        return
     for chosen, align in ((aligned, 8), (~aligned, 1)):  # one odd tensor must not slow the others
-        if not chosen.any():
-            continue
-        rows = (
-            coefficients
-            if chosen.all()
-            else coefficients[tables.upload(np.flatnonzero(chosen), device)]
-        )
-        tiling = tables.tiling(spans.take(chosen), False, device)
-        launch(
-            stepping.step,
-            len(tiling.owner),
-            *(tables.upload(table[chosen], device), rows, tiling.table, tiling.owner, len(rows)),
-            KAHAN=stepped[0].buffer is not None,
-            ALIGN=align,
-            WIDTH=tiling.width,
-            warps=max(tiling.width // 256, 1),
-        )
+        rows = coefficients[tables.upload(np.flatnonzero(chosen), device)]
+        _adamw(table[chosen], spans.take(chosen), rows, align)
+
+
+def _adamw(table: np.ndarray, spans: Segments, coefficients: Tensor, align: int) -> None:
+    tiling = tables.tiling(spans, False, coefficients.device)
+    launch(
+        stepping.step,
+        len(tiling.owner),
+        tables.upload(table, coefficients.device),
+        *(coefficients, tiling.table, tiling.owner, len(table)),
+        KAHAN=bool(table[0, BUFFER]),
+        ALIGN=align,
+        WIDTH=tiling.width,
+        warps=max(tiling.width // 256, 1),
+    )

@@ -1,4 +1,4 @@
-"""The kernel of AdamW's step: one launch for many tensors, which it reaches by their addresses."""
+"""AdamW's kernels: its coefficients, and one step of many tensors, reached by their addresses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,66 @@ from ulpfreeze.kernels.gpu.rounding import FIRST, LENGTH, START
 WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, BUFFER, SALT0, SALT1, COLUMNS = map(
     tl.constexpr, range(adamw.COLUMNS + 1)
 )
-STEP, COEFFICIENTS = tl.constexpr(adamw.STEP), tl.constexpr(adamw.COEFFICIENTS)
+GRAD_SCALE, BETA1, NEW1, BETA2, NEW2, KEEP, EPS, STEP_SIZE, ROOT, STEP, COEFFICIENTS = map(
+    tl.constexpr, range(adamw.COEFFICIENTS + 1)
+)
+
+
+@triton.jit
+def _one_minus_exp(x: tl.tensor) -> tl.tensor:
+    """Kahan's formula for -expm1, which Triton's interpreter lacks. `x` is negative."""
+    power = tl.exp(x)
+    rest = 1 - power
+    near_one = (power > 0.5) & (power < 1)
+    corrected = rest * x / tl.log(tl.where(near_one, power, 0.5))
+    return tl.where(near_one, corrected, tl.where(power == 1, -x, rest))
+
+
+@triton.jit
+def _float64(bits: tl.tensor) -> tl.tensor:
+    return from_bits(bits.to(tl.int64))
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("tensors", "lr", "grad_scale", "beta1", "beta2"),
+        *("eps", "weight_decay", "log_beta1", "log_beta2"),
+    ]
+)
+def prepare(
+    counts: tl.tensor,
+    coefficients: tl.tensor,
+    lr_tensor: tl.tensor,  # or None
+    tensors: tl.int64,
+    lr: tl.int64,  # this and the rest are the bits of a float64
+    grad_scale: tl.int64,
+    beta1: tl.int64,
+    beta2: tl.int64,
+    eps: tl.int64,
+    weight_decay: tl.int64,
+    log_beta1: tl.int64,
+    log_beta2: tl.int64,
+    WIDTH: tl.constexpr,
+) -> None:
+    tensor = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
+    inside = tensor < tensors
+    count = tl.load(counts + tensor, inside, 0) + 1
+    step_lr = _float64(lr) if lr_tensor is None else tl.load(lr_tensor).to(tl.float64)
+    correction1 = _one_minus_exp(count.to(tl.float64) * _float64(log_beta1))
+    correction2 = _one_minus_exp(count.to(tl.float64) * _float64(log_beta2))
+    row = coefficients + tensor * COEFFICIENTS
+    tl.debug_barrier()  # as in `step`
+    tl.store(counts + tensor, count, inside)
+    tl.store(row + GRAD_SCALE, _float64(grad_scale), inside)
+    tl.store(row + BETA1, _float64(beta1), inside)
+    tl.store(row + NEW1, 1 - _float64(beta1), inside)
+    tl.store(row + BETA2, _float64(beta2), inside)
+    tl.store(row + NEW2, 1 - _float64(beta2), inside)
+    tl.store(row + KEEP, 1 - _float64(weight_decay) * step_lr, inside)
+    tl.store(row + EPS, _float64(eps), inside)
+    tl.store(row + STEP_SIZE, step_lr / correction1, inside)
+    tl.store(row + ROOT, 1 / tl.sqrt(correction2), inside)
+    tl.store(row + STEP, count, inside)
 
 
 @triton.jit
