@@ -29,7 +29,8 @@ def section(stored: Stored) -> Section:
             f"The replay of one step of {size:,} float32 weights that are on the device. The copy "
             "moves as many bytes as a count reads. Times are medians, from "
             "`python -m validation speed --scale gpu`.",
-            _times(speed[name]),
+            _times(speed[name]["seconds"]),
+            *(f"Not timed: {cause}." for cause in speed[name]["not timed"].values()),
         ]
     for name in (storage := stored.beside("native_storage")).names("*"):
         blocks += [

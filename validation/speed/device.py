@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,20 +52,30 @@ def resident(size: int, repeats: int, device: str, compile_too: bool) -> dict[st
     pair, ours = torch.from_numpy(w).to(device), frozen(w)
     count = partial(count_tensors, pair[:1], pair[1:], Segments.packed([size]))
     in_torch = {"torch casts": peers.by_casts, **(peers.compiled() if compile_too else {})}
-    if device != "cpu":  # where torch 2.11 drops its casts, and so counts wrongly
-        in_torch.pop("torch.compile (rows)", None)
     agree("the device", count(get_formats("bf16")).frozen.sum(), ours)
     agree("the device's sweep", count([], True).sweep[..., 6].sum(), ours)
     agree("predict on the device", frozen(w, device), ours)
-    for name, theirs in in_torch.items():
-        agree(name, theirs(*pair), ours)
+    wrong = _miscounts(in_torch, pair, ours)
 
     work: dict[str, Callable[[], object]] = {
         "copy": partial(torch.empty_like(pair[0]).copy_, pair[0]),
         **{name: partial(count, get_formats(name)) for name in ("bf16", "fp16", "e4m3")},
         "m1 to m23": partial(count, [], True),
-        **{name: partial(theirs, *pair) for name, theirs in in_torch.items()},
+        **{name: partial(theirs, *pair) for name, theirs in in_torch.items() if name not in wrong},
     }
     seconds = device_medians(work, repeats, device)
     from_host = {"predict from the host": partial(ulpfreeze.predict, w, device=device)}
-    return seconds | medians(from_host, repeats)
+    return {"seconds": seconds | medians(from_host, repeats), "not timed": wrong}
+
+
+def _miscounts(
+    counters: Mapping[str, Callable[[Tensor, Tensor], Tensor]], pair: Tensor, ours: int
+) -> dict[str, str]:
+    """Each peer that fails or differs from the CPU's count, with what it did."""
+    wrong = {}
+    for name, count in counters.items():
+        try:
+            agree(name, count(*pair), ours)
+        except Exception as error:  # a peer's fault must not cost us the timings
+            wrong[name] = str(error).strip().partition("\n")[0]
+    return wrong

@@ -65,6 +65,10 @@ def steps(
         optimizer = make(parameters)
         optimizer.step()
         work[name] = optimizer.step
+        if device == "cuda" and name == "AdamW":  # without the host's work
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                optimizer.step()
+            work["AdamW, in a CUDA graph"] = graph.replay
         held[name] = 2 * dtype.itemsize + _bytes(optimizer.state_dict()) / size
     return {"weights": size, "bytes": held, "seconds": device_medians(work, repeats, device)}
 

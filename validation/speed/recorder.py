@@ -14,6 +14,7 @@ import ulpfreeze
 from ulpfreeze.demo.run import Training
 from validation.gpt2 import GPT2
 from validation.loop import loss
+from validation.speed.timing import medians
 
 
 def _overhead(
@@ -27,8 +28,6 @@ def _overhead(
     marks: list[float] = []
 
     def mark(*_: Any) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
         marks.append(time.perf_counter())
 
     def add_marks() -> list[Any]:
@@ -63,6 +62,39 @@ def on_the_demo(steps: int) -> dict[str, float]:
     return _overhead(training.model, training.optimizer, training.step, steps)
 
 
+def _whole_runs(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    step: Callable[[int], None],
+    steps: int,
+) -> dict[str, float]:
+    """Times runs with and without a recording, in turns, with a wait only at their ends.
+
+    On a GPU the recorder's host work can hide behind the device's, which `_overhead` would prevent.
+    """
+
+    def plain() -> None:
+        for number in range(steps):
+            step(number)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def recorded() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            with ulpfreeze.record(model, optimizer, path=Path(folder, "trace")) as recording:
+                plain()
+            recording.latest()
+
+    seconds = medians({"plain": plain, "recorded": recorded}, repeats=3)
+    added = seconds["recorded"] - seconds["plain"]
+    return {
+        "steps": steps,
+        "step_ms": 1e3 * seconds["plain"] / steps,
+        "record_ms": 1e3 * added / steps,
+        "share": added / seconds["plain"],
+    }
+
+
 def on_gpt2(steps: int, tokens: int, device: str, **options: Any) -> dict[str, float]:
     model = GPT2(**options).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
@@ -73,4 +105,5 @@ def on_gpt2(steps: int, tokens: int, device: str, **options: Any) -> dict[str, f
         optimizer.step()
         optimizer.zero_grad()
 
-    return {"tokens": tokens, **_overhead(model, optimizer, step, steps)}
+    measure = _whole_runs if device == "cuda" else _overhead
+    return {"tokens": tokens, **measure(model, optimizer, step, steps)}

@@ -46,9 +46,10 @@ def _parts(context: Context) -> dict[str, Callable[[], Result]]:
     tiny, device, size, repeats = context.tiny, context.device, _size(context), _repeats(context)
     model = TINY_GPT2 if tiny else {}
     tokens = 16 if tiny else 128 if device == "cpu" else 8192
+    steps = 2 if tiny else 16 if device == "cpu" else 128
     anywhere: dict[str, Callable[[], Result]] = {
         "record-gpt2": partial(
-            recorder.on_gpt2, 2 if tiny else 16, tokens, device, autocast=device != "cpu", **model
+            recorder.on_gpt2, steps, tokens, device, autocast=device != "cpu", **model
         ),
     }
     if device != "cpu" or tiny:  # a tiny run takes this path through plain torch
