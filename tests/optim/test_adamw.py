@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 import ulpfreeze
 from ulpfreeze import InputError
@@ -177,6 +178,56 @@ def test_a_scheduler_and_clipping_reach_it():
     nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
     optimizer.step()
     assert not torch.equal(flat(model), start)
+
+
+SCHEDULERS = {
+    "warm-up": lambda o: lr_scheduler.LambdaLR(o, lambda step: step / 10),
+    "chained": lambda o: lr_scheduler.ExponentialLR(o, 0.8),
+    "with betas": lambda o: lr_scheduler.OneCycleLR(o, 1e-2, total_steps=10),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("lr", [float, torch.tensor])
+@pytest.mark.parametrize("schedule", SCHEDULERS.values(), ids=SCHEDULERS)
+def test_it_follows_a_scheduler_of_the_optimizer_that_it_replaces(schedule, lr, resume):
+    def start(model, late):
+        optimizer = torch.optim.AdamW(model.parameters(), lr(1e-2))
+        scheduler = schedule(optimizer) if late else None
+        optimizer = AdamW(optimizer.param_groups)
+        return optimizer, scheduler or schedule(optimizer)
+
+    def run(late):
+        model = network()
+        parts = start(model, late)
+        for step in range(8):
+            if resume and step == 4:
+                saved = copy.deepcopy([part.state_dict() for part in parts])
+                parts = start(model, late)
+                for part, state in zip(parts, saved, strict=True):
+                    part.load_state_dict(state)
+            train(model, parts[0], [step])
+            parts[1].step()
+        return flat(model)
+
+    assert torch.equal(run(late=True), run(late=False))
+    assert not torch.equal(run(late=True), flat(network()))
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_its_own_scheduler_wins_and_the_replaced_optimizer_is_left_alone():
+    model = network()
+    replaced = torch.optim.AdamW(model.parameters(), 1e-2)
+    theirs = lr_scheduler.ExponentialLR(replaced, 0.1)
+    keys = set(replaced.param_groups[0])
+    optimizer = AdamW(replaced.param_groups)
+    ours = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for step in range(3):
+        ours.step(), theirs.step()
+        train(model, optimizer, [step])
+    assert optimizer.param_groups[0]["lr"] == 1e-2 / 8
+    assert set(replaced.param_groups[0]) == keys
 
 
 @pytest.mark.slow

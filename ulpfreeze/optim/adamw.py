@@ -12,6 +12,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.optim import widening
 from ulpfreeze.optim.adamw_batch import MOMENTS, Batch, Plan, complete_states
 from ulpfreeze.optim.scaling import SkipsOverflows
+from ulpfreeze.optim.scheduler_link import SchedulerLink
 from ulpfreeze.ranks import shards
 from ulpfreeze.rules.adam import VERSION_KEY
 from ulpfreeze.support.arrays import StateDict, dtype_name
@@ -32,7 +33,7 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
     both bfloat16 moments stochastically. Other parameters take torch's own fused step.
 
     params, lr, betas, eps, weight_decay, maximize: as torch's. `params` may be the `param_groups`
-        of torch's AdamW.
+        of torch's AdamW; a scheduler that was made for that one then drives this one too.
     rounding: `stochastic`; or `kahan`, which keeps what rounding drops, in 2 more bytes.
     seed: fixes the random bits, with each tensor's place and step. Give every rank the same one,
         and every other optimizer in a process its own.
@@ -70,11 +71,13 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
         }
         _check_options(defaults)
         self._plans: dict[_Kind, Plan] = {}
+        self._links: dict[int, SchedulerLink] = {}  # by the group's index
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
         self._plans = {}
+        vars(self).setdefault("_links", {})  # a copy has none
 
     def add_param_group(self, param_group: StateDict) -> None:
         if foreign := param_group.keys() & _NOT_ADAMS:
@@ -94,6 +97,13 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
         except InputError:
             self.param_groups.pop()
             raise
+        if "amsgrad" in param_group:  # only an optimizer's own group has every option
+            self._links[len(self.param_groups) - 1] = SchedulerLink(param_group)
+
+    def _follow_scheduler(self) -> None:
+        for g, group in enumerate(self.param_groups):
+            if g in self._links:
+                self._links[g].pull(group)
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -105,6 +115,7 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
             loss = None if closure is None else closure()
         if (scale := self._unscaling()) is None:
             return loss
+        self._follow_scheduler()
         with torch.no_grad():
             batches = {
                 kind: Batch(self.param_groups[kind[0]], places, self.state, self._plans.get(kind))
@@ -127,6 +138,10 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
             first += len(group["params"])
         return kinds
 
+    def state_dict(self) -> StateDict:
+        self._follow_scheduler()
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load this class's state or torch's AdamW's, or raise InputError and change nothing."""
         widening.check_fits(self, state_dict)
@@ -147,6 +162,9 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
         )
         for (g, _, _), places in self._by_kind(lambda p, _: self.state.get(p)).items():
             complete_states(self.param_groups[g], {p: self.state[p] for p in places})
+        for g, group in enumerate(self.param_groups):
+            if g in self._links:
+                self._links[g].push(group)
 
 
 def _has_gradient(p: Tensor, place: int) -> bool:
