@@ -161,3 +161,10 @@ def test_a_peak_at_the_edge_of_a_scale():
         get_formats("e4m3:scaled"),
     )
     assert_same_counts(cpu.count(updates, formats), reference.count(updates, formats))
+
+
+@pytest.mark.parametrize("call", [lambda u, fmt: cpu.count(u, [fmt]), cpu.replay])
+def test_a_segment_past_the_arrays_is_refused(call):
+    w = np.ones((2, 10), np.float32)
+    with pytest.raises(IndexError, match="outside the 10"):
+        call(Updates(w[:1], w[1:], Segments.packed([4, 7])), get_format("bf16"))

@@ -120,3 +120,15 @@ def test_a_thread_may_read_while_the_run_goes_on():
             predict(recording, "m5"), recording.latest()
         training.result()
     assert figures(recording) == figures(recorded(None, 1e-3, 60))
+
+
+def test_an_offloaded_parameter_stops_the_recording_and_is_never_read():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with record(model, optimizer) as recording:
+        train(model, optimizer, range(3))
+        optimizer.zero_grad()
+        next(model.parameters()).untyped_storage().resize_(0)
+        with pytest.warns(RuntimeWarning, match="stops after step 3 .*offloaded"):
+            optimizer.step()
+    assert len(predict(recording)["bf16"].steps) == 3

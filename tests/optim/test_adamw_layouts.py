@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ulpfreeze import InputError
-from ulpfreeze.optim import AdamW
+from ulpfreeze.optim import AdamW, LowPrecision
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -111,6 +111,19 @@ def test_torchs_state_resumes_into_a_channels_last_model():
     torch.testing.assert_close(twin.weight, model.weight)
 
 
+def test_low_precision_gives_a_fused_optimizer_state_in_its_own_order():
+    def run(memory_format):
+        values = torch.linspace(-1, 1, 108).view(4, 3, 3, 3).bfloat16()
+        p = nn.Parameter(values.to(memory_format=memory_format))
+        p.grad = values.to(memory_format=memory_format, copy=True)
+        inner = torch.optim.AdamW([p], 0.1, fused=True)
+        inner.step()
+        LowPrecision(inner).step()
+        return p
+
+    assert torch.equal(run(torch.channels_last), run(torch.contiguous_format))
+
+
 def warmed_up(dtype, device="cpu"):
     """Two parameters after two steps, so that a launch plan is in use."""
     params = [nn.Parameter(torch.arange(16.0, device=device).view(4, 4).to(dtype)) for _ in "ab"]
@@ -171,8 +184,8 @@ def expand_weights(p, state):
         (shrink_in_place, "changed its shape"),
         (shrink_gradient, "its gradient"),
         (shrink_moment, "its exp_avg_sq"),
-        (free_weights, "not in memory"),
-        (free_gradient, "not in memory"),
+        (free_weights, "no memory"),
+        (free_gradient, "no memory"),
         (expand_weights, "share memory"),
     ],
 )

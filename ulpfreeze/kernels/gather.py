@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ulpfreeze.errors import InputError
 from ulpfreeze.kernels import tensors as backends
 from ulpfreeze.kernels.cpu import gathering
 from ulpfreeze.kernels.device.tables import upload
@@ -61,6 +62,8 @@ class Gather:
         make = torch.zeros if missing else torch.empty
         row = make(int(self._edges[-1]), dtype=self._dtype, device=self._device)
         if self._picks and pointers != self._addresses[0]:
+            if not all(x is None or backends.has_memory(x) for x in tensors):
+                raise InputError("a tensor has no memory of its own, as when it is offloaded")
             self._addresses = pointers, upload(np.array(pointers, np.int64), self._device)
         for kind, picks in self._picks.items():
             out = row if kind == row.dtype else torch.empty_like(row, dtype=kind)

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self, cast
 
@@ -141,6 +141,16 @@ def store_all(steps: Sequence[Stored], fmt: Format) -> list[Tensor]:
     return [sums[i] for i in range(len(steps))]
 
 
+def has_memory(x: Tensor) -> bool:
+    """False if a kernel must not be given its address.
+
+    Offloading code resizes a storage to 0, and a subclass that wraps other tensors has no address.
+    """
+    if x.is_meta or not x.numel():
+        return True
+    return x.data_ptr() != 0 and x.untyped_storage().nbytes() > 0
+
+
 def copy_all(
     targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False
 ) -> None:
@@ -188,6 +198,7 @@ class AdamWLaunch:
             return
         weights = arrays[adamw.WEIGHTS][0]
         kernels = kernels_for(weights.device)
+        step: Callable[..., None] | None
         step = cpu_adamw.step if kernels is None else getattr(kernels, "adamw_by_address", None)
         if step is None or weights.dtype == torch.float16:
             eager.adamw(self._stepped(arrays), coefficients)

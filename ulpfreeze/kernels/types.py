@@ -101,6 +101,11 @@ class Segments:
     def take(self, chosen: np.ndarray | slice) -> "Segments":
         return Segments(self.start[chosen], self.length[chosen], self.row[chosen])
 
+    def check_within(self, width: int) -> None:
+        """The kernels read by address, with no bounds of their own."""
+        if ((self.start < 0) | (self.start + self.length > width)).any():
+            raise IndexError(f"a segment lies outside the {width} coordinates")
+
     def span(self, i: int) -> slice:
         return slice(self.start[i], self.start[i] + self.length[i])
 

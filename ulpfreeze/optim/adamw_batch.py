@@ -20,7 +20,7 @@ from torch.optim.adam import adam
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.adamw import GRAD, WEIGHTS, Options
 from ulpfreeze.kernels.device.tables import capture_arena, upload
-from ulpfreeze.kernels.tensors import AdamWLaunch, adamw_coefficients
+from ulpfreeze.kernels.tensors import AdamWLaunch, adamw_coefficients, has_memory
 from ulpfreeze.optim.scaling import capturing
 from ulpfreeze.optim.widening import is_short
 from ulpfreeze.ranks import shards
@@ -230,16 +230,10 @@ def _check_memory(place: int, row: Sequence[Any]) -> None:
         part = shards.local(x)
         if getattr(x, "placements", None) != placements or part.shape != local_shape:
             raise InputError(f"parameter {place} and its {name} are not sharded alike")
-        if not part.numel() or part.is_meta:
-            continue
-        if not part.untyped_storage().nbytes():  # offloading code resizes it to 0
+        if not has_memory(part):
             raise InputError(
-                f"parameter {place}'s {name} is not in memory: bring it back before the step"
-            )
-        if is_short(p) and not part.data_ptr():
-            raise InputError(
-                f"parameter {place}'s {name} is a {type(part).__name__}, which has no memory of "
-                "its own for AdamW's kernel: use plain tensors"
+                f"parameter {place}'s {name} has no memory of its own: bring it back if it is "
+                "offloaded, and use plain tensors"
             )
 
 

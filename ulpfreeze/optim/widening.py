@@ -76,6 +76,9 @@ class Float32Stepper:
             group, state = self._group_of[p], optimizer.state[p]
             shown.setdefault(id(group), {**group, "params": []})["params"].append(stand_in)
             state.update({key: widen(value) for key, value in state.items() if is_short(value)})
+            # A fused optimizer walks its state in the memory order of the contiguous stand-in.
+            strided = [key for key, value in state.items() if _is_strided_like(value, p)]
+            state.update({key: state[key].contiguous() for key in strided})
             optimizer.state[stand_in] = state
         optimizer.param_groups = list(shown.values())
         try:
@@ -89,6 +92,13 @@ class Float32Stepper:
                 isinstance(x, float) and x != earlier.get(k, x) for k, x in group.items()
             )
         self._stepped |= shown
+
+
+def _is_strided_like(value: object, p: Tensor) -> bool:
+    """True for dense state of the parameter's shape that is not contiguous."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return False
+    return not value.is_contiguous() and value.shape == p.shape
 
 
 def check_fits(optimizer: Optimizer, state: StateDict) -> None:

@@ -36,7 +36,7 @@ def count_tensors(
             raise TypeError("expected tensors of one dtype, shape and device")
         if x.ndim != 2 or (x.shape[1] > 1 and x.stride(1) != 1):
             raise TypeError("expected (steps, coordinates), with contiguous rows")
-    passes.check_within(segments, after.shape[1])
+    segments.check_within(after.shape[1])
     slab = passes.Slab(arrays, factors, segments, slice(None), slice(None))
     kernels, shape = tensors.kernels_for(after.device) or eager, (len(after), len(segments))
     sums = passes.run(kernels, [slab], after.device, shape, passes.Pass(formats, sweep), None)

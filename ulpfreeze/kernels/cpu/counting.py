@@ -29,6 +29,7 @@ _BYTE_FULL = 248  # whole vectors, and no more than a byte can count
 @uncompiled
 def count(updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
     after, plain = updates.after, tuple(f for f in formats if not (f.scaled or f.block))
+    updates.segments.check_within(after.shape[1])
     inputs, factors = types.operands(updates.before, after)
     mode = GIVEN if factors is None else ADAM if len(inputs) == 3 else MOMENTUM
     # The kernel always takes three addresses, and reads the third only for Adam.

@@ -124,6 +124,7 @@ def _round(
 @uncompiled
 def replay(updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
     before, after, segments = weights_before(updates), updates.after, updates.segments
+    segments.check_within(after.shape[1])
     arrays, key = np.zeros((5, 2), np.int64), np.zeros(4, np.int64)
     arrays[:STORED] = [(tk.address(a, after), a.strides[0]) for a in (before, after)]
     mode = PROJECTED

@@ -20,7 +20,7 @@ def replay(
 ) -> Replayed:
     before, after, segments = weights_before(updates), updates.after, updates.segments
     (steps, width), home = after.shape, sums_device(device)
-    passes.check_within(segments, width)
+    segments.check_within(width)
     state = carry or Carry(after[0], "nearest", 0, 0)
     if not state.key.step:
         arrays = torch.empty(3, width, dtype=getattr(torch, after.dtype.name), device=device)

@@ -105,11 +105,6 @@ class DeviceKernels(Protocol):
         """As `tensors.adamw_coefficients`, where a tensor `lr` is on the device."""
 
 
-def check_within(segments: Segments, width: int) -> None:
-    if ((segments.start < 0) | (segments.start + segments.length > width)).any():
-        raise IndexError(f"a segment lies outside the {width} coordinates")
-
-
 def run(
     kernels: DeviceKernels,
     slabs: Iterable[Slab],
@@ -165,7 +160,7 @@ class Stream:
         after = updates.after
         if any((a.dtype, a.shape) != (after.dtype, after.shape) for a in self._arrays):
             raise TypeError("expected arrays of one dtype and shape")
-        check_within(updates.segments, after.shape[1])
+        updates.segments.check_within(after.shape[1])
         self._device, self._dtype = device, getattr(torch, after.dtype.name)
         blocks = any(fmt.block for fmt in formats)
         self._windows = list(_windows(updates.segments, len(after), blocks, sums_device(device)))
