@@ -67,8 +67,11 @@ class Setting:
         return self.trial["loss_gap"] if method == "trial" else self.fp32["carried"][self.format]
 
     def close(self, method: str = "trial") -> bool:
-        guess, factor = self.forecast(method), FACTORS[self.group]
-        return abs(guess - self.gap) <= CLOSE or self.gap / factor <= guess <= self.gap * factor
+        return abs(self.forecast(method) - self.gap) <= CLOSE or self.within_factor(method)
+
+    def within_factor(self, method: str) -> bool:
+        factor = FACTORS[self.group]
+        return self.gap / factor <= self.forecast(method) <= self.gap * factor
 
     def error(self, method: str = "trial") -> float:
         return abs(self.forecast(method) / self.gap - 1)
@@ -136,7 +139,7 @@ def section(stored: Stored) -> Section:
         short = [Setting(stored, s.name.removeprefix("long-"), s.format) for s in longer]
         header = [
             "Real run",
-            "Within the factor",
+            f"Within the factor, or {CLOSE}",
             "Median error",
             "Interval held",
             "Called fair",
@@ -171,13 +174,14 @@ def _methods(settings: list[Setting]) -> str:
                 [
                     f"{label}: {factor:g}" if method == "trial" else "",
                     method,
+                    _share(group, partial(Setting.within_factor, method=method)),
                     _share(group, partial(Setting.close, method=method)),
                     f"{np.median([s.error(method) for s in group]):.0%}",
                     _share(group, lambda s: s.covered) if method == "trial" else "",
                 ]
             )
-    header = ["Runs: factor", "Method", f"Within the factor, or {CLOSE}", "Median error"]
-    return table([*header, "Interval held"], rows)
+    header = ["Runs: factor", "Method", "Within the factor", f"Within the factor, or {CLOSE}"]
+    return table([*header, "Median error", "Interval held"], rows)
 
 
 def _each(settings: list[Setting]) -> str:
