@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self, cast
 
@@ -198,9 +198,7 @@ class AdamWLaunch:
             return
         weights = arrays[adamw.WEIGHTS][0]
         kernels = kernels_for(weights.device)
-        step: Callable[..., None] | None
-        step = cpu_adamw.step if kernels is None else getattr(kernels, "adamw_by_address", None)
-        if step is None or weights.dtype == torch.float16:
+        if weights.dtype == torch.float16 or kernels is eager:
             eager.adamw(self._stepped(arrays), coefficients)
             return
         table = self._table
@@ -209,7 +207,10 @@ class AdamWLaunch:
         if len(self._filled) < len(table):
             table = table[self._filled]
             coefficients = coefficients[tables.upload(self._filled, weights.device)]
-        step(table, self._spans, coefficients.numpy() if kernels is None else coefficients)
+        if kernels is None:
+            cpu_adamw.step(table, self._spans, coefficients.numpy())
+        else:
+            kernels.adamw_by_address(table, self._spans, coefficients)  # type: ignore[attr-defined]
 
     def _stepped(self, arrays: Sequence[Sequence[Tensor]]) -> list[Stepped]:
         buffers = arrays[adamw.BUFFER] if len(arrays) > adamw.BUFFER else [None] * len(self._salts)
