@@ -16,7 +16,7 @@ from ulpfreeze.trials.plan import run_trial
 from ulpfreeze.trials.sandbox import own_random_state
 from ulpfreeze.trials.storage import Variant
 from ulpfreeze.trials.task import Batch, Loss, MakeOptimizer, Task
-from ulpfreeze.trials.trainer import is_trainer, trainer_task
+from ulpfreeze.trials.trainer import check_learns_from_data, is_trainer, saved_trainer, trainer_task
 
 FIXES = ("stochastic", "kahan", "fp32-norms")
 _ROUNDINGS = dict.fromkeys(["stochastic", "adamw", "torchao-8bit"], "stochastic")
@@ -41,17 +41,26 @@ def trial(
 ) -> Trial:
     """Forecast the held-out loss that storing the trained weights in `formats` will cost.
 
-    model: a torch module on any device; or a Hugging Face Trainer, which holds the next four.
-    make_optimizer: from the model to its optimizer, or a list of them. It is called for each run.
-    loss: from the model and a batch to a scalar tensor.
-    batches, held_out: iterables of batches. The first 32 of `held_out` are used.
-    schedule: the real run's. The group with the highest lr follows it; the others keep their ratio.
-    trial_steps: the length of each short run. By default a sixth of the real one, and at most 500.
-    fixes: any of `stochastic`, `kahan` and `fp32-norms`, or those of a prediction's advice.
-    micro_batches, max_grad_norm: the batches in one step, and the norm that they are clipped to.
-    seed: for dropout, shuffling and stochastic rounding.
-    Returns a `Trial`. The model, the optimizer and the random state end as they began. Raises
-    InputError if the batches run out, the loss is not finite, or the model does not learn.
+    Args:
+        model: a torch module on any device; or a Hugging Face Trainer, which holds the next five.
+        make_optimizer: from the model to its optimizer, or a list of them. Each run calls it.
+        loss: from the model and a copy of a batch to a scalar tensor.
+        batches, held_out: iterables of batches. The first 32 of `held_out` are used.
+        schedule: the real run's. The group with the highest lr follows it, and the others keep
+            their ratio to that group.
+        formats: the formats to store the weights in.
+        trial_steps: the length of each short run. By default a sixth of the real one, up to 500.
+        fixes: any of `stochastic`, `kahan` and `fp32-norms`, or those of a prediction's advice.
+        micro_batches, max_grad_norm: the batches in one step, and the norm they are clipped to.
+        seed: for dropout, shuffling and stochastic rounding.
+
+    Returns:
+        A `Trial`. The model, the optimizer, the batches, their loaders, the trainer and the random
+        state end as they began, also after an error.
+
+    Raises:
+        InputError: if the batches run out, the loss is not finite, the model does not learn, or
+            the trainer generates its own data, as GRPOTrainer does.
     """
     parts = {
         "make_optimizer": make_optimizer,
@@ -62,16 +71,19 @@ def trial(
     given: dict[str, Any] = parts | {"micro_batches": micro_batches, "max_grad_norm": max_grad_norm}
     given = {name: value for name, value in given.items() if value is not None}
     if is_trainer(model):
-        with own_random_state(model.model):  # Accelerate may draw a sampler's seed
-            task = replace(trainer_task(model, schedule), **given)
-    elif missing := [name for name in parts if name not in given] + ["schedule"] * (
-        schedule is None
-    ):
+        if loss is None:
+            check_learns_from_data(model)
+        with saved_trainer(model):
+            with own_random_state(model.model):  # Accelerate may draw a sampler's seed
+                task = replace(trainer_task(model, schedule), **given)
+            return trial_of(task, formats, fixes, trial_steps, seed)
+    missing = [name for name in parts if name not in given]
+    if schedule is None:
+        missing.append("schedule")
+    if missing:
         raise InputError(f"trial needs {', '.join(missing)}: give them, or a Trainer alone")
-    else:
-        assert schedule is not None
-        task = Task(model, schedule=schedule, **given)
-    return trial_of(task, formats, fixes, trial_steps, seed)
+    assert schedule is not None
+    return trial_of(Task(model, schedule=schedule, **given), formats, fixes, trial_steps, seed)
 
 
 def trial_of(

@@ -50,6 +50,8 @@ class Trial(ByFormat[Cost]):
     training_loss: np.ndarray  # of the fp32 short run, as is the next
     held_out_loss: np.ndarray
     notes: list[str] = field(default_factory=list)
+    trainer: str | None = None  # `trainer` or `loop`, where the input shows which makes the run
+    is_adamw: bool | None = None  # True if `optim.AdamW` can take the optimizer's place
 
     def __repr__(self) -> str:
         return f"Trial(loss_gaps={ {name: cost.loss_gap for name, cost in self.items()} })"

@@ -1,6 +1,5 @@
 """The task of fine-tuning a causal language model on a text file, with AdamW."""
 
-import io
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +17,11 @@ from ulpfreeze.forecast.recipe import USUAL_BETAS, USUAL_DECAY, Recipe, decay_of
 from ulpfreeze.kernels.tensors import DeviceBackend
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.support.checks import check_count
-from ulpfreeze.support.files import open_input
 from ulpfreeze.trials.task import Epochs, Task
+from ulpfreeze.trials.text_file import read_text_file, training_text
 
 _HELD_OUT_SHARE, _HELD_OUT_BATCHES = 0.1, 8
 _USUAL_CONTEXT = 256
-_PIECE = 1 << 16  # characters tokenized at a time, in whole lines
-_MOST_CHARACTERS = 1 << 27  # far more than a trial uses
 
 
 @dataclass(frozen=True)
@@ -44,12 +41,13 @@ def causal_lm_task(
 ) -> Task:
     recipe, place = recipe.checked(), DeviceBackend.on(device).device
     size = check_count("--batch-size", batching.batch_size, 1)
-    pieces = _read(text)
+    parts = read_text_file(text)
     model, tokenizer = _load(name)
     most = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
     context = min(_USUAL_CONTEXT, most) if batching.context is None else batching.context
     if check_count("--context", context, 2) > most:
         raise InputError(f"{name} takes at most {most:,} tokens: give --context {most} or less")
+    pieces = [training_text(part, tokenizer) for part in parts]
     encoded = tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
     tokens = torch.cat([torch.tensor(ids, dtype=torch.int64) for ids in encoded])
     if len(tokens) and tokens.max() >= model.get_input_embeddings().num_embeddings:
@@ -90,24 +88,8 @@ def causal_lm_task(
         schedule,
         batching.micro_batches,
         1.0,
+        trainer=None,
     )
-
-
-def _read(path: Path) -> list[str]:
-    pieces: list[str] = []
-    with open_input(path) as file, io.TextIOWrapper(file, "utf-8-sig") as text:
-        try:
-            while len(pieces) * _PIECE < _MOST_CHARACTERS and (lines := text.readlines(_PIECE)):
-                pieces.append("".join(lines))
-        except UnicodeDecodeError:
-            pieces = ["\0"]
-    if any("\0" in piece for piece in pieces):  # as in UTF-16 with no byte-order mark
-        raise InputError(f"{path} is not UTF-8 text: save it as that")
-    if not any(map(str.strip, pieces)):
-        raise InputError(
-            f"{path} is empty: give the text that the real run trains on, or some of it"
-        )
-    return pieces
 
 
 def _load(name: str) -> tuple[Any, Any]:

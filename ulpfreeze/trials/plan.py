@@ -12,7 +12,7 @@ from ulpfreeze.support.checks import check_count
 from ulpfreeze.support.progress import progress_bar
 from ulpfreeze.trials.clock import Clock, full_amplification
 from ulpfreeze.trials.extrapolation import Extrapolation, standard_error
-from ulpfreeze.trials.sandbox import own_random_state, reseed
+from ulpfreeze.trials.sandbox import own_random_state, reseed, saved_for_runs, saved_without_weights
 from ulpfreeze.trials.short_run import Runner, ShortRun
 from ulpfreeze.trials.storage import Variant
 from ulpfreeze.trials.task import Task
@@ -40,7 +40,9 @@ def run_trial(task: Task, variants: Variants, trial_steps: int | None, seed: int
     length = runs * steps + len(ladder) * (steps // _PROBES)
     with own_random_state(task.model), progress_bar("Short runs", length) as advance:
         reseed(task.model, seed)  # a DataLoader shuffles by it
-        runner = Runner(task, task.take_batches(steps), task.take_held_out(), seed, advance)
+        with saved_without_weights(task.batches, task.held_out):
+            batches, held_out = task.take_batches(steps), task.take_held_out()
+        runner = Runner(task, batches, held_out, saved_for_runs(task), seed, advance)
         knee = _knee(runner, ladder, steps // _PROBES)
         near_limit = bool(len(ladder) and knee < ladder[-1])
         clock = Clock.of(task.schedule, steps, knee / _MARGIN if near_limit else math.inf)
@@ -78,7 +80,9 @@ def run_trial(task: Task, variants: Variants, trial_steps: int | None, seed: int
         evaluated_steps=evaluated,
         training_loss=np.array(reference.training),
         held_out_loss=np.array([losses.mean() for losses in reference.held_out.values()]),
-        notes=[*doubts, *_remarks(forecast, task)],
+        notes=[*task.notes, *doubts, *_remarks(forecast, task)],
+        trainer=task.trainer,
+        is_adamw=reference.is_adamw,
     )
 
 

@@ -1,13 +1,16 @@
 """Training on the user's own objects, and leaving them as they were.
 
-The parameters are pointed at copies, so the user's values are never written to. A deep copy of the
-model would miss a loss or an optimizer that refers to the original.
+The trained parameters and the buffers are pointed at copies, so their values are never written to.
+All else is saved, and put back after each run. A deep copy of the model would miss a loss or an
+optimizer that refers to the original.
 """
 
 import copy
+import functools
+import inspect
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import torch
@@ -20,7 +23,8 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.optim.low_precision import LowPrecision
 from ulpfreeze.optim.widening import is_short, widen
 from ulpfreeze.optim.wrapper import chain, parameters_of
-from ulpfreeze.trials.task import MakeOptimizer
+from ulpfreeze.trials.saved_state import GENERATORS, SavedState
+from ulpfreeze.trials.task import MakeOptimizer, Task
 
 
 @contextmanager
@@ -50,6 +54,42 @@ def _accelerators(model: Module) -> set[torch.device]:
     return {p.device for p in model.parameters() if p.device.type != "cpu"}
 
 
+def saved_without_weights(*roots: object) -> SavedState:
+    """For loaders and trainers, while no model runs."""
+    return SavedState(roots, skip=lambda value: isinstance(value, Module))
+
+
+def saved_for_runs(task: Task) -> SavedState:
+    """What a run may change and `borrowed` does not copy, such as frozen parameters."""
+    model, widened = task.model, _is_widened(task.model)
+    copied = [p for p in model.parameters() if p.requires_grad or (widened and is_short(p))]
+    skipped = {id(tensor) for tensor in (*copied, *model.buffers())}
+    roots = [model, *task.loss_state, *_named_by(task.loss)]
+    return SavedState(roots, skip=lambda value: id(value) in skipped)
+
+
+def _named_by(loss: object) -> list[object]:
+    """The modules and generators that a loss uses, such as a teacher. Its logs are left to it."""
+    if isinstance(loss, functools.partial):
+        named = [*_named_by(loss.func), *loss.args, *loss.keywords.values()]
+    elif inspect.ismethod(loss):
+        named = [*_named_by(loss.__func__), *_named_by(loss.__self__)]
+    elif inspect.isfunction(loss):
+        named = [loss.__globals__.get(name) for name in loss.__code__.co_names]
+        named += [*(loss.__defaults__ or ()), *(loss.__kwdefaults__ or {}).values()]
+        for cell in loss.__closure__ or ():
+            with suppress(ValueError):  # a variable that has no value yet
+                named.append(cell.cell_contents)
+    else:
+        named = [loss, *getattr(loss, "__dict__", {}).values()]
+    return [value for value in named if isinstance(value, (Module, *GENERATORS))]
+
+
+def _is_widened(model: Module) -> bool:
+    """A low-precision layer cannot feed a float32 one, so all of them are widened, or none."""
+    return any(p.requires_grad and is_short(p) for p in model.parameters())
+
+
 @contextmanager
 def borrowed(model: Module, make_optimizer: MakeOptimizer) -> Iterator[list[Optimizer]]:
     """The model in training mode, on float32 copies of its weights, with its optimizers."""
@@ -57,8 +97,7 @@ def borrowed(model: Module, make_optimizer: MakeOptimizer) -> Iterator[list[Opti
         originals: dict[Tensor, Tensor] = {p: p.data for p in model.parameters()}
         for p, data in originals.items():
             stack.callback(_restore_parameter, p, data, p.grad, p.requires_grad)
-        # A short layer cannot feed a float32 one, so all of them are widened, or none.
-        short = any(p.requires_grad and is_short(p) for p in originals)
+        short = _is_widened(model)
 
         def copied(x: Tensor) -> Tensor:
             return widen(x) if short and is_short(x) else x.detach().clone()

@@ -1,9 +1,8 @@
 """One short run, in fp32 or with short weights."""
 
-import copy
 import inspect
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,15 +12,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.live.optimizers import live_groups
 from ulpfreeze.optim.cdrge import CDRGE
 from ulpfreeze.optim.gaf import GAF
-from ulpfreeze.optim.wrapper import parameters_of
+from ulpfreeze.optim.wrapper import Wrapper, parameters_of
 from ulpfreeze.replay.snapshots import Snapshots
+from ulpfreeze.rules import footprint_of
 from ulpfreeze.stream.tensor_names import module_weights
 from ulpfreeze.support.progress import Advance
+from ulpfreeze.trials.batch_copy import copy_batch
 from ulpfreeze.trials.clock import Clock
 from ulpfreeze.trials.samples import Sampler
 from ulpfreeze.trials.sandbox import borrowed, own_random_state, reseed
+from ulpfreeze.trials.saved_state import SavedState
 from ulpfreeze.trials.storage import ShortWeights, Variant
 from ulpfreeze.trials.task import Batch, Task
 
@@ -33,6 +36,7 @@ class ShortRun:
     held_out: dict[int, np.ndarray] = field(default_factory=dict)  # of each batch, by step
     diverged_at: int | None = None  # the step whose loss was not finite; the run ends there
     snapshots: dict[str, Snapshots] = field(default_factory=dict)
+    is_adamw: bool = False  # True if `optim.AdamW` can take the optimizer's place
 
     @property
     def final(self) -> float:
@@ -45,11 +49,12 @@ class ShortRun:
 
 @dataclass
 class Runner:
-    """Every run starts from the same weights, batches and random state."""
+    """Every run starts from the same weights, attributes, batches and random state."""
 
     task: Task
     batches: Sequence[list[Batch]]
     held_out: Sequence[Batch]
+    saved: SavedState  # restored after each run
     seed: int
     advance: Advance
     steps_taken: int = 0
@@ -58,7 +63,11 @@ class Runner:
         """In fp32 if there is no `variant`. Step 0 is before the first."""
         model = self.task.model
         reseed(model, self.seed)
-        with borrowed(model, self.task.make_optimizer) as optimizers, torch.enable_grad():
+        with (
+            self.saved,
+            borrowed(model, self.task.make_optimizer) as optimizers,
+            torch.enable_grad(),
+        ):
             held = {p for optimizer in optimizers for p in parameters_of(optimizer)}
             named, _ = module_weights(model, lambda p: p.requires_grad and p in held)
             run = ShortRun({name: p.numel() for name, p in named.items() if p.numel()})
@@ -85,13 +94,12 @@ class Runner:
                     run.diverged_at = step
                     return run
             run.snapshots = sampler.snapshots()
+            run.is_adamw = _is_adamw(optimizers)
         return run
 
     def _loss(self, batch: Batch) -> Tensor:
-        # Losses often pop the labels from their batch.
-        loss = self.task.loss(
-            self.task.model, copy.copy(batch) if isinstance(batch, Mapping) else batch
-        )
+        # Losses often pop the labels from their batch, or mask it in place.
+        loss = self.task.loss(self.task.model, copy_batch(batch))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             what = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise InputError(f"loss must return a tensor of one number, not {what}: take its mean")
@@ -151,6 +159,12 @@ def _switch(optimizers: list[Optimizer], mode: str) -> None:
     for optimizer in optimizers:
         if callable(switch := getattr(optimizer, mode, None)):
             switch()
+
+
+def _is_adamw(optimizers: list[Optimizer]) -> bool:
+    if any(isinstance(optimizer, Wrapper) for optimizer in optimizers):
+        return False  # the wrapper would be lost
+    return bool(footprint_of([group for group, _ in live_groups(optimizers)]).is_adamw)
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -1,7 +1,7 @@
 """What a trial trains, as the user gives it, and the checks of that."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule, check_trains
 from ulpfreeze.support.checks import check_count, check_number
+from ulpfreeze.trials.batch_copy import copy_batch
 
 Batch: TypeAlias = Any  # whatever the user's `loss` takes
 MakeOptimizer = Callable[[Module], Optimizer | Iterable[Optimizer]]
@@ -30,6 +31,11 @@ class Task:
     schedule: Schedule
     micro_batches: int = 1
     max_grad_norm: float | None = None
+    trainer: str | None = (
+        "loop"  # what will make the real run, as in `Fix.code_for`; None if unknown
+    )
+    loss_state: tuple[object, ...] = ()  # what else the loss may change, beside the model
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, Module):
@@ -70,7 +76,7 @@ class Task:
     def take_batches(self, steps: int) -> list[list[Batch]]:
         """The micro-batches of each step. They are kept, so that every run gets the same."""
         wanted, size = steps * self.micro_batches, self.micro_batches
-        batches = list(itertools.islice(self.batches, wanted))
+        batches = _take(self.batches, wanted)
         if len(batches) < wanted:
             raise InputError(
                 f"batches ran out after {len(batches):,}, and a trial of {steps:,} steps needs "
@@ -79,9 +85,16 @@ class Task:
         return [batches[i : i + size] for i in range(0, wanted, size)]
 
     def take_held_out(self) -> list[Batch]:
-        if batches := list(itertools.islice(self.held_out, MOST_HELD_OUT)):
+        if batches := _take(self.held_out, MOST_HELD_OUT):
             return batches
         raise InputError("held_out is empty: give a few batches that training does not see")
+
+
+def _take(batches: Iterable[Batch], count: int) -> list[Batch]:
+    taken = itertools.islice(batches, count)
+    if isinstance(batches, Sequence):
+        return list(taken)
+    return [copy_batch(batch) for batch in taken]  # a loader may fill the same buffer again
 
 
 @dataclass(frozen=True)
