@@ -158,20 +158,15 @@ def test_it_runs_in_lightning_from_a_checkpoint_of_torchs_adamw(advice, kind, tm
         def training_step(self, batch):
             return Net.forward(self, **batch)["loss"]
 
-        def follow(self, hook, optimizer):
-            names = {"self": self, "optimizer": optimizer, "ulpfreeze": ulpfreeze}
-            exec(self.code if hook in self.code.partition("\n")[0] else "", names)
-            return names["optimizer"]
-
         def configure_optimizers(self):
             groups = [
                 {"params": [p for p in self.parameters() if p.ndim == ndim], "weight_decay": decay}
                 for ndim, decay in ((2, 0.1), (1, 0))
             ]
-            return self.follow("configure_optimizers", torch.optim.AdamW(groups, 1e-5))
-
-        def on_before_optimizer_step(self, optimizer):
-            self.follow("on_before_optimizer_step", optimizer)
+            optimizer = torch.optim.AdamW(groups, 2e-4)
+            exec(self.code, names := {"self": self, "optimizer": optimizer, "ulpfreeze": ulpfreeze})
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(names["optimizer"], 20)
+            return [names["optimizer"]], [{"scheduler": scheduler, "interval": "step"}]
 
     def fit(module, steps, resume=None):
         quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
@@ -196,4 +191,5 @@ def test_a_trainers_checkpoints_get_the_trainers_code(tmp_path):
     trainer_for(
         tmp_path, save_strategy="steps", save_steps=4, max_steps=8, learning_rate=1e-5
     ).train()
-    assert str(predict(tmp_path)).splitlines()[2].strip().startswith("trainer.optimizer = ")
+    code = [line.strip() for line in str(predict(tmp_path)).splitlines()[2:4]]
+    assert code[0].startswith("assert trainer.") and code[1].startswith("trainer.optimizer = ")

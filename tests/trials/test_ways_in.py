@@ -1,6 +1,7 @@
 """`trial(trainer)`, and the command."""
 
 import json
+import shutil
 import sys
 from pydoc_data.topics import topics
 
@@ -9,7 +10,7 @@ import torch
 
 import ulpfreeze
 from tests.trials.helpers import LOSS, network, stream
-from ulpfreeze import InputError, Schedule, trial
+from ulpfreeze import InputError, Schedule, Trial, trial
 from ulpfreeze.cli import main
 
 transformers = pytest.importorskip("transformers")
@@ -74,6 +75,26 @@ def test_a_trainers_length_and_own_optimizer_are_used(tmp_path):
     assert not own.optimizer.state and "initial_lr" not in own.optimizer.param_groups[0]
 
 
+@pytest.mark.parametrize(
+    ("optim", "fixed"),
+    [("adamw_torch", ulpfreeze.optim.AdamW), ("adagrad", ulpfreeze.optim.LowPrecision)],
+)
+def test_the_printed_fix_runs_in_that_trainer(optim, fixed, tmp_path):
+    tried = trainer(tmp_path, max_steps=30, optim=optim)
+    trial(tried).save(tmp_path / "trial.json")
+    lines = str(Trial.load(tmp_path / "trial.json")).splitlines()
+    code = "\n".join(line[4:] for line in lines if line.startswith("    "))
+    exec(code, {"trainer": tried, "ulpfreeze": ulpfreeze})
+    assert type(tried.optimizer) is fixed
+    assert tried.evaluate()["eval_loss"] > final_loss(tried)
+
+
+def test_a_trainer_that_was_given_its_scheduler_gets_a_fix_that_can_precede_it(tmp_path):
+    own = trainer(tmp_path, lambda optimizer: optimizer, max_steps=30)
+    own.lr_scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(own.optimizer, 30)
+    assert "    optimizer = ulpfreeze.optim.AdamW(optimizer.param_groups)" in str(trial(own))
+
+
 def test_a_trainer_that_lacks_something_says_what(tmp_path):
     with pytest.raises(InputError, match="eval_dataset"):
         trial(trainer(tmp_path, held_out=False))
@@ -99,9 +120,9 @@ def language_model(tmp_path_factory):
 
 @pytest.fixture
 def command(language_model, tmp_path, monkeypatch, capsys):
-    def run(content, *flags, model=language_model):
-        (tmp_path / "text").write_bytes(content)
-        arguments = ["trial", model, "--text", tmp_path / "text", "--lr", 5e-5, "--steps", 120]
+    def run(content, *flags, model=language_model, name="text"):
+        (tmp_path / name).write_bytes(content)
+        arguments = ["trial", model, "--text", tmp_path / name, "--lr", 5e-5, "--steps", 120]
         monkeypatch.setattr(sys, "argv", ["ulpfreeze", *map(str, [*arguments, *flags])])
         with pytest.raises(SystemExit) as end:
             main()
@@ -139,6 +160,61 @@ def test_the_command_names_bad_input(command, content, flags, cause):
     code, out, error = command(content, *flags)
     assert (code, out) == (2, "")
     assert cause in error
+
+
+def json_lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+@pytest.fixture(scope="module")
+def chat_model(language_model, tmp_path_factory):
+    folder = shutil.copytree(language_model, tmp_path_factory.mktemp("chat") / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, eos_token="~")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system') }}"
+        "{% endif %}<{{ m.role }}>{{ m.content }}{% endfor %}|"
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def said(content, role="user"):
+    return {"messages": [{"role": role, "content": content}]}
+
+
+def test_json_lines_train_as_their_text_and_their_formatted_messages_do(command, chat_model):
+    rows, plain = [], ""
+    for line in TEXT[:4000].splitlines():
+        rows += [{"id": 7, "text": line}, {"text": None} | said(line)]
+        plain += f"{line}~<user>{line}|"
+    flags = ["--json", "--trial-steps", 8]
+    code, out, _ = command(json_lines(*rows) + b"\n", *flags, model=chat_model, name="chat.jsonl")
+    assert (code, out) == (0, command(plain.encode(), *flags, model=chat_model)[1])
+
+
+BAD_ROWS = {
+    "line 2 is not JSON": b'{"text": "cut',
+    "line 2 is not a JSON object": b'[{"text": "a"}]',
+    "(it has 'question', 'answer')": json_lines({"question": "a", "answer": "b"}),
+    '"text" that is not a string': json_lines({"text": ["a"]}),
+    'each with a "role"': json_lines({"messages": [{"from": "human", "value": "a"}]}),
+    "that are strings": json_lines(said([{"type": "image"}])),
+    "line 2 (no system)": json_lines(said("a", "system")),
+    "half of a character": json_lines({"text": "\ud83d"}),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_ROWS)
+def test_a_bad_row_is_named(command, chat_model, cause):
+    content = json_lines(said("fine")) + BAD_ROWS[cause]
+    code, out, error = command(content, model=chat_model, name="chat.jsonl")
+    assert (code, out) == (2, "")
+    assert cause in " ".join(error.split())
+
+
+def test_messages_need_a_chat_template(command):
+    code, _, error = command(json_lines(said("a")), name="chat.jsonl")
+    assert code == 2 and "no chat template" in " ".join(error.split())
 
 
 def test_a_folder_with_no_model_is_named(command, tmp_path):

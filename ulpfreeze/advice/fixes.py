@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ulpfreeze.advice import snippets
 from ulpfreeze.advice.effects import Effects, lost_way, ratio
 from ulpfreeze.advice.harm import NOISE_LIMIT, gain_lost, importance
-from ulpfreeze.advice.stacks import as_advice, low_precision_code
+from ulpfreeze.advice.stacks import as_advice
 from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import MANTISSAS, kahan_format
 from ulpfreeze.replay.options import Options
@@ -29,8 +30,12 @@ def advise(
 def advise_audit(fmt: Format, footprint: Footprint) -> Advice:
     """The fixes that lose no update whatever its size, which an audit does not see."""
     remedies = {
-        "stochastic": ("stochastic rounding", 0.0, 'rounding="stochastic"'),
-        "master": ("master weights from step 1", _MASTER, "master_from=1"),
+        "stochastic": ("stochastic rounding", 0.0, snippets.rounded(fmt.name, "stochastic")),
+        "master": (
+            "master weights from step 1",
+            _MASTER,
+            snippets.low_precision(fmt.name, "master_from=1"),
+        ),
     }
     fixes = [
         Fix(
@@ -40,9 +45,10 @@ def advise_audit(fmt: Format, footprint: Footprint) -> Advice:
             delivered_progress=1.0,
             worst_tensor_progress=1.0,
             suffices=True,
-            code=low_precision_code(fmt.name, option),
+            code=code["loop"],
+            code_for=code,
         )
-        for kind, (description, extra, option) in remedies.items()
+        for kind, (description, extra, code) in remedies.items()
     ]
     return as_advice(fixes, fmt, footprint)
 
@@ -74,7 +80,7 @@ class _Adviser:
     def fixes(self) -> Iterator[Fix]:
         way_lost, delivered = self.shortfall.sum(), self.result.delivered_progress
         nothing = self._fix(
-            "none", "change nothing", self.bytes, self.progress, way_lost, "", delivered
+            "none", "change nothing", self.bytes, self.progress, way_lost, None, delivered
         )
         nothing.harm, nothing.gain_lost = self.result.harm, self.result.gain_lost
         nothing.suffices = nothing.harm == Harm.NONE
@@ -96,7 +102,7 @@ class _Adviser:
         cost: float,
         progress: np.ndarray,
         way_lost: float,
-        code: str,
+        code: dict[str, str] | None,
         overall: float | None = None,
         viable: bool | None = None,
         **details: Any,
@@ -114,12 +120,10 @@ class _Adviser:
             suffices=harm is Harm.NONE,
             harm=harm.value,
             gain_lost=lost,
-            code=code,
+            code=code["loop"] if code else "",
+            code_for=code,
             **details,
         )
-
-    def _code(self, *arguments: str, fmt: Format | None = None) -> str:
-        return low_precision_code((fmt or self.fmt).name, *arguments)
 
     def _by_tensor(self, applied: np.ndarray) -> np.ndarray:
         return ratio(applied.sum(axis=0), self.intended)
@@ -137,12 +141,12 @@ class _Adviser:
             self.bytes,
             np.ones_like(self.progress),
             0.0,
-            self._code('rounding="stochastic"'),
+            snippets.rounded(self.fmt.name, "stochastic"),
             viable=noise <= NOISE_LIMIT and not self.overflows.any(),
             noise_to_signal=float(np.sqrt(ratio(variance.sum(), self.intended.sum()))),
         )
         cost = self.bytes + kahan_format(self.fmt).bits / 8
-        code = self._code('rounding="kahan"')
+        code = snippets.rounded(self.fmt.name, "kahan")
         way_lost = lost_way(kahan, self.effects.intended).sum(axis=0) @ self.importance
         yield self._fix("kahan", "Kahan summation", cost, self._by_tensor(kahan), way_lost, code)
 
@@ -160,7 +164,7 @@ class _Adviser:
                 stored.bits / 8,
                 self._by_tensor(applied[..., i]),
                 way_lost := self._way_lost(fmt),
-                self._code(fmt=fmt) if fmt in halves else "model.float()",
+                snippets.cast(stored),
                 viable=self.effects.largest.max() <= fmt.largest,
                 format=fmt.name,
             )
@@ -203,6 +207,7 @@ class _Adviser:
     def _keep_fp32(self, kind: str, in_fp32: np.ndarray) -> Fix:
         names = [name for name, keep in zip(self.names, in_fp32, strict=True) if keep]
         extra = _MASTER * self.sizes[in_fp32].sum()
+        option = f"keep_fp32={_patterns(names, self.names)!r}"
         which = "within the budget, " if kind == "fp32-budget" else ""
         return self._fix(
             kind,
@@ -210,7 +215,7 @@ class _Adviser:
             self.bytes + extra / self.sizes.sum(),
             np.where(in_fp32, 1, self.progress),
             self.shortfall[~in_fp32].sum(),
-            self._code(f"keep_fp32={_patterns(names, self.names)!r}", "model=model"),
+            snippets.low_precision(self.fmt.name, option, names_tensors=True),
             viable=not (self.overflows & ~in_fp32).any(),
             tensors=names,
         )
@@ -238,8 +243,7 @@ class _Adviser:
             self.bytes,
             ratio(applied, intended),
             self._way_lost(self.fmt, stretch),
-            f"for group in optimizer.param_groups:  # after warm-up, before each step\n"
-            f'    group["lr"] = max(group["lr"], {floor:.2g})',
+            snippets.lr_floor(floor),
             float(ratio(applied.sum(), intended.sum())),
             min_lr=float(f"{floor:.2g}"),
         )
@@ -253,7 +257,8 @@ class _Adviser:
         applied = self.effects.nearest([self.fmt]).applied[..., 0]
         lost = np.maximum(self.effects.intended - applied, 0)
         progress = 1 - (1 - self.progress) * ratio(lost[:k].sum(axis=0), lost.sum(axis=0)) * (k > 0)
-        description, code = f"master weights from step {step:,}", self._code(f"master_from={step}")
+        description = f"master weights from step {step:,}"
+        code = snippets.low_precision(self.fmt.name, f"master_from={step}")
         cost = self.bytes + _MASTER
         return self._fix("master", description, cost, progress, before[k], code, step=step)
 

@@ -18,7 +18,8 @@ _PATIENCE = 3  # calls of `look` in a row that find the share at the threshold
 _EARLY = 0.1  # of the run: a freeze this far ahead of its forecast is reported again
 _AT_RISK = (
     "This run is at risk: it stores its weights in {}, with no fp32 master copy. Train fp32 "
-    "weights under mixed precision, or see ulpfreeze.optim.AdamW and LowPrecision."
+    "weights under mixed precision, or switch to ulpfreeze.optim.AdamW or LowPrecision before the "
+    "lr scheduler is made."
 )
 _WHAT_IF = (
     "This run is not at risk: it keeps fp32 weights, in which small updates add up. "

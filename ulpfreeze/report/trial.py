@@ -4,18 +4,15 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from ulpfreeze.advice.stacks import low_precision_code
+from ulpfreeze.advice import snippets
 from ulpfreeze.report import html, words
 from ulpfreeze.report.screen import COLOURS, Screen
 from ulpfreeze.report.tables import DETAILED, Table
-from ulpfreeze.report.verdict import HARMS, Action, choice, other_classes
+from ulpfreeze.report.verdict import HARMS, Action, choice, code_for_trainer, other_classes
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.trial import Cost, Trial
 
-_FIXES = {
-    "stochastic": ("stochastic rounding", 'rounding="stochastic"'),
-    "kahan": ("Kahan summation", 'rounding="kahan"'),
-}
+_FIXES = {"stochastic": "stochastic rounding", "kahan": "Kahan summation"}
 
 
 def signed(value: float | None) -> str:
@@ -34,7 +31,8 @@ def headline(name: str, cost: Cost) -> str:
     return f"{start}; {gap}; {words.lost(cost.gain_lost)} of the gain lost."
 
 
-def action(name: str, cost: Cost) -> Action:
+def action(trial: Trial, name: str) -> Action:
+    cost = trial[name]
     others = other_classes(cost.harm, cost.gain_lost_interval) if cost.gain_lost_interval else ""
     doubt = f" The harm may be {others}: a longer trial would narrow it." if others else ""
     if cost.harm == Harm.NONE:
@@ -44,26 +42,27 @@ def action(name: str, cost: Cost) -> Action:
     if cost.harm == Harm.UNDETERMINED:
         return Action("To do: run a longer trial, or keep fp32 master weights to be safe.")
     if not cost.fixes:
-        fix = 'fixes=["stochastic"], or --fix stochastic, tries it first'
-        return Action(f"To do: use stochastic rounding; {fix}.{doubt}", _code(name, "stochastic"))
+        test = 'To test it first, add --fix stochastic (fixes=["stochastic"] in Python).'
+        return Action(
+            f"To do: use stochastic rounding. {test}{doubt}", _code(trial, name, "stochastic")
+        )
     enough = [fix for fix, left in cost.fixes.items() if left.harm == Harm.NONE]
     if not enough:
         return Action(
             "To do: keep fp32 master weights, since no fix that was tried surely suffices."
         )
-    description = _FIXES.get(enough[0], (f"the fix {enough[0]}",))[0]
-    return Action(f"To do: use {description}, which left no harm.", _code(name, enough[0]))
+    description = _FIXES.get(enough[0], f"the fix {enough[0]}")
+    return Action(f"To do: use {description}, which left no harm.", _code(trial, name, enough[0]))
 
 
-def _code(name: str, fix: str) -> str:
+def _code(trial: Trial, name: str, fix: str) -> str:
     if fix not in _FIXES:
         return ""
-    option = _FIXES[fix][1]
-    anywhere = low_precision_code(name, option)
-    if name not in ("bf16", "fp16"):
-        return anywhere
-    own = f"optimizer = ulpfreeze.optim.AdamW(optimizer.param_groups, {option})"
-    return f"{own}  # for AdamW\n{anywhere}  # otherwise"
+    if trial.is_adamw and name in ("bf16", "fp16"):
+        code = snippets.adamw(fix)
+    else:
+        code = snippets.rounded(name, fix)
+    return code_for_trainer(code, trial.trainer, formats=len(trial))
 
 
 def costs(trial: Trial) -> Iterator[tuple[str, Cost]]:
@@ -103,7 +102,7 @@ def show(trial: Trial, out: Console, verbose: bool = False) -> None:
     for name, cost in trial.items():
         screen.say(headline(name, cost), f"bold {COLOURS[cost.harm]}")
         if few:
-            sentence, code = action(name, cost)
+            sentence, code = action(trial, name)
             screen.say(sentence, "bold")
             screen.code(code)
     if not few:
@@ -121,7 +120,7 @@ def show(trial: Trial, out: Console, verbose: bool = False) -> None:
 
 def as_html(trial: Trial) -> str:
     return html.for_notebook(
-        *(html.verdict_box(c.harm, headline(n, c), action(n, c)) for n, c in trial.items()),
+        *(html.verdict_box(c.harm, headline(n, c), action(trial, n)) for n, c in trial.items()),
         html.html_table(_table(trial)),
         *(html.tag("p", f"Note: {note}", class_="note") for note in trial.notes),
         html.tag("p", _basis(trial), class_="quiet"),

@@ -117,10 +117,15 @@ def action(prediction: Prediction, name: str) -> Action:
         return Action(f"To do: keep the weights in fp32, or in a wider format.{doubt}")
     sentence = f"To do: use {fix.description}{_memory(fix, advice)}.{doubt}"
     code = fix.code_for or {"loop": fix.code}
-    if prediction.trainer in code or len(prediction) > 1 or "trainer" not in code:
-        return Action(sentence, code.get(prediction.trainer or "loop", fix.code))
+    return Action(sentence, code_for_trainer(code, prediction.trainer, formats=len(prediction)))
+
+
+def code_for_trainer(code: dict[str, str], trainer: str | None, formats: int) -> str:
+    """That trainer's code. If it is unknown, a loop's, and for a single format Trainer's too."""
+    if trainer in code or formats > 1 or "trainer" not in code:
+        return code.get(trainer or "loop", code["loop"])
     places = {"loop": "in a loop, or in Lightning's configure_optimizers", "trainer": "for Trainer"}
-    return Action(sentence, "\n".join(f"# {where}:\n{code[key]}" for key, where in places.items()))
+    return "\n".join(f"# {where}:\n{code[key]}" for key, where in places.items())
 
 
 def _config_action(setup: Setup, result: FormatResult) -> Action:
