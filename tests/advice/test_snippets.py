@@ -85,7 +85,7 @@ def places(early, late):
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-@pytest.mark.parametrize(("kind", "when"), places(CODE, SAME_OPTIMIZER))
+@pytest.mark.parametrize(("kind", "when"), places(CODE, ["adamw", *SAME_OPTIMIZER]))
 def test_a_loop_follows_its_scheduler(kind, when, scheduler, rates):
     run_loop(SCHEDULERS[scheduler])
     run_loop(SCHEDULERS[scheduler], **{when: CODE[kind]["loop"]})

@@ -31,9 +31,8 @@ class Task:
     schedule: Schedule
     micro_batches: int = 1
     max_grad_norm: float | None = None
-    trainer: str | None = (
-        "loop"  # what will make the real run, as in `Fix.code_for`; None if unknown
-    )
+    # What will make the real run, as in `Fix.code_for`. None if it is unknown.
+    trainer: str | None = "loop"
     loss_state: tuple[object, ...] = ()  # what else the loss may change, beside the model
     notes: tuple[str, ...] = ()
 
