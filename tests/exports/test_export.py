@@ -12,6 +12,7 @@ from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from tests.exports.models import nudged
 from tests.setups.helpers import tiny_llama
 from ulpfreeze import Export, InputError, audit, export
 from ulpfreeze.cli.commands import app
@@ -21,13 +22,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def load(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-
-
-def nudged(model, size=2e-5):
-    generator = torch.Generator().manual_seed(1)
-    for p in model.parameters():
-        p.data += torch.randn(p.shape, generator=generator) * size * p.requires_grad
-    return model
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +125,16 @@ def test_stochastic_rounding_keeps_what_nearest_loses(base, tuned, tmp_path):
     assert export(base, tuned, "m20")["m20"].recommended == "nearest"
 
 
+def test_one_tensor_that_moved_far_does_not_hide_the_others():
+    torch.manual_seed(0)
+    base = {name: torch.randn(64, 64).bfloat16() for name in ("embed.weight", "mlp.weight")}
+    sizes = {"embed.weight": 0.1, "mlp.weight": 1e-5}
+    result = export(base, {n: base[n].float() + sizes[n] * torch.randn(64, 64) for n in base})
+    assert result["bf16"].nearest.delivered_progress > 0.99
+    assert result["bf16"].recommended == "stochastic"
+    assert "A few tensors hold most" in str(result)
+
+
 def test_the_command_writes_nothing_unless_asked(base, tuned, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command = ["export", base, str(tuned), "-f", "bf16", "-f", "mxfp8", "-f", "e4m3:scaled"]
@@ -193,6 +197,31 @@ def test_a_full_disk_leaves_nothing(base, tuned, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_the_working_folder_is_written_in_place(base, tuned, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    export(base, tuned, out=".")
+    assert sorted(os.listdir()) == sorted(os.listdir(base))
+    assert os.path.samefile(".", tmp_path)
+
+
+def test_what_a_kill_left_within_the_folder_is_named(base, tuned, tmp_path):
+    (tmp_path / ".out.0123abcd.unfinished").mkdir()
+    with pytest.raises(InputError, match=r"0123abcd\.unfinished was left by an export"):
+        export(base, tuned, out=tmp_path)
+
+
+def test_the_first_line_says_what_was_written_and_lost(base, tuned, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = CliRunner().invoke(app, ["export", base, str(tuned), "--out", "shipped"]).stdout
+    start, end, written = (
+        torch.cat([p.flatten() for p in load(f).parameters()]).double()
+        for f in (base, tuned, "shipped")
+    )
+    lost = 1 - (written - start) @ (end - start) / (end - start).square().sum()
+    assert printed.startswith(f"Wrote shipped in bf16 with nearest rounding, which lost {lost:.0%}")
+    assert str(tuned) in printed.replace("\n", "")
+
+
 @pytest.mark.slow
 def test_a_kill_leaves_nothing_that_looks_like_a_model(base, tuned, tmp_path):
     script = (
@@ -205,6 +234,8 @@ def test_a_kill_leaves_nothing_that_looks_like_a_model(base, tuned, tmp_path):
     assert done.returncode == -signal.SIGKILL
     left = list(tmp_path.rglob("*"))
     assert left and all(path.name.endswith(".unfinished") for path in left)
+    (hidden,) = tmp_path.iterdir()
+    assert hidden.name in export(base, tuned, out=tmp_path / "out").to_text(verbose=True)
 
 
 def test_an_audit_takes_two_plain_models(gpt2, tmp_path):

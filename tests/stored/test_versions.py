@@ -51,6 +51,12 @@ def test_an_export_opens_whole():
     assert_within(json.loads(path.read_text()), Export.load(path).to_dict())
 
 
+def test_an_export_from_before_sources_claims_none():
+    old = Export.load(HERE / "export-1.json")
+    assert (old.source, old.files) == (None, {})
+    assert old.to_text().startswith("bf16: nearest rounding keeps 79%")
+
+
 def test_optimizer_states_load():
     w = torch.nn.Parameter(torch.ones(2))
     sgd = torch.optim.SGD([w], 2.0**-9)

@@ -42,5 +42,6 @@ def audit(
         counter = Audit(from_memory(source, scope, reference=False), explained=())
         counter.trajectory.feed(counter.add)
         return with_verdict(counter.result(options), options)
-    run = (None if skip_broken else open_pair(paths)) or open_run(paths, skip_broken=skip_broken)
+    pair = None if skip_broken else open_pair(paths)
+    run = pair or open_run(paths, skip_broken=skip_broken, with_final=True)
     return with_verdict(of_run(Analysis(audit_run(run, options, scope)), run), options)

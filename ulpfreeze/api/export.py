@@ -1,30 +1,26 @@
 """`export`: what a cast or a merge leaves of a fine-tuning, and the model itself."""
 
 import os
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
-from ulpfreeze.checkpoints.files.tensor import pieces
-from ulpfreeze.checkpoints.hub import Repo
-from ulpfreeze.checkpoints.pairs import tuned_tensors
-from ulpfreeze.checkpoints.weights import is_model_id, open_weights
 from ulpfreeze.errors import InputError
-from ulpfreeze.exports import lora, writer
-from ulpfreeze.exports.casting import ROUNDINGS, TRAVEL, cast_tensor, tensor_cast
+from ulpfreeze.exports import lora, out_folder, side_files
+from ulpfreeze.exports.cast_model import Measured, cast_model
+from ulpfreeze.exports.casting import ROUNDINGS, tensor_cast
+from ulpfreeze.exports.full import fine_tuned
+from ulpfreeze.exports.merging import merged
+from ulpfreeze.exports.model import TrainedModel
+from ulpfreeze.exports.sources import ADAPTER_CONFIG, Source, open_source
+from ulpfreeze.exports.writer import holder_of
 from ulpfreeze.formats import Format, get_format, get_formats
-from ulpfreeze.kernels import cpu
-from ulpfreeze.results.export import Cast, Export
+from ulpfreeze.results.export import Cast, Export, mean_kept
 from ulpfreeze.stream.precision import model_format
-from ulpfreeze.stream.tensor_names import Reason
-from ulpfreeze.support.arrays import FLOATS, LazyTensor, as_floats
 from ulpfreeze.support.checks import check_choice, check_seed
-from ulpfreeze.support.progress import progress_bar
 
 _NEARLY_ALL = 0.99  # of the change: where nearest keeps this, stochastic only adds noise
+_MOST = 0.9  # of the average tensor's change: one embedding that moved far can hide all the others
 
 
 def export(
@@ -38,122 +34,80 @@ def export(
 ) -> Export:
     """Measure how much of a fine-tuning survives a cast to `format`, and write the model.
 
-    base: the model that it began from: a path, a Hugging Face model id, a module or a state dict.
-    tuned: the same for the fp32 result; or a PEFT LoRA adapter's folder, to merge in float32.
-    format: one, or a list of them if nothing is written.
-    rounding: `nearest` or `stochastic`. Both are measured; this one is written.
-    out: a new or empty folder for the model. With None, nothing is written.
-    seed: fixes the stochastic rounding.
-    Returns an `Export`. Raises InputError if the two are not one model, the adapter is of a kind
-    that is not merged, or `out` has files.
+    Args:
+        base: The model that it began from: a path, a Hugging Face id, a module or a state dict.
+        tuned: The same for the fp32 result; or a PEFT LoRA adapter's folder, to merge in float32.
+            Of a run's folder the final model is taken, and else the last checkpoint.
+        format: One, or a list of them if nothing is written.
+        rounding: `nearest` or `stochastic`. Both are measured; this one is written.
+        out: A new or empty folder for the model. With None, nothing is written.
+        seed: Fixes the stochastic rounding.
+
+    Returns:
+        An `Export`.
+
+    Raises:
+        InputError: If the two are not one model, the adapter is of a kind that is not merged, or
+            `out` has files.
     """
     formats, seed = list(get_formats(format)), check_seed(seed)
     check_choice("rounding", rounding, ROUNDINGS)
     if out is not None:
-        writer.check_out(Path(out))
+        out_folder.check_out(Path(out).expanduser())
         if len(formats) > 1:
             raise InputError("a model is written in one format: give one, or write nothing")
-    run = _open(base)
-    start, notes = run.checkpoints[-1], list(run.file_notes)
-    tensors = _tuned(start, tuned, formats, notes)
-    if out is not None and isinstance(base, str) and is_model_id(base):
-        run.folder = Repo(base).download_all(["config.json", *writer.SIDE_FILES])
-    with nullcontext() if out is None else writer.new_folder(Path(out)) as folder:
-        dtype = writer.holder_of(formats[0])
-        model = writer.Writer(folder, start.tensors, dtype) if folder else None
-        sums = _cast_all(run, tensors, formats, rounding, seed, model)
-        if not (moved := {name: each for name, each in sums.items() if each[0, 0, TRAVEL]}):
-            raise InputError(f"the tuned weights are those of {start.path}: nothing was tuned")
-        if model:
-            _write_the_rest(run, tensors, dtype, model)
-            model.finish(run.folder, run.model_config)
-            if get_format(dtype) != formats[0]:
-                notes.append(
-                    f"The {formats[0].name} values are stored as {dtype}, which holds them."
-                )
-    if model_format(start.weights.values()) not in {fmt.name for fmt in formats}:
+    if isinstance(tuned, str | os.PathLike) and Path(tuned, ADAPTER_CONFIG).exists():
+        lora.check_kind(Path(tuned))  # before the base is downloaded
+    start, end = open_source(base), open_source(tuned)
+    model = _trained(start, end, formats)
+    notes, files = [], {}
+    if out is None:
+        measured = cast_model(model, formats, rounding, seed, None)
+    else:
+        dtype, target = holder_of(formats[0]), Path(out).expanduser()
+        notes += out_folder.leftover_notes(target)
+        for source in (start, end):
+            source.download(side_files.PATTERNS)
+        with out_folder.staged(target) as folder:
+            measured = cast_model(model, formats, rounding, seed, folder)
+            files = side_files.write_side_files(folder, model, end, dtype)
+        if get_format(dtype) != formats[0]:
+            notes.append(f"The {formats[0].name} values are stored as {dtype}, which holds them.")
+    if model_format(start.saved.weights.values()) not in {fmt.name for fmt in formats}:
         notes.append("The base is rounded too. What that alone costs is not counted here.")
-    sizes = {name: start.weights[name].size for name in moved}
-    left_out = start.left_out | dict.fromkeys(sums.keys() - moved, Reason.NOT_TRAINED)
     return Export(
         rounding=rounding,
-        formats={fmt.name: _cast(sizes, moved, i, rounding) for i, fmt in enumerate(formats)},
+        formats={fmt.name: _cast(measured, i, rounding) for i, fmt in enumerate(formats)},
         out=None if out is None else os.fspath(out),
-        left_out={name: str(why) for name, why in sorted(left_out.items())},
-        notes=notes,
+        source=end.name,
+        files=files,
+        left_out={name: str(why) for name, why in sorted(measured.left_out.items())},
+        notes=[*start.notes, *end.notes, *model.notes, *notes],
     )
 
 
-def _open(source: Any) -> Run:
-    return open_weights(
-        source.state_dict() if hasattr(source, "state_dict") else source, whole=True
-    )
-
-
-def _tuned(
-    base: Checkpoint, tuned: object, formats: list[Format], notes: list[str]
-) -> dict[str, LazyTensor]:
-    saved = None
-    if not (isinstance(tuned, str | os.PathLike) and Path(tuned, lora.CONFIG).exists()):
-        run = _open(tuned)
-        saved = run.checkpoints[-1]
-        notes += [f"The last checkpoint is taken: {saved.path.name}."] * (len(run.checkpoints) > 1)
-    path = saved.path if saved else Path(str(tuned))
-    if saved is None or (path / lora.CONFIG).exists():
-        return lora.merged_tensors(base, path, notes)
-    if (short := model_format(saved.weights.values())) in {fmt.name for fmt in formats}:
+def _trained(base: Source, tuned: Source, formats: list[Format]) -> TrainedModel:
+    if tuned.is_adapter:
+        return merged(base, tuned)
+    model = fine_tuned(base, tuned)
+    # Frozen tensors keep the base's values, so they cannot tell how the others were trained.
+    stored = model_format(model.changed() or tuned.saved.weights.values())
+    if stored in {fmt.name for fmt in formats}:
         raise InputError(
-            f"{path} holds {short} values, so what the cast lost is already gone: give the fp32 "
-            "weights, or compare the two with `ulpfreeze audit BASE TUNED`"
+            f"{tuned} holds {stored} values, so what the cast lost is already gone: give the fp32 "
+            "weights (a DeepSpeed checkpoint's folder has them), or compare the two with "
+            "`ulpfreeze audit BASE TUNED`"
         )
-    return tuned_tensors(base, saved)
+    return model
 
 
-def _cast_all(
-    run: Run,
-    tuned: dict[str, LazyTensor],
-    formats: list[Format],
-    rounding: str,
-    seed: int,
-    model: writer.Writer | None,
-) -> dict[str, np.ndarray]:
-    weights, sums = run.checkpoints[-1].weights, {}
-    names: list[str] = []  # a tensor's own, and those tied to it
-
-    def keep(ends: dict[str, np.ndarray]) -> None:
-        for name in names if model else ():
-            model.add(name, ends[rounding])  # type: ignore[union-attr]
-
-    with progress_bar("Casting", sum(weight.size for weight in weights.values())) as advance:
-        for name, weight in weights.items():
-            names = [name, *(tied for tied, owner in run.ties.items() if owner == name)]
-            if weight.size:
-                sums[name] = cast_tensor(name, weight, tuned.get(name, weight), formats, seed, keep)
-            advance(weight.size)
-    return sums
-
-
-def _write_the_rest(
-    run: Run, tuned: dict[str, LazyTensor], dtype: str, model: writer.Writer
-) -> None:
-    """Buffers, which are cast as `model.to(dtype)` casts them."""
-    base = run.checkpoints[-1]
-    for name, own in base.tensors.items():
-        if name not in base.weights and run.ties.get(name) not in base.weights and own.size:
-            tensor = tuned[name] if name in tuned and tuned[name].shape == own.shape else own
-            for piece in pieces(tensor, 1 << 20):
-                is_float = own.dtype in FLOATS
-                model.add(
-                    name,
-                    cpu.round_array(as_floats(piece), get_format(dtype)) if is_float else piece,
-                )
-
-
-def _cast(sizes: dict[str, int], sums: dict[str, np.ndarray], i: int, rounding: str) -> Cast:
-    whole = tensor_cast(sum(sizes.values()), np.sum(list(sums.values()), axis=0)[i], rounding)
-    enough = (whole.nearest.delivered_progress or 0) >= _NEARLY_ALL
-    return Cast(
-        **vars(whole),
-        recommended="nearest" if enough else "stochastic",
-        tensors={name: tensor_cast(sizes[name], each[i], rounding) for name, each in sums.items()},
+def _cast(measured: Measured, i: int, rounding: str) -> Cast:
+    sums = {name: each[i] for name, each in measured.sums.items()}
+    total = sum(sums.values(), np.zeros((len(ROUNDINGS), 4)))
+    whole = tensor_cast(sum(measured.sizes.values()), total, rounding)
+    tensors = {name: tensor_cast(measured.sizes[name], sums[name], rounding) for name in sums}
+    enough = not tensors or (
+        (whole.nearest.delivered_progress or 0) >= _NEARLY_ALL
+        and mean_kept(tensors.values()) >= _MOST
     )
+    return Cast(**vars(whole), recommended="nearest" if enough else "stochastic", tensors=tensors)

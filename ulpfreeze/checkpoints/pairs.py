@@ -7,13 +7,15 @@ from pathlib import Path
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
 from ulpfreeze.checkpoints.discover import named_steps
+from ulpfreeze.checkpoints.final import find_final
+from ulpfreeze.checkpoints.run import open_result
 from ulpfreeze.checkpoints.weights import open_weights
 from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.formats import get_format
 from ulpfreeze.kernels import cpu
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Reason
-from ulpfreeze.support.arrays import LazyTensor, mapped
+from ulpfreeze.support.arrays import mapped
 
 
 def base_names(names: Collection[str], base: Collection[str]) -> dict[str, str]:
@@ -30,8 +32,7 @@ def base_names(names: Collection[str], base: Collection[str]) -> dict[str, str]:
     return max(ways, key=lambda way: sum(name in base for name in set(way.values())))
 
 
-def tuned_tensors(base: Checkpoint, tuned: Checkpoint) -> dict[str, LazyTensor]:
-    """The tuned model's tensors under the base's names. The two must have the same weights."""
+def _check_same_weights(base: Checkpoint, tuned: Checkpoint) -> None:
     names = base_names(tuned.tensors.keys() | tuned.left_out.keys(), base.tensors)
     tensors = {names[name]: tensor for name, tensor in tuned.tensors.items()}
     for name, why in base.left_out.items():  # of two tied names, each file may keep another
@@ -50,18 +51,21 @@ def tuned_tensors(base: Checkpoint, tuned: Checkpoint) -> dict[str, LazyTensor]:
                 f"{name!r} has shape {tensors[name].shape} in {tuned.path}, but {weight.shape} in "
                 f"{base.path}: {remedy}"
             )
-    return tensors
+
+
+def _open_side(path: Path) -> Run:
+    return open_result(path) if find_final(path) else open_weights(str(path), whole=True)
 
 
 def open_pair(paths: list[Path]) -> Run | None:
     """Two models as a run's start and end; None unless they are two, and the first has no step."""
     if len(paths) != 2 or named_steps(paths)[0] is not None:
         return None
-    start, run = (open_weights(str(path), whole=True) for path in paths)
+    start, run = map(_open_side, paths)
     if len(start.checkpoints) + len(run.checkpoints) > 2 or start.checkpoints[0].step is not None:
         return None
     (base,), (tuned,) = start.checkpoints, run.checkpoints
-    tuned_tensors(base, tuned)
+    _check_same_weights(base, tuned)
     names = base_names(tuned.tensors, base.tensors)
     weights = {name: base.tensors[names[name]] for name in tuned.weights}
     if (short := model_format(tuned.weights.values())) != model_format(weights.values()) and short:

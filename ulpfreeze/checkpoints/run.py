@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, Run, Saves
 from ulpfreeze.checkpoints.discover import Finder, without_averages
+from ulpfreeze.checkpoints.final import append_final, find_final, read_final
 from ulpfreeze.checkpoints.one_run import non_weights, one_run
 from ulpfreeze.checkpoints.optimizer_state import add_recipe
 from ulpfreeze.errors import InputError, abbreviate_names
@@ -20,18 +22,50 @@ def open_run(
     *,
     schedule: Schedule | None = None,
     skip_broken: bool = False,
+    with_final: bool = False,
 ) -> Run:
     """Read the headers under `paths`: run folders, checkpoint folders or files.
 
     `schedule` serves where the files do not hold a whole one. With `skip_broken`, a checkpoint
-    that cannot be read becomes a note. No weights are held, and no file stays open.
+    that cannot be read becomes a note. With `with_final`, a run's final model follows its
+    checkpoints. No weights are held, and no file stays open.
     """
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
     if not paths:
         raise InputError("No checkpoints were given. Give a run's folder, or its files.")
     notes: list[str] = []
-    return run_of(_read([Path(path) for path in paths], skip_broken, notes), notes, schedule)
+    found = [Path(path) for path in paths]
+    final = find_final(found[0]) if with_final and len(found) == 1 else None
+    saves = _read(found, skip_broken, notes, final)
+    run = run_of(saves, notes, schedule)
+    if final and all(saved.path != final for saved in saves):
+        try:
+            append_final(run, final, saves[-1].total_steps)
+        except InputError as error:
+            if not skip_broken:
+                raise InputError(f"{error} To go on without it, pass --skip-broken.") from error
+            notes.append(f"Skipped: {error}")
+    return run
+
+
+def open_result(path: Path) -> Run:
+    """The one model that `path` ends with: its final model, else its last checkpoint.
+
+    Optimizer state is not matched to the weights, which would import transformers.
+    """
+    notes: list[str] = []
+    if final := find_final(path):
+        saved = read_final(final)
+        notes.append(
+            f"The final model in {saved.path} is taken, not a checkpoint. For one of those, give "
+            "its own path."
+        )
+    else:
+        saved = _read([path], False, notes)[-1]
+        if path.is_dir() and saved.path != path and saved.step is not None:
+            notes.append(f"The last checkpoint is taken: {saved.path.name}.")
+    return run_of([replace(saved, optimizers=[])], notes, None)
 
 
 def run_of(saves: Saves, notes: list[str], schedule: Schedule | None) -> Run:
@@ -50,9 +84,13 @@ def run_of(saves: Saves, notes: list[str], schedule: Schedule | None) -> Run:
     return run
 
 
-def _read(paths: list[Path], skip_broken: bool, notes: list[str]) -> Saves:
+def _read(
+    paths: list[Path], skip_broken: bool, notes: list[str], final: Path | None = None
+) -> Saves:
+    """The `final` model is left to the caller, unless it says its own step."""
     finder = Finder()
     saves = finder.find(paths)
+    saves = [s for s in saves if s.path != final or s.step is not None or s.optimizers] or saves
     if saves and (skip_broken or not finder.broken):
         saves = one_run(without_averages(saves, notes), finder.broken, notes)
     if not saves:

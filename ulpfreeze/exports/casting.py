@@ -21,31 +21,40 @@ _PIECE = 1 << 19
 
 def cast_tensor(
     name: str,
-    base: LazyTensor,
+    base: LazyTensor | None,
     tuned: LazyTensor,
     formats: Sequence[Format],
     seed: int,
     keep: Callable[[dict[str, np.ndarray]], object],
 ) -> np.ndarray:
-    """Its sums, (formats, roundings, 4). `keep` gets the first format's pieces, by rounding."""
+    """Its sums, (formats, roundings, 4). `keep` gets the first format's pieces, by rounding.
+
+    Rows that `base` lacks have no change to keep: they are rounded to nearest, and not counted.
+    """
     sums, offset = np.zeros((len(formats), len(ROUNDINGS), 4)), 0
-    most = base.size if any(fmt.scaled for fmt in formats) else _PIECE  # a scale is the tensor's
-    for old, new in zip(pieces(base, most), pieces(tuned, most), strict=True):
+    most = _PIECE
+    if any(fmt.scaled for fmt in formats):  # a scale is the whole tensor's
+        most = max(tuned.size, base.size if base else 0)
+    starts = pieces(base, most) if base and base.size else iter(())
+    for new in pieces(tuned, most):
+        old = next(starts, new[:0])
         if not (np.isfinite(new).all() and np.isfinite(old).all()):
             raise InputError(f"{name!r} holds NaN or infinity: use weights from before it diverged")
-        travel = (new.astype(float) - old).ravel()
+        shared = min(old.size, new.size)
+        travel = new.ravel()[:shared].astype(float) - old.ravel()[:shared]
         for i, fmt in enumerate(formats):
-            began, nearest = cpu.round_array(old, fmt), cpu.round_array(new, fmt)
-            drawn = cpu.round_array(new, fmt, Key(seed, 0, zlib.crc32(name.encode()), offset))
-            if not (np.isfinite(drawn).all() and np.isfinite(began + nearest).all()):
+            nearest = cpu.round_array(new, fmt).ravel()
+            began = cpu.round_array(old, fmt).ravel()[:shared] if shared else nearest[:0]
+            key = Key(seed, 0, zlib.crc32(name.encode()), offset)
+            drawn = cpu.round_array(new, fmt, key).ravel()
+            if not all(np.isfinite(values).all() for values in (nearest, began, drawn)):
                 raise InputError(f"{name!r} is too large for {fmt.name}: choose a wider format")
-            # A weight that has not moved has nothing to keep, and would only gain noise.
-            ends = (
-                nearest,
-                drawn if fmt.scaled or fmt.block else np.where(new == old, nearest, drawn),
-            )
-            for j, end in enumerate(ends):
-                shown = (end.astype(float) - began).ravel()
+            if not (fmt.scaled or fmt.block):
+                # A weight that has not moved has nothing to keep, and would only gain noise.
+                drawn[:shared] = np.where(travel == 0, nearest[:shared], drawn[:shared])
+            drawn[shared:] = nearest[shared:]
+            for j, end in enumerate((nearest, drawn)):
+                shown = end[:shared].astype(float) - began
                 sums[i, j] += (
                     np.count_nonzero(shown),
                     travel @ travel,
@@ -53,7 +62,7 @@ def cast_tensor(
                     shown @ shown,
                 )
             if not i:
-                keep(dict(zip(ROUNDINGS, ends, strict=True)))
+                keep({"nearest": nearest, "stochastic": drawn})
         offset += new.size
     return sums
 
@@ -65,8 +74,8 @@ def tensor_cast(size: int, sums: np.ndarray, rounding: str) -> TensorCast:
         progress, noise = way_figures(*way)
         each[name] = Survival(
             size=size,
-            unchanged_share=(size - changed) / size,
-            changed_share=changed / size,
+            unchanged_share=(size - changed) / size if size else 1.0,
+            changed_share=changed / size if size else 0.0,
             delivered_progress=progress,
             noise_to_signal=noise,
         )

@@ -1,127 +1,130 @@
-"""A PEFT LoRA adapter, merged into its base in float32 as PEFT 0.22 merges it."""
+"""A PEFT LoRA adapter's files, and the product of its matrices as PEFT 0.22 works it out."""
 
 import math
 import re
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint
-from ulpfreeze.checkpoints.layouts import folder, read_file, read_folder
-from ulpfreeze.checkpoints.pairs import base_names
-from ulpfreeze.checkpoints.weights import is_model_id
-from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.support.arrays import LazyTensor, StateDict, as_number
+from ulpfreeze.errors import InputError
+from ulpfreeze.exports.sources import ADAPTER_CONFIG, Source
+from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number
 from ulpfreeze.support.files import as_input_error, read_json
 
-CONFIG = "adapter_config.json"
 _MATRIX = re.compile(r"(.*)\.lora_(embedding_)?([AB])(?:\.weight)?")
+_WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
 _OTHER_KINDS = (
-    *("use_dora", "use_qalora", "lora_bias", "target_parameters", "trainable_token_indices"),
-    *("alora_invocation_tokens", "layer_replication", "arrow_config", "use_bdlora"),
+    "lora_bias",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "layer_replication",
 )
+# PEFT turns its variants on with keys of this form, so one that is unknown here is refused too.
+_VARIANT = re.compile(r"use_.*|.*_config")
+_NO_VARIANT = re.compile(r"use_rslora|(megatron|runtime|loftq|eva|corda|astra|lora_ga)_config")
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the base
-_SAME_BASE = 0.02  # of the weights' size: more than a cast to bf16 makes them differ
+MERGE_IT_YOURSELF = "merge it in float32 with PEFT's merge_and_unload(), and give that model"
 
 
-def merged_tensors(base: Checkpoint, path: Path, notes: list[str]) -> dict[str, LazyTensor]:
-    """Those that the adapter in the folder `path` changes, under the base's names."""
-    config = read_json(path / CONFIG)
-    _check_kind(path, config)
-    if (file := folder.weights_file(path)) is None:
-        raise InputError(f"{path} has no adapter_model.safetensors: copy the whole adapter")
-    matrices: dict[str, dict[str, LazyTensor]] = {}
-    whole, embeddings = {}, set()
-    for name, tensor in read_file(file).tensors.items():
-        name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
-        if parts := _MATRIX.fullmatch(name):
-            matrices.setdefault(f"{parts[1]}.weight", {})[parts[3]] = tensor
-            embeddings |= {f"{parts[1]}.weight"} if parts[2] else set()
-        else:  # modules_to_save, and biases
-            whole[name] = tensor
-    names = base_names([*matrices, *whole], base.tensors)
-    if absent := [name for name in names if names[name] not in base.weights]:
-        raise InputError(
-            f"{base.path} has no weights of its own for {abbreviate_names(absent)}, which the "
-            f"adapter in {path} changes: it is for another base, or those are tied"
-        )
-    tensors = {names[name]: tensor for name, tensor in whole.items()}
-    for name, pair in matrices.items():
-        weight = tensors.get(names[name], base.weights[names[name]])
-        with as_input_error(path / CONFIG):
-            tensors[names[name]] = _merged(name, weight, pair, config, name in embeddings)
-    for name, tensor in tensors.items():
-        if tensor.shape != base.weights[name].shape:
-            raise InputError(
-                f"the adapter in {path} gives {name!r} the shape {tensor.shape}, and {base.path} "
-                f"has {base.weights[name].shape}: it is for another base"
-            )
-    _check_base(base, str(config.get("base_model_name_or_path") or ""), next(iter(tensors)), notes)
-    return tensors
+@dataclass
+class Pair:
+    a: LazyTensor
+    b: LazyTensor
+    scaling: float
+    is_embedding: bool
+
+    @property
+    def shape(self) -> Shape:
+        return self.b.shape[0], *self.a.shape[1:]
+
+    def added_to(self, weight: LazyTensor, transposed: bool) -> LazyTensor:
+        return LazyTensor(weight.shape, "float32", partial(self._sum, weight, transposed))
+
+    def _sum(self, weight: LazyTensor, transposed: bool) -> np.ndarray:
+        import torch  # its own product, since another library's may differ in the last bit
+
+        a, b = (torch.tensor(matrix.read()).float().flatten(1) for matrix in (self.a, self.b))
+        delta = (b @ a).mul_(self.scaling).numpy().reshape(self.shape)
+        return np.add(weight.read(), delta.T if transposed else delta, dtype=np.float32, order="C")
 
 
-def _check_kind(path: Path, config: StateDict) -> None:
-    kinds = [f"`{key}`" for key in _OTHER_KINDS if config.get(key)]
-    kinds += [str(config.get("peft_type"))] * (config.get("peft_type") != "LORA")
+@dataclass
+class Adapter:
+    """Its tensors are by the name of the weight in the loaded model."""
+
+    path: Path
+    config: StateDict
+    pairs: dict[str, Pair] = field(default_factory=dict)
+    # modules_to_save. PEFT trains a copy of such a module, which is tied to nothing.
+    copies: dict[str, LazyTensor] = field(default_factory=dict)
+    # The model's own tensors, with their ties: trained biases, and embeddings that PEFT saves too.
+    originals: dict[str, LazyTensor] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.pairs, *self.copies, *self.originals]))
+
+
+def check_kind(path: Path) -> None:
+    """Refuse by name an adapter that is not a plain LoRA."""
+    config = read_json(path / ADAPTER_CONFIG)
+    variants = [key for key in config if _VARIANT.fullmatch(key) and not _NO_VARIANT.fullmatch(key)]
+    kinds = [f"`{key}`" for key in (*variants, *_OTHER_KINDS) if config.get(key)]
+    if config.get("target_parameters"):  # PEFT also sets it by itself
+        kinds.append("`target_parameters` (a LoRA on fused experts)")
+    if config.get("peft_type") != "LORA":
+        kinds.insert(0, f"`peft_type: {config.get('peft_type')}`")
     if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
         kinds.append(f"`init_lora_weights: {start}`")
     if kinds:
-        raise InputError(
-            f"{path} is an adapter with {kinds[0]}, and only plain LoRA is merged: merge it in "
-            "float32 with PEFT's merge_and_unload(), and give that model"
-        )
+        raise _other_kind(path, kinds[0])
 
 
-def _merged(
-    name: str, weight: LazyTensor, pair: dict[str, LazyTensor], config: StateDict, embedding: bool
-) -> LazyTensor:
-    a, b = pair.get("A"), pair.get("B")
-    if not (a and b and len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1]):
-        raise InputError(
-            f"the adapter of {name!r} is no pair of matrices, and only those are merged"
-        )
-    module, rank = name.removesuffix(".weight"), a.shape[0]
+def _other_kind(path: Path, kind: str) -> InputError:
+    return InputError(
+        f"{path} is an adapter with {kind}, and only plain LoRA is merged: {MERGE_IT_YOURSELF}"
+    )
+
+
+def read_adapter(source: Source) -> Adapter:
+    path = source.folders[0]
+    check_kind(path)
+    adapter = Adapter(path, read_json(path / ADAPTER_CONFIG))
+    matrices: dict[str, dict[str, LazyTensor]] = {}
+    embeddings = set()
+    with as_input_error(path / ADAPTER_CONFIG):
+        for key, tensor in source.saved.tensors.items():
+            key = key.removeprefix("base_model.model.")
+            name = _WRAPPED.sub("", key)
+            if parts := _MATRIX.fullmatch(name):
+                matrices.setdefault(parts[1], {})[parts[3]] = tensor
+                if parts[2]:
+                    embeddings.add(parts[1])
+            elif ".lora_" in name:
+                raise _other_kind(path, f"the tensor {name!r}")
+            elif ".original_module." not in key and _is_copied(name, adapter.config):
+                adapter.copies[name] = tensor
+            else:
+                adapter.originals[name] = tensor
+        for module, pair in matrices.items():
+            adapter.pairs[f"{module}.weight"] = _pair(module, pair, adapter, module in embeddings)
+    return adapter
+
+
+def _is_copied(name: str, config: StateDict) -> bool:
+    """PEFT copies each module whose name ends with an entry of `modules_to_save`."""
+    return any(f"{module}." in name for module in config.get("modules_to_save") or ())
+
+
+def _pair(module: str, matrices: dict[str, LazyTensor], adapter: Adapter, embedding: bool) -> Pair:
+    a, b, config = matrices.get("A"), matrices.get("B"), adapter.config
+    if not (a and b and len(a.shape) == len(b.shape) > 1 and b.size == b.shape[0] * a.shape[0]):
+        raise _other_kind(adapter.path, f"no pair of matrices for {module!r}")
     patterns = (config.get("alpha_pattern") or {}).items()
     alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
     if (alpha := as_number(next(alphas, config.get("lora_alpha", 8)))) is None:
         raise ValueError("lora_alpha is no number")
-    scaling = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    shape = b.shape[0], a.shape[1]
-    # The flag is one for all layers, so a shape that is not square knows better.
-    flipped = config.get("fan_in_fan_out") if shape[0] == shape[1] else weight.shape == shape[::-1]
-    transposed = bool(embedding or flipped)
-    read = partial(_sum, weight, a, b, scaling, transposed)
-    return LazyTensor(shape[::-1] if transposed else shape, "float32", read)
-
-
-def _sum(
-    weight: LazyTensor, a: LazyTensor, b: LazyTensor, scaling: float, transposed: bool
-) -> np.ndarray:
-    import torch  # its own product, since another library's may differ in the last bit
-
-    delta = (torch.tensor(b.read()).float() @ torch.tensor(a.read()).float()).mul_(scaling).numpy()
-    return np.add(weight.read(), delta.T if transposed else delta, dtype=np.float32, order="C")
-
-
-def _check_base(base: Checkpoint, named: str, tensor: str, notes: list[str]) -> None:
-    """Two models of one architecture have the same shapes."""
-    given = str(base.path)
-    if own := Path(named).is_dir() and named and read_folder(Path(named)):
-        theirs = own.tensors.get(base_names([tensor], own.tensors)[tensor])
-        ours = base.weights[tensor]
-        same = theirs is not None and theirs.shape == ours.shape
-        differs = (
-            not same
-            or theirs is None
-            or (
-                np.linalg.norm(theirs.peek() - ours.peek())
-                > _SAME_BASE * np.linalg.norm(ours.peek())
-            )
-        )
-    else:
-        other = bool(named) and Path(named).name.lower() not in given.lower()
-        differs = other and is_model_id(given) and is_model_id(named)
-        notes += [f"The adapter names its base {named}: check that {given} is that model."] * other
-    if differs:
-        raise InputError(f"the adapter was trained on {named}, and not on {given}: give that base")
+    rank = a.shape[0]
+    return Pair(a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), embedding)

@@ -1,12 +1,7 @@
-"""A model as safetensors, in its base's own shards. Its folder appears whole, or not at all."""
+"""A model as safetensors, in its base's own shards."""
 
 import json
-import os
 import re
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,22 +10,13 @@ from ulpfreeze.checkpoints.files import DTYPES
 from ulpfreeze.checkpoints.files.tensor import Extent, bits_dtype
 from ulpfreeze.checkpoints.layouts.folder import SHARD
 from ulpfreeze.errors import InputError
+from ulpfreeze.exports.model import TrainedModel
+from ulpfreeze.exports.out_folder import UNFINISHED
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.quantize import check_holds
-from ulpfreeze.support.arrays import FLOATS, LazyTensor, StateDict
+from ulpfreeze.support.arrays import LazyTensor, StateDict
 
-SIDE_FILES = (
-    *("generation_config.json", "*processor_config.json", "tokenizer*", "vocab*", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template*", "*.model", "*.py"),
-)
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-_UNFINISHED = ".unfinished"
-
-
-def check_out(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        what = "has files" if out.is_dir() else "is a file"
-        raise InputError(f"{out} {what}, and nothing is overwritten: choose a new folder")
 
 
 def holder_of(fmt: Format) -> str:
@@ -45,32 +31,34 @@ def holder_of(fmt: Format) -> str:
 
 
 class Writer:
-    """Floats are stored as `dtype`. Each tensor's pieces must come in order."""
+    """Tensors go by their names in `model`. Each one's pieces must come in order."""
 
-    def __init__(self, folder: Path, tensors: dict[str, LazyTensor], dtype: str) -> None:
-        self._folder, self._dtype = folder, dtype
-        self._dtypes = {n: dtype if t.dtype in FLOATS else t.dtype for n, t in tensors.items()}
-        self._homes = {name: _shard_of(tensor) for name, tensor in tensors.items()}
+    def __init__(self, folder: Path, model: TrainedModel, dtypes: dict[str, str]) -> None:
+        self._folder, self._dtypes = folder, dtypes
+        self._names = {name: model.renamed.get(name, name) for name in model.tensors}
+        shards = {name: _shard_of(tensor) for name, tensor in model.base.saved.tensors.items()}
+        self._homes = {name: shards.get(name) or max(shards.values()) for name in model.tensors}
         self._at: dict[str, int] = {}
         self._size = 0
         for shard in dict.fromkeys(self._homes.values()):
-            self._start(shard, {n: t for n, t in tensors.items() if self._homes[n] == shard})
+            self._start(shard, {n: t for n, t in model.tensors.items() if self._homes[n] == shard})
 
     def _start(self, shard: str, tensors: dict[str, LazyTensor]) -> None:
-        header: StateDict = {"__metadata__": {"format": "pt"}}
+        entries: StateDict = {}
         widths, end = {name: bits_dtype(self._dtypes[name]).itemsize for name in tensors}, 0
         for name in sorted(tensors, key=lambda name: -widths[name]):  # so that each is aligned
             offsets = [end, end := end + tensors[name].size * widths[name]]
             code = _CODES[self._dtypes[name]]
-            header[name] = {"dtype": code, "shape": tensors[name].shape, "data_offsets": offsets}
-        text = json.dumps(header).encode()
+            entries[name] = {"dtype": code, "shape": tensors[name].shape, "data_offsets": offsets}
+        header = {self._names[name]: entry for name, entry in entries.items()}
+        text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
         text += b" " * (-len(text) % 8)
         self._unfinished(shard).write_bytes(len(text).to_bytes(8, "little") + text)
-        self._at |= {name: 8 + len(text) + header[name]["data_offsets"][0] for name in tensors}
+        self._at |= {name: 8 + len(text) + entries[name]["data_offsets"][0] for name in tensors}
         self._size += end
 
     def _unfinished(self, shard: str) -> Path:
-        return self._folder / (shard + _UNFINISHED)
+        return self._folder / (shard + UNFINISHED)
 
     def add(self, name: str, values: np.ndarray) -> None:
         """Floats must be on the grid of `dtype`."""
@@ -82,31 +70,19 @@ class Writer:
                 values.astype(bits_dtype(dtype).newbyteorder("<")).tobytes()
             )
 
-    def finish(self, base: Path | None, config: StateDict) -> None:
-        """`base` has the tokenizer's files."""
-        for file in {f for pattern in SIDE_FILES for f in base.glob(pattern)} if base else ():
-            if file.is_file():
-                shutil.copyfile(file, self._folder / file.name)
+    def finish(self) -> None:
         shards = set(self._homes.values())
-        for file in self._folder.iterdir():
-            _sync(file)
         for shard in shards:
             self._unfinished(shard).rename(self._folder / shard)
         if any(map(SHARD.search, shards)):
-            index = {"metadata": {"total_size": self._size}, "weight_map": self._homes}
-            self._write_json(re.split(r"[-.]", min(shards))[0] + ".safetensors.index.json", index)
-        if config:
-            keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-            self._write_json("config.json", config | dict.fromkeys(keys, self._dtype))
-
-    def _write_json(self, name: str, value: StateDict) -> None:
-        (self._folder / name).write_text(json.dumps(value, indent=2) + "\n")
-        _sync(self._folder / name)
+            homes = {self._names[name]: shard for name, shard in self._homes.items()}
+            index = {"metadata": {"total_size": self._size}, "weight_map": homes}
+            stem = re.split(r"[-.]", min(shards))[0]
+            write_json(self._folder / f"{stem}.safetensors.index.json", index)
 
 
-def _sync(path: Path) -> None:
-    with open(path, "r+b") as file:
-        os.fsync(file.fileno())
+def write_json(path: Path, value: StateDict) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def _shard_of(tensor: LazyTensor) -> str:
@@ -115,18 +91,3 @@ def _shard_of(tensor: LazyTensor) -> str:
     if not (numbered := SHARD.search(name)):
         return f"{stem}.safetensors"
     return name if name.endswith(".safetensors") else f"{stem}{numbered[0]}safetensors"
-
-
-@contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """A hidden folder beside `out`, which takes its name once the block has ended well."""
-    target = out.resolve()
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}{_UNFINISHED}")
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        partial.rename(target)  # which fails if files have come into it
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}; choose another folder") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -1,10 +1,13 @@
 """What `export` returns, and its JSON. See docs/results.md."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Self
 
 from ulpfreeze.results.plain import ByFormat, from_plain, load_result
+
+NEW = "new"  # in `left_out`: a tensor, or its only changed rows, that the base does not have
 
 
 @dataclass(kw_only=True)
@@ -34,6 +37,12 @@ class Cast(TensorCast):
     tensors: dict[str, TensorCast] = field(repr=False)
 
 
+def mean_kept(tensors: Collection[TensorCast]) -> float:
+    """What nearest keeps of each tensor's change, averaged by size and not by change."""
+    kept = sum(tensor.size * (tensor.nearest.delivered_progress or 0) for tensor in tensors)
+    return kept / sum(tensor.size for tensor in tensors)
+
+
 @dataclass(eq=False, kw_only=True, repr=False)
 class Export(ByFormat[Cast]):
     """A cast for each format: `export["bf16"].delivered_progress`. docs/results.md has the fields.
@@ -45,6 +54,8 @@ class Export(ByFormat[Cast]):
     rounding: str
     formats: dict[str, Cast]
     out: str | None = None
+    source: str | None = None
+    files: dict[str, str] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

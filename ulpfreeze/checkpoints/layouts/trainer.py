@@ -2,11 +2,7 @@
 
 import functools
 import importlib.util
-import logging
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,10 +11,11 @@ from ulpfreeze.checkpoints.files import open_file
 from ulpfreeze.checkpoints.files.dcp import open_dcp
 from ulpfreeze.checkpoints.files.unpickle import enum_value
 from ulpfreeze.checkpoints.layouts import dicts, folder
+from ulpfreeze.checkpoints.meta_model import HEADS, build_model, quiet_and_offline, saved_names
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedulers import trainer_plan
 from ulpfreeze.stream.non_weights import quantized
-from ulpfreeze.support.arrays import LazyTensor, StateDict, as_count, as_number
+from ulpfreeze.support.arrays import LazyTensor, as_count, as_number
 from ulpfreeze.support.files import as_input_error, read_json
 
 if TYPE_CHECKING:
@@ -28,14 +25,6 @@ _MARKS = ("trainer_state.json", "config.json", "adapter_config.json")
 # Trainer.get_decay_parameter_names, transformers 5.27.
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)")
 _LORA = ("base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
-_HEADS = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-}
-_MOST_LAYERS = 2000
 
 
 def read(path: Path) -> RawCheckpoint | None:
@@ -98,18 +87,14 @@ def add_trainer_state(path: Path, saved: RawCheckpoint) -> None:
 
 
 def _recover_order(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
-    """The order of a Trainer's parameters, from its architecture built with no weights.
-
-    Only the classes that transformers itself ships are built: nothing is downloaded, and no code
-    that a checkpoint names or carries is run.
-    """
+    """The order of a Trainer's parameters, from its architecture built with no weights."""
     if importlib.util.find_spec("transformers") is None:
         return Order({}, missing="Installing transformers would recover their order")
     try:
-        with _quiet_and_offline():
+        with quiet_and_offline():
             if (folder / "adapter_config.json").exists():
                 return _adapter_order(folder, tensors)
-            return _model_order(_build(read_json(folder / "config.json")), tensors)
+            return _model_order(build_model(read_json(folder / "config.json")), tensors)
     except InputError as error:
         return Order({}, missing=str(error).rstrip("."))
     except Exception as error:  # a model's constructor can raise anything
@@ -117,54 +102,10 @@ def _recover_order(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
         return Order({}, missing=f"{cause}; install the version that trained it")
 
 
-def _build(settings: StateDict, head: str | None = None) -> "torch.nn.Module":
-    import torch
-    import transformers
-
-    # A kernel or a backbone named in a config would be fetched from the Hub.
-    settings = _safe_settings(settings)
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    if head is not None:
-        build = getattr(transformers, head)._model_mapping[type(config)]
-    else:
-        build = getattr(transformers, settings["architectures"][0])
-    if not issubclass(build, transformers.PreTrainedModel):
-        raise TypeError(build)
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return build(config)
-
-
-@contextmanager
-def _quiet_and_offline() -> Iterator[None]:
-    from huggingface_hub import constants
-
-    level, offline = logging.root.manager.disable, constants.HF_HUB_OFFLINE
-    logging.disable(logging.WARNING)
-    constants.HF_HUB_OFFLINE = True
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
-        constants.HF_HUB_OFFLINE = offline
-
-
-def _safe_settings(settings: StateDict) -> StateDict:
-    plain = {}
-    for key, value in settings.items():
-        if value and key in ("backbone", "use_pretrained_backbone"):
-            raise ValueError(key)
-        if "layer" in key and isinstance(value, int) and value > _MOST_LAYERS:
-            raise ValueError(key)
-        if not re.search("implementation|auto_map|quantization_config|kernel_config", key):
-            plain[key] = _safe_settings(value) if isinstance(value, dict) else value
-    return plain
-
-
 def _model_order(model: "torch.nn.Module", tensors: dict[str, LazyTensor]) -> Order:
     import torch
 
-    saved_as = _saved_names(model, tensors)
+    saved_as = saved_names(model, tensors)
     aliases: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(id(parameter), []).append(saved_as.get(name, ""))
@@ -183,28 +124,13 @@ def _model_order(model: "torch.nn.Module", tensors: dict[str, LazyTensor]) -> Or
     return Order(shapes, groups, buffers & set(tensors))
 
 
-def _saved_names(model: "torch.nn.Module", tensors: dict[str, LazyTensor]) -> dict[str, str]:
-    """The name under which each tensor is saved, where it is saved unchanged."""
-    state = model.state_dict()
-    same = {name: name for name in state}
-    try:
-        from transformers.core_model_loading import revert_weight_conversion
-    except ImportError:  # before version 5, nothing was renamed on saving
-        return same
-    converted = revert_weight_conversion(model, dict(state))
-    if len(tensors.keys() & state.keys()) > len(tensors.keys() & converted.keys()):
-        return same
-    names = {id(tensor): name for name, tensor in converted.items()}
-    return {name: names[id(tensor)] for name, tensor in state.items() if id(tensor) in names}
-
-
 def _adapter_order(folder: Path, tensors: dict[str, LazyTensor]) -> Order:
     """LoRA puts its matrices where the layer that they adapt was, so the base model orders them."""
     adapter = read_json(folder / "adapter_config.json")
     if adapter.get("peft_type") != "LORA":
         raise InputError("Only a LoRA adapter's order can be recovered")
     settings = read_json(_base_config(folder, str(adapter.get("base_model_name_or_path") or "")))
-    model = _build(settings, _HEADS.get(adapter.get("task_type") or ""))
+    model = build_model(settings, HEADS.get(adapter.get("task_type") or ""))
     places = {name: i for i, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
 
     def place(name: str) -> tuple[int, int, bool]:

@@ -1,0 +1,137 @@
+"""A base or a tuned model as it was given: in a folder, on the Hub or in memory."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulpfreeze.checkpoints.checkpoint import Checkpoint
+from ulpfreeze.checkpoints.discover import is_numbered
+from ulpfreeze.checkpoints.hub import Repo
+from ulpfreeze.checkpoints.layouts.folder import weights_file
+from ulpfreeze.checkpoints.layouts.trainer import refuse_quantized_config
+from ulpfreeze.checkpoints.run import open_result
+from ulpfreeze.checkpoints.weights import is_model_id, open_weights
+from ulpfreeze.errors import InputError
+from ulpfreeze.stream.tensor_names import Reason, unwrapped
+from ulpfreeze.support.arrays import LazyTensor, StateDict, is_float, is_tensor
+from ulpfreeze.support.files import read_json
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass
+class Source:
+    saved: Checkpoint
+    name: str | None = None  # the path or id of its weights; None if they are in memory
+    folders: list[Path] = field(default_factory=list)  # its own, then its run's
+    model_id: str | None = None
+    config: StateDict = field(default_factory=dict)
+    generation_config: StateDict | None = None  # a module's; the others have it in `folders`
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return self.name or "the model in memory"
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """Each name that repeats another's tensor, and that other name."""
+        return {
+            name: why.removeprefix(Reason.TIED.format(""))
+            for name, why in self.saved.left_out.items()
+            if Reason.parse(why) is Reason.TIED
+        }
+
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.folders) and (self.folders[0] / ADAPTER_CONFIG).exists()
+
+    def download(self, patterns: list[str]) -> None:
+        """Put these files of a model on the Hub into `folders`."""
+        if self.model_id:
+            self.folders = [Repo(self.model_id).download_all(["config.json", *patterns])]
+
+
+def open_source(given: object) -> Source:
+    if isinstance(given, str) and is_model_id(given):
+        run = open_weights(given, whole=True)
+        source = Source(run.checkpoints[-1], given, [], given, run.model_config)
+        if not source.config:
+            source.download([ADAPTER_CONFIG])
+        return source
+    if isinstance(given, str | os.PathLike):
+        return _on_disk(Path(given).expanduser())
+    return _in_memory(given)
+
+
+def _on_disk(path: Path) -> Source:
+    run = open_result(path)
+    saved = run.checkpoints[-1]
+    folder = saved.path if saved.path.is_dir() else saved.path.parent
+    source = Source(saved, str(saved.path), [folder], notes=run.file_notes)
+    if is_numbered(folder) or folder.parent == path:  # trainers keep some files once, for the run
+        source.folders.append(Path(os.path.abspath(folder)).parent)
+    own = folder / "config.json"
+    if own.exists() and (saved.path.is_dir() or saved.path == weights_file(folder)):
+        source.config = read_json(own)
+    else:
+        source.config = _config_nearby(source.folders)
+    if not source.is_adapter:
+        refuse_quantized_config(saved.path, own)
+    return source
+
+
+def _config_nearby(folders: list[Path]) -> StateDict:
+    """Beside a lone file or above a checkpoint, a config.json may be anything."""
+    for folder in folders:
+        with suppress(InputError):
+            if describes_a_model(config := read_json(folder / "config.json")):
+                return config
+    return {}
+
+
+def describes_a_model(config: StateDict) -> bool:
+    """True for a config of transformers or diffusers."""
+    return any(key in config for key in ("model_type", "architectures", "_class_name"))
+
+
+def _in_memory(given: Any) -> Source:
+    state = given.state_dict() if hasattr(given, "state_dict") else given
+    is_transformers = hasattr(given, "save_pretrained") and hasattr(given, "can_generate")
+    if is_transformers and not hasattr(given, "peft_config"):
+        state = _as_saved(given, state)
+    saved = open_weights(state).checkpoints[-1]
+    if hasattr(state, "items"):  # `open_weights` keeps the weights, and a model needs its buffers
+        arrays = {str(name): x for name, x in state.items() if hasattr(x, "dtype")}
+        plain = unwrapped(arrays)
+        tensors = {plain[name]: _lazy(x) for name, x in arrays.items()}
+        left_out = {plain.get(name, name): why for name, why in saved.left_out.items()}
+        saved = replace(saved, tensors=tensors, left_out=left_out)
+    source = Source(saved)
+    if is_transformers:
+        source.config = json.loads(given.config.to_json_string())
+        source.config["architectures"] = [type(given).__name__]
+        if given.can_generate():
+            source.generation_config = json.loads(given.generation_config.to_json_string())
+    return source
+
+
+def _as_saved(model: Any, state: StateDict) -> StateDict:
+    """In the names and the layout that `save_pretrained` gives it."""
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:  # before version 5, nothing was converted
+        return state
+    return dict(revert_weight_conversion(model, state))
+
+
+def _lazy(x: Any) -> LazyTensor:
+    if is_float(x):
+        return LazyTensor.of(x)
+    read = partial(x.numpy, force=True) if is_tensor(x) else partial(np.asarray, x)
+    return replace(LazyTensor.of(x), read=read)
