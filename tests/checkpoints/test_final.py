@@ -59,6 +59,13 @@ def test_a_base_is_compared_with_the_final_model(run, tmp_path):
     assert "The final model" in result.notes[0]
 
 
+def test_the_ranks_files_do_not_make_a_checkpoint_a_run(tmp_path):
+    save(tmp_path / "best", 10, 10)
+    for rank in (0, 1):
+        torch.save({"cpu": torch.get_rng_state()}, tmp_path / "best" / f"rng_state_{rank}.pth")
+    assert not any("final" in note for note in audit(tmp_path / "best").notes)
+
+
 def test_a_broken_final_model_can_be_skipped(run):
     (run / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="--skip-broken"):

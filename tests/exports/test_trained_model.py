@@ -106,6 +106,15 @@ def test_a_saved_embedding_does_not_become_the_head(tmp_path, rounding):
     assert "untied" in str(result)
 
 
+@pytest.mark.parametrize("classes", [None, ["LlamaModel"]])
+def test_a_head_that_the_bases_config_does_not_name_is_untied_too(tmp_path, classes):
+    base = save_base("tied", tmp_path / "base")
+    trained = lora(base, tmp_path / "lora", modules_to_save=["embed_tokens"], task_type="CAUSAL_LM")
+    edit(base / "config.json", architectures=classes)
+    export(base, tmp_path / "lora", "fp32", out=tmp_path / "out")
+    assert_same_logits(load(tmp_path / "out"), trained)
+
+
 def test_a_tie_that_full_training_broke_is_measured_from_the_embedding(tmp_path):
     base = save_base("tied", tmp_path / "base")
     model = load_wide(base)
@@ -291,8 +300,8 @@ def test_the_plain_models_need_nothing_of_transformers():
 
 
 @pytest.mark.slow
-def test_gpt2_is_exported_without_importing_transformers(tmp_path):
-    """That import alone takes 400 MB. A checkpoint's optimizer state must not bring it in."""
+def test_gpt2_is_exported_without_importing_torch_or_transformers(tmp_path):
+    """They take 400 MB. A checkpoint's optimizer state must not bring them in."""
     base, checkpoint = save_base("gpt2", tmp_path / "base"), tmp_path / "run" / "checkpoint-1"
     lora(base, tmp_path / "lora")
     model = nudged(load_wide(base))
@@ -305,6 +314,6 @@ def test_gpt2_is_exported_without_importing_transformers(tmp_path):
         "import sys, ulpfreeze\n"
         "for tuned in ('run', 'lora'):\n"
         "    ulpfreeze.export('base', tuned, out=tuned + '-out')\n"
-        "assert 'transformers' not in sys.modules"
+        "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -17,7 +17,7 @@ from ulpfreeze.stream.non_weights import AVERAGE
 from ulpfreeze.support.files import as_input_error
 
 # What trainers save beside the weights.
-_SIDE_FILE = re.compile(
+SIDE_FILE = re.compile(
     r"(optim(izer)?|(lr_)?scheduler|scaler|rng_state|random_states|training_args)(?![a-z]).*"
 )
 _DEEPEST = 3  # Lightning's is lightning_logs/version_0/checkpoints
@@ -68,8 +68,8 @@ class Finder:
             p for p in entries if p.is_dir() and (os.access(p, os.R_OK | os.X_OK) or is_numbered(p))
         ]
         files = [p for p in entries if p.name.endswith(SUFFIXES) and not p.is_dir()]
-        side = [p for p in files if _SIDE_FILE.fullmatch(p.name)]
-        files = [p for p in files if not _SIDE_FILE.fullmatch(p.name)]
+        side = [p for p in files if SIDE_FILE.fullmatch(p.name)]
+        files = [p for p in files if not SIDE_FILE.fullmatch(p.name)]
         # Trainer saves the final model into the run's own folder, so numbered saves come first.
         saves = [p for p in (*folders, *files) if not SHARD.search(p.name)]
         numbered = sum(step is not None for step in named_steps(saves))
@@ -136,7 +136,7 @@ class Finder:
         if saved := read_folder(path):
             return saved
         files = [p for p in path.iterdir() if p.name.endswith(SUFFIXES)]
-        files = [p for p in files if not _SIDE_FILE.match(p.name)]
+        files = [p for p in files if not SIDE_FILE.match(p.name)]
         if not is_numbered(path) or len(files) != 1:
             return None
         return replace(read_file(files[0]), path=path)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ulpfreeze.checkpoints.checkpoint import RawCheckpoint, Run
-from ulpfreeze.checkpoints.discover import is_numbered, named_steps
+from ulpfreeze.checkpoints.discover import SIDE_FILE, is_numbered, named_steps
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.layouts import read_file, read_folder
 from ulpfreeze.checkpoints.layouts.folder import SHARD, weights_file
@@ -14,7 +14,7 @@ from ulpfreeze.stream.non_weights import AVERAGE
 from ulpfreeze.support.arrays import as_count, identical
 from ulpfreeze.support.files import as_input_error, read_json
 
-_FINAL = re.compile(r"(?i)(?!optim|sched)(.*[^a-z])?final(?![a-z])")
+_FINAL = re.compile(r"(?i)(.*[^a-z])?final(?![a-z])")
 
 
 def find_final(run: Path) -> Path | None:
@@ -28,7 +28,7 @@ def find_final(run: Path) -> Path | None:
         entries = [p for p in sorted(run.iterdir()) if p.is_dir() or p.name.endswith(SUFFIXES)]
         # DeepSpeed's global_stepN holds the masters of the very weights that lie beside it.
         entries = [p for p in entries if not p.name.startswith((".", "global_step"))]
-        entries = [p for p in entries if not SHARD.search(p.name) and not AVERAGE.search(p.name)]
+        entries = [p for p in entries if not _is_part_or_average(p.name)]
         steps = [step for step in named_steps(entries) if step is not None]
         if not steps:
             return None
@@ -38,6 +38,10 @@ def find_final(run: Path) -> Path | None:
         return None
     step = _ended_at(final)
     return None if step is not None and step < max(steps) else final
+
+
+def _is_part_or_average(name: str) -> bool:
+    return bool(SHARD.search(name) or SIDE_FILE.fullmatch(name) or AVERAGE.search(name))
 
 
 def _ended_at(final: Path) -> int | None:

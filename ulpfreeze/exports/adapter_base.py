@@ -27,6 +27,9 @@ def trained_class(base: Source, config: StateDict, adapter: Adapter) -> Architec
     direct, first = base_names(adapter.names, base.saved.tensors), None
     for architecture in filter(None, _candidates(base, config, adapter)):
         first = first or architecture
+        # Names with a prefix are of a class with a head, which may be tied to the embedding.
+        if architecture.is_bare and any(architecture.with_prefix(n) != n for n in adapter.names):
+            continue
         if all(
             architecture.loaded_name(name) in architecture.shapes
             or architecture.loaded_name(direct[name]) in architecture.shapes
@@ -57,9 +60,8 @@ def fit_config(model: TrainedModel, architecture: Architecture, adapter: Adapter
     """Give the config the class, the vocabulary and the number of labels that were trained."""
     config, settings = model.config, architecture.model.config
     # Without `architectures`, a base is taken for the bare model, and may hold more than that.
-    is_bare = architecture.model.base_model is architecture.model
     classes = model.base.config.get("architectures")
-    is_other_class = architecture.name not in classes if classes else not is_bare
+    is_other_class = architecture.name not in classes if classes else not architecture.is_bare
     vocabulary = getattr(settings.get_text_config(), "vocab_size", None)
     for name, wanted in architecture.misfits(model.tensors).items():
         if not is_resized(wanted, model.tensors[name].shape):
@@ -77,10 +79,13 @@ def fit_config(model: TrainedModel, architecture: Architecture, adapter: Adapter
             config.pop("num_labels", None)
     if is_other_class:
         config = config | {"architectures": [architecture.name]}
-        model.notes.append(
-            f"It is written as a {architecture.name}. An adapter does not record the names of "
-            "labels or a pad_token_id: if training set them, set them in config.json."
-        )
+        note = f"It is written as a {architecture.name}."
+        if "Classification" in architecture.name:
+            note += (
+                " An adapter does not record the names of labels or a pad_token_id: if training "
+                "set them, set them in config.json."
+            )
+        model.notes.append(note)
     fitted = architecture if config == model.config else describe(config, model.tensors)
     model.config = config
     _check_fit(model, fitted, adapter)

@@ -22,6 +22,7 @@ class Architecture:
 
         self.model, self.name, self._state = model, type(model).__name__, model.state_dict()
         self.shapes: dict[str, Shape] = {name: tuple(t.shape) for name, t in self._state.items()}
+        self.is_bare = model.base_model is model  # it has no head
         rules = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]

@@ -112,7 +112,7 @@ def _check(model: TrainedModel, tuned: Source, names: dict[str, str]) -> None:
                 f"{name!r} has shape {shape} in {tuned}, but {start} in {base}: "
                 f"{_OTHER_BASE if has_config else _NO_CONFIG}"
             )
-    if model.architecture:
+    if model.architecture and _is_reshaped(model):
         for name, wanted in model.architecture.misfits(model.tensors).items():
             raise InputError(
                 f"{name!r} has shape {model.tensors[name].shape} in {tuned}, but the config "

@@ -43,10 +43,10 @@ class Pair:
         return LazyTensor(weight.shape, "float32", partial(self._sum, weight, transposed))
 
     def _sum(self, weight: LazyTensor, transposed: bool) -> np.ndarray:
-        import torch  # its own product, since another library's may differ in the last bit
-
-        a, b = (torch.tensor(matrix.read()).float().flatten(1) for matrix in (self.a, self.b))
-        delta = (b @ a).mul_(self.scaling).numpy().reshape(self.shape)
+        # In NumPy, since importing torch would double the memory of an export.
+        a, b = (matrix.read().reshape(matrix.shape[0], -1) for matrix in (self.a, self.b))
+        delta = np.matmul(b, a, dtype=np.float32).reshape(self.shape)
+        delta *= self.scaling
         return np.add(weight.read(), delta.T if transposed else delta, dtype=np.float32, order="C")
 
 

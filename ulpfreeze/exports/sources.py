@@ -83,6 +83,9 @@ def _on_disk(path: Path) -> Source:
         source.config = _config_nearby(source.folders)
     if not source.is_adapter:
         refuse_quantized_config(saved.path, own)
+    elif saved.path.is_dir() and (file := weights_file(folder)):
+        # PEFT's own file. DeepSpeed's masters beside it have other names.
+        source.saved = open_result(file).checkpoints[-1]
     return source
 
 
