@@ -59,6 +59,12 @@ class Handler(BaseHTTPRequestHandler):
                 "X-Repo-Commit": COMMIT,
                 "Content-Length": last + 1 - start,
             }
+        fault = hub.fault(self.command, span) if status < 400 else None
+        if fault == "cut":
+            self.close_connection = True
+            body = body[: len(body) // 2]
+        elif fault:
+            status, headers, body = fault, hub.fault_headers, b""
         self.send_response(status)
         for key, value in ({"Content-Length": 0} | headers).items():
             self.send_header(key, value)
@@ -77,7 +83,8 @@ class Server(ThreadingHTTPServer):
 def hub(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     server = Server(("127.0.0.1", 0), Handler)
-    server.hub = SimpleNamespace(files={}, sent=[], asked=[], ranges=True)
+    server.hub = SimpleNamespace(files={}, sent=[], asked=[], ranges=True, fault_headers={})
+    server.hub.fault = lambda method, span: None  # or a status, or "cut"
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": endpoint,
@@ -194,6 +201,73 @@ def test_a_server_that_ignores_ranges_gets_a_way_round(hub):
     hub.files, hub.ranges = {"model.safetensors": save(weights())}, False
     with pytest.raises(InputError, match=r"ignores range requests.*hf download org/model"):
         preflight("org/model", SCHEDULE)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that huggingface_hub's backoff would have slept."""
+    seconds = []
+    monkeypatch.setattr("time.sleep", seconds.append)
+    return seconds
+
+
+def among_the_samples(method, span):
+    return bool(span) and int(re.findall(r"\d+", span)[0]) > 8
+
+
+def for_the_metadata(method, span):
+    return method == "HEAD"
+
+
+def for_a_download(method, span):
+    return method == "GET" and not span
+
+
+@pytest.mark.parametrize(
+    ("fault", "where"),
+    [
+        (429, among_the_samples),
+        (503, among_the_samples),
+        ("cut", among_the_samples),
+        (503, for_the_metadata),
+    ],
+)
+def test_one_failed_request_is_made_again(hub, waits, fault, where):
+    hub.files = {"model.safetensors": save(weights())}
+    expected = preflight("org/model", SCHEDULE).to_dict()
+    faults = iter([fault])
+    hub.fault = lambda *request: next(faults, None) if where(*request) else None
+    hub.fault_headers = {"Retry-After": 7}
+    assert preflight("org/model", SCHEDULE).to_dict() == expected
+    assert next(faults, None) is None
+
+
+def test_the_wait_is_as_long_as_the_hub_asks(hub, waits):
+    hub.files = {"model.safetensors": save(weights())}
+    faults = iter([429])
+    hub.fault = lambda *request: next(faults, None) if among_the_samples(*request) else None
+    hub.fault_headers = {"Retry-After": 30, "RateLimit": '"resolvers";r=0;t=30'}
+    preflight("org/model", SCHEDULE)
+    assert 30 <= max(waits) < 35
+
+
+@pytest.mark.parametrize(
+    ("fault", "where", "cause"),
+    [
+        (429, among_the_samples, "HTTP 429"),
+        (503, among_the_samples, "HTTP 503"),
+        (403, among_the_samples, "HTTP 403"),
+        ("cut", among_the_samples, "the connection failed"),
+        (429, for_the_metadata, "HTTP 429"),
+        (503, for_a_download, "HTTP 503"),
+    ],
+)
+def test_a_lasting_failure_is_named(hub, waits, fault, where, cause):
+    hub.files = {"model.safetensors": save(weights()), "config.json": b"{}"}
+    hub.fault = lambda *request: fault if where(*request) else None
+    with pytest.raises(InputError, match=f"{cause}.*try again later") as raised:
+        preflight("org/model", SCHEDULE)
+    assert "spelling" not in str(raised.value)
 
 
 def test_the_command_works_in_a_fresh_process(hub, tmp_path):

@@ -30,6 +30,7 @@ _STRETCH = 2048  # values in one request
 _STRETCHES = 512  # shared out by size, and as many again by tensor
 _MOST_TENSORS = 1500  # beyond this, like tensors share their samples
 _THREADS, _TIMEOUT = 32, 20
+_CUT_REPLIES = ("RemoteProtocolError", "ReadError", "ReadTimeout")  # its HTTP client's errors
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Repo:
         with self.errors():
             try:
                 url = hub.hf_hub_url(self.model, name, revision=self.revision)
-                return hub.get_hf_file_metadata(url, timeout=_TIMEOUT)
+                return _metadata(url)
             except hub.errors.HfHubHTTPError as error:
                 # Its subclasses say that more is missing than the file.
                 plain = (
@@ -67,7 +68,8 @@ class Repo:
             return Path(_hub().snapshot_download(self.model, **options))
 
     @contextmanager
-    def errors(self) -> Iterator[None]:
+    def errors(self, found: bool = False) -> Iterator[None]:
+        """With `found`, the model is known to exist, so its spelling is not in doubt."""
         try:
             yield
         except InputError:
@@ -81,6 +83,13 @@ class Repo:
                 ) from error
             if kind == "RevisionNotFoundError":
                 raise InputError(f"{self.model} has no revision {self.revision!r}") from error
+            if found or _is_temporary(error):
+                status = _status(error)
+                cause = f"HTTP {status}" if status else f"the connection failed: {kind}"
+                raise InputError(
+                    f"{self.model} could not be read from the Hugging Face Hub ({cause}): try "
+                    f"again later, or run `hf download {self.model}`, and the cache will be used"
+                ) from error
             raise InputError(
                 f"{self.model} is not a file or folder here, and no model of that id could be read "
                 f"from the Hugging Face Hub ({kind}): check the spelling, the network, and that "
@@ -95,13 +104,37 @@ def _hub() -> Any:
     return huggingface_hub
 
 
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error. A failed download has it in its cause."""
+    while error is not None:
+        if (reply := getattr(error, "response", None)) is not None:
+            return reply.status_code
+        error = error.__cause__
+    return None
+
+
+def _is_temporary(error: Exception) -> bool:
+    status = _status(error) or 0
+    return status == 429 or status >= 500 or type(error).__name__ in _CUT_REPLIES
+
+
+def _metadata(url: str) -> Any:
+    """The first try has no backoff, so that a machine with no network is told at once."""
+    try:
+        return _hub().get_hf_file_metadata(url, timeout=_TIMEOUT)
+    except Exception as error:
+        if not _is_temporary(error):
+            raise
+    return _hub().get_hf_file_metadata(url, timeout=_TIMEOUT, retry_on_errors=True)
+
+
 def open_model(
     model: str, revision: str | None, whole: bool = False
 ) -> tuple[RawCheckpoint, Path | None]:
     """Its weights, and its config.json. With `whole` they are downloaded, and else only sampled."""
     try:
-        session = _hub().utils.get_session()
-    except (ImportError, AttributeError):
+        hub = _hub()
+    except ImportError:
         raise InputError(
             f"{model} is not a file or folder here: check the path, or if it is a Hugging Face "
             "model id, install the extra that fetches those: pip install 'ulpfreeze[hub]'"
@@ -122,7 +155,7 @@ def open_model(
     index = repo.download(name) if name.endswith(".json") else None
     files = _shards(index) if index else [name]
     # Before version 1.0, huggingface_hub has another HTTP client.
-    if whole or ".bin" in name or not callable(session.stream):
+    if whole or ".bin" in name or not hasattr(hub.utils, "http_stream_backoff"):
         paths = [repo.download(file) for file in files]
         return read_file(index or paths[0]), config
     pinned = replace(repo, revision=found.commit_hash or revision)
@@ -154,24 +187,37 @@ class RemoteBlock(Block):
     url: str = field(kw_only=True)
 
     def view(self, start: int, size: int) -> memoryview:
+        # huggingface_hub 1.3 does not by default retry a reply that was cut short.
+        request = self._request(start, size) | {"retry_on_exceptions": Exception}
+        with self.repo.errors(found=True):
+            reply = _hub().utils.http_backoff("GET", self.url, **request)
+            self._check_status(reply)
+        if len(reply.content) != size:
+            raise InputError(f"{self.path} on the Hub is shorter than its header says")
+        return memoryview(reply.content)
+
+    def check_ranges(self) -> None:
+        """This reads no body: from a server that ignores ranges, `view` would get all the file."""
+        with (
+            self.repo.errors(found=True),
+            _hub().utils.http_stream_backoff("GET", self.url, **self._request(0, 8)) as reply,
+        ):
+            self._check_status(reply)
+
+    def _request(self, start: int, size: int) -> dict[str, object]:
         hub, start = _hub(), self.start + start
         headers = {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
         if urlsplit(self.url).netloc == urlsplit(hub.constants.ENDPOINT).netloc:
             headers |= hub.utils.build_hf_headers()  # the token goes to no other host
-        options = {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": True}
-        with (
-            self.repo.errors(),
-            hub.utils.get_session().stream("GET", self.url, **options) as reply,
-        ):
-            hub.utils.hf_raise_for_status(reply)
-            if reply.status_code != 206:
-                raise InputError(
-                    f"the server of {self.repo.model} ignores range requests, so it cannot be "
-                    f"sampled: run `hf download {self.repo.model}`, and the cache will be used"
-                )
-            if len(data := reply.read()) != size:
-                raise InputError(f"{self.path} on the Hub is shorter than its header says")
-            return memoryview(data)
+        return {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": True}
+
+    def _check_status(self, reply: Any) -> None:
+        _hub().utils.hf_raise_for_status(reply)
+        if reply.status_code != 206:
+            raise InputError(
+                f"the server of {self.repo.model} ignores range requests, so it cannot be "
+                f"sampled: run `hf download {self.repo.model}`, and the cache will be used"
+            )
 
 
 def _header(repo: Repo, name: str) -> StateDict:
@@ -179,6 +225,7 @@ def _header(repo: Repo, name: str) -> StateDict:
     if (found := repo.locate(name)) is None:
         raise InputError(f"{repo.model} lacks {name}, which its index names")
     whole = RemoteBlock(path, 0, found.size, repo=repo, url=found.location)
+    whole.check_ranges()
     length = int.from_bytes(whole.view(0, 8), "little")
     check_header(path, length)
     with as_input_error(path):
