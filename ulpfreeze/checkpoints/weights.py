@@ -16,7 +16,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.in_memory import Arrays, state_weights
 from ulpfreeze.stream.tensor_names import module_weights, unwrapped
-from ulpfreeze.support.arrays import Array, LazyTensor, is_float, is_tensor
+from ulpfreeze.support.arrays import Array, LazyTensor, is_float, is_tensor, named_arrays
 from ulpfreeze.support.files import read_json
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _in_memory(source: object) -> Checkpoint:
         parameters, left_out = module_weights(module, lambda p: p.requires_grad)
         state = dict(parameters)
     elif isinstance(source, Mapping):
-        state = {str(name): value for name, value in source.items() if hasattr(value, "dtype")}
+        state = named_arrays(source)
     elif hasattr(source, "dtype"):
         state = {"weights": cast(Array, source)}
     else:

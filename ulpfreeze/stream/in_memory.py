@@ -14,7 +14,15 @@ from ulpfreeze.stream.chunks import CHUNK, Chunk, Group, Storage, Trajectory, pa
 from ulpfreeze.stream.non_weights import leave_out_non_weights, refuse_quantized
 from ulpfreeze.stream.precision import MOST_TENSORS, model_format
 from ulpfreeze.stream.tensor_names import Scope
-from ulpfreeze.support.arrays import Array, LazyTensor, as_floats, dtype_name, is_float, is_tensor
+from ulpfreeze.support.arrays import (
+    Array,
+    LazyTensor,
+    as_floats,
+    dtype_name,
+    is_float,
+    is_tensor,
+    named_arrays,
+)
 
 Arrays = dict[str, Array]
 
@@ -179,7 +187,7 @@ def _step_by_step(
 
 def _as_state(item: object, index: int) -> Arrays:
     if isinstance(item, Mapping):
-        state = {str(k): v for k, v in item.items() if hasattr(v, "dtype")}
+        state = named_arrays(item)
     else:
         state = {"weights": cast(Array, item) if hasattr(item, "dtype") else np.asarray(item)}
     if not any(map(is_float, state.values())):
@@ -200,7 +208,13 @@ def state_weights(state: Arrays) -> tuple[Arrays, dict[str, str]]:
 
 
 def _memory_of(x: Array) -> Hashable | None:
-    address = (x.device, x.data_ptr(), x.stride()) if is_tensor(x) else np.asarray(x).ctypes.data
+    address: Hashable
+    if is_tensor(x):
+        address = x.device, x.data_ptr(), x.stride()
+    elif isinstance(x, np.ndarray):
+        address = x.ctypes.data
+    else:  # NumPy may copy another library's array, and give the next copy the same address
+        address = id(x)
     return (address, tuple(x.shape)) if x.shape else None
 
 

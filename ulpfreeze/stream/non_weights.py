@@ -13,6 +13,7 @@ from ulpfreeze.support.arrays import FLOATS, LazyTensor, identical
 _BUFFER = re.compile(
     r"(^|\.)(running_mean|running_var|(original_)?inv_freq|masked_bias|position_ids|tril"
     r"|(cos|sin)_cached|freqs_(cis|cos|sin)|(causal|attn|attention)_mask)$"
+    r"|(^|\.)batch_stats\."  # Flax's
 )
 
 _MAYBE_MASK = re.compile(r"(^|\.)(mask|(attn|attention)\.bias)$")

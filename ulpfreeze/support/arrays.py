@@ -3,11 +3,14 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
 
 import numpy as np
+
+from ulpfreeze.errors import InputError
+from ulpfreeze.support.files import MAX_DEPTH
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +49,35 @@ def as_floats(x: Array) -> np.ndarray:
     if is_tensor(x):
         return (x if wide else x.detach().float()).numpy(force=True)
     return np.asarray(x, np.float64 if wide else np.float32)
+
+
+def named_arrays(tree: Mapping[Any, object]) -> dict[str, Array]:
+    """The arrays of a state dict, or of nested dicts and lists as JAX keeps parameters.
+
+    A nested array is named by its path, with dots: `params.layers.0.kernel`.
+    """
+    arrays: dict[str, Any] = {}
+
+    def add(prefix: str, branch: Mapping[Any, object], depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise InputError(f"the weights nest past {MAX_DEPTH} levels: pass the parameters alone")
+        for key, value in branch.items():
+            name = f"{prefix}{key}"
+            if hasattr(value, "dtype"):
+                if name in arrays:
+                    raise InputError(f"two of the weights have the path {name!r}: rename one")
+                arrays[name] = value
+            elif name.endswith("_extra_state"):  # a torch module's own records
+                continue
+            elif isinstance(value, Mapping) and "param_groups" not in value:  # not an optimizer's
+                add(f"{name}.", value, depth + 1)
+            elif isinstance(value, list | tuple):
+                # Scalars in a list are a history, such as the losses so far.
+                items = {i: x for i, x in enumerate(value) if getattr(x, "shape", None) != ()}
+                add(f"{name}.", items, depth + 1)
+
+    add("", tree, 1)
+    return arrays
 
 
 @dataclass(frozen=True)
