@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.errors import InputError
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.assemble import Forecast
 from ulpfreeze.forecast.evidence import Evidence, idle_notes, roles_of
@@ -24,6 +25,7 @@ from ulpfreeze.support.arrays import Shape
 
 _LEAST = 4096  # coordinates of each tensor
 _GROWN = 0.1  # of the variance at the end, for growth to be worth a note
+_LEAST_PEAK = 1e-11  # below it the forecast's float32 loses every update, and sees no harm
 
 
 def from_recipe(
@@ -54,6 +56,11 @@ def from_recipe(
     sampler, roles = CheckpointSampler([checkpoint], shapes, _LEAST), roles_of(checkpoint.shapes)
     schedules = {each.rate: scaled(schedule, each.rate) for each in steppings.values()}
     timeline = Timeline({schedule, *schedules.values()}, 1, schedule.steps, sampler.steps, shown=[])
+    if (peak := timeline.rates[schedule].peak) < _LEAST_PEAK:
+        raise InputError(
+            f"The learning rate never passes {peak:g}, which is too low to move even fp32 weights. "
+            "Check it, and the length of the warm-up."
+        )
     gradients, motions = _gradient_sizes(checkpoint.shapes, recipe.grad_norm or 1.0), {}
     for name, (rule, betas, decay, rate) in steppings.items():
         rates = timeline.rates[schedules[rate]]

@@ -12,6 +12,7 @@ from ulpfreeze.support.checks import check_fraction, check_number
 
 USUAL_BETAS = (0.9, 0.999)
 USUAL_DECAY = 0.01  # torch's AdamW
+_MOST = 1e6  # of a weight decay or a gradient norm: far more overflows the forecast's float32
 
 
 class Recipe(NamedTuple):
@@ -34,12 +35,13 @@ class Recipe(NamedTuple):
         if decay is not None:
             if isinstance(decay, bool) or not isinstance(decay, Real) or not 0 <= decay < math.inf:
                 raise InputError(f"weight_decay must be 0 or more, such as 0.1, not {decay!r}")
-            decay = float(decay)
+            decay = check_number("weight_decay", decay, most=_MOST)
         if ema_decay is not None:
             ema_decay = check_fraction("ema_decay", ema_decay, "0.999")
-        for name in ("adamw_lr", "grad_norm"):
-            if (value := getattr(self, name)) is not None:
-                check_number(name, value, zero=False)
+        if self.adamw_lr is not None:
+            check_number("adamw_lr", self.adamw_lr, zero=False)
+        if self.grad_norm is not None:
+            check_number("grad_norm", self.grad_norm, zero=False, most=_MOST)
         return self._replace(betas=betas, weight_decay=decay, ema_decay=ema_decay)
 
 

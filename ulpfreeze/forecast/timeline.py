@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
 
 Steps = np.ndarray | float
@@ -12,6 +13,7 @@ _DENSE = 1 << 17  # sums over a schedule take at most this many of its steps
 _EVEN = 32
 _FAR = 8  # knots, for a run with no checkpoint in it
 _NEGLIGIBLE = 1e-3  # of the peak rate: changes below it earn no extra steps
+_ABSURD_LR = 1000  # a slip such as 2e5 for 2e-5, which would be forecast as harmless
 
 
 class Rates:
@@ -22,6 +24,11 @@ class Rates:
         self.at = np.linspace(0, end, min(end, _DENSE) + 1).round()
         self.lr = schedule.rates(np.maximum(self.at, 1))
         self.peak = float(self.lr.max())
+        if self.peak >= _ABSURD_LR:
+            raise InputError(
+                f"The learning rate reaches {self.peak:g}, and a forecast needs one below "
+                f"{_ABSURD_LR:,}. Check whether its exponent lacks a minus sign."
+            )
         self._widths = np.diff(self.at, prepend=0)
         self._sum = np.cumsum(self.lr * self._widths)
         self._walks: dict[float, np.ndarray] = {}

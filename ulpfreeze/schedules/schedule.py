@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.checks import check_steps
 
 KINDS = ("cosine", "linear", "constant", "wsd", "exponential")
 RateCurve = Callable[[np.ndarray], np.ndarray]
@@ -43,8 +45,8 @@ class Schedule:
     def __post_init__(self) -> None:
         for name in ("lr", "min_lr"):
             object.__setattr__(self, name, _rate(name, getattr(self, name)))
-        object.__setattr__(self, "steps", _count("steps", self.steps, least=1))
-        object.__setattr__(self, "warmup", _count("warmup", self.warmup, least=0))
+        object.__setattr__(self, "steps", check_steps("steps", self.steps, least=1))
+        object.__setattr__(self, "warmup", check_steps("warmup", self.warmup, least=0))
         if self._table:
             return
         object.__setattr__(self, "kind", str(self.kind).lower())
@@ -69,7 +71,7 @@ class Schedule:
         if self.decay_steps is not None:
             if self.kind != "wsd":
                 raise InputError(f"decay_steps applies to wsd only, not to {self.kind}. Drop it.")
-            object.__setattr__(self, "decay_steps", _count("decay_steps", self.decay_steps, 1))
+            object.__setattr__(self, "decay_steps", check_steps("decay_steps", self.decay_steps, 1))
             if self.decay_steps + self.warmup > self.steps:
                 raise InputError(
                     f"decay_steps ({self.decay_steps}) and warmup ({self.warmup}) are together "
@@ -88,7 +90,7 @@ class Schedule:
         """
         try:
             at, values = np.asarray(steps, np.float64), np.asarray(rates, np.float64)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise InputError("steps and rates must be sequences of numbers.") from None
         if at.ndim != 1 or at.shape != values.shape or not at.size:
             raise InputError(
@@ -219,18 +221,11 @@ def stopped(schedule: Schedule, last: int) -> Schedule:
 
 def _rate(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        rate = float(value)
-        if math.isfinite(rate) and rate >= 0:
-            return rate
+        with suppress(OverflowError):  # a whole number too long for a float
+            rate = float(value)
+            if math.isfinite(rate) and rate >= 0:
+                return rate
     raise InputError(f"{name} is {value!r}. Give a finite rate that is not negative, such as 3e-4.")
-
-
-def _count(name: str, value: object, least: int) -> int:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        count = float(value)
-        if count.is_integer() and count >= least:
-            return int(count)
-    raise InputError(f"{name} is {value!r}. Give a whole number of steps, at least {least}.")
 
 
 @dataclass(frozen=True)
@@ -250,7 +245,7 @@ class SchedulePlan:
 
     def schedule(self, last: int) -> Schedule:
         """Up to its own end, or to step `last` if that is later."""
-        steps = max(self.steps or 1, last)
+        steps = check_steps("the run's length", max(self.steps or 1, last), least=1)
         if self.named is not None and steps == self.steps:
             return self.named
         at = np.linspace(1, steps, min(steps, _MOST_POINTS)).round()

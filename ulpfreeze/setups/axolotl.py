@@ -25,7 +25,7 @@ def read(config: Config) -> Training:
     if not config.has("learning_rate"):
         raise config.wrong("learning_rate", "a number")
     rates = trainer.rates(config, config.number("learning_rate"), "lr_scheduler", "cosine")
-    if floor := config.number("cosine_min_lr_ratio"):
+    if floor := config.number("cosine_min_lr_ratio", most=1):
         rates |= {"lr_scheduler_type": "cosine_with_min_lr"}
         rates |= {"lr_scheduler_kwargs": {"min_lr_rate": floor}}
     if not config.has("warmup_steps", "warmup_ratio"):

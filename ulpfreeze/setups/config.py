@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 import reprlib
 from dataclasses import dataclass
@@ -84,12 +85,18 @@ class Config:
         """Of keys that mean the same, the one that is there."""
         return next(filter(self.has, keys), keys[0])
 
-    def number(self, key: str, default: Any = None) -> Any:
+    def number(
+        self, key: str, default: Any = None, *, least: float = 0, most: float = math.inf
+    ) -> Any:
         """YAML takes 3e-6 for text, and the trainers do not."""
         if (value := self.get(key)) is None:
             return default
         if (number := as_number(value)) is None:
             raise self.wrong(key, "a number")
+        if number < least:
+            raise self.wrong(key, f"{least:g} or more")
+        if number > most:
+            raise self.wrong(key, f"at most {most:g}")
         return number
 
     def flag(self, key: str, default: bool = False) -> bool:

@@ -3,13 +3,13 @@
 Read in Accelerate 1.16 and DeepSpeed 0.20.
 """
 
+import math
 from pathlib import Path
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.setups import optimizers
 from ulpfreeze.setups.config import Config
 from ulpfreeze.setups.training import Edit, Training
-from ulpfreeze.support.arrays import as_number
 
 PLAIN = "none"  # for --launcher: python or torchrun
 _FLAG = "--launcher FILE, or --launcher none for python or torchrun"
@@ -49,7 +49,7 @@ def apply(config: Config, training: Training, named: str | None) -> None:
     elif config.get("fsdp") or (training.trainer == "axolotl" and config.has("fsdp_config")):
         _own_fsdp(config, training)
     elif launcher and kind == "FSDP":
-        version = launcher.number("fsdp_config.fsdp_version", 1)
+        version = launcher.number("fsdp_config.fsdp_version", 1, least=1, most=2)
         fsdp(training, version, f"{launcher.path.name} starts FSDP")
     elif launcher and kind == "MEGATRON_LM":
         _leave_open(training, "Megatron decides by its own options whether it keeps a master")
@@ -95,12 +95,13 @@ def deepspeed(config: Config, training: Training, inline: str = "") -> None:
         return training.mixed == name if auto else config.flag(f"{name}.enabled")
 
     short, where = next(filter(enabled, ("bf16", "fp16")), None), config.path.name
+    stage = _unless_auto(config, "zero_optimization.stage", most=3)
     if short:
         training.stored, training.in_fp32 = short, []
         training.lora = training.lora and training.lora._replace(stored=None)
     if name := config.text("optimizer.type"):
         training.optimizer = optimizers.by_name(name)
-        if lr := as_number(config.get("optimizer.params.lr")):
+        if lr := _unless_auto(config, "optimizer.params.lr"):
             training.rates["learning_rate"] = lr
     if name := config.text("scheduler.type"):
         training.rates |= {"lr_scheduler_type": _SCHEDULERS.get(name, name)}
@@ -108,15 +109,20 @@ def deepspeed(config: Config, training: Training, inline: str = "") -> None:
         training.because = [f"{config.quote(key)} in {where} makes DeepSpeed's masters {short}"]
         training.master, training.edits = False, [Edit({inline + key: False})] * bool(inline)
         training.notes.append(f"To keep fp32 masters, set `{key}` to false in {where}.")
-    elif short or as_number(config.get("zero_optimization.stage")):
+    elif short or stage:
         _decide(training, True, f"DeepSpeed keeps an fp32 master, under {where}")
     else:
         _decide(training, False, f"with no ZeRO stage and no bf16 in {where}, DeepSpeed keeps none")
 
 
+def _unless_auto(config: Config, key: str, most: float = math.inf) -> float | None:
+    """A DeepSpeed number. The trainer fills in one that is `auto`."""
+    return None if config.get(key) == "auto" else config.number(key, most=most)
+
+
 def _own_fsdp(config: Config, training: Training) -> None:
     key = config.first("fsdp_version", "fsdp_config.fsdp_version", "fsdp_config.version")
-    version = config.number(key, 1 if training.trainer == "axolotl" else 2)
+    version = config.number(key, 1 if training.trainer == "axolotl" else 2, least=1, most=2)
     if config.get("fsdp_config.xla") or (
         isinstance(config.get("fsdp_config"), str) and training.four_bit
     ):

@@ -6,7 +6,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Overrides, Schedule
 from ulpfreeze.schedules.schedulers import trainer_plan
 from ulpfreeze.setups.training import Training
-from ulpfreeze.support.checks import check_count, check_number
+from ulpfreeze.support.checks import MAX_STEPS, check_number, check_steps
 
 _ASSUMED_STEPS = 1000
 _KINDS = {"linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
@@ -20,15 +20,18 @@ def schedule_of(training: Training, given: Overrides, source: str) -> Schedule:
     )
     warmup = rates.get("warmup_steps") or rates.get("warmup_ratio") or 0
     warmup = check_number(
-        "the warm-up", warmup * (kind != "constant") if given.warmup is None else given.warmup
+        "the warm-up",
+        warmup * (kind != "constant") if given.warmup is None else given.warmup,
+        most=MAX_STEPS,
     )
-    steps = training.steps if given.steps is None else check_count("steps", given.steps, 1)
+    steps = training.steps if given.steps is None else given.steps
     if steps is None:
         steps = max(_ASSUMED_STEPS, 10 * int(warmup))
         training.notes.insert(
             0,
             f"The run's length depends on its data, so {steps:,} steps are assumed: give --steps.",
         )
+    steps = check_steps("the run's length", steps, least=1)
     warmup = int(warmup) if warmup >= 1 else math.ceil(steps * warmup)
     if (given.kind, given.min_lr, given.decay_steps) != (None, None, None):
         shape = given.kind or _KINDS.get(kind, "wsd" if "stable" in kind else "cosine")

@@ -14,6 +14,7 @@ from ulpfreeze.stream.tensor_names import Reason, matches
 from ulpfreeze.support.arrays import LazyTensor, Shape
 
 _TRANSPOSED = re.compile(r"\.c_(attn|fc|proj)\.")  # GPT-2's Conv1D
+_MAX_RANK = 1_000_000  # far above any layer's width
 _DRAWS = 8191  # a prime, so that a tensor's rows do not repeat
 _INITIAL_STD = 0.02  # transformers' usual `initializer_range`
 
@@ -61,8 +62,8 @@ def trained_tensors(training: Training, saved: Checkpoint, at_risk: bool) -> Che
 
 def _adapters(lora: Lora, saved: Checkpoint, notes: list[str]) -> dict[str, LazyTensor]:
     """As PEFT and torchtune start them: A uniform within 1 / sqrt(inputs), and B at zero."""
-    if lora.rank < 1:
-        raise InputError(f"the config's LoRA rank is {lora.rank}: give 1 or more")
+    if not 1 <= lora.rank <= _MAX_RANK:
+        raise InputError(f"the config's LoRA rank is {lora.rank:g}: give 1 to {_MAX_RANK:,}")
     matrices = {name: t for name, t in saved.weights.items() if len(t.shape) == 2}
     chosen = [name for name in matrices if matches(name, module_globs(lora.targets or []))]
     if not chosen:

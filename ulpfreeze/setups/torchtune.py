@@ -7,6 +7,7 @@ from ulpfreeze.setups import optimizers
 from ulpfreeze.setups.config import Config
 from ulpfreeze.setups.training import DTYPES, Edit, Lora, Training
 from ulpfreeze.support.arrays import as_number
+from ulpfreeze.support.checks import MAX_STEPS
 
 _COMPONENT = "optimizer._component_"
 
@@ -28,7 +29,7 @@ def read(config: Config) -> Training:
     ):
         optimizer = optimizer._replace(rule=NAMED["muon-rms"])
     scheduler = config.text("lr_scheduler._component_", "constant")
-    per_epoch = config.number("max_steps_per_epoch")
+    per_epoch = config.number("max_steps_per_epoch", most=MAX_STEPS)
     training = Training(
         trainer="torchtune",
         read_in="torchtune 0.7 (bd2a0fc)",
@@ -43,9 +44,9 @@ def read(config: Config) -> Training:
             "lr_scheduler_type": "cosine"
             if scheduler.endswith("cosine_schedule_with_warmup")
             else scheduler,
-            "warmup_steps": config.number("lr_scheduler.num_warmup_steps"),
+            "warmup_steps": config.number("lr_scheduler.num_warmup_steps", most=MAX_STEPS),
         },
-        steps=int(per_epoch * config.number("epochs", 1)) if per_epoch else None,
+        steps=int(per_epoch * config.number("epochs", 1, most=MAX_STEPS)) if per_epoch else None,
         edits=[*_rounding_edits(config, optimizer), Edit({"dtype": "fp32"})],
     )
     if re.search(r"\.q?[ld]ora_", config.text("model._component_", "")):

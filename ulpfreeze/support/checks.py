@@ -1,12 +1,14 @@
 """Checks of users' arguments. Each returns the value, or raises an InputError that names it."""
 
 import math
+import reprlib
 from numbers import Integral, Real
 from typing import SupportsFloat, TypeVar
 
 from ulpfreeze.errors import InputError
 
 T = TypeVar("T")
+MAX_STEPS = 10**15  # steps are kept as float64, which stops counting by ones at 2**53
 
 
 def check_count(name: str, value: object, least: int) -> int:
@@ -15,9 +17,20 @@ def check_count(name: str, value: object, least: int) -> int:
     return int(value)
 
 
+def check_steps(name: str, value: object, least: int) -> int:
+    """A number of steps, which may be written as a float such as 1e5."""
+    count = _as_float(value) if isinstance(value, Real) else math.nan
+    if not isinstance(value, bool) and count.is_integer() and least <= count <= MAX_STEPS:
+        return int(count)
+    raise InputError(
+        f"{name} is {reprlib.repr(value)}. Give a whole number of steps, from {least} to "
+        f"{MAX_STEPS:g}."
+    )
+
+
 def check_number(name: str, value: object, *, zero: bool = True, most: float = math.inf) -> float:
     """`value` as a finite float from 0 to `most`; 0 itself only with `zero`."""
-    number = float(value) if isinstance(value, SupportsFloat) else math.nan
+    number = _as_float(value) if isinstance(value, SupportsFloat) else math.nan
     if not (math.isfinite(number) and 0 <= number <= most and (zero or number > 0)):
         wanted = "0 or more" if zero else "above 0"
         wanted = f"from 0 to {most:g}" if most < math.inf else wanted
@@ -38,12 +51,19 @@ def check_seed(seed: object) -> int:
 
 
 def check_fraction(name: str, value: object, example: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= _as_float(value) < 1:
         raise InputError(f"{name} must be at least 0 and below 1, such as {example}, not {value!r}")
     return float(value)
 
 
 def check_threshold(threshold: object) -> float:
-    if not isinstance(threshold, Real) or not 0 < float(threshold) <= 1:
+    if not isinstance(threshold, Real) or not 0 < _as_float(threshold) <= 1:
         raise InputError(f"threshold must be a share above 0 and at most 1, not {threshold!r}")
     return float(threshold)
+
+
+def _as_float(value: SupportsFloat) -> float:
+    try:
+        return float(value)
+    except OverflowError:  # a whole number too long for a float
+        return math.inf
