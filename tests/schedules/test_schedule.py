@@ -42,6 +42,9 @@ def test_steps_use_the_rates_that_torch_gives_them(schedule, scheduler):
         ({"lr": float("nan")}, "lr"),
         ({"steps": 0}, "steps"),
         ({"steps": 2.5}, "steps"),
+        ({"steps": 1e30}, "steps"),
+        ({"warmup": 10**400}, "warmup"),
+        ({"lr": 10**400}, "lr"),
         ({"kind": "cos"}, "kind"),
         ({"warmup": 101}, "warmup"),
         ({"min_lr": 0.1}, "min_lr"),
@@ -149,6 +152,7 @@ def test_a_column_can_be_chosen(tmp_path):
     [
         *((name, "Größe") for name in ("utf-8-sig", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
         *(("cp1251", "Скорость"), ("shift_jis", "学習率のログ"), ("gbk", "学习率")),
+        ("utf-8", "学习率：第一次微调（勿删）"),  # noqa: RUF001
     ],
 )
 def test_the_encoding_makes_no_difference(tmp_path, encoding, title):
@@ -159,3 +163,28 @@ def test_excels_own_encoding_keeps_a_columns_name_and_its_spaces(tmp_path):
     text = "step;taux élevé\r\n500;0,001\r\n1\xa0000;0,0005\r\n1\xa0500;2,0E-05\r\n"
     (tmp_path / "lr.csv").write_bytes(text.encode("cp1252"))
     assert Schedule.from_file(tmp_path / "lr.csv", column="taux élevé") == CLEAN
+
+
+def test_a_column_can_be_chosen_in_chinese_excels_encoding(tmp_path):
+    text = lines("step,损失,学习率", "{},2.5,{}")
+    assert read(tmp_path, text.encode("gbk"), column="学习率") == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("step,lr", "{},"),
+        ("step,lr", "{}"),
+        ("lr,step", ",{}"),
+        ("epoch,step,lr", "0,{},"),
+        ("step,loss,lr", "{},2,"),
+        ("step;lr", "{};"),
+        ("step\tlr", "{}\t"),
+        ("step lr", "{} "),
+        ("", "{},"),
+        ("", '{{"step": {}, "lr": null}}'),
+    ],
+)
+def test_an_empty_lr_column_is_refused(tmp_path, header, row):
+    with pytest.raises(InputError, match="column is empty"):
+        read(tmp_path, lines(header, row))

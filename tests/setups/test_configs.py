@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 from tests.setups.helpers import assert_the_edit_mends, written
 from ulpfreeze import InputError, Prediction, Schedule, preflight
 from ulpfreeze.cli.commands import app
+from ulpfreeze.setups.config import Config
 
 HF = {"model_name_or_path": "org/model", "learning_rate": 1e-5, "max_steps": 60, "bf16": True}
 TRL = HF | {"packing": True, "dtype": "bfloat16"}
@@ -188,6 +189,16 @@ def test_a_file_as_people_save_it(tmp_path, models, check, encoding):
     (path := tmp_path / "config.yaml").write_bytes("\r\n".join(lines).encode(encoding))
     saved = preflight(path, model=models["bfloat16"], launcher="none").to_dict()
     assert saved == check(TRL).to_dict()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("chinese", ["学习率不要太大", "主LoRA", "LoRA用", "习注够混时"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("c.yaml", "# {0}\nbase_model: {0}\n"), ("c.json", '{{"base_model": "{}"}}')]
+)
+def test_chinese_is_read_as_it_was_written(tmp_path, name, text, chinese, encoding):
+    (tmp_path / name).write_bytes(text.format(chinese).encode(encoding))
+    assert Config.load(tmp_path / name).values == {"base_model": chinese}
 
 
 MERGES = "a0: &a0 {x: 1}\n" + "".join(

@@ -11,9 +11,11 @@ import numpy as np
 
 from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.schedules.completion import completed
+from ulpfreeze.schedules.epochs import check_not_repeated, global_steps
 from ulpfreeze.schedules.schedule import Overrides, Schedule
 from ulpfreeze.schedules.tables import Table, read_table
-from ulpfreeze.support.arrays import as_count
+from ulpfreeze.support.arrays import as_count, as_number
+from ulpfreeze.support.checks import check_steps
 
 _RATE = re.compile(r"(?<![a-z])(lrs?|learning ?rates?)(?![a-z])")
 _NOT_RATE = re.compile(r"(?<![a-z])(momentum|weight decay)|  (min|max)$")
@@ -23,6 +25,8 @@ _STEPS = (
     r"((train|trainer) )?(steps?|iter(ation)?s?|iter num|updates?)( .*)?",
     r" step",
 )
+_EPOCH = re.compile(r"((train|trainer|current) )?epochs?( (num|number|idx|index))?")
+_CODE_PAGES = ("cp1252", "cp932", "gbk")  # of Excel's plain CSV
 _SPIKE, _LIKELY = 20, 0.25  # times the next highest rate; the highest of a usual schedule
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
@@ -31,9 +35,11 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 def read_lr_file(path: str | os.PathLike[str], column: str | None, given: Overrides) -> Schedule:
     """`given` completes a log that covers only a part of its run."""
     path = Path(path)
+    if given.steps is not None:
+        check_steps("steps", given.steps, least=1)
 
     def is_rate(name: str) -> bool:
-        return name == column or _words(name) == "value" or _names_rate(name)
+        return _is_chosen(name, column) or _words(name) == "value" or _names_rate(name)
 
     table = read_table(path, is_rate)
     table.rows = [(at, row) for at, row in table.rows if row != table.header]
@@ -48,7 +54,10 @@ def read_lr_file(path: str | os.PathLike[str], column: str | None, given: Overri
     rate = _rate_column(path, table, column)
     rows = [(at, row) for at, row in table.rows if row[rate].lower() not in _MISSING]
     if not rows:
-        raise InputError(f"{path} has no rates under {table.header[rate]!r}. Export it again.")
+        raise InputError(
+            f"{path} has no rates under {table.header[rate]!r}: that column is empty. "
+            "Export it again, with the learning rate."
+        )
     rates = np.array([_number(path, at, row[rate], "learning rate") for at, row in rows])
     if not rates.any():
         raise InputError(f"{path} has only rates of 0. Export them with more decimal places.")
@@ -58,13 +67,20 @@ def read_lr_file(path: str | os.PathLike[str], column: str | None, given: Overri
             "If they are rates, name the column lr."
         )
     step = _step_column(path, table, rate)
+    places = [at for at, _ in rows]
     if step is None:
+        _check_not_steps(path, rates)
         steps, how = np.arange(1.0, rates.size + 1), ", a row for each step"
     else:
         steps, how = _steps(path, [(at, row[step]) for at, row in rows]), ""
         if _counts_from_zero(steps):
             steps, how = steps + 1, ", whose steps count from 0"
-    places = [at for at, _ in rows]
+        epochs = _epochs(table.header, [row for _, row in rows])
+        if epochs is None:
+            check_not_repeated(path, steps, rates, places)
+        elif (counted := global_steps(path, steps, epochs, places)) is not None:
+            steps = counted
+            how += ", with the steps of its epochs added up"
     _check_no_spike(path, rates, places)
     if (live := _after_resumes(steps, rates)) is not None:
         how += f", where a resumed run's rows replace {np.count_nonzero(~live):,} earlier ones"
@@ -83,6 +99,25 @@ def _total_steps(table: Table) -> int | None:
     )
     cells = (row[i] for i in lengths for _, row in reversed(table.rows))
     return table.total_steps or next(filter(None, map(as_count, cells)), None)
+
+
+def _epochs(header: list[str], rows: list[list[str]]) -> np.ndarray | None:
+    """Each row's epoch, also from a cell such as `2/4`. None unless every row has one."""
+    for i, name in enumerate(header):
+        if _EPOCH.fullmatch(_words(name)):
+            epochs = [as_number(row[i].partition("/")[0].replace(",", ".")) for row in rows]
+            if None not in epochs:
+                return np.array(epochs)
+    return None
+
+
+def _check_not_steps(path: Path, rates: np.ndarray) -> None:
+    """Where the learning rates are missing, a log's one column of numbers is its steps."""
+    if len(rates) > 1 and (rates % 1 == 0).all() and (np.diff(rates) > 0).all():
+        raise InputError(
+            f"{path} has only whole numbers that count up, so its learning rate column is empty or "
+            "missing. Export it again, with the learning rate."
+        )
 
 
 def _check_no_spike(path: Path, rates: np.ndarray, places: list[str]) -> None:
@@ -130,6 +165,14 @@ def _names_rate(name: str) -> bool:
     return bool(_RATE.search(_words(name))) and not _NOT_RATE.search(_words(name))
 
 
+def _is_chosen(name: str, column: str | None) -> bool:
+    """True if `name` is the user's --lr-column, as UTF-8 or as Excel saves it."""
+    if column is None:
+        return False
+    saved = (column.encode(page, "replace").decode(errors="replace") for page in _CODE_PAGES)
+    return name == column or name in saved
+
+
 def _keep_rate_rows(path: Path, table: Table) -> None:
     """A long export has a row for each run and metric."""
     for i, name in enumerate(table.header):
@@ -147,9 +190,12 @@ def _keep_rate_rows(path: Path, table: Table) -> None:
 def _rate_column(path: Path, table: Table, column: str | None) -> int:
     header, listed = table.header, abbreviate_names(map(repr, table.header), 8)
     if column is not None:
-        if column not in header:
+        if column in header:
+            return header.index(column)
+        chosen = [i for i, name in enumerate(header) if _is_chosen(name, column)]
+        if len(chosen) != 1:
             raise InputError(f"{path} has no column {column!r}. It has {listed}.")
-        return header.index(column)
+        return chosen[0]
     columns = [i for i, name in enumerate(header) if _names_rate(name)]
     columns = columns or [i for i, name in enumerate(header) if _words(name) == "value"]
     if not columns:
@@ -198,7 +244,8 @@ def _number(path: Path, at: str, cell: str, what: str) -> float:
 
 
 def _steps(path: Path, cells: list[tuple[str, str]]) -> np.ndarray:
-    texts = [re.sub(r"[\s'\u2019]", "", cell) for _, cell in cells]
+    # U+FFFD is what a code page's no-break space or apostrophe becomes.
+    texts = [re.sub(r"[\s'\u2019\ufffd]", "", cell) for _, cell in cells]
     if all(re.fullmatch(r"\d{1,3}[.,]000", text) for text in texts):
         at, cell = cells[-1]
         raise InputError(
@@ -231,10 +278,13 @@ def _one_run(
         raise InputError(
             f"{path}, {places[i]}, gives another rate for the step of "
             f"{places[first_row[inverse[i]]]}. It may hold several runs or parameter groups: "
-            "export one."
+            "export one. If its steps start again in each epoch, log the global step."
         )
 
     if _turns(rates[first_row]) > max(2, _turns(rates)):
         back = places[int(np.argmax(np.diff(steps) < 0)) + 1]
-        raise InputError(f"{path}, {back}: the steps start again, as in a second run. Export one.")
+        raise InputError(
+            f"{path}, {back}: the steps start again, as in a second run or a new epoch. "
+            "Export one run, with its global step."
+        )
     return unique, rates[first_row]

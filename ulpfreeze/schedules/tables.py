@@ -52,7 +52,8 @@ def read_table(path: Path, is_rate: Callable[[str], bool]) -> Table:
 
 
 def _csv_table(path: Path, text: str, is_rate: Callable[[str], bool]) -> Table:
-    tables = []
+    tables: list[tuple[str, Table]] = []  # each with its header's line
+    split_lines = set()
     for separator in ("\t", ";", ",", "|", " "):
         reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True)
         rows = [(f"line {reader.line_num}", [cell.strip() for cell in row]) for row in reader]
@@ -66,14 +67,17 @@ def _csv_table(path: Path, text: str, is_rate: Callable[[str], bool]) -> Table:
             elif any(map(is_rate, row)) and (header is None or len(row) >= len(rows[header][1])):
                 header = i
         if header is not None:
-            if separator == " " and "," in "".join(rows[header][1]):  # it cut a name with spaces
+            line, names = rows[header]
+            if separator == " " and "," in "".join(names):  # it cut a name with spaces
                 continue
-            tables.append(Table(rows[header][1], rows[header + 1 :]))
+            if separator != " " and len(names) > 1:
+                split_lines.add(line)
+            tables.append((line, Table(names, rows[header + 1 :])))
         elif rows and all(_NUMBER.fullmatch(cell) for _, row in rows for cell in row):
             if all(re.fullmatch(r"0,\d+|\d,\d+e-\d+|0", ",".join(row), re.I) for _, row in rows):
                 return Table(["lr"], [(at, [",".join(row)]) for at, row in rows])
             if len(rows[0][1]) <= 2:
-                tables.append(Table(_IMPLIED[len(rows[0][1])], rows))
+                tables.append(("", Table(_IMPLIED[len(rows[0][1])], rows)))
     if not tables:
         raise InputError(
             f"{path} has no column of learning rates. Name it lr, and the steps' column step."
@@ -84,7 +88,9 @@ def _csv_table(path: Path, text: str, is_rate: Callable[[str], bool]) -> Table:
         cells = [row[i] for _, row in table.rows for i in rates if i < len(row)]
         return any(map(_NUMBER.fullmatch, cells)), min(len(table.header), 2)
 
-    return max(tables, key=fit)
+    # Under the wrong separator, `step,lr` is one name, and the row `7,` is a number.
+    readings = [table for line, table in tables if len(table.header) > 1 or line not in split_lines]
+    return max(readings, key=fit)
 
 
 def _json_table(path: Path, text: str) -> Table:

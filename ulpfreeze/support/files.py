@@ -1,7 +1,6 @@
 """Users' files: limits on what is read, atomic writes, and errors that name the file."""
 
 import json
-import math
 import os
 import secrets
 import stat
@@ -15,9 +14,6 @@ from ulpfreeze.errors import InputError
 MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
 _NESTING = (dict, list, tuple)
 MAX_DEPTH = 100
-# Only ASCII matters, but for a name. cp1252 is Excel's, and latin_1 takes any other bytes.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_ENCODINGS += ["cp1252", "cp932", "gbk", "latin_1"]
 
 
 @contextmanager
@@ -90,15 +86,15 @@ def parse_json(path: Path, text: bytes | str) -> Any:
 
 
 def decode_text(data: bytes) -> str | None:
-    """None if it is no text."""
-    import charset_normalizer
+    """By JSON's and YAML's own rule: UTF-8, unless the first bytes say UTF-16 or UTF-32.
 
-    decoded = charset_normalizer.from_bytes(
-        data, threshold=math.inf, cp_isolation=_ENCODINGS
-    ).best()
+    Other bytes become U+FFFD, so a comment or a title in a Windows code page does no harm.
+    Returns None for a binary file.
+    """
+    text = data.decode(json.detect_encoding(data), errors="replace")
     # Joined exports have a byte-order mark in each part, and DOS's `copy` appends Ctrl-Z.
-    text = str(decoded).replace("\ufeff", "").rstrip("\x1a")
-    return None if decoded is None or "\0" in text else text
+    text = text.replace("\ufeff", "").rstrip("\x1a")
+    return None if "\0" in text else text
 
 
 def read_json(path: Path) -> dict[str, Any]:
