@@ -56,28 +56,28 @@ def named_arrays(tree: Mapping[Any, object]) -> dict[str, Array]:
 
     A nested array is named by its path, with dots: `params.layers.0.kernel`.
     """
-    arrays: dict[str, Any] = {}
-
-    def add(prefix: str, branch: Mapping[Any, object], depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise InputError(f"the weights nest past {MAX_DEPTH} levels: pass the parameters alone")
-        for key, value in branch.items():
-            name = f"{prefix}{key}"
-            if hasattr(value, "dtype"):
-                if name in arrays:
-                    raise InputError(f"two of the weights have the path {name!r}: rename one")
-                arrays[name] = value
-            elif name.endswith("_extra_state"):  # a torch module's own records
-                continue
-            elif isinstance(value, Mapping) and "param_groups" not in value:  # not an optimizer's
-                add(f"{name}.", value, depth + 1)
-            elif isinstance(value, list | tuple):
-                # Scalars in a list are a history, such as the losses so far.
-                items = {i: x for i, x in enumerate(value) if getattr(x, "shape", None) != ()}
-                add(f"{name}.", items, depth + 1)
-
-    add("", tree, 1)
+    arrays: dict[str, Array] = {}
+    _add_arrays(arrays, "", tree, depth=1)
     return arrays
+
+
+def _add_arrays(arrays: StateDict, prefix: str, tree: Mapping[Any, object], depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"the weights nest past {MAX_DEPTH} levels: pass the parameters alone")
+    for key, value in tree.items():
+        name = f"{prefix}{key}"
+        if hasattr(value, "dtype"):
+            if name in arrays:
+                raise InputError(f"two of the weights have the path {name!r}: rename one")
+            arrays[name] = value
+        elif name.endswith("_extra_state"):  # a torch module's own records
+            continue
+        elif isinstance(value, Mapping) and "param_groups" not in value:  # not an optimizer's
+            _add_arrays(arrays, f"{name}.", value, depth + 1)
+        elif isinstance(value, list | tuple):
+            # Scalars in a list are a history, such as the losses so far.
+            items = {i: x for i, x in enumerate(value) if getattr(x, "shape", None) != ()}
+            _add_arrays(arrays, f"{name}.", items, depth + 1)
 
 
 @dataclass(frozen=True)
