@@ -9,7 +9,7 @@ import torch
 import ulpfreeze
 from tests.helpers import network, train, weights
 from tests.trials.helpers import real_run, task
-from ulpfreeze import predict, record
+from ulpfreeze import InputError, predict, record
 
 STEPS = 60
 
@@ -163,3 +163,9 @@ def test_the_budget_is_spent_as_brute_force_would(budget):
 def test_a_dropped_result_is_freed_at_once(recording):
     result = weakref.ref(predict(recording)["bf16"])
     assert result() is None
+
+
+@pytest.mark.parametrize("budget", ["1e999", "1e308TB", "plenty"])
+def test_a_budget_that_is_no_size_is_refused(budget):
+    with pytest.raises(InputError, match="budget must be a size"):
+        predict(np.ones((2, 4), np.float32), budget=budget)

@@ -148,13 +148,14 @@ def test_the_command_forecasts_and_gates(command, tmp_path):
     ("content", "flags", "cause"),
     [
         (b" \n", [], "is empty"),
+        (TEXT.encode(), ["--micro-batches", 10**20], "micro_batches must be at most"),
         (b"too short", [], "has 9 tokens"),
         (TEXT.encode("utf-16"), [], "not UTF-8"),
         (b"a\0b\0" * 999, [], "not UTF-8"),
         (TEXT.encode(), ["--context", 99], "at most 16 tokens"),
         (TEXT.encode(), ["--fail-on", "none"], "choose from"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_command_names_bad_input(command, content, flags, cause):
     code, out, error = command(content, *flags)

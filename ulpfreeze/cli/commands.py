@@ -39,8 +39,12 @@ def _root(
 def demo(
     as_json: flags.Json = False,
     plot: Annotated[Path, takes("FILE", "Where the plot goes.")] = Path("ulpfreeze-demo.png"),
-    steps: Annotated[int, Option(metavar="N", min=2, help="The length of each run.")] = 1500,
-    seed: Annotated[int, Option(metavar="N", min=0, help="For the weights and the batches.")] = 0,
+    steps: Annotated[
+        int, Option(metavar="N", min=2, max=10**6, help="The length of each run.")
+    ] = 1500,
+    seed: Annotated[
+        int, Option(metavar="N", min=0, max=2**63 - 1, help="For the weights and the batches.")
+    ] = 0,
 ) -> None:
     """Predict a small GPT's freeze and its cost, then measure both in bf16."""
     Outputs(as_json, plot=plot).check([])
@@ -185,7 +189,9 @@ def trial(
         str, Argument(help="A causal language model's folder, or its Hugging Face id.")
     ],
     *,
-    text: Annotated[Path, takes("FILE", "UTF-8 text to train on. Its end is held out.")],
+    text: Annotated[
+        Path, takes("FILE", "UTF-8 text, or .jsonl rows of text or messages. Its end is held out.")
+    ],
     formats: flags.Formats = None,
     fixes: Annotated[
         list[str] | None,
@@ -224,7 +230,7 @@ def trial(
 @app.command()
 def export(
     base: Annotated[str, Argument(help="The model that was tuned: a path or a Hugging Face id.")],
-    tuned: Annotated[str, Argument(help="The fp32 result, its checkpoint, or a LoRA adapter.")],
+    tuned: Annotated[str, Argument(help="The fp32 result, a run's folder, or a LoRA adapter.")],
     formats: flags.Formats = None,
     rounding: Annotated[str, takes("R", "nearest or stochastic: the one to write.")] = "nearest",
     out: Annotated[Path | None, takes("FOLDER", "Write the model here, in a new folder.")] = None,

@@ -10,6 +10,7 @@ from torch import Tensor
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.quantize import quantize
+from ulpfreeze.support.arrays import named_arrays
 from ulpfreeze.support.checks import check_number
 
 
@@ -76,7 +77,8 @@ def _stored(weights: object, fmt: Format) -> dict[str, Tensor]:
     if isinstance(weights, torch.nn.Module):
         weights = {name: p for name, p in weights.named_parameters() if p.requires_grad}
     stored = {}
-    for name, value in (weights if isinstance(weights, Mapping) else {"weights": weights}).items():
+    arrays = named_arrays(weights) if isinstance(weights, Mapping) else {"weights": weights}
+    for name, value in arrays.items():
         if not isinstance(value, Tensor | np.ndarray):
             raise InputError(
                 f"{name} is a {type(value).__name__}: give a module, a state dict or a tensor"

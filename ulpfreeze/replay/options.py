@@ -1,5 +1,6 @@
 """What a prediction is asked for, checked once."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Self, cast
@@ -61,6 +62,8 @@ class Options:
 
 
 def _bytes(size: float | str) -> float:
-    if not (match := _SIZE.fullmatch(str(size).strip().lower())):
-        raise InputError(f"budget must be a size such as 200MB or 1.5GiB, not {size!r}")
-    return float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if match := _SIZE.fullmatch(str(size).strip().lower()):
+        count = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+        if math.isfinite(count):
+            return count
+    raise InputError(f"budget must be a size such as 200MB or 1.5GiB, not {size!r}")

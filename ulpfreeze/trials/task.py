@@ -18,6 +18,7 @@ from ulpfreeze.trials.batch_copy import copy_batch
 Batch: TypeAlias = Any  # whatever the user's `loss` takes
 MakeOptimizer = Callable[[Module], Optimizer | Iterable[Optimizer]]
 Loss = Callable[[Module, Batch], Tensor]
+_MOST_MICRO_BATCHES = 100_000  # all of a run's batches are kept in memory
 MOST_HELD_OUT = 32  # batches
 
 
@@ -53,7 +54,8 @@ class Task:
                     f"{name} is a {type(given).__name__}: pass a list of batches, or a DataLoader"
                 )
         check_trains(self.schedule)
-        check_count("micro_batches", self.micro_batches, 1)
+        if check_count("micro_batches", self.micro_batches, 1) > _MOST_MICRO_BATCHES:
+            raise InputError(f"micro_batches must be at most {_MOST_MICRO_BATCHES:,}")
         if self.max_grad_norm is not None:
             check_number("max_grad_norm", self.max_grad_norm, zero=False)
         for name, p in self.model.named_parameters():

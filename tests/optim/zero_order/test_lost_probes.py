@@ -45,6 +45,7 @@ def test_a_module_names_its_trained_tensors():
     [
         (WEIGHTS, 0, "epsilon is 0"),
         ({"big": torch.tensor([1e3])}, 1, "big is not finite in e4m3"),
+        ({"params": {"big": np.float32([1e3])}}, 1, "params.big is not finite"),
         ({}, 1, "no trained"),
         ("model.pt", 1, "give a module"),
     ],
