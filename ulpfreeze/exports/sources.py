@@ -19,7 +19,7 @@ from ulpfreeze.checkpoints.run import open_result
 from ulpfreeze.checkpoints.weights import is_model_id, open_weights
 from ulpfreeze.errors import InputError
 from ulpfreeze.stream.tensor_names import Reason, unwrapped
-from ulpfreeze.support.arrays import LazyTensor, StateDict, is_float, is_tensor
+from ulpfreeze.support.arrays import LazyTensor, StateDict, is_float, is_tensor, named_arrays
 from ulpfreeze.support.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -110,7 +110,7 @@ def _in_memory(given: Any) -> Source:
         state = _as_saved(given, state)
     saved = open_weights(state).checkpoints[-1]
     if hasattr(state, "items"):  # `open_weights` keeps the weights, and a model needs its buffers
-        arrays = {str(name): x for name, x in state.items() if hasattr(x, "dtype")}
+        arrays = named_arrays(state)
         plain = unwrapped(arrays)
         tensors = {plain[name]: _lazy(x) for name, x in arrays.items()}
         left_out = {plain.get(name, name): why for name, why in saved.left_out.items()}
