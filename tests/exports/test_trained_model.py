@@ -135,7 +135,9 @@ def test_a_tie_that_the_base_stores_twice_is_rounded_once(tmp_path):
     tensors = stored(base)
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    nudged(load_wide(base), 1e-4).save_pretrained(tmp_path / "tuned")
+    model = load_wide(base)
+    model.lm_head.weight = model.model.embed_tokens.weight  # transformers 5.0 loads them apart
+    nudged(model, 1e-4).save_pretrained(tmp_path / "tuned")
     export(base, tmp_path / "tuned", rounding="stochastic", out=tmp_path / "out")
     written = stored(tmp_path / "out")
     assert torch.equal(written["lm_head.weight"], written["model.embed_tokens.weight"])
