@@ -38,10 +38,16 @@ def section(stored: Stored) -> Section:
             _times(storage[name]["seconds"]),
         ]
     for run in map(speed.__getitem__, speed.names("*-record-gpt2")):
+        if "steps" in run:
+            method = f"over whole runs of {run['steps']} steps, with and without it in turns"
+        else:
+            method = (
+                "with a wait for the device on each side of its hooks, so none of their time hides "
+                "behind other work"
+            )
         blocks.append(
             f"`record` adds {run['record_ms']:.1f} ms to GPT-2's step of {run['step_ms']:.0f} ms "
-            f"on {run['tokens']:,} tokens, or {run['share']:.0%}. That is with a wait for the "
-            "device on each side of its hooks, so none of their time hides behind other work."
+            f"on {run['tokens']:,} tokens, or {run['share']:.0%}. That is {method}."
         )
     return Section(blocks)
 
