@@ -24,12 +24,8 @@ def tie_groups(
     loaded = []
     for group in architecture.tie_groups():
         if stored := [tensors[name] for name in group if name in tensors]:
-            loaded.append([n for n in group if _same(tensors.get(n, stored[0]), stored[0])])
+            loaded.append([n for n in group if identical(tensors.get(n, stored[0]), stored[0])])
     return loaded
-
-
-def _same(a: LazyTensor, b: LazyTensor) -> bool:
-    return a is b or identical(a, b)
 
 
 def note_starts(model: TrainedModel, groups: list[list[str]]) -> None:
@@ -72,7 +68,7 @@ def _share_equal(tensors: dict[str, LazyTensor], group: list[str]) -> int:
     distinct = [first]
     for name in group:
         tensor = tensors.get(name, first)
-        tensors[name] = next((other for other in distinct if _same(tensor, other)), tensor)
+        tensors[name] = next((other for other in distinct if identical(tensor, other)), tensor)
         if not any(tensors[name] is other for other in distinct):
             distinct.append(tensor)
     return len(distinct)

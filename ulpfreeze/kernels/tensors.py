@@ -176,7 +176,7 @@ def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: adamw.Option
 class AdamWLaunch:
     """`adamw.reference_step` for many tensors, with what depends on their sizes worked out once.
 
-    It keeps no address: each call reads them from the tensors that it is given.
+    Each call reads the addresses anew, from the tensors that it is given.
     """
 
     def __init__(

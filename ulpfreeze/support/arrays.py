@@ -121,6 +121,8 @@ class LazyTensor:
 
 
 def identical(a: LazyTensor, b: LazyTensor) -> bool:
+    if a is b:
+        return True
     if a.shape != b.shape or not np.array_equal(a.peek(), b.peek(), equal_nan=True):
         return False
     if a.sampled or b.sampled:

@@ -112,7 +112,7 @@ def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: Options) -> 
     row = tables.upload(torch.tensor(known, dtype=real, device="cpu").numpy(), device)
     lr = lr.reshape(()).to(real) if isinstance(lr, Tensor) else row[-1]
     counts.add_(1)
-    table = row.expand(len(counts), -1).clone(memory_format=torch.contiguous_format)
+    table = row.repeat(len(counts), 1)
     unbiased = table[:, STEP_SIZE:STEP].mul_(counts[:, None]).expm1_().neg_()
     table[:, KEEP].sub_(lr, alpha=decay)
     torch.div(lr, unbiased[:, 0], out=unbiased[:, 0])
