@@ -1,4 +1,4 @@
-"""What holds the rooms apart, beside the import contract in pyproject.toml."""
+"""What holds the layers apart, beside the import contract in pyproject.toml."""
 
 import ast
 import inspect
@@ -32,16 +32,16 @@ def private_names(tree):
 
 
 def trespasses(trees):
-    rooms, uses = defaultdict(set), []
+    layers, uses = defaultdict(set), []
     for path, tree in trees.items():
         defined, taken = private_names(tree)
         for name in defined:
-            rooms[name].add(path.parts[0])
+            layers[name].add(path.parts[0])
         uses += [(path, name) for name in taken]
-    return [(str(p), name) for p, name in uses if rooms[name] and p.parts[0] not in rooms[name]]
+    return [(str(p), name) for p, name in uses if layers[name] and p.parts[0] not in layers[name]]
 
 
-def test_no_room_reads_anothers_private_names():
+def test_no_layer_reads_anothers_private_names():
     assert trespasses(TREES) == []
     prying = {Path("ranks/prying.py"): ast.parse("tally._groups.clear()")}
     assert trespasses(TREES | prying) == [("ranks/prying.py", "_groups")]

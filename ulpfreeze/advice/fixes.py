@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ulpfreeze.advice import snippets
-from ulpfreeze.advice.effects import Effects, lost_way, ratio
 from ulpfreeze.advice.harm import NOISE_LIMIT, gain_lost, importance
+from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio, update_lost
 from ulpfreeze.advice.stacks import as_advice
 from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import MANTISSAS, kahan_format
@@ -22,7 +22,11 @@ _MASTER = 4  # bytes
 
 
 def advise(
-    fmt: Format, prediction: Prediction, effects: Effects, options: Options, footprint: Footprint
+    fmt: Format,
+    prediction: Prediction,
+    effects: SampledUpdates,
+    options: Options,
+    footprint: Footprint,
 ) -> Advice:
     return as_advice(list(_Adviser(fmt, prediction, effects, options).fixes()), fmt, footprint)
 
@@ -55,7 +59,7 @@ def advise_audit(fmt: Format, footprint: Footprint) -> Advice:
 
 class _Adviser:
     def __init__(
-        self, fmt: Format, prediction: Prediction, effects: Effects, options: Options
+        self, fmt: Format, prediction: Prediction, effects: SampledUpdates, options: Options
     ) -> None:
         self.result = result = prediction[fmt.name]
         self.fmt, self.names, self.effects, self.options = (
@@ -147,7 +151,7 @@ class _Adviser:
         )
         cost = self.bytes + kahan_format(self.fmt).bits / 8
         code = snippets.rounded(self.fmt.name, "kahan")
-        way_lost = lost_way(kahan, self.effects.intended).sum(axis=0) @ self.importance
+        way_lost = update_lost(kahan, self.effects.intended).sum(axis=0) @ self.importance
         yield self._fix("kahan", "Kahan summation", cost, self._by_tensor(kahan), way_lost, code)
 
     def _longer_mantissa(self) -> Fix:

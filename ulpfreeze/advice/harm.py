@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ulpfreeze.advice.effects import Effects, lost_way, ratio
+from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio, update_lost
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.results.harm import SEVERE_FROM, Harm, Interval, judge
@@ -46,7 +46,7 @@ def estimate(
     result: FormatResult,
     fmt: Format,
     rounding: str,
-    effects: Effects,
+    effects: SampledUpdates,
     log_sigma: tuple[float, float],
     steps: int,
 ) -> None:
@@ -64,7 +64,9 @@ def estimate(
         result.progress_interval = _progress_interval(result, fmt, effects, log_sigma)
     else:
         variance, kahan = effects.remedies(fmt)
-        lost = lost_way(kahan, effects.intended).sum(axis=0) @ parts if rounding == "kahan" else 0
+        lost = (
+            update_lost(kahan, effects.intended).sum(axis=0) @ parts if rounding == "kahan" else 0
+        )
         if rounding == "kahan" or effects.summed_noise(variance, steps) <= NOISE_LIMIT:
             _set(result, gain_lost(lost), _interval(lost, lost, lost))
 
@@ -84,7 +86,7 @@ def _interval(lost: float, least: float, most: float) -> Interval:
 
 
 def _progress_interval(
-    result: FormatResult, fmt: Format, effects: Effects, log_sigma: tuple[float, float]
+    result: FormatResult, fmt: Format, effects: SampledUpdates, log_sigma: tuple[float, float]
 ) -> Interval | None:
     if (progress := result.delivered_progress) is None:
         return None

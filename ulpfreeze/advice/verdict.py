@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from ulpfreeze.advice import harm
-from ulpfreeze.advice.effects import Effects
 from ulpfreeze.advice.fixes import advise, advise_audit
+from ulpfreeze.advice.sampled_updates import SampledUpdates
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
 from ulpfreeze.replay.copies import sync_bytes
@@ -34,7 +34,7 @@ def with_verdict(analysis: Analysis, options: Options) -> Prediction:
         return prediction
     tensors = next(iter(prediction.values())).tensors
     sizes = np.array([shares.size for shares in tensors.values()])
-    effects = Effects([snapshots[name] for name in tensors], sizes)
+    effects = SampledUpdates([snapshots[name] for name in tensors], sizes)
     for fmt in options.formats:
         result = prediction[fmt.name]
         result.movement_in_ulps = effects.movement_in_ulps(fmt)

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ulpfreeze.advice.verdict import with_verdict
-from ulpfreeze.checkpoints.checkpoint import Run
+from ulpfreeze.checkpoints.checkpoint import SavedRun
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.from_checkpoints import from_checkpoints
-from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.sources import analyse, analyse_trace, replay_run
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.spec.flags import OptimizerFlags
 from ulpfreeze.stream.in_memory import from_memory
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Scope
@@ -78,7 +78,7 @@ def predict(
     if recording:
         return with_verdict(analyse_recording(recording, options, scope), options)
     if (paths := as_paths(source)) is not None:
-        recipe = Recipe(betas, weight_decay)
+        recipe = OptimizerFlags(betas, weight_decay)
         return predict_files(paths, options, scope, schedule, recipe, skip_broken).run()
     return _finish(options, schedule, analyse(from_memory(source, scope), options))
 
@@ -88,7 +88,7 @@ def predict_files(
     options: Options,
     scope: Scope,
     schedule: Schedule | None,
-    recipe: Recipe,
+    recipe: OptimizerFlags,
     skip_broken: bool,
 ) -> Work[Any, Prediction]:
     """`predict` for paths, as work that the command line can divide among ranks."""
@@ -111,12 +111,12 @@ def _finish(options: Options, schedule: Schedule | None, analysis: Analysis) -> 
 
 
 def _finish_run(
-    options: Options, run: Run, schedule: Schedule | None, analysis: Analysis
+    options: Options, run: SavedRun, schedule: Schedule | None, analysis: Analysis
 ) -> Prediction:
     return _finish(options, schedule, of_run(analysis, run))
 
 
-def of_run(analysis: Analysis, run: Run) -> Analysis:
+def of_run(analysis: Analysis, run: SavedRun) -> Analysis:
     """With what the checkpoints say of the optimizer and the trainer."""
     analysis.prediction.trainer = run.trainer
     return analysis._replace(footprint=run.footprint)

@@ -8,12 +8,12 @@ from typing import Any
 from ulpfreeze.api.setups import Question, of_config, of_live
 from ulpfreeze.checkpoints.weights import open_weights
 from ulpfreeze.errors import InputError
-from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.rules import NAMED
 from ulpfreeze.schedules.schedule import Overrides, Schedule, check_trains
 from ulpfreeze.setups.config import is_config
+from ulpfreeze.spec.flags import OptimizerFlags
 from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.support.checks import check_choice
 
@@ -73,7 +73,7 @@ def preflight(
         ),
         formats is not None,
         Scope.of(include, exclude),
-        Recipe(betas, weight_decay, ema_decay, rule, adamw_lr, grad_norm).checked(),
+        OptimizerFlags(betas, weight_decay, ema_decay, rule, adamw_lr, grad_norm).checked(),
         from_step,
     )
     is_live = hasattr(weights, "named_parameters") or hasattr(weights, "create_optimizer")

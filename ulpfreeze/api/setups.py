@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulpfreeze.advice.verdict import with_verdict
-from ulpfreeze.checkpoints.checkpoint import Run
+from ulpfreeze.checkpoints.checkpoint import SavedRun
 from ulpfreeze.checkpoints.weights import is_model_id, open_weights
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.from_recipe import from_recipe
-from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.forecast.stepping import Steppings
 from ulpfreeze.formats import get_format
 from ulpfreeze.replay.options import Options
@@ -25,6 +24,7 @@ from ulpfreeze.setups.config import Config
 from ulpfreeze.setups.rates import schedule_of
 from ulpfreeze.setups.tensors import settle_saved, trained_tensors
 from ulpfreeze.setups.training import SAVED, Training
+from ulpfreeze.spec.flags import OptimizerFlags
 from ulpfreeze.stream.tensor_names import Reason, Scope
 
 
@@ -34,11 +34,15 @@ class Question(NamedTuple):
     options: Options
     asked: bool  # whether the user named the formats
     scope: Scope
-    recipe: Recipe
+    recipe: OptimizerFlags
     from_step: int
 
     def answer(
-        self, run: Run, schedule: Schedule, live: Steppings | None = None, eight_bit: bool = False
+        self,
+        run: SavedRun,
+        schedule: Schedule,
+        live: Steppings | None = None,
+        eight_bit: bool = False,
     ) -> Prediction:
         step = self.from_step
         if isinstance(step, bool) or not (
@@ -72,7 +76,7 @@ def of_config(
     given = question.recipe
     if given.rule is not None:
         training.optimizer = training.optimizer._replace(rule=given.rule)
-    usual = Recipe(
+    usual = OptimizerFlags(
         training.betas,
         training.weight_decay,
         None,
@@ -80,7 +84,7 @@ def of_config(
         schedule.lr,
         training.grad_norm,
     )
-    recipe = Recipe._make(
+    recipe = OptimizerFlags._make(
         own if flag is None else flag for flag, own in zip(given, usual, strict=True)
     )
     prediction = _answer(training, question._replace(recipe=recipe.checked()), run, schedule, None)
@@ -97,7 +101,9 @@ def of_config(
     return prediction
 
 
-def _open_model(config: Config, training: Training, model: str | None, revision: str | None) -> Run:
+def _open_model(
+    config: Config, training: Training, model: str | None, revision: str | None
+) -> SavedRun:
     if model is not None:
         return open_weights(model, revision=revision)
     try:
@@ -145,7 +151,11 @@ def of_live(
 
 
 def _answer(
-    training: Training, question: Question, run: Run, schedule: Schedule, live: Steppings | None
+    training: Training,
+    question: Question,
+    run: SavedRun,
+    schedule: Schedule,
+    live: Steppings | None,
 ) -> Prediction:
     options, stored = question.options, training.shortest
     master = True if stored == "fp32" or options.master else training.master

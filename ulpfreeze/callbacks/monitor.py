@@ -19,7 +19,7 @@ from ulpfreeze.api.predict import predict
 from ulpfreeze.api.preflight import preflight
 from ulpfreeze.callbacks.alarm import Alarm
 from ulpfreeze.errors import InputError
-from ulpfreeze.live.optimizers import as_optimizers, followed, live_groups, peak_rate
+from ulpfreeze.live.optimizers import as_optimizers, live_groups, peak_lr, recorded_parameters
 from ulpfreeze.live.recording import Recording, record
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.options import Options
@@ -115,7 +115,7 @@ class RunMonitor:
         )
         self._optimizer, self._storage = (
             self._optimizers[0],
-            followed(model, self._optimizers).storage,
+            recorded_parameters(model, self._optimizers).storage,
         )
 
     def _start_alarm(self, scheduler: LRScheduler | None, cadence: Cadence, is_main: bool) -> None:
@@ -205,7 +205,7 @@ class RunMonitor:
         try:
             self.forecast = preflight(
                 self._model,
-                scaled(plan, peak_rate(self._optimizers) / own_peak),
+                scaled(plan, peak_lr(self._optimizers) / own_peak),
                 [storage.format] if storage else self._options.formats,
                 threshold=self._options.threshold,
                 include=self._include,

@@ -1,4 +1,4 @@
-"""A checkpoint as a layout's reader finds it (`Raw...`), and as part of a `Run`."""
+"""A checkpoint as a layout's reader finds it (`Raw...`), and as part of a `SavedRun`."""
 
 import json
 from collections.abc import Callable
@@ -111,7 +111,7 @@ class Coverage(Enum):
 
 
 @dataclass
-class Run:
+class SavedRun:
     """The checkpoints of one run in step order, with what the files say of its recipe."""
 
     checkpoints: list[Checkpoint]
@@ -120,7 +120,7 @@ class Run:
     tensor_schedules: dict[str, Schedule] = field(default_factory=dict)  # where another holds
     rule: UpdateRule | None = None  # None if the files do not say; UNKNOWN if there are several
     tensor_rules: dict[str, UpdateRule] = field(default_factory=dict)  # where state is matched
-    wide_state: bool = False  # its optimizers keep float32 state for short weights too
+    fp32_state: bool = False  # its optimizers keep float32 state for short weights too
     rounding: str = "nearest"  # of short weights, where the optimizer's state says
     footprint: Footprint = field(default_factory=Footprint)
     trainer: str | None = None  # as `Prediction.trainer`

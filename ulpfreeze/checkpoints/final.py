@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ulpfreeze.checkpoints.checkpoint import RawCheckpoint, Run
+from ulpfreeze.checkpoints.checkpoint import RawCheckpoint, SavedRun
 from ulpfreeze.checkpoints.discover import SIDE_FILE, is_numbered, named_steps
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.layouts import read_file, read_folder
@@ -57,7 +57,7 @@ def read_final(final: Path) -> RawCheckpoint:
     return saved
 
 
-def append_final(run: Run, final: Path, planned_steps: int | None) -> None:
+def append_final(run: SavedRun, final: Path, planned_steps: int | None) -> None:
     """Make it the run's last checkpoint where it continues them. A note says what it is."""
     saved, last = read_final(final), run.checkpoints[-1]
     passed_over = f"The final model, {final}, is passed over"

@@ -3,9 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, RawOptimizer, Run, Saves
+from ulpfreeze.checkpoints.checkpoint import (
+    Checkpoint,
+    RawCheckpoint,
+    RawOptimizer,
+    SavedRun,
+    Saves,
+)
+from ulpfreeze.checkpoints.learning_rates import FLAGS, GroupId, GroupRates, group_rates
 from ulpfreeze.checkpoints.matching import Match, Slot, match, never_moves
-from ulpfreeze.checkpoints.rates import FLAGS, GroupId, GroupRates, group_rates
 from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.rules import ADAM, UNKNOWN, footprint_of, rounding_in, rule_for
 from ulpfreeze.schedules.schedule import Schedule, stopped
@@ -16,7 +22,7 @@ from ulpfreeze.support.files import as_input_error
 _BF16_STATE = "The optimizer's state is bf16: updates are good to about 1%."
 
 
-def add_recipe(run: Run, saves: Saves, given: Schedule | None) -> None:
+def add_recipe(run: SavedRun, saves: Saves, given: Schedule | None) -> None:
     with as_input_error(saves[-1].path):
         rates = group_rates(saves, given, run.recipe_notes)
         main = next(iter(rates.values()))
@@ -53,7 +59,7 @@ def _stops(last: Saves, matches: dict[int, Match]) -> dict[str, int]:
     return stops
 
 
-def _rebuild_notes(run: Run) -> Iterator[str]:
+def _rebuild_notes(run: SavedRun) -> Iterator[str]:
     """One note for each cause, with the tensors and steps unless it holds for all."""
     weights = run.checkpoints[-1].weights
     failures = [failure for c in run.checkpoints for failure in c.not_rebuilt.items()]
@@ -65,7 +71,7 @@ def _rebuild_notes(run: Run) -> Iterator[str]:
         yield f"The last update is not rebuilt{which}{when}: {cause}."
 
 
-def _name_optimizer(run: Run, saves: Saves) -> None:
+def _name_optimizer(run: SavedRun, saves: Saves) -> None:
     saved = next((saved for saved in reversed(saves) if saved.optimizers), saves[-1])
     groups = [group for optimizer in saved.optimizers for group in optimizer.groups if group.keys]
     settings = saved.optimizers[0].low_precision_settings() if saved.optimizers else {}
@@ -80,12 +86,12 @@ def _name_optimizer(run: Run, saves: Saves) -> None:
         run.betas = next(
             (g.betas for g in groups if rule_for(g).name == ADAM.name), groups[0].betas
         )
-        run.wide_state = all(rule_for(group).widens_state(group) for group in groups)
+        run.fp32_state = all(rule_for(group).keeps_fp32_state(group) for group in groups)
     elif saved.betas:
         run.rule, run.betas = ADAM, saved.betas
 
 
-def _matches(run: Run, saves: Saves) -> dict[int, Match]:
+def _matches(run: SavedRun, saves: Saves) -> dict[int, Match]:
     """By the id of each save that has taken a step. Saves with the same groups share a match."""
     alike = defaultdict(list)
     for saved in saves:
@@ -100,7 +106,7 @@ def _matches(run: Run, saves: Saves) -> dict[int, Match]:
     return matches
 
 
-def _leave_out_untrained(run: Run, saves: Saves, matches: list[Match]) -> None:
+def _leave_out_untrained(run: SavedRun, saves: Saves, matches: list[Match]) -> None:
     if not matches:
         return
     reasons = dict.fromkeys(matches[-1].buffers, Reason.BUFFER)
@@ -129,7 +135,7 @@ def _leave_out_untrained(run: Run, saves: Saves, matches: list[Match]) -> None:
 
 
 def _add_last_updates(
-    run: Run,
+    run: SavedRun,
     checkpoint: Checkpoint,
     saved: RawCheckpoint,
     earlier: list[RawOptimizer],

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.checkpoints.discover import named_steps
 from ulpfreeze.checkpoints.final import find_final
 from ulpfreeze.checkpoints.run import open_result
@@ -53,11 +53,11 @@ def _check_same_weights(base: Checkpoint, tuned: Checkpoint) -> None:
             )
 
 
-def _open_side(path: Path) -> Run:
+def _open_side(path: Path) -> SavedRun:
     return open_result(path) if find_final(path) else open_weights(str(path), whole=True)
 
 
-def open_pair(paths: list[Path]) -> Run | None:
+def open_pair(paths: list[Path]) -> SavedRun | None:
     """Two models as a run's start and end; None unless they are two, and the first has no step."""
     if len(paths) != 2 or named_steps(paths)[0] is not None:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, Run, Saves
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, RawCheckpoint, SavedRun, Saves
 from ulpfreeze.checkpoints.discover import Finder, without_averages
 from ulpfreeze.checkpoints.final import append_final, find_final, read_final
 from ulpfreeze.checkpoints.one_run import non_weights, one_run
@@ -23,7 +23,7 @@ def open_run(
     schedule: Schedule | None = None,
     skip_broken: bool = False,
     with_final: bool = False,
-) -> Run:
+) -> SavedRun:
     """Read the headers under `paths`: run folders, checkpoint folders or files.
 
     `schedule` serves where the files do not hold a whole one. With `skip_broken`, a checkpoint
@@ -49,7 +49,7 @@ def open_run(
     return run
 
 
-def open_result(path: Path) -> Run:
+def open_result(path: Path) -> SavedRun:
     """The one model that `path` ends with: its final model, else its last checkpoint.
 
     Optimizer state is not matched to the weights, which would import transformers.
@@ -68,10 +68,10 @@ def open_result(path: Path) -> Run:
     return run_of([replace(saved, optimizers=[])], notes, None)
 
 
-def run_of(saves: Saves, notes: list[str], schedule: Schedule | None) -> Run:
+def run_of(saves: Saves, notes: list[str], schedule: Schedule | None) -> SavedRun:
     left_out, ties = non_weights(saves)
     refuse_quantized(saves[-1].path, saves[-1].tensors, left_out)
-    run = Run([_checkpoint(saved, left_out) for saved in saves], ties=ties, file_notes=notes)
+    run = SavedRun([_checkpoint(saved, left_out) for saved in saves], ties=ties, file_notes=notes)
     if not run.checkpoints[-1].weights:
         kinds = {Reason.AVERAGE: "an average", Reason.OPTIMIZER_STATE: "optimizer state"}
         what = next((kinds[why] for why in kinds if why in left_out.values()), "buffers")

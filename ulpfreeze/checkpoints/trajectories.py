@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.checkpoints.files.tensor import read_into
 from ulpfreeze.kernels.types import Rebuild, Updates
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory, pack
@@ -22,7 +22,7 @@ def weight_groups(checkpoint: Checkpoint, shapes: dict[str, Shape]) -> list[Grou
     return pack(shapes, lambda name: checkpoint.weights[name].dtype == "float64")
 
 
-def weight_chunks(run: Run, groups: Sequence[Group]) -> Iterator[Chunk]:
+def weight_chunks(run: SavedRun, groups: Sequence[Group]) -> Iterator[Chunk]:
     """From each checkpoint to the next. Only if the run `has_every_step` are those updates."""
     steps = np.array([checkpoint.step for checkpoint in run.checkpoints])
     saves = [checkpoint.weights for checkpoint in run.checkpoints]
@@ -34,7 +34,7 @@ def weight_chunks(run: Run, groups: Sequence[Group]) -> Iterator[Chunk]:
     )
 
 
-def from_weights(run: Run, scope: Scope) -> Trajectory:
+def from_weights(run: SavedRun, scope: Scope) -> Trajectory:
     checkpoints, left_out = run.checkpoints, dict(run.checkpoints[-1].left_out)
     shapes = scope.select(checkpoints[-1].shapes, left_out)
     chunks = weight_chunks(run, weight_groups(checkpoints[-1], shapes))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.hub import open_model
 from ulpfreeze.checkpoints.layouts.trainer import refuse_quantized_config
@@ -29,7 +29,7 @@ def open_weights(
     schedule: Schedule | None = None,
     revision: str | None = None,
     whole: bool = False,
-) -> Run:
+) -> SavedRun:
     """A run whose checkpoints are the weights that `source` names or holds.
 
     Of a model on the Hub only samples are read, unless it is in the cache or is wanted `whole`.
@@ -47,7 +47,7 @@ def open_weights(
         path = run.checkpoints[-1].path
         config = (path if path.is_dir() else path.parent) / "config.json"
     else:
-        return Run([_in_memory(source)])
+        return SavedRun([_in_memory(source)])
     if config and config.is_file():
         run.folder = config.parent
         with suppress(InputError):  # beside a lone file, it may be anything

@@ -83,8 +83,8 @@ def predict(
 ) -> None:
     """Predict the freeze from an fp32 run's files."""
     from ulpfreeze.api.predict import predict_files
-    from ulpfreeze.forecast.recipe import Recipe
     from ulpfreeze.replay.options import Options
+    from ulpfreeze.spec.flags import OptimizerFlags
     from ulpfreeze.stream.tensor_names import Scope
 
     job, threshold = context.obj, selection.threshold
@@ -96,7 +96,9 @@ def predict(
         formats or "bf16", method, rounding, threshold, seed, device, budget, master
     )
     scope = Scope.of(selection.include, selection.exclude)
-    work = predict_files(paths, options, scope, schedule, Recipe(betas, weight_decay), skip_broken)
+    work = predict_files(
+        paths, options, scope, schedule, OptimizerFlags(betas, weight_decay), skip_broken
+    )
     if (prediction := job.divide(work) if job else work.run()) is not None:
         outputs.emit(prediction)
 
@@ -218,12 +220,14 @@ def trial(
     outputs.check([Path(model), text, schedule_flags.lr_file])
     schedule = schedule_flags.required("trial")
     from ulpfreeze.api.trial import trial_of
-    from ulpfreeze.forecast.recipe import Recipe
     from ulpfreeze.formats import get_formats
+    from ulpfreeze.spec.flags import OptimizerFlags
     from ulpfreeze.trials.causal_lm import Batching, causal_lm_task
 
     chosen, batching = get_formats(formats or "bf16"), Batching(batch_size, context, micro_batches)
-    task = causal_lm_task(model, text, schedule, Recipe(betas, weight_decay), batching, device)
+    task = causal_lm_task(
+        model, text, schedule, OptimizerFlags(betas, weight_decay), batching, device
+    )
     outputs.emit_trial(trial_of(task, chosen, fixes or (), trial_steps, seed))
 
 

@@ -10,7 +10,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import cpu
 from ulpfreeze.kernels.types import Key
-from ulpfreeze.replay.copies import way_figures
+from ulpfreeze.replay.copies import displacement_figures
 from ulpfreeze.results.export import Survival, TensorCast
 from ulpfreeze.support.arrays import LazyTensor
 
@@ -71,7 +71,7 @@ def tensor_cast(size: int, sums: np.ndarray, rounding: str) -> TensorCast:
     """From one format's sums."""
     each = {}
     for name, (changed, *way) in zip(ROUNDINGS, sums.tolist(), strict=True):
-        progress, noise = way_figures(*way)
+        progress, noise = displacement_figures(*way)
         each[name] = Survival(
             size=size,
             unchanged_share=(size - changed) / size if size else 1.0,

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpfreeze.forecast import constants as tuned
-from ulpfreeze.forecast.motion import Motion
 from ulpfreeze.forecast.stalls import Stalls
 from ulpfreeze.forecast.summary import Summary, TensorProbe
-from ulpfreeze.forecast.timeline import Rates, Timeline
+from ulpfreeze.forecast.timeline import LearningRates, Timeline
 from ulpfreeze.forecast.timing import Timing
+from ulpfreeze.forecast.update_model import UpdateModel
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels.types import MANTISSAS
 from ulpfreeze.replay.copies import add_copy
@@ -31,14 +31,18 @@ class Forecast:
     timeline: Timeline
     options: Options
     shown: np.ndarray  # the result's `steps`
-    rates: Rates | None  # the main schedule; None if the rates are unknown
+    rates: LearningRates | None  # the main schedule; None if the rates are unknown
     sampled: bool  # whether the samples leave out any coordinate
     exact: dict[str, FormatResult] | None = None  # counts at `shown`, of some tensors or all
     beta2: float | None = None
     ema_decay: float | None = None
 
     def result(
-        self, motions: dict[str, Motion], evidence: str, left_out: dict[str, str], notes: list[str]
+        self,
+        motions: dict[str, UpdateModel],
+        evidence: str,
+        left_out: dict[str, str],
+        notes: list[str],
     ) -> Analysis:
         options, timeline = self.options, self.timeline
         rounding = "master" if options.master else options.rounding
@@ -96,7 +100,7 @@ class Forecast:
         return Analysis(prediction, snapshots, (float(early), float(late)))
 
     def _shares(
-        self, summary: Summary, exact: Shares | None, tensor_rates: Rates | None = None
+        self, summary: Summary, exact: Shares | None, tensor_rates: LearningRates | None = None
     ) -> Shares:
         timeline, curves = self.timeline, summary.curves
         counted = self.exact is not None and (exact is not None or tensor_rates is None)

@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ulpfreeze.checkpoints.checkpoint import Run
-from ulpfreeze.checkpoints.rates import FLAGS
+from ulpfreeze.checkpoints.checkpoint import SavedRun
+from ulpfreeze.checkpoints.learning_rates import FLAGS
 from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.forecast.evidence import STARTS_AT_ZERO, Evidence, Role, idle_notes, roles_of
-from ulpfreeze.forecast.motion import Motion
-from ulpfreeze.forecast.recipe import USUAL_BETAS, Recipe, decay_of
 from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
-from ulpfreeze.forecast.timeline import Rates
+from ulpfreeze.forecast.timeline import LearningRates
+from ulpfreeze.forecast.update_model import UpdateModel
 from ulpfreeze.rules import ADAM, UNKNOWN
 from ulpfreeze.rules.base import UpdateRule, UpdateScale
+from ulpfreeze.spec.flags import DEFAULT_BETAS, OptimizerFlags, weight_decay_for
 from ulpfreeze.stream.tensor_names import Reason
 
 
@@ -21,10 +21,10 @@ from ulpfreeze.stream.tensor_names import Reason
 class EvidenceChooser:
     """`motions` picks each tensor's evidence, and fills in the fields from `notes` on."""
 
-    run: Run
+    run: SavedRun
     sampler: CheckpointSampler
     samples: dict[str, TensorSample]
-    recipe: Recipe
+    recipe: OptimizerFlags
     has_schedule: bool
     movement: bool  # whether the differences between checkpoints are the run's own
     notes: list[str] = field(default_factory=list)
@@ -32,7 +32,7 @@ class EvidenceChooser:
     evidence: str = ""
     beta2: float | None = None  # of Adam, where it is known to be the optimizer
 
-    def motions(self, rates: dict[str, Rates]) -> dict[str, Motion]:
+    def motions(self, rates: dict[str, LearningRates]) -> dict[str, UpdateModel]:
         """For each tensor that does not end up in `left_out`."""
         run, saves, motions = self.run, self.sampler.checkpoints, {}
         stateless: dict[UpdateRule, dict[str, Evidence]] = defaultdict(dict)
@@ -44,7 +44,7 @@ class EvidenceChooser:
         roles = roles_of(self.sampler.shapes)
         rebuilt = []  # as they were, and not only in their size
         for name, rule in rules.items():
-            beta1 = rule.memory((betas or USUAL_BETAS)[0])
+            beta1 = rule.memory((betas or DEFAULT_BETAS)[0])
             evidence = Evidence(
                 self.samples[name], rates[name], run.weight_decay.get(name, 0), beta1
             )
@@ -95,7 +95,7 @@ class EvidenceChooser:
             if names and self._size(names) >= self._size(every) / 2:
                 self.evidence = level
 
-    def _modelled(self, tensors: dict[str, Evidence], rule: UpdateRule) -> dict[str, Motion]:
+    def _modelled(self, tensors: dict[str, Evidence], rule: UpdateRule) -> dict[str, UpdateModel]:
         run = self.run
         if not self.has_schedule:
             self.notes.append(
@@ -149,7 +149,7 @@ class EvidenceChooser:
     def _unsaved_decay(self, name: str, evidence: Evidence) -> float:
         shown = evidence.shown_decay() if self.movement else 0.0
         given = self.recipe.weight_decay if self.has_schedule else None
-        return shown or decay_of(self.sampler.shapes[name], given or 0.0)
+        return shown or weight_decay_for(self.sampler.shapes[name], given or 0.0)
 
     def _size(self, names: Iterable[str]) -> int:
         return sum(self.samples[name].size for name in names)

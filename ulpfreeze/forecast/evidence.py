@@ -1,4 +1,4 @@
-"""A tensor's `Motion`, from its optimizer's state, its rule, or its movement."""
+"""A tensor's `UpdateModel`, from its optimizer's state, its rule, or its movement."""
 
 import re
 from collections.abc import Collection
@@ -9,9 +9,9 @@ import numpy as np
 
 from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.forecast import constants as tuned
-from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws, usual_size
 from ulpfreeze.forecast.samples import TensorSample
-from ulpfreeze.forecast.timeline import Rates
+from ulpfreeze.forecast.timeline import LearningRates
+from ulpfreeze.forecast.update_model import UpdateModel, magnitude_ranks, normal_draws, usual_size
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.rules import ADAM, UNKNOWN
 from ulpfreeze.rules.base import LastUpdate, UpdateRule, UpdateScale
@@ -49,7 +49,7 @@ class Evidence:
     """What the sampled checkpoints show of one tensor."""
 
     sample: TensorSample
-    rates: Rates
+    rates: LearningRates
     decay: float
     beta1: float
 
@@ -74,7 +74,7 @@ class Evidence:
             return 0.0
         return float(-np.log(ratio) / np.diff(self.rates.total(self.steps[gap - 1 : gap + 1]))[0])
 
-    def from_state(self, updates: list[LastUpdate], role: Role | None) -> Motion:
+    def from_state(self, updates: list[LastUpdate], role: Role | None) -> UpdateModel:
         """`updates` are those of the sampled checkpoints that have state for the tensor."""
         seen_steps, moments = self.steps[list(self.sample.moments)], self.sample.moments.values()
         directions: list[np.ndarray] = []
@@ -103,7 +103,7 @@ class Evidence:
 
     def from_rule(
         self, rule: UpdateRule, role: Role | None, movement: bool, gradient: float = 1.0
-    ) -> Motion:
+    ) -> UpdateModel:
         """Its usual updates on noise. With `movement`, the checkpoints show what is idle.
 
         `gradient` is the gradients' RMS, for a rule that does not normalize them.
@@ -134,7 +134,7 @@ class Evidence:
         motion.drawn, motion.log_sigma = True, (np.hypot(early, error), np.hypot(late, error))
         return motion
 
-    def _add_drift(self, motion: Motion) -> None:
+    def _add_drift(self, motion: UpdateModel) -> None:
         """Weights that went farther than a random walk had a steady gradient, and larger steps."""
         start, stop = self.steps[self.gaps - 1], self.steps[self.gaps]
         straight = (self.rates.total(stop) - self.rates.total(start)) / self._reach()[:, 0]
@@ -144,7 +144,7 @@ class Evidence:
         motion.directions *= (sizes[0] / sizes[1])[self._nearest(stop), None]
         motion.steady = steady[0]
 
-    def from_movement(self, rule: UpdateRule = UNKNOWN) -> Motion:
+    def from_movement(self, rule: UpdateRule = UNKNOWN) -> UpdateModel:
         """Steps as large as a random walk with momentum needs, to go as far as the weights did."""
         if not len(self.gaps):
             return self._motion(np.zeros_like(self.weights), UNKNOWN)
@@ -192,9 +192,9 @@ class Evidence:
     def _nearest(self, steps: np.ndarray) -> np.ndarray:
         return np.abs(self.steps[:, None] - steps).argmin(axis=1)
 
-    def _motion(self, directions: np.ndarray, rule: UpdateRule) -> Motion:
+    def _motion(self, directions: np.ndarray, rule: UpdateRule) -> UpdateModel:
         directions = directions.astype(self.weights.dtype)
-        return Motion(self.sample, self.rates, self.decay, directions, self.beta1, rule)
+        return UpdateModel(self.sample, self.rates, self.decay, directions, self.beta1, rule)
 
 
 def _persistence(walked: np.ndarray) -> float:

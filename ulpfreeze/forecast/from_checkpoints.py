@@ -6,14 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Coverage, Run
-from ulpfreeze.checkpoints.rates import FLAGS
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, Coverage, SavedRun
+from ulpfreeze.checkpoints.learning_rates import FLAGS
 from ulpfreeze.checkpoints.trajectories import path_at, update_chunks, update_groups, with_state
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.assemble import Forecast
 from ulpfreeze.forecast.chooser import EvidenceChooser
-from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.forecast.samples import MOST_CHECKPOINTS, CheckpointSampler, TensorSample, spread
 from ulpfreeze.forecast.timeline import Timeline
 from ulpfreeze.replay.options import Options
@@ -21,6 +20,7 @@ from ulpfreeze.replay.replay import Replay, replayed_shares
 from ulpfreeze.replay.sources import describe_inputs
 from ulpfreeze.replay.tally import Analysis, Sums, Tally
 from ulpfreeze.schedules.schedule import Schedule, scaled
+from ulpfreeze.spec.flags import OptimizerFlags
 from ulpfreeze.stream.chunks import Group, Trajectory, feed
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Reason, Scope
@@ -32,7 +32,7 @@ _Part = tuple[list[Sums], dict[str, TensorSample]]
 
 
 def from_checkpoints(
-    run: Run, options: Options, scope: Scope, recipe: Recipe
+    run: SavedRun, options: Options, scope: Scope, recipe: OptimizerFlags
 ) -> Work[_Part, Analysis]:
     recipe = recipe.checked()
     last, notes = run.checkpoints[-1], list(run.notes)
@@ -140,7 +140,7 @@ def _tasks(
     return tasks, costs + [math.prod(sampler.shapes[name]) for name in others]
 
 
-def _check_enough(run: Run, schedule: Schedule | None, short: str | None) -> None:
+def _check_enough(run: SavedRun, schedule: Schedule | None, short: str | None) -> None:
     last = run.checkpoints[-1]
     if schedule is not None and not schedule.lr:
         raise InputError(
@@ -170,7 +170,7 @@ def _used_rates(shown: list[Checkpoint], rebuilt: dict[str, Shape]) -> Schedule 
     return Schedule.from_points([saved.step or 1 for saved in shown], rates)
 
 
-def _tensor_schedule(run: Run, name: str, main: Schedule) -> Schedule:
+def _tensor_schedule(run: SavedRun, name: str, main: Schedule) -> Schedule:
     if name in run.tensor_schedules:
         return run.tensor_schedules[name]
     # A group whose schedule is unknown follows the main one, at the multiple that it shows.
@@ -181,14 +181,14 @@ def _tensor_schedule(run: Run, name: str, main: Schedule) -> Schedule:
     return main if abs(ratio - 1) < tuned.SAME_RATE else scaled(main, ratio)
 
 
-def _first_known(run: Run, shown: list[Checkpoint]) -> int:
+def _first_known(run: SavedRun, shown: list[Checkpoint]) -> int:
     """The first step that anything can be said of: the rates before it may have been any."""
     if run.coverage in (Coverage.NONE, Coverage.BETWEEN_CHECKPOINTS):
         return (shown or run.checkpoints)[0].step or 1
     return 1
 
 
-def _unchanged(run: Run, schedules: dict[str, Schedule]) -> list[str]:
+def _unchanged(run: SavedRun, schedules: dict[str, Schedule]) -> list[str]:
     """The tensors with no state that stood still while their rate was above 0."""
     oldest, newest = run.checkpoints[0], run.checkpoints[-1]
     if oldest is newest:
@@ -211,7 +211,7 @@ def _check_trains(names: Collection[str], last: Checkpoint) -> None:
         )
 
 
-def _sampled(run: Run, shown: list[Checkpoint]) -> list[Checkpoint]:
+def _sampled(run: SavedRun, shown: list[Checkpoint]) -> list[Checkpoint]:
     """Those with state first. Others matter where they lie outside them."""
     saves = run.checkpoints
     if not shown:

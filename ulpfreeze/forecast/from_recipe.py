@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.assemble import Forecast
 from ulpfreeze.forecast.evidence import Evidence, idle_notes, roles_of
-from ulpfreeze.forecast.recipe import Recipe
 from ulpfreeze.forecast.samples import CheckpointSampler
 from ulpfreeze.forecast.stepping import Steppings, by_optimizers, by_recipe
 from ulpfreeze.forecast.timeline import Timeline
@@ -20,6 +19,7 @@ from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.rules import ADAM, UNKNOWN, largest
 from ulpfreeze.rules.base import ParamGroup, UpdateRule, UpdateScale
 from ulpfreeze.schedules.schedule import Schedule, scaled
+from ulpfreeze.spec.flags import OptimizerFlags
 from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.support.arrays import Shape
 
@@ -29,12 +29,12 @@ _LEAST_PEAK = 1e-11  # below it the forecast's float32 loses every update, and s
 
 
 def from_recipe(
-    run: Run,
+    run: SavedRun,
     schedule: Schedule,
     from_step: int,
     options: Options,
     scope: Scope,
-    recipe: Recipe,
+    recipe: OptimizerFlags,
     live: Steppings | None = None,
 ) -> Analysis:
     """`live` is what live optimizers do with each tensor, if they were given."""
@@ -86,7 +86,7 @@ def from_recipe(
     return analysis._replace(footprint=largest([rule.footprint(ParamGroup({})) for rule in rules]))
 
 
-def _doubts(rules: set[UpdateRule], recipe: Recipe) -> Iterator[str]:
+def _doubts(rules: set[UpdateRule], recipe: OptimizerFlags) -> Iterator[str]:
     if UNKNOWN in rules:
         yield (
             "The optimizer is none that ulpfreeze knows. AdamW's updates stand in for its own, "
@@ -106,7 +106,9 @@ def _gradient_sizes(shapes: dict[str, Shape], norm: float) -> dict[str, float]:
     return dict(zip(shapes, norm * np.sqrt(squares / squares.sum() / sizes), strict=True))
 
 
-def _starting_point(run: Run, schedule: Schedule, from_step: int) -> tuple[Checkpoint, list[str]]:
+def _starting_point(
+    run: SavedRun, schedule: Schedule, from_step: int
+) -> tuple[Checkpoint, list[str]]:
     """The weights, at the step of the schedule that they are taken to be at, and the reasons."""
     named = (saved for saved in run.checkpoints if from_step and saved.step == from_step)
     saved, notes = next(named, run.checkpoints[-1]), []
@@ -134,7 +136,7 @@ def _starting_point(run: Run, schedule: Schedule, from_step: int) -> tuple[Check
     return replace(saved, step=from_step, last_updates={}), notes
 
 
-def _continues_run(run: Run, saved: Checkpoint, schedule: Schedule) -> bool:
+def _continues_run(run: SavedRun, saved: Checkpoint, schedule: Schedule) -> bool:
     step = saved.step or 0
     rates = [last.lr for last in saved.last_updates.values()]
     if run.schedule is not None and run.schedule is not schedule and run.schedule != schedule:

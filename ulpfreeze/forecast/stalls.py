@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ulpfreeze.analytic.stalls import decay_limits, decay_stalls, ema_stalls
-from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws
+from ulpfreeze.forecast.update_model import UpdateModel, magnitude_ranks, normal_draws
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.reference import tensor_scale
 from ulpfreeze.results.prediction import Stall
@@ -24,7 +24,7 @@ class Stalls:
     counts: Counter[str] = field(default_factory=Counter)
     decay_rate: float = 0.0  # the largest lr * weight decay
 
-    def add(self, motion: Motion) -> None:
+    def add(self, motion: UpdateModel) -> None:
         # A block's scale follows its values, so they keep the whole of their mantissa.
         fmt = get_format(f"m{self.fmt.mantissa_bits}") if self.fmt.block else self.fmt
         grid, scale = replace(fmt, scaled=False), tensor_scale(motion.sample.largest, fmt)

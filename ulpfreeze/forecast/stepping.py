@@ -3,12 +3,17 @@
 import math
 from typing import NamedTuple
 
-from ulpfreeze.checkpoints.checkpoint import Run
+from ulpfreeze.checkpoints.checkpoint import SavedRun
 from ulpfreeze.errors import abbreviate_names
-from ulpfreeze.forecast.recipe import USUAL_BETAS, USUAL_DECAY, Recipe, decay_of
 from ulpfreeze.rules import ADAM, UNKNOWN
 from ulpfreeze.rules.base import UpdateRule
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.spec.flags import (
+    DEFAULT_BETAS,
+    DEFAULT_WEIGHT_DECAY,
+    OptimizerFlags,
+    weight_decay_for,
+)
 from ulpfreeze.stream.tensor_kinds import Kind, kinds_of
 from ulpfreeze.support.arrays import Shape
 
@@ -27,19 +32,21 @@ Steppings = dict[str, Stepping]
 
 
 def by_recipe(
-    shapes: dict[str, Shape], schedule: Schedule, recipe: Recipe, run: Run | None
+    shapes: dict[str, Shape], schedule: Schedule, recipe: OptimizerFlags, run: SavedRun | None
 ) -> tuple[Steppings, list[str]]:
     """`run` is that of a checkpoint whose training goes on: its optimizer is the usual one."""
     run = run if run and run.rule and recipe.rule in (None, run.rule) else None
     rule = recipe.rule or (run and run.rule) or ADAM
-    betas = recipe.betas or (run and run.betas) or USUAL_BETAS
-    decay = USUAL_DECAY if recipe.weight_decay is None else recipe.weight_decay
+    betas = recipe.betas or (run and run.betas) or DEFAULT_BETAS
+    decay = DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay
     saved_decay = run if recipe.weight_decay is None else None
     steppings = {
         name: Stepping(
             run.tensor_rules.get(name, rule) if run else rule,
             betas,
-            saved_decay.weight_decay.get(name, 0.0) if saved_decay else decay_of(shape, decay),
+            saved_decay.weight_decay.get(name, 0.0)
+            if saved_decay
+            else weight_decay_for(shape, decay),
             _saved_rate(run, name),
         )
         for name, shape in shapes.items()
@@ -65,7 +72,7 @@ def by_recipe(
     return steppings, notes
 
 
-def by_optimizers(steppings: Steppings, recipe: Recipe) -> tuple[Steppings, list[str]]:
+def by_optimizers(steppings: Steppings, recipe: OptimizerFlags) -> tuple[Steppings, list[str]]:
     """Those of live optimizers, but for what the recipe gives."""
     if recipe.betas is not None:
         steppings = {name: each._replace(betas=recipe.betas) for name, each in steppings.items()}
@@ -86,7 +93,7 @@ def _named(steppings: Steppings) -> str:
     )
 
 
-def _saved_rate(run: Run | None, name: str) -> float:
+def _saved_rate(run: SavedRun | None, name: str) -> float:
     if run and run.schedule and run.schedule.lr and name in run.tensor_schedules:
         return run.tensor_schedules[name].lr / run.schedule.lr
     return 1.0

@@ -5,12 +5,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ulpfreeze.forecast.motion import Motion, magnitude_ranks, normal_draws
-from ulpfreeze.forecast.timeline import Rates, Timeline
+from ulpfreeze.forecast.timeline import LearningRates, Timeline
+from ulpfreeze.forecast.update_model import UpdateModel, magnitude_ranks, normal_draws
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels import cpu, reference
 from ulpfreeze.kernels.types import Segments, Updates, kahan_format
-from ulpfreeze.replay.copies import copy_of, way_products
+from ulpfreeze.replay.copies import copy_of, displacement_products
 from ulpfreeze.replay.snapshots import Snapshots
 
 # A table's columns are the float32 values with 6 mantissa bits, so that bits give the column.
@@ -140,7 +140,7 @@ class Summary:
 
     timeline: Timeline
     size: int = 0
-    tables: dict[Rates, np.ndarray] = field(default_factory=dict)
+    tables: dict[LearningRates, np.ndarray] = field(default_factory=dict)
     curves: dict[str, np.ndarray] = field(default_factory=dict)
 
     def add(self, other: Self) -> None:
@@ -189,7 +189,7 @@ class Curve:
 class TensorProbe:
     """One tensor's sample, replayed at the timeline's probes."""
 
-    def __init__(self, motion: Motion, timeline: Timeline) -> None:
+    def __init__(self, motion: UpdateModel, timeline: Timeline) -> None:
         self._motion, self._timeline, self._size = motion, timeline, motion.sample.size
         rates, probes = motion.rates, timeline.probes
         weights, unit_update = motion.at(probes)
@@ -247,7 +247,7 @@ class TensorProbe:
         )
         # The chance to change is in proportion to the rate.
         changed = self._spread(np.mean(old != new, axis=1) / np.maximum(self._rates, 1e-300))
-        way = way_products(self._after[-1] - start[0], new[-1] - first[0])
+        way = displacement_products(self._after[-1] - start[0], new[-1] - first[0])
         curves = {what: np.full(len(changed), values.mean()) for what, values in way.items()}
         return curves | {"changed": np.minimum(changed * self._all_rates, 1)}
 

@@ -16,7 +16,7 @@ _NEGLIGIBLE = 1e-3  # of the peak rate: changes below it earn no extra steps
 _ABSURD_LR = 1000  # a slip such as 2e5 for 2e-5, which would be forecast as harmless
 
 
-class Rates:
+class LearningRates:
     """One schedule, with its running sums."""
 
     def __init__(self, schedule: Schedule, end: int) -> None:
@@ -66,7 +66,7 @@ class Timeline:
     def __init__(
         self, schedules: set[Schedule], start: int, end: int, sampled: list[int], shown: list[int]
     ) -> None:
-        self.rates = rates = {schedule: Rates(schedule, end) for schedule in schedules}
+        self.rates = rates = {schedule: LearningRates(schedule, end) for schedule in schedules}
         length = end - start + 1
         # Updates shrink and weights leave zero fastest at the start.
         doubling = 2 ** np.arange(max(6, (end // _FAR).bit_length()))
@@ -91,7 +91,7 @@ def _within(start: int, end: int, *steps: Iterable[float]) -> np.ndarray:
     return joined[(joined >= start) & (joined <= end)]
 
 
-def _curve(rates: dict[Schedule, Rates], start: int, end: int) -> np.ndarray:
+def _curve(rates: dict[Schedule, LearningRates], start: int, end: int) -> np.ndarray:
     """Half of the steps spread over time, and half over the changes of the log of the rate."""
     moving = [each for each in rates.values() if each.peak]
     change = sum(np.abs(np.diff(np.log(each.lr / each.peak + _NEGLIGIBLE))) for each in moving)

@@ -49,7 +49,7 @@ def _plain(options: StateDict) -> StateDict:
     return {key: plain(value) for key, value in options.items() if key != "params"}
 
 
-def peak_rate(optimizers: list[Optimizer]) -> float:
+def peak_lr(optimizers: list[Optimizer]) -> float:
     return max(g.number("initial_lr") or g.number("lr") for g, _ in live_groups(optimizers))
 
 
@@ -59,7 +59,7 @@ class Followed(NamedTuple):
     storage: Storage | None
 
 
-def followed(model: torch.nn.Module, optimizers: list[Optimizer]) -> Followed:
+def recorded_parameters(model: torch.nn.Module, optimizers: list[Optimizer]) -> Followed:
     """Where the optimizers round differently, it is those that can freeze."""
     if not isinstance(model, torch.nn.Module):
         raise InputError(

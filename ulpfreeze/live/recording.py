@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.live.hooks import Gatherer, StepHooks, steps_taken
-from ulpfreeze.live.optimizers import as_optimizers, followed, live_groups
+from ulpfreeze.live.optimizers import as_optimizers, live_groups, recorded_parameters
 from ulpfreeze.optim.low_precision import storage_of
 from ulpfreeze.optim.wrapper import parameters_of
 from ulpfreeze.ranks import shards
@@ -94,7 +94,7 @@ def _look(
     model: torch.nn.Module, optimizers: list[Optimizer], scope: Scope, sample: int | None, seed: int
 ) -> tuple[list[Tensor], Header]:
     """The parameters to follow, as they are now."""
-    named, left_out, storage = followed(model, optimizers)
+    named, left_out, storage = recorded_parameters(model, optimizers)
     aliases = {plain: wrapped for wrapped, plain in module_names(model).items()}
     shapes = {name: (1,) if is_lazy(p) else tuple(p.shape) for name, p in named.items()}
     shapes = scope.select(shapes, left_out, aliases)

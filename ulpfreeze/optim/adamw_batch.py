@@ -22,7 +22,7 @@ from ulpfreeze.kernels.adamw import GRAD, WEIGHTS, Options
 from ulpfreeze.kernels.device.tables import capture_arena, upload
 from ulpfreeze.kernels.tensors import AdamWLaunch, adamw_coefficients, has_memory
 from ulpfreeze.optim.scaling import capturing
-from ulpfreeze.optim.widening import is_short
+from ulpfreeze.optim.widening import is_low_precision
 from ulpfreeze.ranks import shards
 from ulpfreeze.rules.adam import KAHAN_KEY
 from ulpfreeze.support.arrays import StateDict
@@ -101,7 +101,7 @@ class Batch:
             self._arrays = [list(map(shards.local, array)) for array in self._arrays]
         copied = [i for i, row in enumerate(zip(*self._arrays, strict=True)) if not _is_plain(row)]
         launch = None
-        if is_short(self._params[0]):
+        if is_low_precision(self._params[0]):
             launch = AdamWLaunch(
                 [x.numel() for x in self._arrays[WEIGHTS]],
                 [_salts(self._group["seed"], place) for place in self._places],
@@ -163,7 +163,9 @@ class Batch:
 
 
 def _state_keys(group: StateDict, p: Tensor) -> tuple[str, ...]:
-    return (*MOMENTS, KAHAN_KEY) if group["rounding"] == "kahan" and is_short(p) else MOMENTS
+    return (
+        (*MOMENTS, KAHAN_KEY) if group["rounding"] == "kahan" and is_low_precision(p) else MOMENTS
+    )
 
 
 def complete_states(group: StateDict, states: dict[Tensor, StateDict]) -> None:
@@ -173,7 +175,7 @@ def complete_states(group: StateDict, states: dict[Tensor, StateDict]) -> None:
     """
     first = next(iter(states))
     keys, device = _state_keys(group, first), first.device
-    dtype = torch.bfloat16 if is_short(first) else first.dtype
+    dtype = torch.bfloat16 if is_low_precision(first) else first.dtype
     unready = {
         p: state
         for p, state in states.items()

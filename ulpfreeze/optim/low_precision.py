@@ -142,7 +142,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
         if not self._on_grid:
             self._round_in_place(parameters)
             self._on_grid = True
-        if not any(map(widening.is_short, parameters)):
+        if not any(map(widening.is_low_precision, parameters)):
             with torch.no_grad():
                 old = widening.wide_copies(list(map(shards.local, parameters)))
             loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
@@ -173,7 +173,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
     @torch.no_grad()
     def _make_state(self, parameters: list[Tensor]) -> None:
         """torch.distributed.checkpoint takes an idle step, only so that the state exists."""
-        if not any(map(widening.is_short, parameters)):
+        if not any(map(widening.is_low_precision, parameters)):
             self.optimizer.step()
             return
         with widening.Float32Stepper(self.optimizer) as stepper:
@@ -206,7 +206,9 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
             new = widening.wide_copies(old)
             move(stand_ins := dict(zip(batch.values(), new, strict=True)))
             self._masters |= {
-                p: x for p, x in stand_ins.items() if self._is_kept(p) and widening.is_short(p)
+                p: x
+                for p, x in stand_ins.items()
+                if self._is_kept(p) and widening.is_low_precision(p)
             }
             sums |= self._store(batch, old, new)
         return sums
@@ -297,7 +299,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
                 self._kept.add(p)
             else:
                 check_holds(dtype_name(p), self.format)
-        if any(map(widening.is_short, parameters)):
+        if any(map(widening.is_low_precision, parameters)):
             self._check_native()
         self._round_in_place(parameters)
 
@@ -341,7 +343,7 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
             dtype = self._buffer_dtype(widening.wide_dtype(p))
             live = self._kahan.get(p)
             extras[_KAHAN] = torch.zeros_like(p, dtype=dtype).contiguous() if live is None else live
-        if widening.is_short(p) and (p in self._kept or self._master_from is not None):
+        if widening.is_low_precision(p) and (p in self._kept or self._master_from is not None):
             live = self._masters.get(p)
             extras[_MASTER] = widening.widen(p).contiguous() if live is None else live
         return extras

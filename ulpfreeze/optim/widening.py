@@ -17,16 +17,16 @@ from ulpfreeze.support.arrays import StateDict
 _SHAPED_STATE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
 
-def is_short(x: object) -> bool:
+def is_low_precision(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point() and x.element_size() < 4
 
 
 def widen(x: Tensor) -> Tensor:
-    return x.detach().float() if is_short(x) else x.detach()
+    return x.detach().float() if is_low_precision(x) else x.detach()
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
-    return torch.float32 if is_short(x) else x.dtype
+    return torch.float32 if is_low_precision(x) else x.dtype
 
 
 def wide_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -75,7 +75,9 @@ class Float32Stepper:
         for p, stand_in in stand_ins.items():
             group, state = self._group_of[p], optimizer.state[p]
             shown.setdefault(id(group), {**group, "params": []})["params"].append(stand_in)
-            state.update({key: widen(value) for key, value in state.items() if is_short(value)})
+            state.update(
+                {key: widen(value) for key, value in state.items() if is_low_precision(value)}
+            )
             # A fused optimizer walks its state in the memory order of the contiguous stand-in.
             strided = [key for key, value in state.items() if _is_strided_like(value, p)]
             state.update({key: state[key].contiguous() for key in strided})
@@ -123,7 +125,7 @@ def load_state(optimizer: Optimizer, state: StateDict, dtype: torch.dtype | None
     With `dtype` for float32, it serves as the optimizer's own `load_state_dict`.
     """
     real = [group["params"] for group in optimizer.param_groups]
-    short = filter(is_short, parameters_of(optimizer))
+    short = filter(is_low_precision, parameters_of(optimizer))
     stand_ins = {p: torch.empty(0, dtype=dtype or torch.float32, device=p.device) for p in short}
     for group, parameters in zip(optimizer.param_groups, real, strict=True):
         group["params"] = [stand_ins.get(p, p) for p in parameters]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.checkpoints.trajectories import from_weights
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.reference import weights_before
@@ -152,7 +152,7 @@ def _explain(
         shares.idle_share = None
 
 
-def audit_run(run: Run, options: Options, scope: Scope) -> Prediction:
+def audit_run(run: SavedRun, options: Options, scope: Scope) -> Prediction:
     last = run.checkpoints[-1]
     fmt = run.format or model_format(last.weights.values()) or "fp32"
     if run.mastered and run.mastered >= last.weights.keys():
@@ -175,7 +175,7 @@ def audit_run(run: Run, options: Options, scope: Scope) -> Prediction:
     short_state = any(mask and mask.dtype != "float32" for mask in last.has_gradient.values())
     if fmt == "fp32":
         result.notes.append(_FP32_NOTE)
-    elif not (run.format or short_state or run.wide_state):
+    elif not (run.format or short_state or run.fp32_state):
         result.notes.append(_MASTERS_NOTE)
         _withdraw_causes(result[fmt])
     elif not run.rounding_known:
@@ -197,7 +197,7 @@ def _has_gradient(checkpoint: Checkpoint, name: str) -> np.ndarray:
     return np.full(checkpoint.weights[name].size, name not in checkpoint.has_gradient)
 
 
-def _with_gradients(chunks: Iterable[Chunk], run: Run) -> Iterator[Chunk]:
+def _with_gradients(chunks: Iterable[Chunk], run: SavedRun) -> Iterator[Chunk]:
     by_step = {checkpoint.step: checkpoint for checkpoint in run.checkpoints}
     for chunk in chunks:
         masks = [
@@ -207,7 +207,7 @@ def _with_gradients(chunks: Iterable[Chunk], run: Run) -> Iterator[Chunk]:
         yield replace(chunk, has_gradient=np.stack(masks))
 
 
-def _audit_one_checkpoint(run: Run, fmt: str, scope: Scope, options: Options) -> Prediction:
+def _audit_one_checkpoint(run: SavedRun, fmt: str, scope: Scope, options: Options) -> Prediction:
     """With no history, only a tensor that is still all ones or all zeros shows anything."""
     (checkpoint,) = run.checkpoints
     path, left_out = checkpoint.path, dict(checkpoint.left_out)

@@ -28,13 +28,15 @@ def copy_of(
     return copy
 
 
-def way_products(travel: np.ndarray, shown: np.ndarray) -> dict[str, np.ndarray]:
-    """For each weight, from the master's way and the copy's. `way_figures` takes their sums."""
+def displacement_products(travel: np.ndarray, shown: np.ndarray) -> dict[str, np.ndarray]:
+    """Products of the master's and the copy's displacements, for `displacement_figures`."""
     travel = travel.astype(float)
     return {"travel": travel**2, "shown": shown * travel, "copy": np.square(shown, dtype=float)}
 
 
-def way_figures(travel: float, shown: float, copy: float) -> tuple[float | None, float | None]:
+def displacement_figures(
+    travel: float, shown: float, copy: float
+) -> tuple[float | None, float | None]:
     """The share of the master's way that the copy shows, and its noise beside that way."""
     if not (travel > 0 and math.isfinite(copy)):
         return None, None
@@ -45,7 +47,7 @@ def add_copy(shares: Shares, changed: np.ndarray, spans: np.ndarray | None, **wa
     """`changed` is a share at each step, which stands for `spans` steps."""
     shares.changed_share = changed
     shares.mean_changed_share = float(np.average(changed, weights=spans))
-    shares.shown_share, shares.noise_to_signal = way_figures(**way)
+    shares.shown_share, shares.noise_to_signal = displacement_figures(**way)
 
 
 def sync_bytes(shares: Shares, fmt: Format) -> float:

@@ -10,7 +10,7 @@ from ulpfreeze.formats import Format
 from ulpfreeze.kernels import backend, cpu
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.kernels.types import MANTISSAS, Carry, Counts, Rebuild, Updates
-from ulpfreeze.replay.copies import copy_of, way_products
+from ulpfreeze.replay.copies import copy_of, displacement_products
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.snapshots import GroupSnapshots, SnapshotTaker
 from ulpfreeze.replay.tally import IDLE, INTENDED, LARGEST, Analysis, Column, Sums, Tally, summarize
@@ -118,7 +118,7 @@ class Replay:
         for i, fmt in enumerate(formats, 1):
             old, new = (copy_of(w, fmt, parts, updates.tensor_max) for w in (before, updates.after))
             starts += [old[0].copy()] * (len(starts) == i)
-            each = way_products(updates.after - starts[0], new - starts[i]) | {
+            each = displacement_products(updates.after - starts[0], new - starts[i]) | {
                 "changed": old != new
             }
             columns |= {(fmt.name, what): parts.sums(values) for what, values in each.items()}

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
-from ulpfreeze.checkpoints.checkpoint import Run
+from ulpfreeze.checkpoints.checkpoint import SavedRun
 from ulpfreeze.checkpoints.trajectories import from_weights, weight_chunks, weight_groups
 from ulpfreeze.errors import InputError
 from ulpfreeze.replay.audit import Audit
@@ -43,7 +43,7 @@ def analyse_trace(path: Path, options: Options, scope: Scope) -> Analysis:
         return analyse(Trace(file, str(path)).trajectory(scope), options)
 
 
-def replay_run(run: Run, options: Options, scope: Scope) -> Work[ReplayPart, Analysis]:
+def replay_run(run: SavedRun, options: Options, scope: Scope) -> Work[ReplayPart, Analysis]:
     """For checkpoints of every step. Each group of tensors is a task."""
     trajectory = from_weights(run, scope)
     groups = weight_groups(run.checkpoints[-1], trajectory.shapes)
@@ -65,7 +65,7 @@ def replay_run(run: Run, options: Options, scope: Scope) -> Work[ReplayPart, Ana
     return Work(tasks, costs, finish, describe_inputs(run, trajectory.shapes, options))
 
 
-def describe_inputs(run: Run, shapes: dict[str, Shape], options: Options) -> str:
+def describe_inputs(run: SavedRun, shapes: dict[str, Shape], options: Options) -> str:
     """All that decides a task's result. Paths and devices may differ from rank to rank."""
     steps = [(checkpoint.step, len(checkpoint.last_updates)) for checkpoint in run.checkpoints]
     return repr((steps, shapes, replace(options, device="")))

@@ -61,7 +61,7 @@ class Adafactor(UpdateRule):
 
         return state | {"exp_avg_sq": LazyTensor((*leading, columns.shape[-1]), rows.dtype, read)}
 
-    def widens_state(self, group: ParamGroup) -> bool:
+    def keeps_fp32_state(self, group: ParamGroup) -> bool:
         return "scale_parameter" in group.options  # transformers'
 
     def rounds_to_nearest(self, group: ParamGroup) -> bool:

@@ -128,7 +128,7 @@ class UpdateRule:
         """One tensor's saved state under torch's names, in the tensor's own shape."""
         return state
 
-    def widens_state(self, group: ParamGroup) -> bool:
+    def keeps_fp32_state(self, group: ParamGroup) -> bool:
         """Whether short weights get float32 state, so that such state shows no master copy."""
         return False
 

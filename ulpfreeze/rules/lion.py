@@ -31,7 +31,7 @@ class Lion(UpdateRule):
     def decode(self, group: ParamGroup, state: StateDict) -> StateDict:
         return {"exp_avg": bnb_moment(state, 1)} | state
 
-    def widens_state(self, group: ParamGroup) -> bool:
+    def keeps_fp32_state(self, group: ParamGroup) -> bool:
         return "state1" in group.state_keys
 
     def rounds_to_nearest(self, group: ParamGroup) -> bool:

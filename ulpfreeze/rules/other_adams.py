@@ -41,7 +41,7 @@ class OtherAdam(Adam):
             decoded.setdefault(key, bnb_moment(state, number) or state.get(f"moment{number}"))
         return decoded | {"step": group.options.get("step") or state.get("step")}
 
-    def widens_state(self, group: ParamGroup) -> bool:
+    def keeps_fp32_state(self, group: ParamGroup) -> bool:
         return "state1" in group.state_keys
 
     def rounds_to_nearest(self, group: ParamGroup) -> bool:

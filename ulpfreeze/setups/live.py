@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from ulpfreeze.forecast.recipe import USUAL_BETAS
 from ulpfreeze.forecast.stepping import Stepping, Steppings
-from ulpfreeze.live.optimizers import followed, live_groups, peak_rate
+from ulpfreeze.live.optimizers import live_groups, peak_lr, recorded_parameters
 from ulpfreeze.rules import ADAM, UNKNOWN, footprint_of, rule_for
 from ulpfreeze.setups import launchers, optimizers
 from ulpfreeze.setups.config import Config
 from ulpfreeze.setups.training import DTYPES, Training
+from ulpfreeze.spec.flags import DEFAULT_BETAS
 from ulpfreeze.stream.tensor_names import module_weights
 from ulpfreeze.support.arrays import dtype_name
 
@@ -25,7 +25,7 @@ def of_module(model: Module, stepping: list[Optimizer]) -> tuple[Training, Stepp
     steppings, optimizer = None, optimizers.Optimizer("", ADAM)
     named, storage = module_weights(model, lambda p: p.requires_grad)[0], None
     if stepping:
-        named, _, storage = followed(model, stepping)
+        named, _, storage = recorded_parameters(model, stepping)
         steppings, optimizer = _of_optimizers(stepping, named)
     short = [p for p in named.values() if p.element_size() < 4]
     stored = DTYPES.get(dtype_name(max(short, key=Tensor.numel)), "bf16") if short else "fp32"
@@ -48,13 +48,13 @@ def _of_optimizers(
     stepping: list[Optimizer], named: dict[str, Tensor]
 ) -> tuple[Steppings, optimizers.Optimizer]:
     """The group with the highest rate follows the schedule."""
-    groups, highest = live_groups(stepping), peak_rate(stepping)
+    groups, highest = live_groups(stepping), peak_lr(stepping)
     by_tensor: dict[Tensor, Stepping] = {}
     for group, parameters in groups:
         rule = rule_for(group)
         decay = group.number("weight_decay") if rule is UNKNOWN else rule.weight_decay(group)
         rate = (group.number("initial_lr") or group.number("lr")) / highest if highest else 1.0
-        each = Stepping(rule, group.betas or USUAL_BETAS, decay or 0.0, rate)
+        each = Stepping(rule, group.betas or DEFAULT_BETAS, decay or 0.0, rate)
         by_tensor |= dict.fromkeys(parameters, each)
     rules = [each.rule for each in by_tensor.values()]
     names = " and ".join(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, Run
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.errors import InputError
 from ulpfreeze.setups.training import DTYPES, SAVED, Lora, Training
 from ulpfreeze.stream.tensor_kinds import Kind, kinds_of
@@ -24,7 +24,7 @@ def module_globs(modules: list[str]) -> list[str]:
     return [f"{start}{glob.escape(module)}.*" for module in modules for start in ("", "*.")]
 
 
-def settle_saved(training: Training, run: Run) -> None:
+def settle_saved(training: Training, run: SavedRun) -> None:
     """from_pretrained goes by config.json, and else by the weights."""
     if training.stored == SAVED:
         named = run.model_config.get("dtype") or run.model_config.get("torch_dtype")

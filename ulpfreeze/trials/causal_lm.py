@@ -13,9 +13,14 @@ from torch.utils.data import DataLoader
 
 from ulpfreeze.checkpoints.weights import is_model_id
 from ulpfreeze.errors import InputError
-from ulpfreeze.forecast.recipe import USUAL_BETAS, USUAL_DECAY, Recipe, decay_of
 from ulpfreeze.kernels.tensors import DeviceBackend
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.spec.flags import (
+    DEFAULT_BETAS,
+    DEFAULT_WEIGHT_DECAY,
+    OptimizerFlags,
+    weight_decay_for,
+)
 from ulpfreeze.support.checks import check_count
 from ulpfreeze.trials.task import Epochs, Task
 from ulpfreeze.trials.text_file import read_text_file, training_text
@@ -35,7 +40,7 @@ def causal_lm_task(
     name: str,
     text: Path,
     schedule: Schedule,
-    recipe: Recipe,
+    recipe: OptimizerFlags,
     batching: Batching,
     device: str,
 ) -> Task:
@@ -68,12 +73,12 @@ def causal_lm_task(
     loader = DataLoader[Tensor](train, size, shuffle=True, drop_last=True)  # type: ignore[arg-type]
 
     def make_optimizer(model: Module) -> Optimizer:
-        decay = USUAL_DECAY if recipe.weight_decay is None else recipe.weight_decay
+        decay = DEFAULT_WEIGHT_DECAY if recipe.weight_decay is None else recipe.weight_decay
         by_decay: dict[float, list[Tensor]] = {}
         for p in model.parameters():
-            by_decay.setdefault(decay_of(tuple(p.shape), decay), []).append(p)
+            by_decay.setdefault(weight_decay_for(tuple(p.shape), decay), []).append(p)
         groups = [{"params": params, "weight_decay": each} for each, params in by_decay.items()]
-        return torch.optim.AdamW(groups, schedule.lr, recipe.betas or USUAL_BETAS, fused=True)
+        return torch.optim.AdamW(groups, schedule.lr, recipe.betas or DEFAULT_BETAS, fused=True)
 
     def loss(model: Module, batch: Tensor) -> Tensor:
         return model(input_ids=batch.to(place), labels=batch.to(place), use_cache=False).loss

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from ulpfreeze.forecast.timeline import Rates
+from ulpfreeze.forecast.timeline import LearningRates
 from ulpfreeze.schedules.schedule import Schedule
 
 # Shares of a short run. It speeds up slowly, since Adam's large first updates last for a number of
@@ -28,7 +28,7 @@ class Clock:
         `amplification` caps the rate times the count, in units of the real run's peak rate. Below
         the cap, an update is counted once for each real step that it stands for.
         """
-        real, middles = Rates(schedule, schedule.steps), (np.arange(steps) + 0.5) / steps
+        real, middles = LearningRates(schedule, schedule.steps), (np.arange(steps) + 0.5) / steps
         pace = np.minimum(np.minimum(middles / _SPEEDING_UP, (1 - middles) / _SLOWING_DOWN), 1)
         way = real.total(real.at)
         ends = np.interp(np.cumsum(pace) / pace.sum() * way[-1], way, real.at) / schedule.steps
@@ -50,6 +50,6 @@ class Clock:
 
 def full_amplification(schedule: Schedule, steps: int) -> float:
     """The least at which a short run travels as far as the real one."""
-    real = Rates(schedule, schedule.steps)
+    real = LearningRates(schedule, schedule.steps)
     at_full_pace = steps * (1 - (_SPEEDING_UP + _SLOWING_DOWN) / 2)
     return float(real.total(schedule.steps) / at_full_pace / real.peak)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpfreeze.advice import harm
-from ulpfreeze.advice.effects import Effects, ratio
+from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.results.harm import Harm, judge
 from ulpfreeze.results.trial import Cost
@@ -108,7 +108,9 @@ class Extrapolation:
         if variant.rounding != "nearest":
             return 0.0
         sizes = self.reference.sizes
-        effects = Effects(list(self.reference.snapshots.values()), np.array(list(sizes.values())))
+        effects = SampledUpdates(
+            list(self.reference.snapshots.values()), np.array(list(sizes.values()))
+        )
         parts = harm.importance(sizes) * [name not in variant.in_fp32 for name in sizes]
         losses = effects.losses(variant.fmt)[effects.steps < variant.master_from]
         return harm.gain_lost(losses.sum(axis=0) @ parts)

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim.low_precision import LowPrecision
-from ulpfreeze.optim.widening import is_short, widen
+from ulpfreeze.optim.widening import is_low_precision, widen
 from ulpfreeze.optim.wrapper import chain, parameters_of
 from ulpfreeze.trials.saved_state import GENERATORS, SavedState
 from ulpfreeze.trials.task import MakeOptimizer, Task
@@ -62,7 +62,7 @@ def saved_without_weights(*roots: object) -> SavedState:
 def saved_for_runs(task: Task) -> SavedState:
     """What a run may change and `borrowed` does not copy, such as frozen parameters."""
     model, widened = task.model, _is_widened(task.model)
-    copied = [p for p in model.parameters() if p.requires_grad or (widened and is_short(p))]
+    copied = [p for p in model.parameters() if p.requires_grad or (widened and is_low_precision(p))]
     skipped = {id(tensor) for tensor in (*copied, *model.buffers())}
     roots = [model, *task.loss_state, *_named_by(task.loss)]
     return SavedState(roots, skip=lambda value: id(value) in skipped)
@@ -87,7 +87,7 @@ def _named_by(loss: object) -> list[object]:
 
 def _is_widened(model: Module) -> bool:
     """A low-precision layer cannot feed a float32 one, so all of them are widened, or none."""
-    return any(p.requires_grad and is_short(p) for p in model.parameters())
+    return any(p.requires_grad and is_low_precision(p) for p in model.parameters())
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def borrowed(model: Module, make_optimizer: MakeOptimizer) -> Iterator[list[Opti
         short = _is_widened(model)
 
         def copied(x: Tensor) -> Tensor:
-            return widen(x) if short and is_short(x) else x.detach().clone()
+            return widen(x) if short and is_low_precision(x) else x.detach().clone()
 
         for module in model.modules():
             buffers = dict(module._buffers)
@@ -109,7 +109,7 @@ def borrowed(model: Module, make_optimizer: MakeOptimizer) -> Iterator[list[Opti
             module._buffers.update(tree_map_only(Tensor, copied, buffers))
         for p in originals:
             p.grad = None
-            if p.requires_grad or (short and is_short(p)):
+            if p.requires_grad or (short and is_low_precision(p)):
                 p.data = copied(p)
         if short:
             stack.enter_context(model.register_forward_pre_hook(_widen_inputs, with_kwargs=True))
@@ -136,7 +136,7 @@ def _refill(mapping: dict, items: dict) -> None:
 
 
 def _widen_inputs(_: Module, *arguments: object) -> tuple:
-    return tree_map_only(Tensor, lambda x: x.float() if is_short(x) else x, arguments)
+    return tree_map_only(Tensor, lambda x: x.float() if is_low_precision(x) else x, arguments)
 
 
 def _checked(made: object, parameters: dict[Tensor, Tensor]) -> list[Optimizer]:
@@ -169,6 +169,8 @@ def _borrowed_state(optimizer: Optimizer) -> Iterator[None]:
                 if isinstance(value, dict | list) and not name.startswith("_optimizer_"):
                     vars(link)[name] = copy.deepcopy(value, memo)
         for p, state in optimizer.state.items():
-            if isinstance(p, Tensor) and not is_short(p):
-                state.update({key: widen(value) for key, value in state.items() if is_short(value)})
+            if isinstance(p, Tensor) and not is_low_precision(p):
+                state.update(
+                    {key: widen(value) for key, value in state.items() if is_low_precision(value)}
+                )
         yield

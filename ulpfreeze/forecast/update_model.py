@@ -8,7 +8,7 @@ import numpy as np
 
 from ulpfreeze.forecast import constants as tuned
 from ulpfreeze.forecast.samples import TensorSample
-from ulpfreeze.forecast.timeline import Rates
+from ulpfreeze.forecast.timeline import LearningRates
 from ulpfreeze.rules.base import UpdateRule, UpdateScale
 
 _LEVELS = 4096
@@ -46,14 +46,14 @@ def usual_size(
 
 
 @dataclass
-class Motion:
+class UpdateModel:
     """A step is `-lr * (direction + decay * weights)`. Arrays are (anchors, coordinates).
 
     The anchors are the sampled checkpoints. `constants` says what a sigma and a drift are.
     """
 
     sample: TensorSample
-    rates: Rates
+    rates: LearningRates
     decay: float
     directions: np.ndarray  # in units of `usual_size`
     beta1: float

@@ -19,7 +19,7 @@ _LOUDEST_STEP = 0.9  # no step counts for more than this quantile of its tensor'
 Stretch = np.ndarray | float | None
 
 
-class Effects:
+class SampledUpdates:
     """Sums are (steps, tensors), scaled up to the whole tensors."""
 
     def __init__(self, snapshots: list[Snapshots], sizes: np.ndarray) -> None:
@@ -82,7 +82,7 @@ class Effects:
     def losses(self, fmt: Format, stretch: Stretch = None) -> np.ndarray:
         """The share of each tensor's whole way that nearest rounding loses at each step."""
         counts = self.nearest([fmt], stretch, trim=True)
-        return lost_way(counts.applied[..., 0], counts.intended)
+        return update_lost(counts.applied[..., 0], counts.intended)
 
     def remedies(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
         """Stochastic rounding's variance, and sum(applied * d) under Kahan summation."""
@@ -132,7 +132,7 @@ def ratio(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
     return np.divide(applied, intended, np.ones_like(applied, float), where=intended > 0)
 
 
-def lost_way(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
+def update_lost(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
     """A step counts by its length, as the fall in loss does, and not by the square of that."""
     length = np.sqrt(intended)
     loudest = np.quantile(length, _LOUDEST_STEP, axis=0)

@@ -10,12 +10,12 @@ from ulpfreeze.rules.base import UpdateRule
 from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.checks import check_fraction, check_number
 
-USUAL_BETAS = (0.9, 0.999)
-USUAL_DECAY = 0.01  # torch's AdamW
+DEFAULT_BETAS = (0.9, 0.999)
+DEFAULT_WEIGHT_DECAY = 0.01  # torch's AdamW
 _MOST = 1e6  # of a weight decay or a gradient norm: far more overflows the forecast's float32
 
 
-class Recipe(NamedTuple):
+class OptimizerFlags(NamedTuple):
     """The user's arguments of these names. None leaves one to the files, or to the usual."""
 
     betas: tuple[float, float] | None = None
@@ -25,7 +25,7 @@ class Recipe(NamedTuple):
     adamw_lr: float | None = None
     grad_norm: float | None = None
 
-    def checked(self) -> "Recipe":
+    def checked(self) -> "OptimizerFlags":
         betas, decay, ema_decay = self[:3]
         if betas is not None:
             if len(pair := list(betas) if isinstance(betas, Iterable) else []) != 2:
@@ -45,6 +45,6 @@ class Recipe(NamedTuple):
         return self._replace(betas=betas, weight_decay=decay, ema_decay=ema_decay)
 
 
-def decay_of(shape: Shape, decay: float) -> float:
+def weight_decay_for(shape: Shape, decay: float) -> float:
     """Recipes give one figure, and spare gains and biases."""
     return decay if len(shape) > 1 else 0.0
