@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ulpfreeze
-from tests.advice.test_stacks import KINDS, fix_of, step
+from tests.advice.test_ranking import KINDS, fix_of, step
 from tests.callbacks.helpers import Net, examples, flat
 from ulpfreeze import Schedule, preflight
 from ulpfreeze.advice import snippets

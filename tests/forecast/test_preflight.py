@@ -112,7 +112,7 @@ def test_a_checkpoints_own_step(adam_run):
     resumed, _ = says(weights, from_step=120, weight_decay=0.1)
     assert abs(resumed - adam_run.freeze_step()) <= 8
     step, notes = says(state)
-    assert step == resumed and "go on from there" in notes
+    assert step == resumed and "resume from there" in notes
     step, notes = says(weights, weight_decay=0.1)
     assert step < resumed and "new run" in notes and "--from-step 120" in notes
     assert "new run" in says(state, FLAT)[1]

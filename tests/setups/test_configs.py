@@ -214,9 +214,9 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(
         ("- 1", "no keys and values"),
         ("#" * 1_000_001, "over 1,000,000 bytes"),
         ("a: " + "[" * 200 + "]" * 200, "limit of 100 levels"),
-        (MERGES, "over 10,000 keys|no config"),  # newer PyYAML drops the repeats itself
+        (MERGES, "over 10,000 keys|not recognized"),  # newer PyYAML drops the repeats itself
         ("".join(f"k{i}: 1\n" for i in range(10_001)), "over 10,000 keys"),
-        ("seed: 1", "no config of torchtune, axolotl"),
+        ("seed: 1", "not recognized as a config of torchtune, axolotl"),
         ("distributed_type: FSDP", "give it with --launcher"),
         ("learning_rate: 1,5e-5", "learning_rate is '1,5e-5'; give a number"),
         ("learning_rate: 1e-5\nbf16: maybe", "bf16 is 'maybe'"),
@@ -239,4 +239,4 @@ def test_a_component_is_never_imported(tmp_path, monkeypatch, check):
     optimizer = {"_component_": "trap.Optimizer", "lr": "${rate}"}
     prediction = check(TUNE | {"optimizer": optimizer, "rate": 1e-5, "trust_remote_code": True})
     assert (prediction.setup.harm, prediction.lr[0]) == ("undetermined", 1e-5)
-    assert "none that ulpfreeze knows" in " ".join(prediction.notes)
+    assert "does not know this optimizer" in " ".join(prediction.notes)

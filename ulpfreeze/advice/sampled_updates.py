@@ -9,29 +9,29 @@ from ulpfreeze.kernels import cpu, reference
 from ulpfreeze.kernels.types import RANDOM_BITS, Counts, Segments, Updates, kahan_format
 from ulpfreeze.replay.snapshots import Snapshots
 
-_MOST = 1 << 20  # sampled updates; beyond that, steps are thinned
+_MAX_SAMPLED = 1 << 20  # updates; with more than this, only every few steps are kept,
+_MIN_STEPS = 8  # but at least this many
+# An update is an outlier at this many times this quantile of its step's updates.
+_OUTLIER_FACTOR, _OUTLIER_QUANTILE = 10, 0.97
+_QUANTILE_SAMPLE = 1 << 16  # enough values to estimate a quantile
+_STEP_QUANTILE = 0.9  # no step weighs more than this quantile of its tensor's steps
 
-_FEWEST_STEPS = 8
-_HUGE, _USUAL = 10, 0.97  # an update is huge at so many times this quantile of its step's
-_ENOUGH = 1 << 16  # values, for a quantile
-_LOUDEST_STEP = 0.9  # no step counts for more than this quantile of its tensor's
-
-Stretch = np.ndarray | float | None
+Factor = np.ndarray | float | None  # on the updates: one for all steps, or one for each
 
 
 class SampledUpdates:
-    """Sums are (steps, tensors), scaled up to the whole tensors."""
+    """A sample of each tensor's updates. Sums are (steps, tensors), scaled to whole tensors."""
 
     def __init__(self, snapshots: list[Snapshots], sizes: np.ndarray) -> None:
         widths = np.array([s.after.shape[1] for s in snapshots])
         steps = snapshots[0].steps
-        stride = max(1, min(len(steps) * widths.sum() // _MOST, len(steps) // _FEWEST_STEPS))
+        stride = max(1, min(len(steps) * widths.sum() // _MAX_SAMPLED, len(steps) // _MIN_STEPS))
         self.steps, self._scale = steps[::stride], sizes / widths
         self._before = np.concatenate([s.before[::stride] for s in snapshots], axis=1)
         self._after = np.concatenate([s.after[::stride] for s in snapshots], axis=1)
         self._segments = Segments.packed(widths, [s.row for s in snapshots])
         self.largest = np.array([s.largest for s in snapshots])
-        self._unstretched: dict[tuple[object, ...], Counts] = {}
+        self._unscaled: dict[tuple[object, ...], Counts] = {}
 
     def _sum(self, values: np.ndarray) -> np.ndarray:
         finite = np.where(np.isfinite(values), values, 0).astype(float)
@@ -42,36 +42,40 @@ class SampledUpdates:
         return self._sum((self._after - self._before).astype(float) ** 2)
 
     def overflows(self, fmt: Format) -> np.ndarray:
-        return (self.largest > fmt.largest) & (not (fmt.scaled or fmt.block))
+        if fmt.scaled or fmt.block:
+            return np.zeros(len(self.largest), bool)
+        return self.largest > fmt.largest
 
     @cached_property
     def _trimmed(self) -> np.ndarray:
-        """The weights after each step, with the few huge updates undone."""
+        """The weights after each step, with the few outlier updates undone."""
         trimmed, starts = self._after.copy(), self._segments.start
         for before, after in zip(self._before, trimmed, strict=True):
             size = np.abs(after - before)
             if not (moved := size > 0).any():
                 continue
-            usual = np.quantile(size[moved][:: moved.sum() // _ENOUGH + 1], _USUAL)
-            # A small tensor may have a far higher rate than the others, so its own level counts.
+            typical = np.quantile(
+                size[moved][:: moved.sum() // _QUANTILE_SAMPLE + 1], _OUTLIER_QUANTILE
+            )
+            # A small tensor may have a far higher lr than the others, so its own level counts.
             logs = np.add.reduceat(np.log(size + ~moved), starts)
             level = np.exp(logs / np.add.reduceat(moved, starts, dtype=int).clip(1))
-            limit = _HUGE * np.maximum(level, usual)
+            limit = _OUTLIER_FACTOR * np.maximum(level, typical)
             np.copyto(after, before, where=size > limit.repeat(self._segments.length))
         return trimmed
 
-    def nearest(self, formats: list[Format], stretch: Stretch = None, trim: bool = False) -> Counts:
-        """Projected replay, with each step's updates multiplied by `stretch`."""
-        if stretch is not None and np.any(stretch != 1):
-            return self._count(formats, stretch, trim)
-        if (key := (*formats, trim)) not in self._unstretched:
-            self._unstretched[key] = self._count(formats, None, trim)
-        return self._unstretched[key]
+    def nearest(self, formats: list[Format], factor: Factor = None, trim: bool = False) -> Counts:
+        """Count a projected replay, with each step's updates multiplied by `factor`."""
+        if factor is not None and np.any(factor != 1):
+            return self._count(formats, factor, trim)
+        if (key := (*formats, trim)) not in self._unscaled:
+            self._unscaled[key] = self._count(formats, None, trim)
+        return self._unscaled[key]
 
-    def _count(self, formats: list[Format], stretch: Stretch, trim: bool) -> Counts:
+    def _count(self, formats: list[Format], factor: Factor, trim: bool) -> Counts:
         before, after = self._before, self._trimmed if trim else self._after
-        if stretch is not None:
-            after = (before + (after - before) * np.reshape(stretch, (-1, 1))).astype(after.dtype)
+        if factor is not None:
+            after = (before + (after - before) * np.reshape(factor, (-1, 1))).astype(after.dtype)
         known = np.broadcast_to(self.largest, (len(after), len(self.largest)))
         counts = cpu.count(Updates(before, after, self._segments, known), formats)
         counts.intended = counts.intended * self._scale
@@ -79,40 +83,40 @@ class SampledUpdates:
         counts.frozen = counts.frozen * self._scale[:, None]
         return counts
 
-    def losses(self, fmt: Format, stretch: Stretch = None) -> np.ndarray:
-        """The share of each tensor's whole way that nearest rounding loses at each step."""
-        counts = self.nearest([fmt], stretch, trim=True)
+    def losses(self, fmt: Format, factor: Factor = None) -> np.ndarray:
+        """Return the share of each tensor's total update that nearest rounding loses, by step."""
+        counts = self.nearest([fmt], factor, trim=True)
         return update_lost(counts.applied[..., 0], counts.intended)
 
-    def remedies(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
-        """Stochastic rounding's variance, and sum(applied * d) under Kahan summation."""
+    def stochastic_and_kahan(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
+        """Return stochastic rounding's variance, and sum(applied * d) under Kahan summation."""
         d = self._after - self._before
         total = self._round(self._before, fmt, None) + d
         near = self._round(total, fmt, 0.0)
         far = self._round(total, fmt, 1 - 2.0**-RANDOM_BITS)
         with np.errstate(invalid="ignore"):
             variance = np.abs((total - near).astype(float) * (far - total))
-            # A buffer must pass half the gap to move its weight, so its last binade decides.
+            # A buffer must pass half the gap to move its weight, so a value near that decides.
             buffer = cpu.round_array(np.copysign(0.375 * np.abs(far - near), d), kahan_format(fmt))
             applied = cpu.round_array(buffer + d, kahan_format(fmt)) - buffer
             return self._sum(variance), self._sum(applied.astype(float) * d)
 
     def movement_in_ulps(self, fmt: Format) -> float | None:
-        """How far the median weight that moves goes over the whole run."""
-        some = slice(None, None, self._before.shape[1] // _ENOUGH | 1)
-        start, end = self._before[0, some], self._after[-1, some]
-        sizes = self._scale.repeat(self._segments.length)[some] * (start != end)
+        """Return the median displacement over the run, in ULPs, among the weights that move."""
+        subset = slice(None, None, self._before.shape[1] // _QUANTILE_SAMPLE | 1)
+        start, end = self._before[0, subset], self._after[-1, subset]
+        sizes = self._scale.repeat(self._segments.length)[subset] * (start != end)
         if not sizes.any():
             return None
-        # By the mantissa alone, which is all that a scale leaves of a format.
+        # Only the mantissa counts, since a scaled format's exponent range follows the weights.
         gaps = reference.spacing(
             np.maximum(abs(start), abs(end)), get_format(f"m{min(fmt.mantissa_bits, 23)}")
         )
         order = np.argsort(ulps := np.abs(end - start) / gaps)
         return float(ulps[order[np.searchsorted(np.cumsum(sizes[order]), sizes.sum() / 2)]])
 
-    def summed_noise(self, variance: np.ndarray, steps: int) -> float:
-        """Stochastic rounding's, over a run of so many steps, against the weights' own size."""
+    def accumulated_noise(self, variance: np.ndarray, steps: int) -> float:
+        """Return stochastic rounding's noise over the whole run, relative to the weights' RMS."""
         norm = self._sum(self._after.astype(float) ** 2)[-1].sum()
         return float(np.sqrt(ratio(variance.sum(axis=1).mean() * steps, norm)))
 
@@ -133,8 +137,11 @@ def ratio(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
 
 
 def update_lost(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
-    """A step counts by its length, as the fall in loss does, and not by the square of that."""
+    """Return each step's part of the share of a tensor's total update that is lost.
+
+    A step is weighted by its length, as its effect on the loss is, and not by its squared length.
+    """
     length = np.sqrt(intended)
-    loudest = np.quantile(length, _LOUDEST_STEP, axis=0)
-    length = np.where(loudest > 0, np.minimum(length, loudest), length)
+    cap = np.quantile(length, _STEP_QUANTILE, axis=0)
+    length = np.where(cap > 0, np.minimum(length, cap), length)
     return (1 - ratio(applied, intended)) * length / length.sum(axis=0).clip(1e-300)

@@ -7,7 +7,7 @@ Each function gives the code by the keys of `Fix.code_for`.
 
 from ulpfreeze.formats import Format
 
-_WIDTH = 96  # of a line that the terminal shows whole
+_WIDTH = 96  # the longest line that the terminal shows without wrapping
 _BEFORE = "before the lr scheduler is made"
 _IN_LIGHTNING = f"# in configure_optimizers, {_BEFORE}:"
 # Every scheduler of torch's but ReduceLROnPlateau leaves this key.
@@ -47,7 +47,7 @@ def torchao() -> dict[str, str]:
 
 
 def low_precision(fmt: str, option: str = "", names_tensors: bool = False) -> dict[str, str]:
-    """It shares the groups of the optimizer that it wraps, so an earlier scheduler works too."""
+    """LowPrecision shares the wrapped optimizer's groups, so an earlier scheduler works too."""
 
     def call(optimizer: str, model: str) -> str:
         arguments = [optimizer, f'"{fmt}"']
@@ -75,7 +75,7 @@ def rounded(fmt: str, rounding: str) -> dict[str, str]:
 
 
 def cast(fmt: Format) -> dict[str, str]:
-    """To `fmt` if torch has that dtype, and otherwise to float32."""
+    """Cast the model to `fmt` if torch has that dtype, and otherwise to float32."""
     if fmt.name not in _CASTS:
         return {
             "loop": "model.float()",

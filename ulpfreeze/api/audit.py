@@ -1,9 +1,9 @@
-"""`audit`: which tensors of a low-precision run stopped, since when, and why."""
+"""`audit`: which tensors of a low-precision run stopped changing, since when, and why."""
 
 from collections.abc import Iterable
 
-from ulpfreeze.advice.verdict import with_verdict
-from ulpfreeze.api.predict import as_paths, find_trace, is_recording, of_run, predict
+from ulpfreeze.advice.verdict import finish
+from ulpfreeze.api.predict import as_paths, find_trace, is_recording, predict
 from ulpfreeze.checkpoints.pairs import open_pair
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
@@ -23,13 +23,21 @@ def audit(
     exclude: str | Iterable[str] | None = None,
     skip_broken: bool = False,
 ) -> Prediction:
-    """Measure what stopped in a run whose weights really were stored short.
+    """Measure which weights stopped changing in a run that was stored in low precision.
 
-    source: checkpoints; a base model and a tuned one, as two paths; a recording or its trace; or
-        the weights of each step as for `predict`.
-    threshold, include, exclude, skip_broken: as for `predict`.
-    Returns a `Prediction` in the run's own format. Raises InputError for an unreadable or diverged
-    run, and for a recording of fp32 weights.
+    Args:
+        source: The run's checkpoints; a base model and a tuned one, as two paths; a recording or
+            its trace; or the weights of each step, as for `predict`.
+        threshold: The share of frozen weights that counts as a freeze.
+        include: Glob patterns of the tensor names to check. By default all.
+        exclude: Glob patterns of tensor names to leave out.
+        skip_broken: Go on without the checkpoints that cannot be read.
+
+    Returns:
+        A `Prediction` in the run's own format.
+
+    Raises:
+        InputError: The run cannot be read or has diverged, or it is a recording of fp32 weights.
     """
     options, scope = Options.of("bf16", threshold=threshold), Scope.of(include, exclude)
     paths = as_paths(source)
@@ -41,7 +49,8 @@ def audit(
     if paths is None:
         counter = Audit(from_memory(source, scope, reference=False), explained=())
         counter.trajectory.feed(counter.add)
-        return with_verdict(counter.result(options), options)
+        return finish(counter.result(options), options)
     pair = None if skip_broken else open_pair(paths)
-    run = pair or open_run(paths, skip_broken=skip_broken, with_final=True)
-    return with_verdict(of_run(Analysis(audit_run(run, options, scope)), run), options)
+    saved = pair or open_run(paths, skip_broken=skip_broken, with_final=True)
+    analysis = Analysis(audit_run(saved, options, scope), footprint=saved.footprint)
+    return finish(analysis, options, framework=saved.trainer)

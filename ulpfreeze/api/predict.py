@@ -1,4 +1,4 @@
-"""`predict`: any source, by the best evidence that it holds."""
+"""`predict`: the freeze of an fp32 reference run, by the best evidence that its source holds."""
 
 import os
 import sys
@@ -7,17 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from ulpfreeze.advice.verdict import with_verdict
-from ulpfreeze.checkpoints.checkpoint import SavedRun
+from ulpfreeze.advice.verdict import finish
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.forecast.from_checkpoints import from_checkpoints
+from ulpfreeze.forecast.from_checkpoints import forecast_from_checkpoints
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.sources import analyse, analyse_trace, replay_run
-from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.spec.flags import OptimizerFlags
+from ulpfreeze.spec.from_checkpoints import spec_from_checkpoints
+from ulpfreeze.spec.optimizer import OptimizerSpec
 from ulpfreeze.stream.in_memory import from_memory
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Scope
@@ -48,39 +47,51 @@ def predict(
 ) -> Prediction:
     """Predict, from an fp32 reference run, when weights stored in `formats` would freeze.
 
-    source: a path or several, a recording, an array of shape (steps + 1, coordinates), or an
-        iterable of state dicts that starts with the initial weights.
-    formats, method, rounding, seed: `["bf16"]`, `projected`, `nearest` and 0 by default; for a
-        recording, what `record` was given.
-    threshold: the frozen share that counts as a freeze.
-    include, exclude: glob patterns of tensors' names.
-    schedule, betas, weight_decay: the recipe, where sparse checkpoints do not hold it.
-    budget: extra bytes, or a size such as "200MB", for the advice to spend on fp32 tensors.
-    skip_broken: go on without checkpoints that cannot be read.
-    device: where to count: `cpu`, or a torch device.
-    master: the run keeps its fp32 weights, and `formats` are those of a short copy of them.
-    Returns a `Prediction`. Raises InputError if the source is unreadable, has diverged, or does not
-    show how large its updates are.
+    Args:
+        source: A run's folder, its checkpoints or a trace; a recording; an array of shape
+            (steps + 1, weights); or an iterable of state dicts that starts with the initial one.
+        formats: The formats to check. By default bf16, or for a recording its own formats.
+        method: `projected` or `carried`. By default `projected`, or a recording's own.
+        threshold: The share of frozen weights that counts as a freeze.
+        include: Glob patterns of the tensor names to check. By default all.
+        exclude: Glob patterns of tensor names to leave out.
+        rounding: `nearest`, `stochastic` or `kahan`. By default `nearest`, or a recording's own.
+        seed: For stochastic rounding. By default 0, or a recording's own.
+        schedule: The learning rate schedule, if the checkpoints do not record it.
+        betas: Adam's betas, if the checkpoints do not record them.
+        weight_decay: The weight decay of matrices, if the checkpoints do not record it.
+        budget: Extra memory for the advice to spend on fp32 tensors: bytes, or such as "200MB".
+        skip_broken: Go on without the checkpoints that cannot be read.
+        device: Where to count: `cpu`, or a torch device.
+        master: True if the run keeps its fp32 weights as a master copy. `formats` are then those
+            of a low-precision copy of them.
+
+    Returns:
+        A `Prediction`, with a result for each format.
+
+    Raises:
+        InputError: The source cannot be read, has diverged, or does not show how large its
+            updates are.
     """
     recording = source if is_recording(source) else None
     if recording:
         from ulpfreeze.live.recording import analyse_recording, recorded_options
-    usual = recorded_options(recording) if recording else Options.of("bf16")
-    formats = usual.formats if formats is None else formats
-    method = usual.method if method is None else method
-    rounding = usual.rounding if rounding is None else rounding
-    seed = usual.seed if seed is None else seed
-    master = usual.master if master is None else master
+    defaults = recorded_options(recording) if recording else Options.of("bf16")
+    formats = defaults.formats if formats is None else formats
+    method = defaults.method if method is None else method
+    rounding = defaults.rounding if rounding is None else rounding
+    seed = defaults.seed if seed is None else seed
+    master = defaults.master if master is None else master
     options = Options.of(formats, method, rounding, threshold, seed, device, budget, master)
     scope = Scope.of(include, exclude)
     if schedule is not None and not isinstance(schedule, Schedule):
         raise InputError(f"schedule is a {type(schedule).__name__}: pass an ulpfreeze.Schedule")
     if recording:
-        return with_verdict(analyse_recording(recording, options, scope), options)
+        return finish(analyse_recording(recording, options, scope), options)
     if (paths := as_paths(source)) is not None:
-        recipe = OptimizerFlags(betas, weight_decay)
-        return predict_files(paths, options, scope, schedule, recipe, skip_broken).run()
-    return _finish(options, schedule, analyse(from_memory(source, scope), options))
+        given = OptimizerSpec(betas, weight_decay)
+        return predict_files(paths, options, scope, schedule, given, skip_broken).run()
+    return finish(analyse(from_memory(source, scope), options), options, schedule=schedule)
 
 
 def predict_files(
@@ -88,38 +99,18 @@ def predict_files(
     options: Options,
     scope: Scope,
     schedule: Schedule | None,
-    recipe: OptimizerFlags,
+    optimizer: OptimizerSpec,
     skip_broken: bool,
 ) -> Work[Any, Prediction]:
     """`predict` for paths, as work that the command line can divide among ranks."""
     if trace := find_trace(paths):  # a trace is small, so ranks do not divide it
-        return undivided(lambda: with_verdict(analyse_trace(trace, options, scope), options))
-    run = open_run(paths, schedule=schedule, skip_broken=skip_broken)
-    if run.has_every_step and not model_format(run.checkpoints[-1].weights.values()):
-        return replay_run(run, options, scope).then(
-            partial(_finish_run, options, run, run.schedule)
-        )
-    return from_checkpoints(run, options, scope, recipe).then(
-        partial(_finish_run, options, run, None)
-    )
-
-
-def _finish(options: Options, schedule: Schedule | None, analysis: Analysis) -> Prediction:
-    if schedule is not None:
-        analysis.prediction.lr = schedule.rates(next(iter(analysis.prediction.values())).steps)
-    return with_verdict(analysis, options)
-
-
-def _finish_run(
-    options: Options, run: SavedRun, schedule: Schedule | None, analysis: Analysis
-) -> Prediction:
-    return _finish(options, schedule, of_run(analysis, run))
-
-
-def of_run(analysis: Analysis, run: SavedRun) -> Analysis:
-    """With what the checkpoints say of the optimizer and the trainer."""
-    analysis.prediction.trainer = run.trainer
-    return analysis._replace(footprint=run.footprint)
+        return undivided(lambda: finish(analyse_trace(trace, options, scope), options))
+    saved = open_run(paths, schedule=schedule, skip_broken=skip_broken)
+    finish_run = partial(finish, options=options, framework=saved.trainer)
+    if saved.has_every_step and not model_format(saved.checkpoints[-1].weights.values()):
+        return replay_run(saved, options, scope).then(partial(finish_run, schedule=saved.schedule))
+    spec, weights = spec_from_checkpoints(saved, scope, optimizer)
+    return forecast_from_checkpoints(spec, weights, options).then(finish_run)
 
 
 def is_recording(source: object) -> TypeGuard["Recording"]:
@@ -135,7 +126,7 @@ def as_paths(source: object) -> list[Path] | None:
 
 
 def find_trace(paths: list[Path]) -> Path | None:
-    """The trace that `paths` name, or that a folder holds alone."""
+    """Return the trace that `paths` name, or that is the only file in the folder they name."""
     if len(paths) == 1 and paths[0].is_dir():
         inside = [path for path in paths[0].glob("*.ulptrace") if is_trace(path)]
         return inside[0] if len(inside) == 1 and len(os.listdir(paths[0])) == 1 else None

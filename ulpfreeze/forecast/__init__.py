@@ -1,5 +1,9 @@
-"""The shares over a whole schedule, from samples of a few checkpoints.
+"""Forecasts the frozen share over a whole schedule, from samples of a few checkpoints.
 
-samples -> a model of each tensor's steps (`motion`) -> its share at any rate, and the sum over
-the tensors (`summary`) -> freeze steps (`timing`) -> `assemble`.
+`from_weights` and `from_checkpoints` both take a `RunSpec`, and go the same way:
+
+1. `samples` draws a few thousand weights of each tensor.
+2. `chooser` gives each tensor an `UpdateModel`, from the best `evidence` that there is for it.
+3. `summary` rounds the modelled updates at the steps of the `timeline`, and sums over tensors.
+4. `timing` finds the freeze step and its interval, and `assemble` builds the result.
 """

@@ -1,4 +1,4 @@
-"""From each tensor's motion to the result: summaries one by one, then their sum."""
+"""Builds the result from the tensors' update models: each tensor's shares, then the model's."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulpfreeze.forecast import constants as tuned
-from ulpfreeze.forecast.stalls import Stalls
+from ulpfreeze.forecast.chooser import ChosenModels
+from ulpfreeze.forecast.stalls import StallCounter
 from ulpfreeze.forecast.summary import Summary, TensorProbe
 from ulpfreeze.forecast.timeline import LearningRates, Timeline
 from ulpfreeze.forecast.timing import Timing
-from ulpfreeze.forecast.update_model import UpdateModel
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels.types import MANTISSAS
 from ulpfreeze.replay.copies import add_copy
@@ -19,93 +19,99 @@ from ulpfreeze.replay.replay import overflow_notes, swept_length
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.freeze import shortest_mantissa
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
+from ulpfreeze.spec.run_spec import RunSpec
 from ulpfreeze.support.progress import progress_bar
 
-REFERENCE_FORMAT = FORMATS["bf16"]  # each further mantissa bit halves its critical rate
+# The sweep over mantissa lengths scales this format's result: each further bit halves the
+# critical learning rate.
+REFERENCE_FORMAT = FORMATS["bf16"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Forecast:
-    """What is asked of a forecast, beside the tensors' motions."""
-
-    timeline: Timeline
+    spec: RunSpec
     options: Options
-    shown: np.ndarray  # the result's `steps`
-    rates: LearningRates | None  # the main schedule; None if the rates are unknown
-    sampled: bool  # whether the samples leave out any coordinate
-    exact: dict[str, FormatResult] | None = None  # counts at `shown`, of some tensors or all
-    beta2: float | None = None
-    ema_decay: float | None = None
+    timeline: Timeline
+    reported: np.ndarray  # the result's `steps`
+    sampled: bool  # True if the samples leave out any weight
+    exact: dict[str, FormatResult] | None = None  # counts at `reported`, of some tensors or all
+    kind: str = "predict"
 
-    def result(
-        self,
-        motions: dict[str, UpdateModel],
-        evidence: str,
-        left_out: dict[str, str],
-        notes: list[str],
-    ) -> Analysis:
-        options, timeline = self.options, self.timeline
+    @property
+    def _lrs(self) -> LearningRates | None:
+        """The main schedule's, if it is known."""
+        return self.timeline.lrs[self.spec.schedule] if self.spec.schedule_is_known else None
+
+    def result(self, chosen: ChosenModels, notes: list[str]) -> Analysis:
+        spec, options, timeline, lrs = self.spec, self.options, self.timeline, self._lrs
         rounding = "master" if options.master else options.rounding
-        nearest = rounding == "nearest"
-        merged = {fmt: Summary(timeline) for fmt in options.formats}
-        has_reference = nearest and REFERENCE_FORMAT in merged
-        reference = merged[REFERENCE_FORMAT] if has_reference else Summary(timeline)
-        stalls = {fmt: Stalls(fmt, self.beta2, self.ema_decay) for fmt in merged}
-        tensors: dict[Format, dict[str, Shares]] = {fmt: {} for fmt in merged}
+        totals = {fmt: Summary(timeline) for fmt in options.formats}
+        has_reference = rounding == "nearest" and REFERENCE_FORMAT in totals
+        reference = totals[REFERENCE_FORMAT] if has_reference else Summary(timeline)
+        stalls = {fmt: StallCounter(fmt, spec, chosen.beta2) for fmt in totals}
+        tensors: dict[Format, dict[str, Shares]] = {fmt: {} for fmt in totals}
         snapshots = {}
-        with progress_bar("Forecasting", len(motions)) as advance:
-            for name, motion in motions.items():
-                probed = TensorProbe(motion, timeline)
-                for fmt, total in merged.items():
+        with progress_bar("Forecasting", len(chosen.models)) as advance:
+            for name, model in chosen.models.items():
+                probed = TensorProbe(model, timeline)
+                for fmt, total in totals.items():
                     exact = self.exact[fmt.name].tensors.get(name) if self.exact else None
-                    known = (self.shown, exact.frozen_share) if exact else None
+                    known = (self.reported, exact.frozen_share) if exact else None
                     summary = probed.summary(fmt, rounding, known)
-                    tensors[fmt][name] = self._shares(summary, exact, motion.rates)
+                    tensors[fmt][name] = self._shares(summary, exact, model.lrs)
                     total.add(summary)
-                    stalls[fmt].add(motion)
+                    stalls[fmt].add(model)
                 if not has_reference:
                     reference.add(probed.summary(REFERENCE_FORMAT, "nearest"))
                 snapshots[name] = probed.snapshots()
                 advance(1)
 
         formats = {}
-        for fmt, total in merged.items():
+        for fmt, total in totals.items():
             counted = self.exact[fmt.name] if self.exact else None
-            model = self._shares(total, counted if counted and counted.size == total.size else None)
-            stalled = (stalls[fmt].result() or None) if nearest and self.rates else None
+            if counted and counted.size != total.size:  # some tensors were only modelled
+                counted = None
             formats[fmt.name] = FormatResult(
-                **vars(model), steps=self.shown, tensors=tensors[fmt], stalls=stalled
+                **vars(self._shares(total, counted)),
+                steps=self.reported,
+                tensors=tensors[fmt],
+                stalls=stalls[fmt].result() if rounding == "nearest" and lrs else None,
             )
-        peaks = {name: motion.sample.largest for name, motion in motions.items()}
-        lengths = self._mantissas(reference, formats)
+        largest = {name: model.sample.largest for name, model in chosen.models.items()}
+        overflows = overflow_notes(largest, options.formats, with_policy=False)
+        by_mantissa = self._mantissa_freeze_steps(reference, formats)
         prediction = Prediction(
-            evidence=evidence,
+            kind=self.kind,
+            evidence=chosen.evidence,
             method="projected" if self.exact else "forecast",
             rounding=options.rounding,
             threshold=options.threshold,
             parameters=reference.size,
             formats=formats,
-            shortest_mantissa=shortest_mantissa(lengths),
-            mantissa_freeze_steps=lengths,
+            shortest_mantissa=shortest_mantissa(by_mantissa),
+            mantissa_freeze_steps=by_mantissa,
             sampled=self.exact is None and self.sampled,
             mantissa_sampled=True,
-            lr=self.rates.schedule.rates(self.shown) if self.rates else None,
+            lr=spec.schedule.rates(self.reported) if lrs else None,
             forecast_steps=timeline.steps,
-            forecast_lr=self.rates.schedule.rates(timeline.steps) if self.rates else None,
-            left_out=left_out,
-            notes=[*notes, *overflow_notes(peaks, options.formats, with_policy=False)],
+            forecast_lr=spec.schedule.rates(timeline.steps) if lrs else None,
+            left_out={**spec.left_out, **chosen.left_out},
+            notes=[*spec.notes, *notes, *chosen.notes, *overflows],
         )
-        weights = np.sqrt(reference.curves["intended"]) * timeline.spans + 1e-300
-        early, late = (np.average(reference.mean(c), weights=weights) for c in ("smaller", "late"))
-        return Analysis(prediction, snapshots, (float(early), float(late)))
+        # The updates' uncertainty over the whole run, with each step weighted by its movement.
+        movement = np.sqrt(reference.curves["intended"]) * timeline.spans + 1e-300
+        smaller = float(np.average(reference.mean("smaller"), weights=movement))
+        larger = float(np.average(reference.mean("late"), weights=movement))
+        return Analysis(prediction, snapshots, (smaller, larger), spec.footprint)
 
     def _shares(
-        self, summary: Summary, exact: Shares | None, tensor_rates: LearningRates | None = None
+        self, summary: Summary, exact: Shares | None, tensor_lrs: LearningRates | None = None
     ) -> Shares:
+        """Return one tensor's shares, or without `tensor_lrs` the whole model's."""
         timeline, curves = self.timeline, summary.curves
-        counted = self.exact is not None and (exact is not None or tensor_rates is None)
-        timing = Timing(summary, self.options.threshold, self.shown if counted else None)
-        at = np.searchsorted(timeline.steps, self.shown)
+        counted = self.exact is not None and (exact is not None or tensor_lrs is None)
+        timing = Timing(summary, self.options.threshold, self.reported if counted else None)
+        at = np.searchsorted(timeline.steps, self.reported)
         share = np.clip(summary.mean("frozen"), 0, 1)
         applied, intended = (float(curves[c] @ timeline.spans) for c in ("applied", "intended"))
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -126,16 +132,16 @@ class Forecast:
             noise = float(curves["noise"] @ timeline.spans)
             shares.noise_to_signal = math.sqrt(noise / intended) if intended else None
         if "changed" in curves:
-            way = {what: curves[what][-1] for what in ("travel", "shown", "copy")}
-            add_copy(shares, summary.mean("changed"), timeline.spans, **way)
+            sums = {what: curves[what][-1] for what in ("travel", "shown", "copy")}
+            add_copy(shares, summary.mean("changed"), timeline.spans, **sums)
             shares.changed_share = summary.mean("changed")[at]
-        elif self.rates is not None:
-            peak = (tensor_rates or self.rates).peak
+        elif (lrs := self._lrs) is not None:
+            peak = (tensor_lrs or lrs).peak
             if shares.delivered_progress is not None:
                 shares.equivalent_lr = shares.delivered_progress * peak
             if self.options.rounding == "nearest":
-                step = max(shares.freeze_step or timeline.steps[-1], tuned.SETTLED)
-                shares.critical_lr = timing.critical_rate(step, peak)
+                step = max(shares.freeze_step or timeline.steps[-1], tuned.SETTLED_STEP)
+                shares.critical_lr = timing.critical_lr(step, peak)
         return shares
 
     def _interval(self, summary: Summary, timing: Timing) -> tuple[int, int] | None:
@@ -143,24 +149,27 @@ class Forecast:
         active = np.searchsorted(steps, timing.steps)
         early, late = summary.mean("early")[active], summary.mean("late")[active]
         interval = timing.interval(early, late)
-        idle = summary.mean("idle") * (steps < self.shown[0])
-        if interval and idle[active].max() > tuned.SOME_IDLE and interval[1] < self.shown[0]:
-            # What is idle at the first checkpoint may have moved before it, as ReLUs do until dead.
+        idle = summary.mean("idle") * (steps < self.reported[0])
+        if interval and idle[active].max() > tuned.NOTABLE_IDLE and interval[1] < self.reported[0]:
+            # Weights that are idle at the first checkpoint may have moved before their ReLUs died.
             raised = idle + self.options.threshold * (1 - idle)
             alive = Timing(summary, raised, counted=None).interval(early, late)
-            latest = min(alive[1] if alive else steps[-1], self.shown[0])
+            latest = min(alive[1] if alive else steps[-1], self.reported[0])
             interval = interval[0], max(interval[1], int(latest))
         # Nothing is known of the steps before the forecast's first.
         return (1, interval[1]) if interval and interval[0] == steps[0] else interval
 
-    def _mantissas(self, reference: Summary, formats: dict[str, FormatResult]) -> list[int | None]:
-        timing = Timing(reference, self.options.threshold, self.shown if self.exact else None)
+    def _mantissa_freeze_steps(
+        self, reference: Summary, formats: dict[str, FormatResult]
+    ) -> list[int | None]:
+        timing = Timing(reference, self.options.threshold, self.reported if self.exact else None)
         steps = [
             timing.freeze_step((REFERENCE_FORMAT.mantissa_bits - bits) * math.log(2))
             for bits in range(1, MANTISSAS + 1)
         ]
-        own = self.options.rounding == "nearest" and not self.options.master
-        for fmt in self.options.formats if own else ():
-            if bits := swept_length(fmt):
-                steps[bits - 1] = formats[fmt.name].freeze_step
+        if self.options.rounding == "nearest" and not self.options.master:
+            # A length that was itself forecast uses that result, so that the two agree.
+            for fmt in self.options.formats:
+                if bits := swept_length(fmt):
+                    steps[bits - 1] = formats[fmt.name].freeze_step
         return steps

@@ -1,155 +1,229 @@
-"""Which evidence each tensor's forecast rests on, with notes that say so."""
+"""Gives each tensor an `UpdateModel`, by the best evidence that there is for it.
 
+Best first: the updates rebuilt from optimizer state, the optimizer's typical updates on noisy
+gradients, and the distance that the weights moved between checkpoints.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ulpfreeze.checkpoints.checkpoint import SavedRun
+import numpy as np
+
 from ulpfreeze.checkpoints.learning_rates import FLAGS
 from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.forecast.evidence import STARTS_AT_ZERO, Evidence, Role, idle_notes, roles_of
+from ulpfreeze.forecast import constants as tuned
+from ulpfreeze.forecast.assumptions import growth_notes, idle_notes, optimizer_notes
+from ulpfreeze.forecast.evidence import Evidence
+from ulpfreeze.forecast.roles import Role, roles_of, starts_at_zero
 from ulpfreeze.forecast.samples import CheckpointSampler, TensorSample
-from ulpfreeze.forecast.timeline import LearningRates
+from ulpfreeze.forecast.timeline import Timeline
 from ulpfreeze.forecast.update_model import UpdateModel
-from ulpfreeze.rules import ADAM, UNKNOWN
+from ulpfreeze.rules import UNKNOWN
 from ulpfreeze.rules.base import UpdateRule, UpdateScale
-from ulpfreeze.spec.flags import DEFAULT_BETAS, OptimizerFlags, weight_decay_for
+from ulpfreeze.spec.optimizer import weight_decay_for
+from ulpfreeze.spec.run_spec import RunSpec, TensorSpec
 from ulpfreeze.stream.tensor_names import Reason
+from ulpfreeze.support.arrays import Shape
 
 
-@dataclass
+@dataclass(frozen=True)
+class ChosenModels:
+    models: dict[str, UpdateModel]
+    evidence: str  # as `Prediction.evidence`
+    notes: list[str]
+    beta2: float | None  # Adam's, if its second moment is to be checked for a stall
+    left_out: dict[str, str] = field(default_factory=dict)  # tensors that got no model, and why
+
+
+def models_from_spec(spec: RunSpec, sampler: CheckpointSampler, timeline: Timeline) -> ChosenModels:
+    """With one set of weights, the only evidence is each optimizer's typical update."""
+    all_shapes = sampler.checkpoints[0].shapes
+    roles = roles_of(all_shapes)
+    gradient_rms = _gradient_rms(all_shapes, spec.grad_norm.value)
+    models = {}
+    for name, tensor in spec.tensors.items():
+        evidence = _evidence(tensor, sampler.take(name), timeline)
+        gradient = gradient_rms[name] if tensor.rule.scale is UpdateScale.GRADIENT else 1.0
+        models[name] = evidence.from_rule(tensor.rule, roles.get(name), gradient_rms=gradient)
+    notes = [
+        *optimizer_notes(spec),
+        *growth_notes(models.values(), spec.last_step),
+        *idle_notes(spec.tensors, roles),
+    ]
+    return ChosenModels(models, "schedule", notes, spec.beta2)
+
+
 class EvidenceChooser:
-    """`motions` picks each tensor's evidence, and fills in the fields from `notes` on."""
+    """Chooses among the kinds of evidence in a run's checkpoints."""
 
-    run: SavedRun
-    sampler: CheckpointSampler
-    samples: dict[str, TensorSample]
-    recipe: OptimizerFlags
-    has_schedule: bool
-    movement: bool  # whether the differences between checkpoints are the run's own
-    notes: list[str] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-    evidence: str = ""
-    beta2: float | None = None  # of Adam, where it is known to be the optimizer
+    def __init__(self, spec: RunSpec, sampler: CheckpointSampler, use_movement: bool) -> None:
+        """`use_movement` is False if rounding on saving hides how far the weights moved."""
+        self._spec, self._sampler, self._use_movement = spec, sampler, use_movement
+        self._roles = roles_of(sampler.shapes)
+        self._notes: list[str] = []
+        self._left_out: dict[str, str] = {}
 
-    def motions(self, rates: dict[str, LearningRates]) -> dict[str, UpdateModel]:
-        """For each tensor that does not end up in `left_out`."""
-        run, saves, motions = self.run, self.sampler.checkpoints, {}
+    def choose(self, samples: dict[str, TensorSample], timeline: Timeline) -> ChosenModels:
+        spec = self._spec
+        models: dict[str, UpdateModel] = {}
+        exact = []  # the tensors whose state gives the last update itself, and not only its size
         stateless: dict[UpdateRule, dict[str, Evidence]] = defaultdict(dict)
-        rules = {name: run.tensor_rules.get(name) or run.rule or ADAM for name in rates}
-        betas = run.betas or self.recipe.betas
-        self.beta2 = (
-            betas[1] if betas and any(r.name == ADAM.name for r in rules.values()) else None
-        )
-        roles = roles_of(self.sampler.shapes)
-        rebuilt = []  # as they were, and not only in their size
-        for name, rule in rules.items():
-            beta1 = rule.memory((betas or DEFAULT_BETAS)[0])
-            evidence = Evidence(
-                self.samples[name], rates[name], run.weight_decay.get(name, 0), beta1
-            )
-            updates = [saved.last_updates[name] for saved in saves if name in saved.last_updates]
+        for name, tensor in spec.tensors.items():
+            evidence = _evidence(tensor, samples[name], timeline)
+            checkpoints = self._sampler.checkpoints
+            updates = [c.last_updates[name] for c in checkpoints if name in c.last_updates]
             if not updates:
-                if name not in run.weight_decay:
-                    evidence.decay = self._unsaved_decay(name, evidence)
-                stateless[rule][name] = evidence
+                if tensor.weight_decay is None:
+                    evidence.weight_decay = self._unrecorded_weight_decay(name, evidence)
+                stateless[tensor.rule][name] = evidence
                 continue
-            motion = evidence.from_state(updates, roles.get(name))
+            model = evidence.from_state(updates, self._roles.get(name))
             # A sample of a large embedding can miss every row that has had a gradient.
             has_momentum = (update.exp_avg.read().any() for update in updates)
-            if motion.decay or motion.directions.any() or any(has_momentum):
-                motions[name] = motion
-                rebuilt += [name] * updates[-1].exact
+            if model.weight_decay or model.directions.any() or any(has_momentum):
+                models[name] = model
+                if updates[-1].exact:
+                    exact.append(name)
             else:
-                self.left_out[name] = Reason.NOT_TRAINED
-        for rule in list(stateless) if motions and not (self.movement and len(saves) > 1) else ():
-            if rule.scale is UpdateScale.GRADIENT:
-                self.left_out |= dict.fromkeys(
-                    stateless.pop(rule), Reason.NO_STATE.format(rule.name)
-                )
+                self._left_out[name] = Reason.NOT_TRAINED
+
+        if models and not (self._use_movement and len(self._sampler.checkpoints) > 1):
+            self._leave_out_gradient_sized(stateless)
         modelled = [name for tensors in stateless.values() for name in tensors]
-        if motions and modelled:
-            self.notes.append(
-                f"The shares of {abbreviate_names(modelled)} "
-                f"({self._size(modelled) / self._size(rates):.1%} of the weights) are modelled, "
-                "for want of optimizer state; the others' are counted."
+        self._note_state(list(models), exact, modelled)
+        level = self._evidence_level(list(models), exact, modelled)
+        for rule, tensors in stateless.items():
+            models |= self._without_state(tensors, rule)
+        for name, model in models.items():
+            model.units_die = self._roles.get(name) is Role.NO_ATTENTION
+            model.from_zero = starts_at_zero(name)
+        return ChosenModels(
+            models={name: models[name] for name in spec.tensors if name in models},
+            evidence=level,
+            notes=self._notes,
+            beta2=None if spec.betas.is_assumed else spec.beta2,
+            left_out=self._left_out,
+        )
+
+    def _leave_out_gradient_sized(self, stateless: dict[UpdateRule, dict[str, Evidence]]) -> None:
+        """With neither state nor movement, nothing shows the size of updates such as SGD's."""
+        for rule in list(stateless):
+            if rule.scale is UpdateScale.GRADIENT:
+                reason = Reason.NO_STATE.format(rule.name)
+                self._left_out |= dict.fromkeys(stateless.pop(rule), reason)
+
+    def _note_state(self, from_state: list[str], exact: list[str], modelled: list[str]) -> None:
+        tensors = self._spec.tensors
+        if from_state and modelled:
+            share = self._size(modelled) / self._size(tensors)
+            self._notes.append(
+                f"The updates of {abbreviate_names(modelled)} ({share:.1%} of the weights) are "
+                "modelled, since they have no optimizer state; the others' are counted."
             )
-        if alike := sorted({rules[name].name for name in motions.keys() - rebuilt}):
-            self.notes.append(
-                f"{abbreviate_names(alike)}'s state does not give the last update itself, so one "
+        if inexact := sorted({tensors[name].rule.name for name in set(from_state) - set(exact)}):
+            self._notes.append(
+                f"{abbreviate_names(inexact)}'s state does not give the last update itself, so one "
                 "of the same size is made from it."
             )
-        by_rule = [n for n in modelled if rules[n].name not in (ADAM.name, UNKNOWN.name)]
-        self._name_level(rebuilt, [*motions, *by_rule * self.has_schedule], [*motions, *modelled])
-        for rule, tensors in stateless.items():
-            motions |= self._modelled(tensors, rule)
-        for name, motion in motions.items():
-            motion.units_die = roles.get(name) is Role.NO_ATTENTION
-            motion.from_zero = bool(STARTS_AT_ZERO.search(name))
-        return {name: motions[name] for name in rates if name in motions}
 
-    def _name_level(self, rebuilt: list[str], known: list[str], every: list[str]) -> None:
-        """The best level that half of the weights reach."""
-        self.evidence = "schedule" if self.has_schedule else "weights-only"
-        for level, names in (("optimizer-model", known), ("optimizer-state", rebuilt)):
-            if names and self._size(names) >= self._size(every) / 2:
-                self.evidence = level
+    def _evidence_level(self, from_state: list[str], exact: list[str], modelled: list[str]) -> str:
+        """Return the best level of evidence that at least half of the weights have."""
+        spec, half = self._spec, self._size([*from_state, *modelled]) / 2
+        if exact and self._size(exact) >= half:
+            return "optimizer-state"
+        own_model = list(from_state)
+        if spec.schedule_is_known:
+            own_model += [name for name in modelled if spec.tensors[name].rule.has_own_model]
+        if own_model and self._size(own_model) >= half:
+            return "optimizer-model"
+        return "schedule" if spec.schedule_is_known else "weights-only"
 
-    def _modelled(self, tensors: dict[str, Evidence], rule: UpdateRule) -> dict[str, UpdateModel]:
-        run = self.run
-        if not self.has_schedule:
-            self.notes.append(
+    def _without_state(
+        self, tensors: dict[str, Evidence], rule: UpdateRule
+    ) -> dict[str, UpdateModel]:
+        if not self._spec.schedule_is_known:
+            self._notes.append(
                 "With no schedule and no optimizer state, the updates' size is a rough estimate "
-                "from how the weights wandered, and nothing is known past the last checkpoint. "
+                "from how far the weights moved, and nothing is known past the last checkpoint. "
                 f"To narrow the interval, give {FLAGS}, with --betas; or save the optimizer too."
             )
             return {name: evidence.from_movement() for name, evidence in tensors.items()}
-        with_gaps = [name for name in tensors if self.movement and len(tensors[name].gaps)]
-        is_adam = rule.name == ADAM.name
-        unlike = [name for name in with_gaps if is_adam and tensors[name].moves_unlike_adam()]
+        with_gaps = [name for name in tensors if self._use_movement and len(tensors[name].gaps)]
         if rule.scale is UpdateScale.GRADIENT and not with_gaps:
             raise InputError(
-                f"{run.checkpoints[-1].path}: {rule.name}'s updates depend on the gradients, "
-                "which these files do not show; give two fp32 checkpoints or more, or use record()"
+                f"{self._sampler.checkpoints[-1].path}: {rule.name}'s updates depend on the "
+                "gradients, which these files do not show; give two fp32 checkpoints or more, or "
+                "use record()"
             )
-        other = rule.scale is not UpdateScale.NORMALIZED
-        if other or (run.rule is None and self._size(unlike) > self._size(tensors) / 2):
-            unlike = with_gaps
-        if unlike:
-            names = abbreviate_names(unlike)
-            which = "The weights" if len(unlike) == len(tensors) else f"Weights of {names}"
-            why = "have another optimizer than Adam" if other else "did not move as Adam moves them"
-            self.notes.append(
-                f"{which} {why}, so their updates' size is a rough estimate from how they "
-                "wandered. Saved optimizer state, or record(), would narrow the interval."
-            )
-        motions = {name: tensors[name].from_movement(rule) for name in unlike}
-        roles = roles_of(self.sampler.shapes)
-        modelled = [name for name in tensors if name not in motions]
-        for name in modelled:
-            model = UNKNOWN if other else rule
-            motions[name] = tensors[name].from_rule(model, roles.get(name), self.movement)
-        if modelled:
-            beta1 = tensors[modelled[0]].beta1
-            given = "" if run.betas or self.recipe.betas else " (assumed: give --betas)"
-            rough = ", though the optimizer is another" if other else ""
-            note = (
-                f"Updates are modelled as {rule.name}'s on noisy gradients. Where the loss "
-                "falls fast they are smaller, and more is frozen: record() counts them."
-            )
-            if other or is_adam:
-                note = (
-                    f"Updates are modelled as Adam's on noisy gradients, with beta1 {beta1:g}"
-                    f"{given}{rough}. Saved optimizer state would narrow the interval."
-                )
-            self.notes.append(note)
-            self.notes += idle_notes([name for name in modelled if name not in with_gaps], roles)
-        return motions
+        by_movement = self._sized_by_movement(tensors, with_gaps, rule)
+        models = {name: tensors[name].from_movement(rule) for name in by_movement}
+        by_rule = [name for name in tensors if name not in models]
+        model_rule = rule if rule.scale is UpdateScale.NORMALIZED else UNKNOWN
+        for name in by_rule:
+            role = self._roles.get(name)
+            models[name] = tensors[name].from_rule(model_rule, role, self._use_movement)
+        if by_rule:
+            self._notes.append(self._modelled_note(model_rule, tensors[by_rule[0]].beta1))
+            self._notes += idle_notes([n for n in by_rule if n not in with_gaps], self._roles)
+        return models
 
-    def _unsaved_decay(self, name: str, evidence: Evidence) -> float:
-        shown = evidence.shown_decay() if self.movement else 0.0
-        given = self.recipe.weight_decay if self.has_schedule else None
-        return shown or weight_decay_for(self.sampler.shapes[name], given or 0.0)
+    def _sized_by_movement(
+        self, tensors: dict[str, Evidence], with_gaps: list[str], rule: UpdateRule
+    ) -> list[str]:
+        """Return the tensors whose movement is better evidence than the rule's typical update."""
+        if rule.scale is not UpdateScale.NORMALIZED:
+            names, why = with_gaps, "have another optimizer than Adam"
+        elif rule.uses_adam_moments:
+            names = [name for name in with_gaps if tensors[name].moves_unlike_adam()]
+            why = "did not move as Adam moves them"
+            if self._spec.rule.is_assumed and self._size(names) > self._size(tensors) / 2:
+                names = with_gaps  # Adam was only a guess, and a wrong one
+        else:
+            return []
+        if names:
+            which = "The weights"
+            if len(names) < len(tensors):
+                which = f"Weights of {abbreviate_names(names)}"
+            self._notes.append(
+                f"{which} {why}, so their updates' size is a rough estimate from how far they "
+                "moved. Saved optimizer state, or record(), would narrow the interval."
+            )
+        return names
+
+    def _modelled_note(self, rule: UpdateRule, beta1: float) -> str:
+        if rule.has_own_model:
+            return (
+                f"Updates are modelled as {rule.name}'s on noisy gradients. Where the loss falls "
+                "fast they are smaller, and more weights are frozen: record() counts them."
+            )
+        note = f"Updates are modelled as Adam's on noisy gradients, with beta1 {beta1:g}"
+        if self._spec.betas.is_assumed:
+            note += " (assumed: give --betas)"
+        if not rule.is_known:
+            note += ", though the optimizer is a different one"
+        return f"{note}. Saved optimizer state would narrow the interval."
+
+    def _unrecorded_weight_decay(self, name: str, evidence: Evidence) -> float:
+        """Return the weight decay that the weights show, or else the one that the user gave."""
+        if self._use_movement and (measured := evidence.measured_weight_decay()):
+            return measured
+        if not self._spec.schedule_is_known:
+            return 0.0
+        return weight_decay_for(self._sampler.shapes[name], self._spec.weight_decay.value)
 
     def _size(self, names: Iterable[str]) -> int:
-        return sum(self.samples[name].size for name in names)
+        return sum(math.prod(self._sampler.shapes[name]) for name in names)
+
+
+def _evidence(tensor: TensorSpec, sample: TensorSample, timeline: Timeline) -> Evidence:
+    momentum = tensor.rule.update_momentum(tensor.betas[0])
+    return Evidence(sample, timeline.lrs[tensor.schedule], tensor.weight_decay or 0.0, momentum)
+
+
+def _gradient_rms(shapes: dict[str, Shape], norm: float) -> dict[str, float]:
+    """Return each tensor's gradient RMS, for a whole gradient of that norm."""
+    sizes = np.array([max(math.prod(shape), 1) for shape in shapes.values()], float)
+    squares = sizes**tuned.GRADIENT_SHARE_POWER
+    return dict(zip(shapes, norm * np.sqrt(squares / squares.sum() / sizes), strict=True))

@@ -1,71 +1,74 @@
-"""Every tuned constant of the forecast, under what it was set on.
+"""Every tuned constant of the forecast, grouped by the runs that it was tuned on.
 
-A `SIGMA` is a standard deviation of the log of the update's size over the weights'. A pair is for
-updates that are smaller than modelled, and for larger ones. A `DRIFT` adds to it with the distance
-from a step whose updates were seen, and is its size a whole run away.
+A `SIGMA` is a standard deviation of log(update size / weight size). A pair gives one for updates
+that are smaller than modelled, and one for larger updates. A `DRIFT` is a sigma that grows with
+the distance from a step whose updates were seen, and has that value a whole run away.
 
-The tuning runs are `validation.studies.evidence`'s models, but for the LSTM, on seeds that no study
-reports. Their results are not stored. Never tune on a seed that a study reports.
+The tuning runs are the models of `validation.studies.evidence`, apart from the LSTM, on seeds that
+no study reports. Their results are not stored. Never tune on a seed that a study reports.
 """
 
-# For checkpoints with optimizer state. Set on the tuning runs.
-STATE_SIGMA = 0.025  # between an fp32 run and its low-precision twin
+# For checkpoints with optimizer state. Tuned on the tuning runs.
+STATE_SIGMA = 0.025  # between an fp32 run and the same run in low precision
 NORMALIZED_DRIFT, GRADIENT_DRIFT = 0.15, 0.7  # by `UpdateScale`
-SILENT = 1e-3  # of the usual update: a coordinate that gets all but no gradient
-SPARSE_DRIFT = 2.0  # times the silent share, since sparse gradients get sparser
-NOISE = 0.05  # of the margin, from step to step
-NOISE_SIGMA = 0.3  # of the log of that noise, which is itself an estimate
+NO_GRADIENT = 1e-3  # a weight whose update is under this share of the typical one gets no gradient
+SPARSE_DRIFT = 2.0  # added drift, times the share with no gradient: sparse gradients get sparser
+NOISE = 0.05  # the step-to-step standard deviation of the margin (see `timing`)
+NOISE_SIGMA = 0.3  # the error in the log of that noise, which is itself an estimate
 SPIKY_STEPS = 0.03  # the share of steps whose batch has twice the noise
-DIP_STEPS = 3.0  # that a dip under the threshold lasts
-FEWEST_COUNTED = 5  # steps, to measure the noise from
-SOME_IDLE = 0.05  # an idle share that may have moved before the first checkpoint
-
-# For weights and a schedule. Set on the tuning runs.
-MODEL_SIGMA = (0.14, 0.08)
-UNSEEN_SIGMA = (0.22, 0.1)  # with no second checkpoint to show how sparse the gradients are
-MAYBE_IDLE_SIGMA = 2.0  # the same, where many coordinates may get none
-STILL = 0.02  # of a random walk's distance: all but no gradient
-SPARSE_POWER, SPARSEST = 2.0, 0.35  # the update's size is the moving share to this power, or this
-SPARSE_SIGMAS = 1.5  # that correction, in standard deviations of its own error
-NOT_ADAM = 0.15  # of a random walk's distance, for the farthest tenth of a tensor
-DECAY_ROUNDING = 1e-4  # of a weight: what float32's rounding of the decay may add up to
-SETTLED = 50  # steps, after which Adam's updates have their usual size
-STEADY_SIGMA, STEADY_FADES = 0.8, 100  # a run's first gradients can agree, for so many steps
-UNBOUNDED_HEADROOM = 1.6  # how much that can enlarge an update that is not normalized
-
-# For the weights' movement and growth. Set on the tuning runs.
-WALK_SIGMA = 0.55
-TURNING_BACK = 0.91  # real steps undo each other a little, as if their momentum were this less
-GROWTH_AT_FIRST, GROWTH = 1.2, 0.8  # variance gained over a random walk's: from step 0, and later
-GROWTH_SIGMA = 0.3  # in the log of the magnitudes, once growth is all that they consist of
-LEAST_VARIANCE = 0.25  # of a checkpoint's, for the steps before it
-
-# For LoRA. Set on `validation.studies.adapters`'s runs, under seed 100.
-STEADIEST = 0.8  # of a gradient's mean square
-FROM_ZERO = 0.75  # B's size goes with this power of the sum of the rates
-
-# For dead ReLUs. Set on the CNN, under seeds 100 to 103.
-DEAD, DIES_AT = 0.05, 20  # of the usual update; and the step of such a unit's last gradient
-
-# For vocabulary heads. Set on GPT-2, with other text than that of `validation.studies.preflight`.
-VOCABULARY = 8000  # rows, from which a table is taken to have one for each token
-HEAD_SNR = 0.4  # a head's rows for the tokens that a batch lacks all get one steady push
-HEAD_SIGMA = (0.4, 0.3)
-SIGNAL_FADES = 500  # steps
-
-# For other optimizers than Adam. Each rule's own constants are in its file. All were set on
-# `validation.studies.optimizers`'s runs, under seed 100.
-GRADIENT_SHARE = (
-    0.5  # a tensor's part in the gradient's squared norm goes with this power of its size
+DIP_STEPS = 3.0  # how many steps a dip under the threshold lasts
+MIN_COUNTED_STEPS = 5  # needed to measure the noise
+NOTABLE_IDLE = (
+    0.05  # above this idle share, allow for weights that moved before the first checkpoint
 )
-LIKE_STATE_SIGMA = 0.04  # for an update that has only the size of the last
-UNKNOWN_RULE_SIGMA = 1.0  # Lion's and Adafactor's updates are over 4 times Adam's
 
-# Rules of thumb. What they were set on is not recorded.
-DECAY_TOLERANCE = 1e-3  # of a gap's shrinkage: how closely idle coordinates must agree on it
-MANY_STILL = 5 * STILL  # a share of still coordinates that is more than chance
-TOO_FAR = 3  # times the root of a gap's steps, in a random walk's distances: beyond Adam's reach
-SAME_RATE = 0.1  # a group whose rate is this near the main one's, relatively, has its schedule
-PRIOR_STEPS = 3  # the weight of `NOISE` against a measured noise
-LUCKY_NOISE = 3  # the most that the true noise is taken to be, over the measured
-SMOOTHING_PARTS, SMOOTHING_POWER = 10, 0.4  # the window is 1 / parts of the run at the usual noise
+# For weights and a schedule. Tuned on the tuning runs.
+MODEL_SIGMA = (0.14, 0.08)
+ONE_CHECKPOINT_SIGMA = (0.22, 0.1)  # no second checkpoint shows how sparse the gradients are
+MAYBE_IDLE_SIGMA = 2.0  # replaces the first of those where many weights may get no gradient
+UNMOVED = 0.02  # a weight that went under this share of a random walk's distance had no gradient
+SPARSE_POWER = 2.0  # sparse updates are smaller, by the share of weights that moved to this power,
+MIN_SPARSE_FACTOR = 0.35  # but by this factor at most
+SPARSE_SIGMAS = 1.5  # the size of that correction, in standard deviations of its own error
+TOO_NEAR = 0.15  # Adam takes the farthest tenth of a tensor beyond this share of a random walk
+DECAY_ROUNDING = 1e-4  # the share of a weight that float32 rounding of weight decay may add up to
+SETTLED_STEP = 50  # from this step on, Adam's updates have their typical size
+STEADY_SIGMA = 0.8  # a run's first gradients can agree, which makes the updates larger,
+STEADY_STEPS = 100  # and that fades over this many steps
+UNNORMALIZED_HEADROOM = 1.6  # how much it can enlarge an update that is not normalized
+
+# For the weights' movement and growth. Tuned on the tuning runs.
+WALK_SIGMA = 0.55
+MOMENTUM_FACTOR = 0.91  # real steps partly undo each other, as if momentum were scaled by this
+# The variance that weights gain, relative to a random walk's: from step 0, and from a later step.
+GROWTH_FROM_START, GROWTH = 1.2, 0.8
+GROWTH_SIGMA = 0.3  # in the log of the magnitudes, once they consist of modelled growth alone
+MIN_EARLIER_VARIANCE = 0.25  # before a checkpoint, weights have at least this share of its variance
+
+# For LoRA. Tuned on the runs of `validation.studies.adapters`, under seed 100.
+MAX_STEADY_SHARE = 0.8  # of a gradient's mean square
+LORA_B_POWER = 0.75  # B's size grows with this power of the summed learning rates
+
+# For dead ReLUs. Tuned on the CNN, under seeds 100 to 103.
+DEAD_UPDATE = 0.05  # a unit whose update is under this share of the typical one is dead
+DEATH_STEP = 20  # the step of such a unit's last gradient
+
+# For vocabulary heads. Tuned on GPT-2, with other text than that of `validation.studies.preflight`.
+MIN_VOCABULARY = 8000  # a matrix with this many rows is assumed to have one for each token
+HEAD_SNR = 0.4  # the head's rows for tokens that a batch lacks all get the same steady gradient
+HEAD_SIGMA = (0.4, 0.3)
+SIGNAL_STEPS = 500  # the number of steps over which that signal halves
+
+# For optimizers other than Adam. Tuned on the runs of `validation.studies.optimizers`, under seed
+# 100. Each rule's own constants are in its file.
+GRADIENT_SHARE_POWER = 0.5  # a tensor's share of the squared gradient norm grows as size ** this
+INEXACT_STATE_SIGMA = 0.04  # for a rebuilt update that only has the size of the real one
+
+# Rules of thumb. What they were tuned on is not recorded.
+DECAY_TOLERANCE = 1e-3  # how closely idle weights must agree on their shrinkage, relative to it
+MANY_UNMOVED = 5 * UNMOVED  # a share of unmoved weights that is more than chance
+TOO_FAR = 3  # Adam cannot go this many random walks far, times the root of the steps taken
+PRIOR_STEPS = 3  # the weight of `NOISE` against a measured noise, in counted steps
+MAX_NOISE_RATIO = 3  # the true noise is assumed to be at most this many times the measured one
+# At the typical noise the smoothing window is 1 / PARTS of the run. It grows as noise ** POWER.
+SMOOTHING_PARTS, SMOOTHING_POWER = 10, 0.4

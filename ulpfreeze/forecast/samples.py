@@ -1,4 +1,4 @@
-"""The same few coordinates of a tensor from each checkpoint, and of its optimizer state."""
+"""Samples the same few weights of a tensor, and their optimizer state, from each checkpoint."""
 
 import math
 from collections.abc import Sequence
@@ -11,28 +11,28 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.stream.sampler import equal_blocks
 from ulpfreeze.support.arrays import LazyTensor, Shape
 
-MOST_CHECKPOINTS = 10  # that are sampled, so that memory does not grow with the run
-_IN_ALL = 1 << 17  # coordinates, shared out by size
-_MANY_TENSORS = 512  # past this, each gets less
-_FEWEST = 256
+MAX_CHECKPOINTS = 10  # no more are sampled, so that memory does not grow with the run
+_TOTAL_SAMPLE = 1 << 17  # weights, divided among the tensors by size
+_MANY_TENSORS = 512  # with more tensors than this, each gets a smaller sample
+_MIN_SAMPLE = 256
 
 
-def spread(checkpoints: Sequence[Checkpoint], most: int) -> list[Checkpoint]:
-    """At most `most` of them, evenly, always with the last."""
-    count = min(most, len(checkpoints))
-    places = np.linspace(len(checkpoints) - 1, 0, count).round().astype(int)
-    return [checkpoints[i] for i in places[::-1]]
+def spread(checkpoints: Sequence[Checkpoint], max_count: int) -> list[Checkpoint]:
+    """Pick at most `max_count` checkpoints, evenly spaced, always with the last."""
+    count = min(max_count, len(checkpoints))
+    indices = np.linspace(len(checkpoints) - 1, 0, count).round().astype(int)
+    return [checkpoints[i] for i in indices[::-1]]
 
 
 @dataclass(frozen=True)
 class TensorSample:
-    """One tensor's sampled coordinates, at each of the sampled checkpoints."""
+    """One tensor's sampled weights, at each of the sampled checkpoints."""
 
     shape: Shape  # of the whole tensor
-    largest: float  # magnitude in the whole tensor
+    largest: float  # the largest magnitude in the whole tensor
     row: int  # the length of the sample's blocks
     steps: np.ndarray  # of the checkpoints
-    weights: np.ndarray  # (checkpoints, coordinates)
+    weights: np.ndarray  # (checkpoints, sampled weights)
     moments: dict[int, list[np.ndarray]]  # by checkpoint: exp_avg, and any exp_avg_sq
 
     @property
@@ -43,18 +43,20 @@ class TensorSample:
 class CheckpointSampler:
     """Samples `checkpoints`. A tensor that goes through `read` need not be read a second time."""
 
-    def __init__(self, checkpoints: list[Checkpoint], shapes: dict[str, Shape], least: int) -> None:
+    def __init__(
+        self, checkpoints: list[Checkpoint], shapes: dict[str, Shape], min_sample: int
+    ) -> None:
         self.checkpoints, self.shapes = checkpoints, shapes
         self.steps = [checkpoint.step or 0 for checkpoint in checkpoints]
         total = sum(map(math.prod, shapes.values()))
-        least = max(_FEWEST, min(least, least * _MANY_TENSORS // len(shapes)))
+        min_sample = max(_MIN_SAMPLE, min(min_sample, min_sample * _MANY_TENSORS // len(shapes)))
         self._blocks: dict[str, tuple[np.ndarray, int]] = {}
         for name, shape in shapes.items():
             size = math.prod(shape)
-            wanted = max(least, size * _IN_ALL // total)
+            wanted = max(min_sample, size * _TOTAL_SAMPLE // total)
             positions, row = equal_blocks(size, shape[-1] if shape else 1, wanted)
             # A tiny tensor is repeated, to meet enough different draws of a modelled update.
-            self._blocks[name] = np.tile(positions, max(1, _FEWEST // len(positions))), row
+            self._blocks[name] = np.tile(positions, max(1, _MIN_SAMPLE // len(positions))), row
         self.partial = any(len(self._blocks[n][0]) < math.prod(s) for n, s in shapes.items())
         self._names = {
             id(tensor): name
@@ -65,16 +67,17 @@ class CheckpointSampler:
         self._taken: dict[int, np.ndarray] = {}
 
     def read(self, tensor: LazyTensor) -> np.ndarray:
+        """Read a tensor and keep its sample. Of a remote tensor, only a part is returned."""
         if tensor.sampled and tensor.take:
             self._taken[id(tensor)] = tensor.take(self._blocks[self._names[id(tensor)]][0])
-            return tensor.peek(_IN_ALL)
+            return tensor.peek(_TOTAL_SAMPLE)
         values = tensor.read()
         if (name := self._names.get(id(tensor))) is not None:
             self._taken[id(tensor)] = values.reshape(-1)[self._blocks[name][0]]
         return values
 
     def take(self, name: str, largest: float | None = None) -> TensorSample:
-        """Unless `largest` is known, it is that of the last checkpoint."""
+        """Return a tensor's sample. Its `largest` magnitude is by default the last checkpoint's."""
 
         def sample(tensor: LazyTensor, checkpoint: Checkpoint) -> np.ndarray:
             if id(tensor) not in self._taken:
@@ -99,13 +102,15 @@ class CheckpointSampler:
 
 def _moments(checkpoint: Checkpoint, name: str) -> list[LazyTensor]:
     update = checkpoint.last_updates.get(name)
-    return [tensor for tensor in (update.exp_avg, update.exp_avg_sq) if tensor] if update else []
+    if update is None:
+        return []
+    return [tensor for tensor in (update.exp_avg, update.exp_avg_sq) if tensor]
 
 
 def _finite(values: np.ndarray, name: str, saved: Checkpoint) -> np.ndarray:
     if not np.isfinite(values).all():
         raise InputError(
             f"{saved.path}: {name!r} or its optimizer state holds NaN or infinity; use weights "
-            "from before the run diverged, or exclude the tensor if it is no weight"
+            "from before the run diverged, or exclude the tensor if it is not a weight"
         )
     return values

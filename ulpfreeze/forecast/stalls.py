@@ -1,7 +1,6 @@
-"""Whether weight decay, Adam's second moment and a moving average would be lost too."""
+"""Whether rounding also loses weight decay, Adam's second moment, or a moving average."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,74 +9,85 @@ from ulpfreeze.forecast.update_model import UpdateModel, magnitude_ranks, normal
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.reference import tensor_scale
 from ulpfreeze.results.prediction import Stall
+from ulpfreeze.spec.run_spec import RunSpec
 
-_ENOUGH = 512  # coordinates of a tensor
+_SAMPLE = 512  # weights of each tensor
+_STALLS_FROM = 0.5  # the stalled share that counts as a stall
 
 
 @dataclass
-class Stalls:
+class _Count:
+    stalled: int = 0
+    total: int = 0
+
+    def add(self, size: int, sample_stalls: np.ndarray) -> None:
+        self.stalled += round(size * sample_stalls.mean())
+        self.total += size
+
+
+class StallCounter:
     """Counts over the tensors, in one format."""
 
-    fmt: Format
-    beta2: float | None
-    ema_decay: float | None
-    counts: Counter[str] = field(default_factory=Counter)
-    decay_rate: float = 0.0  # the largest lr * weight decay
+    def __init__(self, fmt: Format, spec: RunSpec, beta2: float | None) -> None:
+        self._fmt, self._beta2, self._ema_decay = fmt, beta2, spec.ema_decay
+        self._maybe_bf16_state = not spec.trainer or spec.trainer.precision.state_format == "bf16"
+        self._decay, self._ema = _Count(), _Count()
+        self._largest_shrink = 0.0  # lr * weight decay
 
-    def add(self, motion: UpdateModel) -> None:
+    def add(self, model: UpdateModel) -> None:
         # A block's scale follows its values, so they keep the whole of their mantissa.
-        fmt = get_format(f"m{self.fmt.mantissa_bits}") if self.fmt.block else self.fmt
-        grid, scale = replace(fmt, scaled=False), tensor_scale(motion.sample.largest, fmt)
-        every = max(1, motion.weights.shape[1] // _ENOUGH)
-        scaled = motion.weights[-1, ::every] / np.float64(scale)
+        fmt = get_format(f"m{self._fmt.mantissa_bits}") if self._fmt.block else self._fmt
+        grid, scale = replace(fmt, scaled=False), tensor_scale(model.sample.largest, fmt)
+        stride = max(1, model.weights.shape[1] // _SAMPLE)
+        scaled = model.weights[-1, ::stride] / np.float64(scale)
         weights = np.clip(scaled, -grid.largest, grid.largest)
-        rates, size = motion.rates, motion.sample.size
-        if rate := min(rates.peak * motion.decay, 1.0):
-            self.decay_rate = max(self.decay_rate, rate)
-            self._count("decay", size, decay_stalls(weights, rate, grid))
-        if self.ema_decay is not None:
-            # The average trails by as far as a weight goes in its memory: at most, at the peak.
-            memory = min(1 / (1 - self.ema_decay), rates.at[-1])
-            start = min(rates.at[rates.lr.argmax()], rates.at[-1] - memory)
+        lrs, size = model.lrs, model.sample.size
+        if shrink := min(lrs.peak * model.weight_decay, 1.0):
+            self._largest_shrink = max(self._largest_shrink, shrink)
+            self._decay.add(size, decay_stalls(weights, shrink, grid))
+        if self._ema_decay is not None:
+            # The average lags by as far as a weight moves within its window, most at the peak lr.
+            window = min(1 / (1 - self._ema_decay), lrs.at[-1])
+            start = min(lrs.at[lrs.lr.argmax()], lrs.at[-1] - window)
             draws = normal_draws(magnitude_ranks(weights))[0]
-            lag = draws * motion.reach(start, start + memory) / scale
-            self._count("ema", size, ema_stalls(weights, weights + lag, self.ema_decay, grid))
+            lag = draws * model.rms_distance(start, start + window) / scale
+            self._ema.add(size, ema_stalls(weights, weights + lag, self._ema_decay, grid))
 
-    def result(self) -> dict[str, Stall]:
-        stalls, name = {}, self.fmt.name
-        if self.counts["decay of"]:
-            share = self.counts["decay"] / self.counts["decay of"]
-            text = (
-                f"Weight decay shrinks a weight by at most {self.decay_rate:.2g} of itself a step"
-            )
+    def result(self) -> dict[str, Stall] | None:
+        """Return None for a run that has no weight decay, no second moment and no average."""
+        if not (self._decay.total or self._ema.total) and self._beta2 is None:
+            return None
+        stalls, name = {}, self._fmt.name
+        if self._decay.total:
+            share = self._decay.stalled / self._decay.total
+            text = f"Weight decay shrinks a weight by at most {self._largest_shrink:.2g} of itself"
             stalls["weight_decay"] = _stall(
                 share,
-                f"{text}, which {name} loses for {share:.0%} of them wherever it is rounded by "
-                "itself, as in torch's AdamW unless fused=True.",
-                f"{text}, which {name} keeps for {1 - share:.0%} of them at the peak rate.",
+                f"{text} per step. {name} loses that for {share:.0%} of the weights if the decay "
+                "is rounded separately, as in torch's AdamW unless fused=True.",
+                f"{text} per step. {name} keeps that for {1 - share:.0%} of the weights at the "
+                "peak learning rate.",
             )
-        if self.beta2 is not None:
-            share = float(decay_stalls(1 + np.arange(128) / 128, 1 - self.beta2, "bf16").mean())
-            text = f"A second moment kept in bf16, at beta2 {self.beta2:g},"
+        if self._beta2 is not None and self._maybe_bf16_state:
+            share = float(decay_stalls(1 + np.arange(128) / 128, 1 - self._beta2, "bf16").mean())
+            text = f"Adam's second moment, if kept in bf16 with beta2 {self._beta2:g},"
             stalls["second_moment"] = _stall(
                 share,
                 f"{text} can rise but not decay for {share:.0%} of its values: keep it in fp32, or "
                 f"use a beta2 below {1 - decay_limits('bf16').none_stall:.3f}.",
                 f"{text} still decays for {1 - share:.0%} of its values.",
             )
-        if self.counts["ema of"]:
-            share = self.counts["ema"] / self.counts["ema of"]
-            text = f"An EMA kept in {name}, at decay {self.ema_decay:g},"
+        if self._ema.total:
+            share = self._ema.stalled / self._ema.total
+            text = f"An EMA kept in {name}, at decay {self._ema_decay:g},"
             stalls["ema"] = _stall(
                 share,
                 f"{text} stops following {share:.0%} of the weights: keep it in fp32.",
-                f"{text} follows {1 - share:.0%} of the weights at the peak rate.",
+                f"{text} follows {1 - share:.0%} of the weights at the peak learning rate.",
             )
         return stalls
 
-    def _count(self, what: str, size: int, stalled: np.ndarray) -> None:
-        self.counts.update({what: round(size * stalled.mean()), f"{what} of": size})
 
-
-def _stall(share: float, if_so: str, if_not: str) -> Stall:
-    return Stall(stalls=share >= 0.5, share=share, description=if_so if share >= 0.5 else if_not)
+def _stall(share: float, if_stalled: str, otherwise: str) -> Stall:
+    stalls = share >= _STALLS_FROM
+    return Stall(stalls=stalls, share=share, description=if_stalled if stalls else otherwise)

@@ -1,4 +1,4 @@
-"""What a format does to a tensor's sampled steps, as sums, so that tensors merge by adding."""
+"""Rounds a tensor's modelled updates to a format. Results are sums, which add across tensors."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -13,28 +13,28 @@ from ulpfreeze.kernels.types import Segments, Updates, kahan_format
 from ulpfreeze.replay.copies import copy_of, displacement_products
 from ulpfreeze.replay.snapshots import Snapshots
 
-# A table's columns are the float32 values with 6 mantissa bits, so that bits give the column.
-_DROPPED = 17
-_LOWEST, _HIGHEST = (int(np.float32(2.0**e).view(np.int32)) >> _DROPPED for e in (-32, 24))
+# A table's columns are the float32 values with 6 mantissa bits, so a value's bits are its column.
+_DROPPED_BITS = 17
+_LOWEST, _HIGHEST = (int(np.float32(2.0**e).view(np.int32)) >> _DROPPED_BITS for e in (-32, 24))
 COLUMNS = _HIGHEST - _LOWEST + 1
-_SNAPSHOT = 256  # coordinates
+_SNAPSHOT_SIZE = 256  # weights of each tensor, for the advice
 _FLAT = 2e-3  # keeps the ratio of two slopes finite where a share is 0 or 1
-_NOTHING = np.zeros(0, int), np.zeros(0)
+_NO_COUNTS = np.zeros(0, int), np.zeros(0)
 
 
 class SampledSteps(NamedTuple):
-    """Steps of one tensor's sample, (steps, coordinates)."""
+    """Steps of one tensor's sample, (steps, weights)."""
 
     weights: np.ndarray
     update_at_peak_lr: np.ndarray
     row: int
     largest: float
-    walked: np.ndarray | None = None  # since the run began; only Kahan's buffer needs it
+    displacement: np.ndarray | None = None  # since the run began; only for Kahan summation
 
     def take(self, rows: np.ndarray) -> "SampledSteps":
         weights, update = self.weights[rows], self.update_at_peak_lr[rows]
-        walked = None if self.walked is None else self.walked[rows]
-        return SampledSteps(weights, update, self.row, self.largest, walked)
+        displacement = None if self.displacement is None else self.displacement[rows]
+        return SampledSteps(weights, update, self.row, self.largest, displacement)
 
 
 class StepMeans(NamedTuple):
@@ -47,28 +47,28 @@ class StepMeans(NamedTuple):
 
 
 def share_table(steps: SampledSteps, fmt: Format, rounding: str) -> np.ndarray:
-    """The frozen share at each step and rate, (steps, COLUMNS): see `table_columns`."""
+    """Tabulate the frozen share by step and learning rate, as (steps, COLUMNS)."""
     with np.errstate(all="ignore"):
         lost_below = _lost_below(steps, fmt, rounding)
         critical = np.abs(lost_below / steps.update_at_peak_lr).astype(np.float32)
     rows, width = critical.shape
-    column = np.clip(critical.view(np.int32) >> _DROPPED, _LOWEST, _HIGHEST) - _LOWEST
+    column = np.clip(critical.view(np.int32) >> _DROPPED_BITS, _LOWEST, _HIGHEST) - _LOWEST
     column += np.arange(rows, dtype=np.int32)[:, None] * COLUMNS
     counts = np.bincount(column.ravel(), minlength=rows * COLUMNS).reshape(rows, COLUMNS)
     return np.cumsum(counts[:, ::-1], axis=1)[:, ::-1] * (1 / width)
 
 
-def table_columns(rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For rates over the peak: a table's column, and how far each lies toward the next."""
-    bits = np.minimum(rates, 1e30).astype(np.float32).view(np.int32)
-    place = np.clip(bits / (1 << _DROPPED) - _LOWEST, 0, COLUMNS - 1 - 1e-6)
-    low = place.astype(int)
-    return low, place - low
+def table_columns(lrs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the column of each lr / peak lr, and its fraction of the distance to the next."""
+    bits = np.minimum(lrs, 1e30).astype(np.float32).view(np.int32)
+    position = np.clip(bits / (1 << _DROPPED_BITS) - _LOWEST, 0, COLUMNS - 1 - 1e-6)
+    low = position.astype(int)
+    return low, position - low
 
 
-def step_means(steps: SampledSteps, rates: np.ndarray, fmt: Format, rounding: str) -> StepMeans:
-    """Each step at its rate over the peak. The remedies' figures are expected values."""
-    d = steps.update_at_peak_lr * rates.astype(steps.update_at_peak_lr.dtype)[:, None]
+def step_means(steps: SampledSteps, lrs: np.ndarray, fmt: Format, rounding: str) -> StepMeans:
+    """Replay each step at its lr / peak lr. Stochastic rounding and Kahan give expected values."""
+    d = steps.update_at_peak_lr * lrs.astype(steps.update_at_peak_lr.dtype)[:, None]
     if rounding == "nearest":
         width, largest = d.shape[1], np.full((len(d), 1), steps.largest)
         whole = Segments.packed([width], [steps.row])
@@ -84,34 +84,36 @@ def step_means(steps: SampledSteps, rates: np.ndarray, fmt: Format, rounding: st
         applied = cpu.round_array(buffer + d, _saturating(kahan_format(fmt))) - buffer
     applied, gap = applied.astype(float), _gap(stored, d, fmt) * scale
     gaps = np.abs(applied) / gap
-    part = gaps % 1
+    fraction = gaps % 1
     return StepMeans(
         np.mean(applied == 0, axis=1),
         np.mean(applied * d, axis=1),
         np.mean(np.maximum(1 - gaps, 0), axis=1),
-        np.mean(part * (1 - part) * np.where(part, gap, 0) ** 2 + (applied - d) ** 2, axis=1),
+        np.mean(
+            fraction * (1 - fraction) * np.where(fraction, gap, 0) ** 2 + (applied - d) ** 2, axis=1
+        ),
     )
 
 
 def _lost_below(steps: SampledSteps, fmt: Format, rounding: str) -> np.ndarray:
-    """The update, in its own direction, up to which it is lost."""
+    """Return the size below which each update, in its own direction, is lost."""
     if rounding == "kahan":
         return _gap(_buffer(steps, fmt), steps.update_at_peak_lr, kahan_format(fmt)) / 2
-    if rounding in ("stochastic", "master"):  # it loses only what the sum has lost before it
+    if rounding in ("stochastic", "master"):  # these lose only what the float32 sum loses
         return _gap(steps.weights, steps.update_at_peak_lr, FORMATS["fp32"]) / 2
     stored, scale = _stored(steps.weights, fmt, steps)
     return _gap(stored, steps.update_at_peak_lr, fmt) * (scale / 2)
 
 
 def _buffer(steps: SampledSteps, fmt: Format) -> np.ndarray:
-    """Kahan's buffer: the part of the distance walked that the stored weight does not hold."""
+    """Return Kahan's buffer: the part of the displacement that the stored weight lacks."""
     start = np.multiply(*_stored(steps.weights, fmt, steps))
-    now = np.multiply(*_stored(start + steps.walked, fmt, steps))
-    return cpu.round_array(steps.walked - (now - start), _saturating(kahan_format(fmt)))
+    now = np.multiply(*_stored(start + steps.displacement, fmt, steps))
+    return cpu.round_array(steps.displacement - (now - start), _saturating(kahan_format(fmt)))
 
 
 def _stored(weights: np.ndarray, fmt: Format, steps: SampledSteps) -> tuple[np.ndarray, np.ndarray]:
-    """The stored weights in units of their scale, and that scale."""
+    """Return the stored weights in units of their scale, and that scale."""
     scale = np.asarray(reference.tensor_scale(steps.largest, fmt))
     if fmt.block:
         magnitudes = np.abs(weights).reshape(-1, steps.row)
@@ -125,7 +127,7 @@ def _saturating(fmt: Format) -> Format:
 
 
 def _gap(stored: np.ndarray, direction: np.ndarray, fmt: Format) -> np.ndarray:
-    """The distance to the next value in `direction`."""
+    """Return the distance to the format's next value in `direction`."""
     inward = np.signbit(stored) != np.signbit(direction)
     nudge = np.finfo(stored.dtype).eps
     gap = reference.spacing(stored - stored * inward * nudge, fmt)
@@ -136,7 +138,7 @@ def _gap(stored: np.ndarray, direction: np.ndarray, fmt: Format) -> np.ndarray:
 
 @dataclass
 class Summary:
-    """Sums over the coordinates, in one format. `curves` have a value at each step."""
+    """Sums over the weights, in one format. `curves` have a value at each step."""
 
     timeline: Timeline
     size: int = 0
@@ -145,8 +147,8 @@ class Summary:
 
     def add(self, other: Self) -> None:
         self.size += other.size
-        for rates, table in other.tables.items():
-            self.tables[rates] = self.tables.get(rates, 0) + table
+        for lrs, table in other.tables.items():
+            self.tables[lrs] = self.tables.get(lrs, 0) + table
         for name, curve in other.curves.items():
             self.curves[name] = self.curves.get(name, 0) + curve
 
@@ -155,16 +157,16 @@ class Summary:
 
 
 class Curve:
-    """A summary's frozen share at each step, if every rate were some multiple of its own."""
+    """A summary's frozen share at each step, with the learning rate scaled by any factor."""
 
     def __init__(self, summary: Summary, steps: np.ndarray, shares: np.ndarray) -> None:
-        """It passes through `shares` at `steps`, which corrects the error of the sample."""
+        """The curve is made to pass through `shares` at `steps`, to correct sampling error."""
         self._summary, at = summary, summary.timeline.steps
-        self._rates = {rates: rates.over_peak(at) for rates in summary.tables}
-        self.rate = np.max(list(self._rates.values()), axis=0)  # over the peak
+        self._lrs = {lrs: lrs.over_peak(at) for lrs in summary.tables}
+        self.relative_lr = np.max(list(self._lrs.values()), axis=0)  # over the peak
         self._errors, self._slopes = np.zeros(len(at)), np.ones(len(at))
         index = np.searchsorted(at, steps)
-        if (active := self.rate[index] > 0).any():
+        if (active := self.relative_lr[index] > 0).any():
             tabled = self._tabled(1.0)[index][active]
             self._errors = np.interp(at, steps[active], shares[active] - tabled)
             self._slopes = np.interp(at, steps[active], tabled * (1 - tabled) + _FLAT)
@@ -173,103 +175,105 @@ class Curve:
         tabled = self._tabled(factor)
         # An error where the curve is flat says little of where it is steep, so it never grows.
         damping = np.minimum((tabled * (1 - tabled) + _FLAT) / self._slopes, 1)
-        return np.where(self.rate > 0, np.clip(tabled + self._errors * damping, 0, 1), 1.0)
+        return np.where(self.relative_lr > 0, np.clip(tabled + self._errors * damping, 0, 1), 1.0)
 
     def _tabled(self, factor: np.ndarray | float) -> np.ndarray:
         before, after, toward = self._summary.timeline.between_knots
         total = np.zeros(len(before))
-        for rates, table in self._summary.tables.items():
-            column, part = table_columns(self._rates[rates] * factor)
+        for lrs, table in self._summary.tables.items():
+            column, fraction = table_columns(self._lrs[lrs] * factor)
             for knot, weight in ((before, 1 - toward), (after, toward)):
                 low = table[knot, column]
-                total += weight * (low + part * (table[knot, column + 1] - low))
+                total += weight * (low + fraction * (table[knot, column + 1] - low))
         return total / self._summary.size
 
 
 class TensorProbe:
     """One tensor's sample, replayed at the timeline's probes."""
 
-    def __init__(self, motion: UpdateModel, timeline: Timeline) -> None:
-        self._motion, self._timeline, self._size = motion, timeline, motion.sample.size
-        rates, probes = motion.rates, timeline.probes
-        weights, unit_update = motion.at(probes)
-        update = unit_update * weights.dtype.type(rates.peak)
-        largest = max(motion.sample.largest, np.abs(weights).max())
-        self.steps = SampledSteps(weights, update, motion.sample.row, largest)
-        self._rates, self._all_rates = rates.over_peak(probes), rates.over_peak(timeline.steps)
-        self._after = weights + update * self._rates.astype(weights.dtype)[:, None]
-        self._power = np.einsum("ij,ij->i", update, update, dtype=float) / update.shape[1]
-        idle = self._spread(np.mean(self._after == weights, axis=1))
-        early, late = motion.log_sigmas(timeline.steps)
+    def __init__(self, model: UpdateModel, timeline: Timeline) -> None:
+        self._model, self._timeline, self._size = model, timeline, model.sample.size
+        lrs, probes = model.lrs, timeline.probes
+        weights, unit_update = model.at(probes)
+        update = unit_update * weights.dtype.type(lrs.peak)
+        largest = max(model.sample.largest, np.abs(weights).max())
+        self.steps = SampledSteps(weights, update, model.sample.row, largest)
+        self._lrs, self._all_lrs = lrs.over_peak(probes), lrs.over_peak(timeline.steps)
+        self._after = weights + update * self._lrs.astype(weights.dtype)[:, None]
+        self._mean_square = np.einsum("ij,ij->i", update, update, dtype=float) / update.shape[1]
+        idle = self._interpolate(np.mean(self._after == weights, axis=1))
+        early, late = model.log_sigmas(timeline.steps)
         self._curves = {
-            "idle": np.where(self._all_rates > 0, idle, 1.0),
-            "intended": self._all_rates**2 * np.interp(timeline.steps, probes, self._power),
+            "idle": np.where(self._all_lrs > 0, idle, 1.0),
+            "intended": self._all_lrs**2 * np.interp(timeline.steps, probes, self._mean_square),
             "early": early,
             "late": late,
-            "smaller": motion.log_sigmas(timeline.steps, False)[0] if motion.maybe_idle else early,
+            "smaller": model.log_sigmas(timeline.steps, False)[0] if model.maybe_idle else early,
         }
 
     def summary(
         self, fmt: Format, rounding: str, exact: tuple[np.ndarray, np.ndarray] | None = None
     ) -> Summary:
-        """`exact` holds the whole tensor's frozen shares at some steps: (steps, shares).
+        """Sum up one format. `exact` is (steps, the whole tensor's counted frozen shares there).
 
-        The `rounding` "master" stands for a short copy of fp32 weights.
+        The `rounding` "master" stands for a low-precision copy of fp32 master weights.
         """
-        timeline, steps = self._timeline, self._with_walk() if rounding == "kahan" else self.steps
+        timeline = self._timeline
+        steps = self._with_displacement() if rounding == "kahan" else self.steps
         knots = steps.take(np.searchsorted(timeline.probes, timeline.knots))
         table = share_table(knots, fmt, rounding) * self._size
-        summary = Summary(timeline, self._size, {self._motion.rates: table})
-        means = step_means(steps, self._rates, fmt, rounding)
-        # A table takes a block's scale as fixed. The kernels do not.
-        known = exact or ((timeline.probes, means.frozen) if fmt.block else _NOTHING)
+        summary = Summary(timeline, self._size, {self._model.lrs: table})
+        means = step_means(steps, self._lrs, fmt, rounding)
+        known = exact or _NO_COUNTS
+        if fmt.block and not exact:  # the table assumes a fixed block scale, and the kernels do not
+            known = timeline.probes, means.frozen
         curves = self._curves | {"frozen": Curve(summary, *known).shares()}
-        intended = np.maximum(self._power * self._rates**2, 1e-300)
-        curves["applied"] = curves["intended"] * self._spread(means.applied / intended)
+        intended = np.maximum(self._mean_square * self._lrs**2, 1e-300)
+        curves["applied"] = curves["intended"] * self._interpolate(means.applied / intended)
         if means.unchanged is not None and means.noise is not None:
-            # The chance to move, and with it the noise, is in proportion to the rate.
-            rates = np.maximum(self._rates, 1e-300)
-            moving = self._spread((1 - means.unchanged) / rates) * self._all_rates
+            # The chance to move, and with it the noise, is proportional to the learning rate.
+            lrs = np.maximum(self._lrs, 1e-300)
+            moving = self._interpolate((1 - means.unchanged) / lrs) * self._all_lrs
             curves["unchanged"] = np.maximum(1 - moving, curves["frozen"])
-            curves["noise"] = self._spread(means.noise / rates) * self._all_rates
+            curves["noise"] = self._interpolate(means.noise / lrs) * self._all_lrs
         if rounding == "master":
-            curves |= self._copy(fmt)
+            curves |= self._master_copy_curves(fmt)
         summary.curves = {name: values * self._size for name, values in curves.items()}
         return summary
 
-    def _copy(self, fmt: Format) -> dict[str, np.ndarray]:
-        """The way is from the first checkpoint to the last step, at every step of its curves."""
-        start, width = self._motion.weights[:1], self._after.shape[1]
+    def _master_copy_curves(self, fmt: Format) -> dict[str, np.ndarray]:
+        """The displacement is from the first checkpoint to the end, so its curves are constant."""
+        start, width = self._model.weights[:1], self._after.shape[1]
         whole = Segments.packed([width], [self.steps.row])
         first, old, new = (
             copy_of(w, fmt, whole, np.full((len(w), 1), self.steps.largest))
             for w in (start, self.steps.weights, self._after)
         )
-        # The chance to change is in proportion to the rate.
-        changed = self._spread(np.mean(old != new, axis=1) / np.maximum(self._rates, 1e-300))
-        way = displacement_products(self._after[-1] - start[0], new[-1] - first[0])
-        curves = {what: np.full(len(changed), values.mean()) for what, values in way.items()}
-        return curves | {"changed": np.minimum(changed * self._all_rates, 1)}
+        # The chance to change is proportional to the learning rate.
+        changed = self._interpolate(np.mean(old != new, axis=1) / np.maximum(self._lrs, 1e-300))
+        products = displacement_products(self._after[-1] - start[0], new[-1] - first[0])
+        curves = {what: np.full(len(changed), values.mean()) for what, values in products.items()}
+        return curves | {"changed": np.minimum(changed * self._all_lrs, 1)}
 
     def snapshots(self) -> Snapshots:
         timeline, row = self._timeline, self.steps.row
         blocks = self._after.shape[1] // row
-        chosen = np.unique(np.linspace(0, blocks - 1, -(-_SNAPSHOT // row)).astype(int))
+        chosen = np.unique(np.linspace(0, blocks - 1, -(-_SNAPSHOT_SIZE // row)).astype(int))
         positions = (chosen[:, None] * row + np.arange(row)).ravel()
         at = np.ix_(np.searchsorted(timeline.probes, timeline.even), positions)
         before, after = self.steps.weights[at], self._after[at]
         return Snapshots(timeline.even, before, after, row, float(self.steps.largest))
 
-    def _spread(self, values: np.ndarray) -> np.ndarray:
-        """From the probes at which the rate is not 0, to every step."""
-        timeline, active = self._timeline, self._rates > 0
+    def _interpolate(self, values: np.ndarray) -> np.ndarray:
+        """Interpolate to every step, from the probes whose learning rate is not 0."""
+        timeline, active = self._timeline, self._lrs > 0
         if not active.any():
             return np.zeros(len(timeline.steps))
         return np.interp(timeline.steps, timeline.probes[active], values[active])
 
-    def _with_walk(self) -> SampledSteps:
+    def _with_displacement(self) -> SampledSteps:
         weights = self.steps.weights
-        reach = self._motion.reach(0, self._timeline.probes - 1)
+        rms_distance = self._model.rms_distance(0, self._timeline.probes - 1)
         draws = normal_draws(magnitude_ranks(weights[-1])[::-1])
-        walked = draws * reach[:, None] * (self.steps.update_at_peak_lr != 0)
-        return self.steps._replace(walked=walked.astype(weights.dtype))
+        displacement = draws * rms_distance[:, None] * (self.steps.update_at_peak_lr != 0)
+        return self.steps._replace(displacement=displacement.astype(weights.dtype))

@@ -1,4 +1,4 @@
-"""The steps that a forecast is worked out at, and what each schedule does between them."""
+"""The steps at which a forecast is evaluated, and each schedule's sums between them."""
 
 from collections.abc import Iterable
 
@@ -8,12 +8,12 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
 
 Steps = np.ndarray | float
-_CURVE = 256  # about this many steps stand for a longer run
-_DENSE = 1 << 17  # sums over a schedule take at most this many of its steps
-_EVEN = 32
-_FAR = 8  # knots, for a run with no checkpoint in it
-_NEGLIGIBLE = 1e-3  # of the peak rate: changes below it earn no extra steps
-_ABSURD_LR = 1000  # a slip such as 2e5 for 2e-5, which would be forecast as harmless
+_CURVE_STEPS = 256  # a longer run is represented by about this many steps
+_MAX_SUMMED_STEPS = 1 << 17  # sums over a schedule take at most this many of its steps
+_EVEN_STEPS = 32  # evenly spaced steps, at which the advice samples updates
+_SPARE_KNOTS = 8  # evenly spaced knots, of which those outside the checkpoints are used
+_NEGLIGIBLE = 1e-3  # changes below this share of the peak learning rate get no extra steps
+_ABSURD_LR = 1000  # a typo such as 2e5 for 2e-5, which would be forecast as harmless
 
 
 class LearningRates:
@@ -21,7 +21,7 @@ class LearningRates:
 
     def __init__(self, schedule: Schedule, end: int) -> None:
         self.schedule = schedule
-        self.at = np.linspace(0, end, min(end, _DENSE) + 1).round()
+        self.at = np.linspace(0, end, min(end, _MAX_SUMMED_STEPS) + 1).round()
         self.lr = schedule.rates(np.maximum(self.at, 1))
         self.peak = float(self.lr.max())
         if self.peak >= _ABSURD_LR:
@@ -34,56 +34,66 @@ class LearningRates:
         self._walks: dict[float, np.ndarray] = {}
 
     def over_peak(self, steps: np.ndarray) -> np.ndarray:
+        """Return the learning rates at those steps, relative to the peak."""
         return self.schedule.rates(steps) / (self.peak or 1)
 
-    def decay_factor(self, start: Steps, stop: Steps, decay: float) -> np.ndarray:
-        """What weight decay leaves of a weight, from after step `start` to after `stop`."""
-        return np.exp(-decay * (self.total(stop) - self.total(start)))
+    def decay_factor(self, start: Steps, stop: Steps, weight_decay: float) -> np.ndarray:
+        """Return the factor by which weight decay shrinks a weight from step `start` to `stop`."""
+        return np.exp(-weight_decay * (self.total(stop) - self.total(start)))
 
     def total(self, steps: Steps) -> np.ndarray:
-        """The sum of the rates up to each step."""
+        """Return the sum of the learning rates up to each step."""
         return np.interp(steps, self.at, self._sum)
 
-    def walk(self, start: Steps, stop: Steps, decay: float = 0.0) -> np.ndarray:
-        """The variance that independent steps of RMS lr add between the two, net of decay."""
-        if decay not in self._walks:
-            fade = 2 * decay * self._sum
+    def walk_variance(self, start: Steps, stop: Steps, weight_decay: float = 0.0) -> np.ndarray:
+        """Return the variance that independent steps of RMS lr add, net of weight decay."""
+        if weight_decay not in self._walks:
+            fade = 2 * weight_decay * self._sum
             with np.errstate(divide="ignore"):
                 terms = np.log(self.lr**2 * self._widths) + fade
-            self._walks[decay] = np.exp(np.logaddexp.accumulate(terms) - fade)
-        before, after = (np.interp(at, self.at, self._walks[decay]) for at in (start, stop))
-        return np.maximum(after - before * self.decay_factor(start, stop, decay) ** 2, 0)
+            self._walks[weight_decay] = np.exp(np.logaddexp.accumulate(terms) - fade)
+        before, after = (np.interp(at, self.at, self._walks[weight_decay]) for at in (start, stop))
+        return np.maximum(after - before * self.decay_factor(start, stop, weight_decay) ** 2, 0)
 
 
 class Timeline:
-    """From step `start` to `end`, with checkpoints at the steps `sampled` and `shown`.
+    """From step `start` to `end`, with checkpoints at the steps `sampled` and `reported`.
 
-    Each array of steps ascends, and `steps`, those of the curve, holds all the others. The share
-    is worked out for every rate at the `knots`, and a step is replayed on the sample at the
-    `probes`: the knots, and the `even` steps, which are spread evenly over the run.
+    Its arrays of steps all ascend, and each holds the ones before it in this list:
+
+    - `knots`: the frozen share is tabulated here, for every learning rate.
+    - `probes`: the knots and the evenly spaced `even`. A step is replayed on the sample here.
+    - `steps`: those of the result's curves, which are interpolated.
     """
 
     def __init__(
-        self, schedules: set[Schedule], start: int, end: int, sampled: list[int], shown: list[int]
+        self,
+        schedules: set[Schedule],
+        start: int,
+        end: int,
+        sampled: list[int],
+        reported: list[int],
     ) -> None:
-        self.rates = rates = {schedule: LearningRates(schedule, end) for schedule in schedules}
+        self.lrs = lrs = {schedule: LearningRates(schedule, end) for schedule in schedules}
         length = end - start + 1
         # Updates shrink and weights leave zero fastest at the start.
-        doubling = 2 ** np.arange(max(6, (end // _FAR).bit_length()))
-        far = np.linspace(start, end, _FAR + 1).round()
+        doubling = 2 ** np.arange(max(6, (end // _SPARE_KNOTS).bit_length()))
+        far = np.linspace(start, end, _SPARE_KNOTS + 1).round()
         far = far[(far < min(sampled)) | (far > max(sampled))]
         self.knots = _within(start, end, doubling, far, sampled, [start, end])
-        self.even = _within(start, end, start + (np.arange(_EVEN) + 0.5) * length // _EVEN)
+        self.even = _within(
+            start, end, start + (np.arange(_EVEN_STEPS) + 0.5) * length // _EVEN_STEPS
+        )
         self.probes = np.union1d(self.knots, self.even)
-        curve = np.arange(start, end + 1) if length <= 2 * _CURVE else _curve(rates, start, end)
-        self.steps = steps = _within(start, end, curve, self.probes, shown)
+        curve = np.arange(start, end + 1) if length <= 2 * _CURVE_STEPS else _curve(lrs, start, end)
+        self.steps = steps = _within(start, end, curve, self.probes, reported)
         # How many of the run's steps each of `steps` stands for.
         middles = (steps[1:] + steps[:-1]) / 2
         self.spans = np.diff(middles, prepend=steps[0] - 0.5, append=steps[-1] + 0.5)
-        # For each step, the knots before and after it, and how far it is toward the second.
-        place = np.interp(steps, self.knots, np.arange(len(self.knots)))
-        low = place.astype(int)
-        self.between_knots = low, np.minimum(low + 1, len(self.knots) - 1), place - low
+        # For each step, the knots before and after it, and its relative position between them.
+        position = np.interp(steps, self.knots, np.arange(len(self.knots)))
+        low = position.astype(int)
+        self.between_knots = low, np.minimum(low + 1, len(self.knots) - 1), position - low
 
 
 def _within(start: int, end: int, *steps: Iterable[float]) -> np.ndarray:
@@ -91,14 +101,17 @@ def _within(start: int, end: int, *steps: Iterable[float]) -> np.ndarray:
     return joined[(joined >= start) & (joined <= end)]
 
 
-def _curve(rates: dict[Schedule, LearningRates], start: int, end: int) -> np.ndarray:
-    """Half of the steps spread over time, and half over the changes of the log of the rate."""
-    moving = [each for each in rates.values() if each.peak]
-    change = sum(np.abs(np.diff(np.log(each.lr / each.peak + _NEGLIGIBLE))) for each in moving)
-    even = np.linspace(start, end, _CURVE // 2).round()
+def _curve(lrs: dict[Schedule, LearningRates], start: int, end: int) -> np.ndarray:
+    """Pick half of the steps evenly in time, and half evenly in the change of log(lr)."""
+    moving = [lr_curve for lr_curve in lrs.values() if lr_curve.peak]
+    change = sum(
+        np.abs(np.diff(np.log(lr_curve.lr / lr_curve.peak + _NEGLIGIBLE))) for lr_curve in moving
+    )
+    even = np.linspace(start, end, _CURVE_STEPS // 2).round()
     if not np.any(change):
         return even
-    travelled = np.cumsum(change)
-    marks = (np.arange(_CURVE // 4) + 0.5) / (_CURVE // 4) * travelled[-1]
-    places = np.searchsorted(travelled, marks)
-    return np.concatenate([even, moving[0].at[places], moving[0].at[places + 1]])  # a jump's sides
+    cumulative = np.cumsum(change)
+    marks = (np.arange(_CURVE_STEPS // 4) + 0.5) / (_CURVE_STEPS // 4) * cumulative[-1]
+    places = np.searchsorted(cumulative, marks)
+    # The step after each one too, so that a jump has both of its sides.
+    return np.concatenate([even, moving[0].at[places], moving[0].at[places + 1]])

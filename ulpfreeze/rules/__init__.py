@@ -1,10 +1,13 @@
-"""One file for each optimizer, behind `UpdateRule`. Nothing else branches on which it is."""
+"""One `UpdateRule` for each optimizer. No other layer branches on an optimizer's name.
+
+The rules' tuned constants were set on the runs of `validation.studies.optimizers`, under seed 100.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ulpfreeze.rules.adafactor import Adafactor
-from ulpfreeze.rules.adam import VERSION_KEY, Adam
+from ulpfreeze.rules.adam import ADAM, VERSION_KEY
 from ulpfreeze.rules.base import Footprint, ParamGroup, UpdateRule
 from ulpfreeze.rules.lion import Lion
 from ulpfreeze.rules.muon import Muon
@@ -12,9 +15,9 @@ from ulpfreeze.rules.other_adams import OtherAdam
 from ulpfreeze.rules.quantized import unnested
 from ulpfreeze.rules.rmsprop import RMSprop
 from ulpfreeze.rules.sgd import SGD
+from ulpfreeze.rules.unknown import UNKNOWN
 from ulpfreeze.support.arrays import StateDict
 
-ADAM, UNKNOWN = Adam(), UpdateRule()
 # By the names that `preflight` takes, each with its library's defaults.
 NAMED = {
     "adamw": ADAM,
@@ -40,24 +43,26 @@ _ROUNDING_OPTIONS = {
 
 
 def rule_for(group: ParamGroup) -> UpdateRule:
-    """UNKNOWN if no rule owns the group, or if two do."""
+    """Return the group's update rule, or UNKNOWN if no rule or more than one recognizes it."""
     owners = [rule for rule in RULES if rule.owns(group)]
     return owners[0].for_group(group) if len(owners) == 1 else UNKNOWN
 
 
 def with_state(groups: Sequence[ParamGroup], state: dict[str, StateDict]) -> list[ParamGroup]:
-    """The groups with their `state_keys`, and split so that each follows one rule."""
+    """Fill in each group's `state_keys`, and split groups so that each follows one rule."""
 
     def described(group: ParamGroup) -> ParamGroup:
         keys = {str(name) for key in group.keys for name in unnested(state.get(key, {}))}
         return replace(group, state_keys={k for k in keys if not k.startswith("low_precision")})
 
-    whole = map(described, groups)
-    return [described(part) for group in whole for part in rule_for(group).split(group, state)]
+    result = []
+    for group in map(described, groups):
+        result += [described(part) for part in rule_for(group).split(group, state)]
+    return result
 
 
 def decoded(groups: Sequence[ParamGroup], state: dict[str, StateDict]) -> dict[str, StateDict]:
-    """Saved state under torch's names, and in its tensors' shapes."""
+    """Convert saved state to torch's key names and to its parameters' shapes."""
     plain = dict(state)
     for group in groups:
         rule = rule_for(group)
@@ -69,22 +74,27 @@ def footprint_of(groups: Sequence[ParamGroup]) -> Footprint:
     return largest([rule_for(group).footprint(group) for group in groups])
 
 
-def largest(each: Sequence[Footprint]) -> Footprint:
-    """It is AdamW's only if all of them are."""
-    if not each:
+def largest(footprints: Sequence[Footprint]) -> Footprint:
+    """Combine several groups' footprints. The result is AdamW's only if all of them are."""
+    if not footprints:
         return Footprint()
-    eight_bit, is_adamw = any(f.eight_bit for f in each), all(f.is_adamw for f in each)
-    return Footprint(max(f.values for f in each), eight_bit, is_adamw)
+    return Footprint(
+        values=max(footprint.values for footprint in footprints),
+        eight_bit=any(footprint.eight_bit for footprint in footprints),
+        is_adamw=all(footprint.is_adamw for footprint in footprints),
+    )
 
 
 def rounding_in(options: Sequence[Mapping[str, object]]) -> str:
-    """How an optimizer stores its steps, from its attributes and its groups."""
-    for holder in options:
-        if VERSION_KEY in holder:
-            return str(holder["rounding"])
-        if holder.get("setup") is False and holder.get("kahan_sum", False) is None:
-            return "kahan"  # optimi turns it on for short weights, at its first step
+    """Return how an optimizer rounds its updates, given its attributes and its groups' options."""
+    for mapping in options:
+        if VERSION_KEY in mapping:
+            return str(mapping["rounding"])
+        if mapping.get("setup") is False and mapping.get("kahan_sum", False) is None:
+            return "kahan"  # optimi turns it on for low-precision weights, at its first step
     for option, rounding in _ROUNDING_OPTIONS.items():
-        if any(isinstance(on := h.get(option), int) and on for h in options):  # Trainer's is 1
+        values = [mapping.get(option) for mapping in options]
+        # Trainer passes 1 for True.
+        if any(isinstance(value, int) and value for value in values):
             return rounding
     return "nearest"

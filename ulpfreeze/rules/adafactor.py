@@ -9,14 +9,14 @@ from ulpfreeze.analytic.optimizers import adafactor_update_size
 from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, mapped
 
-# Of the size on noise: a loud batch is clipped, and a quiet one is not made up for.
+# Real updates over those on pure noise: large ones are clipped, and small ones are not scaled up.
 _MATRIX_SIZE, _VECTOR_SIZE = 0.93, 0.8
-_LEAST_SCALE = 1e-3  # the second of `eps`, by default in both libraries
+_MIN_SCALE = 1e-3  # the second of `eps`, by default in both libraries
 
 
 @dataclass(frozen=True)
 class Adafactor(UpdateRule):
-    relative: bool = False  # to the RMS of each tensor's weights
+    relative: bool = False  # the learning rate is relative to the RMS of each tensor's weights
     beta1: float = 0.0
     clip: float = 1.0
     name = "Adafactor"
@@ -27,16 +27,18 @@ class Adafactor(UpdateRule):
         if not self.relative:
             return ""
         return (
-            "Adafactor's rate is taken as relative to each tensor's RMS, as in torch. For "
-            "Trainer's, or scale_parameter=False, give the optimizer adafactor-absolute."
+            "Adafactor's learning rate is assumed to be relative to each tensor's RMS, as in "
+            "torch. For Trainer's Adafactor, or with scale_parameter=False, give --optimizer "
+            "adafactor-absolute."
         )
 
     def owns(self, group: ParamGroup) -> bool:
         options = group.options
         if "beta2_decay" in options:  # torch's
             return group.number("d") > 0
-        own_rate = options.get("relative_step")  # which no schedule then gives
-        return "scale_parameter" in options and group.number("clip_threshold") > 0 and not own_rate
+        if options.get("relative_step"):  # it sets its own learning rate, which no schedule shows
+            return False
+        return "scale_parameter" in options and group.number("clip_threshold") > 0
 
     def for_group(self, group: ParamGroup) -> Self:
         return replace(
@@ -47,7 +49,7 @@ class Adafactor(UpdateRule):
         )
 
     def decode(self, group: ParamGroup, state: StateDict) -> StateDict:
-        """With the second moment that its rows' and columns' means stand for."""
+        """Expand the factored second moment from its row and column means."""
         rows = state.get("row_var", state.get("exp_avg_sq_row"))
         columns = state.get("col_var", state.get("exp_avg_sq_col"))
         if not (isinstance(rows, LazyTensor) and isinstance(columns, LazyTensor)):
@@ -79,7 +81,8 @@ class Adafactor(UpdateRule):
     def last_update(
         self, group: ParamGroup, state: State, lr: float, momentum: float | None
     ) -> LastUpdate | None:
-        if not isinstance(update := state.get("exp_avg"), LazyTensor):  # the rate is already in it
+        update = state.get("exp_avg")  # already multiplied by the learning rate
+        if not isinstance(update, LazyTensor):
             return None
         direction, decay = mapped(update, lambda u: u / (lr or 1)), group.number("weight_decay")
         return LastUpdate(self, direction, None, lr, (self.beta1, 0.0), weight_decay=decay)
@@ -92,8 +95,8 @@ class Adafactor(UpdateRule):
         return np.full(np.shape(steps), size)
 
     def tensor_scale(self, rms: np.ndarray, shape: Shape) -> np.ndarray:
-        scale = np.maximum(rms, _LEAST_SCALE) if self.relative else np.ones_like(rms)
+        scale = np.maximum(rms, _MIN_SCALE) if self.relative else np.ones_like(rms)
         return scale * (_MATRIX_SIZE if len(shape) > 1 else _VECTOR_SIZE)
 
-    def memory(self, beta1: float) -> float:
+    def update_momentum(self, beta1: float) -> float:
         return self.beta1

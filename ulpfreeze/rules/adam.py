@@ -20,6 +20,7 @@ _STATE_KEYS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", KAHAN_KEY}
 class Adam(UpdateRule):
     name = "Adam"
     scale = UpdateScale.NORMALIZED
+    uses_adam_moments = True
 
     def owns(self, group: ParamGroup) -> bool:
         if group.optimizer_type is not None:
@@ -37,7 +38,7 @@ class Adam(UpdateRule):
     def footprint(self, group: ParamGroup) -> Footprint:
         coupled = as_number(group.options.get("weight_decay")) and self.weight_decay(group) == 0
         amsgrad = bool(group.options.get("amsgrad"))
-        return Footprint(2 + amsgrad, is_adamw=not (coupled or amsgrad))
+        return Footprint(3 if amsgrad else 2, is_adamw=not (coupled or amsgrad))
 
     def weight_decay(self, group: ParamGroup) -> float | None:
         options = group.options
@@ -47,7 +48,9 @@ class Adam(UpdateRule):
         if decoupled is None and {"foreach", "maximize"} <= options.keys():
             # Before that flag, torch's AdamW listed these two in this order, and Adam reversed.
             decoupled = list(options).index("foreach") < list(options).index("maximize")
-        return None if decoupled is None else decay * bool(decoupled)
+        if decoupled is None:
+            return None
+        return decay if decoupled else 0.0
 
     def obstacle(self, group: ParamGroup) -> str | None:
         if self.weight_decay(group) is None:
@@ -69,9 +72,9 @@ class Adam(UpdateRule):
         return LastUpdate(self, exp_avg, exp_avg_sq, lr, betas, step, eps, decay)
 
     def update_size(self, steps: np.ndarray, beta1: float, signal: np.ndarray) -> np.ndarray:
-        """1 at the first step, falling to `analytic.adam_update_size` as the momentum fills."""
-        memory = beta1 ** np.maximum(steps, 1)
-        noise = momentum_gain(beta1) ** 2 * (1 + memory) / (1 - memory)
+        """The size is 1 at step 1, and falls to `analytic.adam_update_size` later on."""
+        remembered = beta1 ** np.maximum(steps, 1)
+        noise = momentum_gain(beta1) ** 2 * (1 + remembered) / (1 - remembered)
         return np.sqrt(signal + (1 - signal) * noise)
 
     def from_normal(self, draws: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -81,6 +84,9 @@ class Adam(UpdateRule):
         return draws / np.sqrt(newest * draws**2 + 1 - newest) * (1 + newest * (1 - newest))
 
 
+ADAM = Adam()
+
+
 def is_torchao(group: ParamGroup) -> bool:
-    """Its rate is a tensor, and it has none of the options that choose torch's implementation."""
+    """True for torchao's Adams: their lr is a tensor, and they lack torch's `maximize`."""
     return isinstance(group.options.get("lr"), LazyTensor) and "maximize" not in group.options

@@ -10,7 +10,7 @@ from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, Updat
 from ulpfreeze.rules.quantized import BNB_KEYS, bnb_moment
 from ulpfreeze.support.arrays import LazyTensor, StateDict, mapped
 
-_PERSISTS = 1000  # steps, over which its walk on noise is taken
+_WALK_STEPS = 1000  # the number of steps over which `walk_size` is taken
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,14 @@ class Lion(UpdateRule):
     def last_update(
         self, group: ParamGroup, state: State, lr: float, momentum: float | None
     ) -> LastUpdate | None:
-        """The size is the real one. Some signs are not: those took more of the last gradient."""
+        """The size is exact. Some signs are not, since the step also used the last gradient."""
         if not isinstance(exp_avg := state.get("exp_avg"), LazyTensor):
             return None
         signs, decay = mapped(exp_avg, np.sign), group.number("weight_decay")
         return LastUpdate(self, signs, None, lr, self.betas, weight_decay=decay, exact=False)
 
     def walk_size(self, beta1: float) -> float:
-        return float(lion_update_size(*self.betas, steps=_PERSISTS))
+        return float(lion_update_size(*self.betas, steps=_WALK_STEPS))
 
     def from_normal(self, draws: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return np.sign(draws)

@@ -11,9 +11,9 @@ from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, Updat
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number, mapped
 
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
-_MOST_WORK = 1 << 28  # a matrix's size times its shorter side; a larger one would take too long
-_MOST_STEPS = 100
-_REAL_SIZE = 0.85  # of an orthogonal matrix's
+_MAX_WORK = 1 << 28  # a matrix's size times its shorter side; more takes too long to orthogonalize
+_MAX_ITERATIONS = 100
+_REAL_SIZE = 0.85  # a real update's RMS, over that of an exactly orthogonal matrix
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Muon(UpdateRule):
     hidden_matrices_only = True
 
     @property
-    def shares_adamws_rate(self) -> bool:  # type: ignore[override]
+    def shares_lr_with_adamw(self) -> bool:  # type: ignore[override]
         return self.scaling == "match_rms_adamw"
 
     def owns(self, group: ParamGroup) -> bool:
@@ -35,10 +35,10 @@ class Muon(UpdateRule):
             return False
         if group.optimizer_type is not None:
             return group.may_be(".*Muon.*") and "momentum" in options
-        adams = {"use_muon", "step", "moment1", "moment2"} if "adamw_betas" in options else set()
-        return bool({"ns_steps", "use_muon"} & options.keys()) and keys - adams <= {
-            "momentum_buffer"
-        }
+        allowed = {"momentum_buffer"}
+        if "adamw_betas" in options:  # Moonshot's has an AdamW built in
+            allowed |= {"use_muon", "step", "moment1", "moment2"}
+        return bool({"ns_steps", "use_muon"} & options.keys()) and keys <= allowed
 
     def for_group(self, group: ParamGroup) -> Self:
         momentum = min(max(group.number("momentum"), 0), 0.999)
@@ -46,7 +46,7 @@ class Muon(UpdateRule):
         return replace(self, scaling=_scaling(group), momentum=momentum, nesterov=nesterov)
 
     def split(self, group: ParamGroup, state: dict[str, StateDict]) -> list[ParamGroup]:
-        """Moonshot's steps embeddings and vectors by AdamW, within the same group."""
+        """Moonshot's Muon updates embeddings and vectors by AdamW, within the same group."""
         options = group.options
         if not (rest := [k for k in group.keys if state.get(k, {}).get("use_muon") is False]):
             return [group]
@@ -71,13 +71,13 @@ class Muon(UpdateRule):
     def last_update(
         self, group: ParamGroup, state: State, lr: float, momentum: float | None
     ) -> LastUpdate | None:
-        """Nesterov's takes more of the last gradient than the buffer has, at the same size."""
+        """With Nesterov momentum only the size is exact: the step also used the last gradient."""
         buffer = state.get("momentum_buffer")
         if not isinstance(buffer, LazyTensor) or len(buffer.shape) < 2 or not buffer.size:
             return None
         rows, columns = buffer.shape[0], buffer.size // buffer.shape[0]
         size = float(muon_update_size(rows, columns, self.scaling))
-        small = buffer.size * min(rows, columns) <= _MOST_WORK
+        small = buffer.size * min(rows, columns) <= _MAX_WORK
 
         def direction(values: np.ndarray) -> np.ndarray:
             x = values.reshape(rows, columns)
@@ -98,7 +98,7 @@ class Muon(UpdateRule):
         size = muon_update_size(math.prod(shape[:1]), math.prod(shape[1:]), self.scaling)
         return np.full_like(rms, _REAL_SIZE * size)
 
-    def memory(self, beta1: float) -> float:
+    def update_momentum(self, beta1: float) -> float:
         return self.momentum
 
     def walk_size(self, beta1: float) -> float:
@@ -107,25 +107,25 @@ class Muon(UpdateRule):
 
 
 def _scaling(group: ParamGroup) -> str:
-    usual = "match_rms_adamw" if "adamw_betas" in group.options else "original"
-    return str(group.options.get("adjust_lr_fn") or usual)
+    default = "match_rms_adamw" if "adamw_betas" in group.options else "original"
+    return str(group.options.get("adjust_lr_fn") or default)
 
 
 def _orthogonal(x: np.ndarray, group: ParamGroup) -> np.ndarray:
-    """The Newton-Schulz iteration."""
+    """Orthogonalize by the Newton-Schulz iteration."""
     if x.shape[0] > x.shape[1]:
         return _orthogonal(x.T, group).T
     saved = [as_number(c) for c in group.options.get("ns_coefficients") or ()]
     a, b, c = _COEFFICIENTS if len(saved) != 3 else (value or 0.0 for value in saved)
     x = x / max(float(np.linalg.norm(x)), 1e-7)
-    for _ in range(min(int(group.number("ns_steps")) or 5, _MOST_STEPS)):
+    for _ in range(min(int(group.number("ns_steps")) or 5, _MAX_ITERATIONS)):
         gram = x @ x.T
         x = a * x + (b * gram + c * gram @ gram) @ x
     return x
 
 
 def _balanced(x: np.ndarray) -> np.ndarray:
-    """With rows and columns of one length, as an orthogonal matrix has them."""
+    """Normalize the columns and the rows: a cheap stand-in for orthogonalizing."""
     for axis in (0, 1):
         x = x / np.sqrt(np.mean(x * x, axis, keepdims=True)).clip(1e-18)
     return x * _REAL_SIZE

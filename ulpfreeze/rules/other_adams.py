@@ -9,11 +9,11 @@ from ulpfreeze.support.arrays import StateDict, as_count
 
 _CLASSES = r"(Paged|Fused|DeepSpeedCPU|_)?AdamW?(\d+bit|Fp8)?|.*Muon.*"
 _KEYS = {"step", "exp_avg", "exp_avg_sq", "kahan_comp", "moment1", "moment2", "use_muon"}
-_LONG = 10**9  # steps, after which no bias is left to correct
+_MANY_STEPS = 10**9  # enough for the bias correction to be 1
 
 
 class OtherAdam(Adam):
-    """Their weight decay is taken as decoupled where they do not say, as it is by default."""
+    """Weight decay is assumed to be decoupled, their default, unless an option says otherwise."""
 
     def owns(self, group: ParamGroup) -> bool:
         options, keys = group.options, group.state_keys
@@ -55,11 +55,15 @@ class OtherAdam(Adam):
         options, decay = group.options, group.number("weight_decay")
         if options.get("decouple_lr"):  # optimi's, which follows the schedule but not the peak
             return decay / (group.number("max_lr") or 1)
-        return decay * bool(options.get("decouple_wd", True))
+        return decay if options.get("decouple_wd", True) else 0.0
 
     def last_update(
         self, group: ParamGroup, state: State, lr: float, momentum: float | None
     ) -> LastUpdate | None:
         update = super().last_update(group, state, lr, momentum)
         # optimi corrects the bias in its betas.
-        return replace(update, step=_LONG) if update and "decouple_wd" in group.options else update
+        return (
+            replace(update, step=_MANY_STEPS)
+            if update and "decouple_wd" in group.options
+            else update
+        )

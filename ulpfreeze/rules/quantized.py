@@ -11,14 +11,14 @@ _BNB_NEST = "__bnb_optimizer_quant_state__"
 
 
 def unnested(state: StateDict) -> StateDict:
-    """bitsandbytes saves its tensors a level down, where FSDP leaves them alone."""
+    """Flatten bitsandbytes' state, which it nests one level down so that FSDP leaves it alone."""
     nested = state.get(_BNB_NEST)
     rest = {key: value for key, value in state.items() if key != _BNB_NEST}
     return rest | nested if isinstance(nested, dict) else state
 
 
 def bnb_moment(state: StateDict, number: int) -> object:
-    """Small tensors have float32 ones."""
+    """Decode bitsandbytes' first or second moment. Small tensors keep theirs in float32."""
     codes, qmap, absmax = (state.get(f"{part}{number}") for part in ("state", "qmap", "absmax"))
     if not isinstance(codes, LazyTensor) or codes.dtype != "uint8":
         return codes
@@ -26,7 +26,7 @@ def bnb_moment(state: StateDict, number: int) -> object:
 
 
 def torchao_moment(value: object) -> object:
-    """A saved tensor subclass is a dict of its attributes. 4-bit codes lie two to a byte."""
+    """Decode a torchao moment, which is saved as the dict of a tensor subclass's attributes."""
     if not isinstance(value, dict) or not isinstance(codes := value.get("codes"), LazyTensor):
         return value
     shape = tuple(value.get("_shape") or codes.shape)
@@ -35,11 +35,13 @@ def torchao_moment(value: object) -> object:
 
 def _decoded(codes: LazyTensor, qmap: object, scales: object, shape: Shape) -> LazyTensor | None:
     size = math.prod(shape)
-    whole = isinstance(scales, LazyTensor) and scales.size and size in (codes.size, 2 * codes.size)
-    if not (whole and isinstance(scales, LazyTensor) and qmap):
+    if not (isinstance(scales, LazyTensor) and scales.size and qmap):
+        return None
+    if size not in (codes.size, 2 * codes.size):  # 4-bit codes are packed two to a byte
         return None
     block = -(-size // scales.size)
-    block = block if size % scales.size == 0 and block % 32 == 0 else 1 << (block - 1).bit_length()
+    if size % scales.size or block % 32:  # the last block is partial: round up to a power of two
+        block = 1 << (block - 1).bit_length()
 
     def read() -> np.ndarray:
         values = codes.read().reshape(-1)

@@ -10,7 +10,7 @@ from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, Updat
 from ulpfreeze.support.arrays import LazyTensor, StateDict
 
 _KEYS = {"step", "square_avg", "momentum_buffer", "grad_avg"}
-_REAL_SIZE = 1.17  # of that on noise: its second moment lags gradients that grow
+_REAL_SIZE = 1.17  # real updates over those on noise: the second moment lags growing gradients
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,12 @@ class RMSprop(UpdateRule):
         return state | {"exp_avg_sq": state.get("square_avg")}
 
     def footprint(self, group: ParamGroup) -> Footprint:
-        return Footprint(
-            1 + (self.momentum > 0) + bool(group.options.get("centered")), False, False
-        )
+        values = 1
+        if self.momentum > 0:
+            values += 1
+        if group.options.get("centered"):
+            values += 1
+        return Footprint(values, is_adamw=False)
 
     def obstacle(self, group: ParamGroup) -> str | None:
         return None if self.momentum else "RMSprop's update needs the gradient, which is not saved"
@@ -57,7 +60,7 @@ class RMSprop(UpdateRule):
         filled = 1 - self.alpha ** np.maximum(steps, 1)
         return _REAL_SIZE * rmsprop_update_size(self.momentum) / np.sqrt(filled)
 
-    def memory(self, beta1: float) -> float:
+    def update_momentum(self, beta1: float) -> float:
         return self.momentum
 
     def walk_size(self, beta1: float) -> float:

@@ -9,9 +9,10 @@ from ulpfreeze.analytic.optimizers import sgd_update_size
 from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, State, UpdateRule, UpdateScale
 from ulpfreeze.support.arrays import LazyTensor, Shape, mapped
 
-# Real gradients swing from step to step, which a buffer and a sum over steps both cancel.
-_SWINGS, _SWINGS_IN_A_SUM = 1.25, 1.5
-_LATER_GRADIENTS = 0.6  # of the first ones' size
+# Real gradients oscillate from step to step, so they partly cancel, by these factors.
+_CANCELLED_IN_BUFFER = 1.25
+_CANCELLED_OVER_STEPS = 1.5
+_LATER_GRADIENTS = 0.6  # the size of later gradients, over that of the first
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,9 @@ class SGD(UpdateRule):
     nesterov: bool = False
     name = "SGD"
     scale = UpdateScale.GRADIENT
-    tail = 1.5
-    error = 0.9
-    undone = _SWINGS_IN_A_SUM
+    tail_power = 1.5
+    size_log_sigma = 0.9
+    cancellation = _CANCELLED_OVER_STEPS
 
     def owns(self, group: ParamGroup) -> bool:
         has_options = {"momentum", "dampening", "nesterov"} <= group.options.keys()
@@ -44,16 +45,16 @@ class SGD(UpdateRule):
         if not isinstance(buffer := state.get("momentum_buffer"), LazyTensor):
             return None
         if self.nesterov:  # it adds the gradient once more, which is not saved
-            factor = _SWINGS * self._size / float(sgd_update_size(self.momentum))
+            factor = _CANCELLED_IN_BUFFER * self._size / float(sgd_update_size(self.momentum))
             buffer = mapped(buffer, lambda values: values * factor)
         betas = momentum or self.momentum, 0.0
         return LastUpdate(self, buffer, None, lr, betas, exact=not self.nesterov)
 
     def tensor_scale(self, rms: np.ndarray, shape: Shape) -> np.ndarray:
-        """For gradients that start with an RMS of 1."""
+        """Return the update's size for gradients that start with an RMS of 1."""
         return np.full_like(rms, _LATER_GRADIENTS * self._size)
 
-    def memory(self, beta1: float) -> float:
+    def update_momentum(self, beta1: float) -> float:
         return self.momentum
 
     @property

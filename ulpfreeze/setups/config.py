@@ -16,7 +16,7 @@ from ulpfreeze.support.arrays import StateDict, as_number
 from ulpfreeze.support.files import check_depth, decode_text, open_input, too_deep
 
 MAX_BYTES = 1_000_000
-_MOST_KEYS = 10_000  # in one mapping: merges of merges double them at each level
+_MAX_KEYS = 10_000  # in one mapping: nested YAML merges double them at each level
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")  # OmegaConf's
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -24,8 +24,8 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 class _Loader(yaml.SafeLoader):
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
-        if len(node.value) > _MOST_KEYS:
-            raise yaml.MarkedYAMLError(problem=f"a mapping has over {_MOST_KEYS:,} keys")
+        if len(node.value) > _MAX_KEYS:
+            raise yaml.MarkedYAMLError(problem=f"a mapping has over {_MAX_KEYS:,} keys")
 
 
 def is_config(source: object) -> bool:
@@ -35,7 +35,7 @@ def is_config(source: object) -> bool:
 
 @dataclass(frozen=True)
 class Config:
-    """Keys may be dotted. An empty value is one that is not there."""
+    """Keys may be dotted. An empty value counts as missing."""
 
     path: Path
     values: StateDict
@@ -45,7 +45,7 @@ class Config:
         with open_input(path) as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise InputError(f"{path} is over {MAX_BYTES:,} bytes, so it is no training config")
+            raise InputError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a training config")
         text, is_json = decode_text(data) or "", path.suffix.lower() == ".json"
         try:
             values = json.loads(text) if is_json else yaml.load(text, _Loader)
@@ -58,7 +58,7 @@ class Config:
             raise InputError(f"{path}{where} is not {kind} ({why}): correct it") from None
         check_depth(path, values)
         if not isinstance(values, dict):
-            raise InputError(f"{path} holds no keys and values, so it is no training config")
+            raise InputError(f"{path} holds no keys and values, so it is not a training config")
         return cls(path, values)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -82,13 +82,13 @@ class Config:
         return any(self.get(key) is not None for key in keys)
 
     def first(self, *keys: str) -> str:
-        """Of keys that mean the same, the one that is there."""
+        """Return the first of these synonymous keys that the config has, or else the first."""
         return next(filter(self.has, keys), keys[0])
 
     def number(
         self, key: str, default: Any = None, *, least: float = 0, most: float = math.inf
     ) -> Any:
-        """YAML takes 3e-6 for text, and the trainers do not."""
+        """Text is accepted too: YAML parses 3e-6 as text, and trainers convert it."""
         if (value := self.get(key)) is None:
             return default
         if (number := as_number(value)) is None:
@@ -112,7 +112,7 @@ class Config:
         return value and value.strip()
 
     def names(self, key: str) -> list[str]:
-        """A list, or text with commas."""
+        """Return a list of names, from a list or from comma-separated text."""
         value = self.get(key, [])
         names = re.split(r"[,\s]+", value.strip()) if isinstance(value, str) else value
         if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
@@ -120,7 +120,7 @@ class Config:
         return names
 
     def quote(self, key: str) -> str:
-        """For a sentence on what decided."""
+        """Return the key and its value, as a message would quote them."""
         if (value := self.get(key)) is None:
             return f"no `{key}`"
         if isinstance(value, dict | list):
@@ -131,7 +131,7 @@ class Config:
         return InputError(f"{self.path}: {key} is {reprlib.repr(self.get(key))}; give {wanted}")
 
     def beside(self, named: str) -> Path | None:
-        """A file that it names: from the working folder, as the trainers look, or from its own."""
+        """Find a file that the config names: from the working folder, or from near the config."""
         path, home = Path(named).expanduser(), self.path.parent
         places = (path, *(folder / path for folder in home.absolute().parents), home / path)
         return next((p for p in (*places, home / path.name) if p.is_file()), None)
@@ -142,6 +142,6 @@ class Config:
             *outer, last = key.split(".")
             holder = values
             for part in outer:
-                holder = holder[part]
+                holder = holder.setdefault(part, {})
             holder[last] = value
         return type(self)(self.path, values)

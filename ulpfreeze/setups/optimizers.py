@@ -2,63 +2,64 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from ulpfreeze.rules import NAMED, UNKNOWN
-from ulpfreeze.rules.base import ParamGroup, UpdateRule
+from ulpfreeze.rules import NAMED, UNKNOWN, rounding_in
+from ulpfreeze.rules.adam import VERSION_KEY
+from ulpfreeze.spec.optimizer import OptimizerSpec
 
-# What may stand beside a rule's name without making it another rule.
-_PLAIN = re.compile(
+# The parts of a name that say which library or implementation it is, and not which update rule.
+_IMPLEMENTATION = re.compile(
     r"torch(ao)?|optimi|optim|bitsandbytes|ulpfreeze|transformers|deepspeed(cpu)?|prototype|low_bit"
     r"|anyprecision|paged|fused|apex|xla|npu|bnb|(?<![a-z])ao_|\d+bit|fp8|cpu|[._]"
 )
-_MOMENTS = {"8bit|fp8": "8-bit", "4bit": "4-bit", "32bit|bitsandbytes|bnb|adafactor": "fp32"}
+_STATE_FORMATS = {"8bit|fp8": "8-bit", "4bit": "4-bit", "32bit|bitsandbytes|bnb|adafactor": "fp32"}
+_TRUE = ("true", "1", "yes")
 
 
-class Optimizer(NamedTuple):
-    name: str  # as the config has it
-    rule: UpdateRule
-    moments: str | None = None  # their format; None if it is the weights'
-    rounding: str = "nearest"
-
-    @property
-    def values(self) -> int:
-        return self.rule.footprint(ParamGroup({})).values
-
-    @property
-    def is_adamw(self) -> bool:
-        return self.rule is NAMED["adamw"]
-
-    @property
-    def eight_bit(self) -> bool:
-        return self.moments in ("8-bit", "4-bit")
+def by_name(name: str, arguments: Mapping[str, object] | None = None) -> OptimizerSpec:
+    """`name` is one of Trainer's optimizer names, or a class's import path."""
+    lower = name.lower()
+    values = {key: str(value).lower() for key, value in (arguments or {}).items()}
+    formats = [fmt for pattern, fmt in _STATE_FORMATS.items() if re.search(pattern, lower)]
+    return OptimizerSpec(
+        name=name,
+        rule=NAMED.get(_rule_name(lower, values), UNKNOWN),
+        state_format=formats[0] if formats else None,
+        rounding=rounding_in([_group_options(lower, values)]),
+    )
 
 
-def by_name(name: str, options: Mapping[str, object] | None = None) -> Optimizer:
-    """One of Trainer's names, or a class's path. `options` are its arguments."""
-    text, said = name.lower(), {key: str(value).lower() for key, value in (options or {}).items()}
-    key = _PLAIN.sub("", text)
-    key = {"adam": "adamw", "sgd": "sgd-momentum" if "momentum" in said else "sgd"}.get(key, key)
-    if text == "adafactor" or (key == "adafactor" and said.get("scale_parameter") == "false"):
-        key = "adafactor-absolute"  # which is what Trainer builds for its name
-    moments = next((kind for pattern, kind in _MOMENTS.items() if re.search(pattern, text)), None)
-    on = {option for option, value in said.items() if value in ("true", "1", "yes")}
-    rounding = "nearest"
-    if text.startswith("ulpfreeze."):
-        rounding = said.get("rounding", "stochastic")
-    elif "bf16_stochastic_round" in on and re.search("torchao|torch_.bit|^ao_", text):
-        rounding = "stochastic"
-    elif (
-        said.get("kahan_sum") != "false"
-        if re.match("optimi[._]", text)
-        else "use_kahan_summation" in on
-    ):
-        rounding = "kahan"
-    return Optimizer(name, NAMED.get(key, UNKNOWN), moments, rounding)
+def _rule_name(name: str, arguments: dict[str, str]) -> str:
+    rule = _IMPLEMENTATION.sub("", name)
+    if rule == "adam":
+        return "adamw"
+    if rule == "sgd" and "momentum" in arguments:
+        return "sgd-momentum"
+    # Trainer builds its "adafactor" with scale_parameter=False.
+    if name == "adafactor" or (rule == "adafactor" and arguments.get("scale_parameter") == "false"):
+        return "adafactor-absolute"
+    return rule
+
+
+def _group_options(name: str, arguments: dict[str, str]) -> dict[str, object]:
+    """Return the rounding options that the live optimizer would have.
+
+    Trainers ignore an argument that the optimizer does not take, so only its library's count.
+    """
+    if name.startswith("ulpfreeze."):
+        return {VERSION_KEY: True, "rounding": arguments.get("rounding", "stochastic")}
+    if re.match("optimi[._]", name):
+        return {"kahan_sum": arguments.get("kahan_sum") != "false"}
+    options = ["use_kahan_summation"]
+    if re.search("torchao|torch_.bit|^ao_", name):
+        options.append("bf16_stochastic_round")
+    return {option: arguments.get(option) in _TRUE for option in options}
 
 
 def arguments(value: object) -> dict[str, object]:
-    """`optim_args`: a mapping, or text such as "a=1, b=2"."""
+    """Parse `optim_args`: a mapping, or text such as "a=1, b=2"."""
     if isinstance(value, dict):
         return {str(key): item for key, item in value.items() if not isinstance(item, dict | list)}
-    return dict(re.findall(r"(\w+)\s*=\s*([^,\s]+)", value)) if isinstance(value, str) else {}
+    if isinstance(value, str):
+        return dict(re.findall(r"(\w+)\s*=\s*([^,\s]+)", value))
+    return {}

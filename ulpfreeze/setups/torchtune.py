@@ -1,11 +1,13 @@
-"""torchtune. Its `_component_` keys are read as text."""
+"""torchtune. Its `_component_` keys are read as text, and never imported."""
 
 import re
+from dataclasses import replace
 
 from ulpfreeze.rules import NAMED
 from ulpfreeze.setups import optimizers
 from ulpfreeze.setups.config import Config
-from ulpfreeze.setups.training import DTYPES, Edit, Lora, Training
+from ulpfreeze.setups.settings import DTYPES, Edit, Lora, TrainerSettings
+from ulpfreeze.spec.optimizer import QUANTIZED_STATES, OptimizerSpec
 from ulpfreeze.support.arrays import as_number
 from ulpfreeze.support.checks import MAX_STEPS
 
@@ -16,49 +18,62 @@ def owns(config: Config) -> bool:
     return config.has("model._component_", "checkpointer._component_")
 
 
-def read(config: Config) -> Training:
-    if (stored := DTYPES.get(config.text("dtype", "fp32"))) not in ("bf16", "fp32"):
+def read(config: Config, saved_format: str) -> TrainerSettings:
+    model_format = DTYPES.get(config.text("dtype", "fp32"), "")
+    if model_format not in ("bf16", "fp32"):
         raise config.wrong("dtype", "bf16 or fp32")
+    optimizer = _optimizer(config)
+    scheduler = config.text("lr_scheduler._component_", "constant")
+    if scheduler.endswith("cosine_schedule_with_warmup"):
+        scheduler = "cosine"
+    steps = None
+    if per_epoch := config.number("max_steps_per_epoch", most=MAX_STEPS):
+        steps = int(per_epoch * config.number("epochs", 1, most=MAX_STEPS))
+    lora = _lora(config)
+    because = f"with {config.quote('dtype')}, torchtune keeps every weight in {model_format}"
+    if lora:
+        because += ", adapters too"
+    settings = TrainerSettings(
+        trainer="torchtune",
+        read_in="torchtune 0.7 (bd2a0fc)",
+        model=config.text("checkpointer.checkpoint_dir"),
+        model_format=model_format,
+        because=[because],
+        optimizer=optimizer,
+        schedule={
+            "learning_rate": config.number("optimizer.lr", 1e-3),
+            "lr_scheduler_type": scheduler,
+            "warmup_steps": config.number("lr_scheduler.num_warmup_steps", most=MAX_STEPS),
+        },
+        steps=steps,
+        lora=lora,
+        trained=[] if lora else None,
+    )
+    settings.edits = [*_rounding_edits(settings), Edit({"dtype": "fp32"})]
+    return settings
+
+
+def _optimizer(config: Config) -> OptimizerSpec:
     if not config.has("optimizer.lr", _COMPONENT):
         raise config.wrong("optimizer", "the optimizer of a training recipe")
     name = config.text(_COMPONENT, "torch.optim.AdamW")
     optimizer = optimizers.by_name(name, optimizers.arguments(config.get("optimizer")))
-    if (
-        optimizer.rule is NAMED["muon"]
-        and config.get("optimizer.adjust_lr_fn") == "match_rms_adamw"
-    ):
-        optimizer = optimizer._replace(rule=NAMED["muon-rms"])
-    scheduler = config.text("lr_scheduler._component_", "constant")
-    per_epoch = config.number("max_steps_per_epoch", most=MAX_STEPS)
-    training = Training(
-        trainer="torchtune",
-        read_in="torchtune 0.7 (bd2a0fc)",
-        model=config.text("checkpointer.checkpoint_dir"),
-        stored=stored or "fp32",
-        because=[f"with {config.quote('dtype')}, torchtune keeps every weight in {stored}"],
-        optimizer=optimizer,
-        betas=_betas(config),
-        weight_decay=config.number("optimizer.weight_decay", 0.01 * ("adamw" in name.lower())),
-        rates={
-            "learning_rate": config.number("optimizer.lr", 1e-3),
-            "lr_scheduler_type": "cosine"
-            if scheduler.endswith("cosine_schedule_with_warmup")
-            else scheduler,
-            "warmup_steps": config.number("lr_scheduler.num_warmup_steps", most=MAX_STEPS),
-        },
-        steps=int(per_epoch * config.number("epochs", 1, most=MAX_STEPS)) if per_epoch else None,
-        edits=[*_rounding_edits(config, optimizer), Edit({"dtype": "fp32"})],
-    )
-    if re.search(r"\.q?[ld]ora_", config.text("model._component_", "")):
-        targets = [
-            name.replace("output_", "o_") for name in config.names("model.lora_attn_modules")
-        ]
-        targets += ["gate_proj", "up_proj", "down_proj"] * config.flag("model.apply_lora_to_mlp")
-        targets += ["lm_head"] * config.flag("model.apply_lora_to_output")
-        training.lora = Lora(int(config.number("model.lora_rank", 8)), targets, None)
-        training.trained = []
-        training.because[0] += ", adapters too"
-    return training
+    rule = optimizer.rule
+    if rule is NAMED["muon"] and config.get("optimizer.adjust_lr_fn") == "match_rms_adamw":
+        rule = NAMED["muon-rms"]
+    weight_decay = config.number("optimizer.weight_decay", 0.01 if "adamw" in name.lower() else 0.0)
+    return replace(optimizer, rule=rule, betas=_betas(config), weight_decay=weight_decay)
+
+
+def _lora(config: Config) -> Lora | None:
+    if not re.search(r"\.q?[ld]ora_", config.text("model._component_", "")):
+        return None
+    targets = [name.replace("output_", "o_") for name in config.names("model.lora_attn_modules")]
+    if config.flag("model.apply_lora_to_mlp"):
+        targets += ["gate_proj", "up_proj", "down_proj"]
+    if config.flag("model.apply_lora_to_output"):
+        targets.append("lm_head")
+    return Lora(int(config.number("model.lora_rank", 8)), targets, None)
 
 
 def _betas(config: Config) -> tuple[float, float] | None:
@@ -70,10 +85,10 @@ def _betas(config: Config) -> tuple[float, float] | None:
     return numbers[0], numbers[1]
 
 
-def _rounding_edits(config: Config, optimizer: optimizers.Optimizer) -> list[Edit]:
-    if not optimizer.is_adamw:
+def _rounding_edits(settings: TrainerSettings) -> list[Edit]:
+    if not settings.uses_adamw:
         return []
-    if optimizer.eight_bit:
+    if settings.optimizer.state_format in QUANTIZED_STATES:
         torchao = {_COMPONENT: "torchao.optim.AdamW8bit", "optimizer.bf16_stochastic_round": True}
         return [Edit(torchao, "torchao-8bit")]
     return [Edit({_COMPONENT: "ulpfreeze.optim.AdamW"}, "adamw")]

@@ -3,19 +3,21 @@
 import json
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 from ulpfreeze.setups import optimizers
 from ulpfreeze.setups.config import Config
-from ulpfreeze.setups.training import DTYPES, SAVED, Edit, Training
+from ulpfreeze.setups.settings import DTYPES, Edit, TrainerSettings
+from ulpfreeze.spec.optimizer import QUANTIZED_STATES
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import MAX_STEPS
 
 READ_IN = "transformers 5.27, PEFT 0.22"
-# The example scripts' own arguments, which TRL's lack.
+# Arguments of Trainer's example scripts that TRL's scripts lack.
 _OWN_KEYS = ("block_size", "train_file", "tokenizer_name", "config_name", "task_name")
-# torchao's AdamW, which keeps the run's 8-bit state.
+# Selects torchao's 8-bit AdamW, with stochastic rounding.
 STOCHASTIC = {"optim": "adamw_torch_8bit", "optim_args": "bf16_stochastic_round=True"}
-# The numbers among lr_scheduler_kwargs, and the most that each may be.
+# The numbers among lr_scheduler_kwargs, and each one's maximum.
 _SCHEDULER_NUMBERS = {
     **dict.fromkeys(("min_lr", "lr_end", "power"), math.inf),
     **dict.fromkeys(("min_lr_rate", "min_lr_ratio", "warmup_lr_rate"), 1),
@@ -28,19 +30,21 @@ def owns(config: Config) -> bool:
     return config.has("model_name_or_path", "learning_rate", "per_device_train_batch_size")
 
 
-def read(config: Config) -> Training:
-    training = from_arguments(config, "trainer", SAVED)
-    if training.stored == SAVED:
+def read(config: Config, saved_format: str) -> TrainerSettings:
+    settings = from_arguments(config, "trainer", saved_format, default_format=saved_format)
+    if _named_format(config) in (None, "auto"):
         key = config.quote(dtype_key(config))
-        training.because = [f"with {key}, transformers 5 loads the model as it was saved"]
-    return training
+        settings.because = [
+            f"with {key}, transformers 5 loads the model as it was saved, in {saved_format}"
+        ]
+    return settings
 
 
-def allow_for_trl(config: Config, training: Training) -> None:
-    """TRL takes the same keys, and loads float32 unless it is told otherwise."""
-    if not config.has(dtype_key(config), *_OWN_KEYS):
-        training.master, training.settled_by = None, "--trainer trl, or --trainer trainer"
-        training.because.append("TRL would load it in fp32, and the config could be either's")
+def allow_for_trl(config: Config, settings: TrainerSettings) -> None:
+    """Leave the answer open for a config that may be TRL's, which loads fp32 by default."""
+    if settings.model_format != "fp32" and not config.has(dtype_key(config), *_OWN_KEYS):
+        settings.master_copy, settings.settled_by = None, "--trainer trl, or --trainer trainer"
+        settings.because.append("TRL would load it in fp32, and the config could be either's")
 
 
 def dtype_key(config: Config) -> str:
@@ -49,36 +53,56 @@ def dtype_key(config: Config) -> str:
     )
 
 
-def from_arguments(config: Config, trainer: str, usual: str, lr: float = 5e-5) -> Training:
-    """`usual` and `lr` are the trainer's own defaults for the model's format and for the rate."""
+def _named_format(config: Config) -> str | None:
+    """Return the format that the config loads the model in, "auto", or None if it names none."""
     key = dtype_key(config)
-    named = config.text(key)
-    if (stored := DTYPES.get(named.lower().removeprefix("torch.")) if named else usual) is None:
+    if not (named := config.text(key)):
+        return None
+    named = named.lower().removeprefix("torch.")
+    if named != "auto" and named not in DTYPES:
         raise config.wrong(key, "auto, bfloat16, float16 or float32")
+    return DTYPES.get(named, "auto")
+
+
+def from_arguments(
+    config: Config, trainer: str, saved_format: str, default_format: str, default_lr: float = 5e-5
+) -> TrainerSettings:
+    """Read the keys of TrainingArguments, with that trainer's own defaults."""
+    key, model_format = dtype_key(config), _named_format(config) or default_format
+    if model_format == "auto":
+        model_format = saved_format
+    mixed = None
+    if config.flag("fp16"):
+        mixed = "fp16"
+    elif config.flag("bf16"):
+        mixed = "bf16"
     options = optimizers.arguments(config.get("optim_args"))
-    optimizer = optimizers.by_name(config.text("optim", "adamw_torch_fused"), options)
-    mixed = "fp16" if config.flag("fp16") else "bf16" if config.flag("bf16") else None
-    edits = [Edit(dict(STOCHASTIC), "torchao-8bit")] * (optimizer.is_adamw and optimizer.eight_bit)
-    training = Training(
+    optimizer = replace(
+        optimizers.by_name(config.text("optim", "adamw_torch_fused"), options),
+        betas=adam_betas(config),
+        weight_decay=config.number("weight_decay", 0.0),
+        grad_norm=_clipped_norm(config),
+    )
+    lr = config.number("learning_rate", default_lr)
+    settings = TrainerSettings(
         trainer=trainer,
         read_in=READ_IN,
         model=config.text("model_name_or_path"),
         revision=config.text("model_revision"),
-        stored=stored,
-        because=[f"{config.quote(key)} loads the model in {stored}"],
-        mixed=mixed,
-        open_launcher=not config.flag("use_cpu"),
+        model_format=model_format,
+        because=[f"{config.quote(key)} loads the model in {model_format}"],
+        mixed_precision=mixed,
+        launcher_is_external=not config.flag("use_cpu"),
         optimizer=optimizer,
-        betas=adam_betas(config),
-        weight_decay=config.number("weight_decay", 0.0),
-        grad_norm=_clipped_norm(config),
-        rates=rates(config, config.number("learning_rate", lr), "lr_scheduler_type", "linear"),
+        schedule=schedule_arguments(config, lr, "lr_scheduler_type", "linear"),
         steps=max_steps(config),
-        edits=[*edits, Edit({key: "float32"} | ({} if mixed else {"bf16": True}))],
     )
+    if settings.uses_adamw and optimizer.state_format in QUANTIZED_STATES:
+        settings.edits.append(Edit(dict(STOCHASTIC), "torchao-8bit"))
+    settings.edits.append(Edit({key: "float32"} if mixed else {key: "float32", "bf16": True}))
     if not config.has("learning_rate"):
-        training.notes.append(f"With no learning_rate, {lr:g} is assumed: give --lr if it differs.")
-    return training
+        settings.notes.append(f"With no learning_rate, {lr:g} is assumed: give --lr if it differs.")
+    return settings
 
 
 def _clipped_norm(config: Config) -> float | None:
@@ -91,15 +115,15 @@ def adam_betas(config: Config) -> tuple[float, float]:
 
 
 def max_steps(config: Config) -> int | None:
-    """Trainer takes any number below 1 to mean that the data decides."""
+    """Trainer takes any number below 1 to mean that the epochs and the data decide."""
     steps = config.number("max_steps", -1, least=-math.inf, most=MAX_STEPS)
     return int(steps) if steps >= 1 else None
 
 
-def rates(config: Config, lr: float, kind_key: str, usual_kind: str) -> StateDict:
+def schedule_arguments(config: Config, lr: float, kind_key: str, default_kind: str) -> StateDict:
     return {
         "learning_rate": lr,
-        "lr_scheduler_type": config.text(kind_key, usual_kind).lower(),
+        "lr_scheduler_type": config.text(kind_key, default_kind).lower(),
         "lr_scheduler_kwargs": _scheduler_options(config),
         "warmup_steps": config.number("warmup_steps", most=MAX_STEPS),
         "warmup_ratio": config.number("warmup_ratio", most=1),

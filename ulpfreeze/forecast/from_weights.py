@@ -1,0 +1,34 @@
+"""A forecast from one set of weights, with no reference run."""
+
+from ulpfreeze.checkpoints.checkpoint import Checkpoint
+from ulpfreeze.errors import InputError
+from ulpfreeze.forecast.assemble import Forecast
+from ulpfreeze.forecast.chooser import models_from_spec
+from ulpfreeze.forecast.samples import CheckpointSampler
+from ulpfreeze.forecast.timeline import Timeline
+from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.tally import Analysis
+from ulpfreeze.spec.run_spec import RunSpec
+
+_MIN_SAMPLE = 4096  # weights of each tensor
+_MIN_PEAK_LR = 1e-11  # below it the forecast's float32 loses every update, and sees no harm
+_MASTER_NOTE = (
+    "The master weights are modelled as a random walk. Gradients that agree from step to step "
+    "move them farther, and the low-precision copy then keeps up to twice as much of the change."
+)
+
+
+def forecast_from_weights(spec: RunSpec, weights: Checkpoint, options: Options) -> Analysis:
+    shapes = {name: weights.weights[name].shape for name in spec.tensors}
+    sampler = CheckpointSampler([weights], shapes, _MIN_SAMPLE)
+    timeline = Timeline(spec.schedules, spec.first_step, spec.last_step, sampler.steps, reported=[])
+    if (peak := timeline.lrs[spec.schedule].peak) < _MIN_PEAK_LR:
+        raise InputError(
+            f"The learning rate never exceeds {peak:g}, which is too low to move even fp32 "
+            "weights. Check it, and the length of the warm-up."
+        )
+    chosen = models_from_spec(spec, sampler, timeline)
+    forecast = Forecast(
+        spec, options, timeline, reported=timeline.steps, sampled=sampler.partial, kind="preflight"
+    )
+    return forecast.result(chosen, [_MASTER_NOTE] if options.master else [])
