@@ -108,7 +108,7 @@ def test_a_fix_that_suffices_leaves_the_real_run_no_harm():
 
 
 @pytest.mark.parametrize("kind", ["stochastic", "kahan"])
-def test_a_remedys_rounding_undoes_the_freeze(reference, kind):
+def test_a_fixs_rounding_undoes_the_freeze(reference, kind):
     fix = fixes(predict(reference.recording))[kind]
     measured = run(fix.code).optimizer.measured()
     overall, worst = real_progress(reference, measured)

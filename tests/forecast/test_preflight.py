@@ -83,7 +83,7 @@ def test_a_vocabulary_head_moves_more_and_an_input_table_is_in_doubt():
     prediction = preflight({"embed": table, "lm_head": -table, "attn": table.T * 1}, FLAT)
     shares = {name: t.frozen_share[-1] for name, t in prediction["bf16"].tensors.items()}
     assert shares["lm_head"] < shares["attn"] - 0.03
-    assert any("embed" in note and "idle" in note for note in prediction.notes)
+    assert any("embed" in note and "get none" in note for note in prediction.notes)
 
 
 def test_stalls():
@@ -98,7 +98,7 @@ def test_stalls():
     assert stalls(SCHEDULE, weight_decay=0) == {"second_moment": True}
 
 
-def test_overflow_is_told():
+def test_overflow_gets_a_note():
     prediction = preflight({"attn": torch.linspace(-900, 900, 64)}, FLAT, ["e4m3"])
     assert any("too narrow" in note for note in prediction.notes)
 

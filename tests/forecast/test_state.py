@@ -22,7 +22,7 @@ from tests.forecast.helpers import (
 from ulpfreeze import InputError, Schedule, predict
 
 
-def test_shown_steps_are_counted_and_the_rest_forecast(adam_run):
+def test_steps_with_state_are_counted_and_the_rest_forecast(adam_run):
     prediction = predict(adam_run.files("state"), schedule=SCHEDULE)
     result, truth = prediction["bf16"], adam_run.freeze_step()
     assert (prediction.evidence, prediction.method) == ("optimizer-state", "projected")
@@ -50,7 +50,7 @@ def test_the_other_figures_match_the_replay_of_every_step(adam_run):
     np.testing.assert_allclose(
         prediction.mantissa_freeze_steps[5:10], replay.mantissa_freeze_steps[5:10], atol=10
     )
-    assert ours.tensors["norm.weight"].freeze_step == 2  # step 1 has no rate, so it is passed over
+    assert ours.tensors["norm.weight"].freeze_step == 2  # step 1 has lr 0, so it is skipped
     # Bare weights do not show that their optimizer is AdamW.
     assert (ours.advice.recommended, theirs.advice.recommended) == ("adamw", "stochastic")
 
@@ -83,7 +83,7 @@ def test_a_saved_config_needs_no_flags(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_large_tensor_is_counted_whole_and_its_sample_mended(tmp_path, dtype):
+def test_a_large_tensor_is_counted_whole_and_its_sample_corrected(tmp_path, dtype):
     weights = {"attn.big": torch.randn(512, 640, generator=torch.manual_seed(0)).to(dtype) / 50}
     schedule = Schedule(3e-4, 12, "linear")
     run = noise_run(tmp_path, schedule, weights=weights, every=4)
@@ -93,7 +93,7 @@ def test_a_large_tensor_is_counted_whole_and_its_sample_mended(tmp_path, dtype):
     assert not prediction.sampled and curve_error(prediction, truth, after=3) < 0.01
 
 
-def test_each_group_follows_its_own_rate(tmp_path):
+def test_each_group_follows_its_own_lr(tmp_path):
     def two_rates(named):
         groups = [{"params": named[:1], "lr": 1.0}, {"params": named[1:], "lr": 0.25}]
         return torch.optim.AdamW(groups)
@@ -120,7 +120,7 @@ def test_momentum_sgd(tmp_path):
     assert "second_moment" not in (prediction["bf16"].stalls or {})
 
 
-def test_checkpoints_without_state_are_not_shown(adam_run):
+def test_checkpoints_without_state_are_not_reported(adam_run):
     files = adam_run.files("state", [40, 120]) + adam_run.files("weights", [80, 280, 400])
     prediction = predict(files, schedule=SCHEDULE)
     assert prediction.evidence == "optimizer-state"
@@ -142,7 +142,7 @@ def test_tensors_without_state_are_modelled_and_named(adam_run, tmp_path):
     )
 
 
-def test_steps_with_no_rate_are_passed_over(tmp_path):
+def test_steps_with_zero_lr_are_skipped(tmp_path):
     schedule = Schedule.from_points([1, 30, 31, 60], [5e-3, 5e-3, 0, 0])
     run = noise_run(tmp_path, schedule, every=20)
     for steps in ([20, 40, 60], [60]):
@@ -151,7 +151,7 @@ def test_steps_with_no_rate_are_passed_over(tmp_path):
         assert result.frozen_share[-1] == result.idle_share[-1] == 1
 
 
-def test_with_no_schedule_only_the_shown_steps_are_judged(adam_run, tmp_path):
+def test_with_no_schedule_only_the_saved_steps_are_judged(adam_run, tmp_path):
     for path in adam_run.files("state", [360, 400]):
         saved = torch.load(path)
         saved["scheduler"] = {"last_epoch": saved["step"] - 1}
@@ -171,7 +171,7 @@ def test_a_long_run_has_a_short_curve_and_a_cut_is_placed_to_the_step(adam_run):
 
 
 @pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
-def test_the_remedies_match_their_replay(adam_run, rounding):
+def test_stochastic_rounding_and_kahan_match_their_replay(adam_run, rounding):
     prediction = predict(adam_run.files("state"), schedule=SCHEDULE, rounding=rounding)
     ours, theirs = prediction["bf16"], predict(adam_run.states, rounding=rounding)["bf16"]
     assert prediction.method == "forecast" and ours.freeze_step is theirs.freeze_step is None
@@ -234,7 +234,7 @@ def test_memory_does_not_grow_with_the_checkpoints(tmp_path):
     assert peaks[1] < 1.1 * peaks[0]
 
 
-def test_a_first_group_with_no_rate_is_left_out(tmp_path):
+def test_a_first_group_with_zero_lr_is_left_out(tmp_path):
     def held(named):
         return torch.optim.AdamW(
             [{"params": named[1:], "lr": 0.0}, {"params": named[:1], "lr": 1.0}]

@@ -26,7 +26,7 @@ def test_a_group_has_the_same_rule_saved_and_live(kind, name):
     assert rules.rule_for(ParamGroup(options, optimizer_type=kind)).name == name
 
 
-def test_adams_usual_size_is_that_of_torchs_updates_on_noise():
+def test_adams_typical_size_is_that_of_torchs_updates_on_noise():
     p, sizes = torch.nn.Parameter(torch.zeros(20_000)), []
     optimizer, generator = torch.optim.Adam([p], 1.0), torch.Generator().manual_seed(0)
     for _ in range(60):

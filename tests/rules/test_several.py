@@ -69,7 +69,7 @@ def test_one_of_two_optimizers_does_not_call_the_rest_untrained():
     assert predict(recording).left_out["wte.weight"] != "not trained"
 
 
-def test_lightning_warns_of_the_gains_that_adamw_leaves_at_1(tmp_path):
+def test_lightning_warns_of_the_norm_weights_that_adamw_leaves_at_1(tmp_path):
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()

@@ -34,7 +34,7 @@ def printed_edit(prediction):
     return yaml.safe_load("\n".join(lines))
 
 
-def assert_the_edit_mends(folder, values, **options):
+def assert_the_edit_fixes(folder, values, **options):
     """Returns the config with the printed edit applied."""
     before = preflight(written(folder, values), **options)
     assert before.setup.harm != "none"

@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from tests.setups.helpers import assert_the_edit_mends, written
+from tests.setups.helpers import assert_the_edit_fixes, written
 from ulpfreeze import InputError, Prediction, Schedule, preflight
 from ulpfreeze.cli.commands import app
 from ulpfreeze.setups.config import Config
@@ -88,7 +88,7 @@ def check(tmp_path, models):
 
 
 @pytest.mark.parametrize(("values", "launcher", "trainer", "stored", "master"), READINGS)
-def test_the_reading(check, values, launcher, trainer, stored, master):
+def test_trainer_format_and_master_copy_are_read(check, values, launcher, trainer, stored, master):
     prediction = check(values, launcher)
     setup, first = prediction.setup, str(prediction).splitlines()[0]
     assert (setup.trainer, setup.stored, setup.master_weights) == (trainer, stored, master)
@@ -119,8 +119,8 @@ def test_the_reading(check, values, launcher, trainer, stored, master):
         TRL | {"deepspeed": SHORT_ZERO},
     ],
 )
-def test_the_printed_edit_mends_it(values, tmp_path, models):
-    assert_the_edit_mends(tmp_path, values, model=models["bfloat16"], launcher="none")
+def test_the_printed_edit_removes_the_harm(values, tmp_path, models):
+    assert_the_edit_fixes(tmp_path, values, model=models["bfloat16"], launcher="none")
 
 
 def test_formats_that_are_asked_for_are_a_what_if_and_trip_no_gate(tmp_path, models):
@@ -165,7 +165,7 @@ def test_flags_override_the_file_in_parts(tmp_path, models):
     assert lr == pytest.approx(Schedule(1e-5, 40, "linear").rates(range(1, 41)))
 
 
-def test_it_is_the_forecast_of_the_same_weights_and_recipe(check, models):
+def test_a_config_gives_the_forecast_of_the_same_weights_and_flags(check, models):
     values = TRL | {"optim": "adafactor", "weight_decay": 0.1, "learning_rate": 1e-4}
     schedule = Schedule(1e-4, 60, "linear")
     plain = preflight(

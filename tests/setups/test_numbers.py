@@ -56,7 +56,7 @@ def with_key(config, key, value):
         (TUNE, "lr_scheduler.num_warmup_steps", "num_warmup_steps"),
     ],
 )
-def test_in_a_config(tmp_path, model, config, key, named):
+def test_an_absurd_number_in_a_config_is_named(tmp_path, model, config, key, named):
     negative = [] if key == "max_steps" else [-5]  # to Trainer, that leaves it to the data
     for value in (*IMPOSSIBLE, *negative):
         path = written(tmp_path, with_key(config, key, value))
@@ -107,7 +107,7 @@ def test_a_max_grad_norm_that_turns_clipping_off_is_not_the_gradients_norm(tmp_p
     ],
 )
 @pytest.mark.parametrize("value", [10**30, 10**400, -5], ids=["1e30", "1e400", "-5"])
-def test_in_a_flag_or_a_log(tmp_path, monkeypatch, model, flags, value):
+def test_an_absurd_number_in_a_flag_or_a_log_is_named(tmp_path, monkeypatch, model, flags, value):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lr.csv").write_text("step,lr\n1,1e-3\n2,9e-4\n3,8e-4\n")
     (tmp_path / "huge.csv").write_text(f"step,lr\n1,1e-3\n{value},9e-4\n")

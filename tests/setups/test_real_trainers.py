@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from tests.setups.helpers import assert_the_edit_mends, written
+from tests.setups.helpers import assert_the_edit_fixes, written
 from ulpfreeze import Schedule, optim, preflight
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -101,13 +101,13 @@ def test_the_trainers_dtypes_are_those_of_the_setup(start, saved, keys, stored, 
 
 @pytest.mark.parametrize("start", [start_trainer, start_trl])
 def test_the_edit_gives_the_trainer_fp32_weights(start, values, tmp_path):
-    edited = assert_the_edit_mends(tmp_path, values(start, "bfloat16", {"dtype": "auto"}))
+    edited = assert_the_edit_fixes(tmp_path, values(start, "bfloat16", {"dtype": "auto"}))
     assert shortest(start(written(tmp_path, edited))) == "fp32"
 
 
 def test_the_edit_for_8_bit_state_gives_an_optimizer_that_rounds_stochastically(values, tmp_path):
     keys = {"dtype": "auto", "optim": "paged_adamw_8bit"}
-    edited = assert_the_edit_mends(tmp_path, values(start_trl, "bfloat16", keys))
+    edited = assert_the_edit_fixes(tmp_path, values(start_trl, "bfloat16", keys))
     trainer = start_trl(written(tmp_path, edited))
     live = preflight(trainer)
     assert trainer.create_optimizer().bf16_stochastic_round
