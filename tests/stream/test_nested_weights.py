@@ -12,7 +12,7 @@ NAMES = ["params.embed.embedding", "params.layers.0.kernel", "params.layers.1.ke
 
 
 class Foreign:
-    """Another library's array, which NumPy can only copy, as one on an accelerator."""
+    """Another library's array that NumPy can only copy, such as one on an accelerator."""
 
     def __init__(self, values):
         self.values, self.shape, self.dtype = values, values.shape, values.dtype
@@ -47,13 +47,13 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_the_path_is_the_name(call):
+def test_nested_arrays_are_named_by_their_path(call):
     result = CALLS[call](nested).to_dict()
     assert list(result["formats"]["bf16"]["tensors"]) == NAMES
     assert result == CALLS[call](flat).to_dict()
 
 
-def test_what_is_kept_beside_the_parameters_is_not_counted():
+def test_statistics_and_optimizer_state_are_not_counted():
     layer = torch.nn.Linear(4, 4, bias=False)
     optimizer = torch.optim.AdamW(layer.parameters())
     layer.weight.sum().backward()

@@ -46,7 +46,7 @@ def test_a_resumed_run_continues_with_no_step_doubled(adam, saved_at, tmp_path):
         np.testing.assert_array_equal(result.frozen_share, want)
 
 
-def test_weights_changed_between_steps_are_no_update(tmp_path):
+def test_a_change_between_steps_is_not_counted_as_an_update(tmp_path):
     model, optimizer = fresh()
     with record(model, optimizer, path=tmp_path / "t", sample=None):
         first = train(model, optimizer, [0])
@@ -58,7 +58,7 @@ def test_weights_changed_between_steps_are_no_update(tmp_path):
     ]
 
 
-def test_a_trace_cut_anywhere_gives_its_whole_frames(trace):
+def test_a_truncated_trace_gives_its_complete_frames(trace):
     content, whole = trace.read_bytes(), predict(trace)["bf16"].frozen_share
     for length in np.linspace(len(content) // 2, len(content) - 1, 15, dtype=int):
         trace.write_bytes(content[:length])
@@ -92,7 +92,7 @@ def test_another_runs_file_is_left_alone(trace, tmp_path):
 def test_a_full_disk_stops_the_trace_and_not_the_training(tmp_path):
     resource = pytest.importorskip("resource")
     model, optimizer = fresh()
-    predict(train(*fresh(), range(2)))  # compiled before files are limited
+    predict(train(*fresh(), range(2)))  # compiled before the file size is limited
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with record(model, optimizer, path=tmp_path / "t", sample=None) as recording:
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -127,7 +127,7 @@ def keep_training(folder, started):
 
 @pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="POSIX")
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments(tmp_path):
+def test_the_trace_survives_twenty_kills_at_random_moments(tmp_path):
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)
     context.set_forkserver_preload(["torch._dynamo", "ulpfreeze.live.recording", __name__])
     for _ in range(20):

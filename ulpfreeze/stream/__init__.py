@@ -1,1 +1,1 @@
-"""Any run as one stream of weights and updates: chunks, samples, tensor names, the trace."""
+"""A run as a stream of weights and updates: chunks, sampling, tensor names and the trace file."""

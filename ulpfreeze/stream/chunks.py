@@ -1,4 +1,4 @@
-"""The one stream that every source becomes."""
+"""The stream of chunks that every source (arrays, checkpoints, recordings) is converted to."""
 
 import itertools
 import math
@@ -15,10 +15,10 @@ from ulpfreeze.stream.sampler import BLOCK, SweepSample, equal_blocks
 from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.progress import READING, Advance, progress_bar
 
-CHUNK = 1 << 21  # coordinates times steps worth gathering for one call of a kernel
-_LARGE = 1 << 17  # a tensor of this size is worth a call of its own, uncopied
-_SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP = 256, 4096  # coordinates, at least
-_SNAPSHOT_PER_RUN = 1 << 18  # and at most, but for a block of each tensor
+CHUNK = 1 << 21  # the target size of one kernel call, in coordinates times steps
+_LARGE = 1 << 17  # a tensor of this size gets a kernel call of its own, which avoids a copy
+_SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP = 256, 4096  # minimum coordinates in a snapshot
+_SNAPSHOT_PER_RUN = 1 << 18  # the maximum, except that each tensor keeps at least one block
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,19 +27,21 @@ class Group:
 
     names: tuple[str, ...]
     sizes: np.ndarray  # of the whole tensors
-    spans: Segments  # what the array holds of each
-    parts: Segments  # the same, cut into the sample's blocks
-    first_part: np.ndarray  # of each tensor
-    index: int = 0  # its place among the run's groups, which keys its random bits
+    spans: Segments  # where each tensor, or its sample, lies in the array
+    parts: Segments  # the spans, cut into the sample's blocks; a whole tensor is one part
+    first_part: np.ndarray  # for each tensor, the index of its first part
+    index: int = 0  # the group's position in the run, which selects its random bits
 
     @classmethod
     def whole(cls, shapes: dict[str, Shape], index: int = 0) -> Self:
+        """Return a group that holds all of each tensor, with no sampling."""
         sizes = [math.prod(shape) for shape in shapes.values()]
         spans = Segments.packed(sizes, [shape[-1] if shape else 1 for shape in shapes.values()])
         return cls(tuple(shapes), spans.length, spans, spans, np.arange(len(sizes)), index)
 
     @property
     def width(self) -> int:
+        """The length of the flat array."""
         return int(self.spans.length.sum())
 
     @property
@@ -52,16 +54,16 @@ class Group:
 
     @property
     def complete(self) -> bool:
-        """Whether the array holds every coordinate of its tensors."""
+        """True if the array holds every coordinate of its tensors."""
         return not self.sampled
 
     def sweep_sample(self, model_size: int) -> SweepSample:
         return SweepSample.of(self.spans, self.sizes, model_size)
 
     def snapshot_blocks(self, tensors: int) -> list[tuple[np.ndarray, int]]:
-        """For each tensor, the positions in the array that snapshots keep, and their block.
+        """Return, for each tensor, the array positions that snapshots keep and their block length.
 
-        `tensors` is how many the whole run has.
+        `tensors` is the number of tensors in the whole run.
         """
         wanted = max(_SNAPSHOT_PER_TENSOR, _SNAPSHOT_PER_GROUP // len(self.names))
         if tensors * _SNAPSHOT_PER_TENSOR > _SNAPSHOT_PER_RUN:
@@ -71,7 +73,7 @@ class Group:
         return [(start + at, row) for start, (at, row) in zip(starts, blocks, strict=True)]
 
     def subset(self, names: Collection[str]) -> tuple["Group", np.ndarray]:
-        """Some of the tensors, where they lie in the same array, and which those are."""
+        """Return a group of only these tensors, in the same array, and the mask that picks them."""
         chosen = np.array([name in names for name in self.names])
         chosen_names, counts = tuple(itertools.compress(self.names, chosen)), self.part_counts
         spans, parts = self.spans.take(chosen), self.parts.take(np.repeat(chosen, counts))
@@ -79,18 +81,18 @@ class Group:
         return Group(chosen_names, self.sizes[chosen], spans, parts, first_part), chosen
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """From (steps, tensors) to (steps, parts)."""
+        """Repeat each tensor's value for its parts: from (steps, tensors) to (steps, parts)."""
         return np.repeat(values, self.part_counts, axis=1)
 
     def by_tensor(self, sums: np.ndarray) -> np.ndarray:
-        """From sums over parts, (steps, parts), to estimates for the whole tensors."""
+        """Scale sums of shape (steps, parts) up to estimates for the whole tensors."""
         if not self.sampled:
             return np.ascontiguousarray(sums)
         # Divided first, so that a share of exactly 1 stays exactly 1.
         return np.add.reduceat(sums, self.first_part, axis=1) / self.spans.length * self.sizes
 
     def sampling_variance(self, counts: np.ndarray) -> np.ndarray:
-        """The variance of `by_tensor(counts)`, from the spread between the sampled blocks."""
+        """Estimate the variance of `by_tensor(counts)` from the spread between sampled blocks."""
         blocks, fraction = self.part_counts, self.spans.length / self.sizes
         expected = self.spread(self.by_tensor(counts) / self.sizes) * self.parts.length
         squares = np.add.reduceat((counts - expected) ** 2, self.first_part, axis=1)
@@ -99,18 +101,18 @@ class Group:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some steps of one group. Each group's chunks come in step order, and cover the same steps."""
+    """Some steps of one group. A group's chunks come in step order; all cover the same steps."""
 
     group: Group
     steps: np.ndarray
     updates: Updates
     lr: np.ndarray | None = None
-    has_gradient: np.ndarray | None = None  # like the weights; only from a low-precision run
-    last: bool = False  # of its group, where that is known: the group's state can then go
+    has_gradient: np.ndarray | None = None  # a mask over the weights; low-precision runs only
+    last: bool = False  # True if known to be the group's last chunk, so its state can be freed
 
 
 class Storage(NamedTuple):
-    """How a low-precision run keeps its weights."""
+    """How a low-precision run stores and rounds its weights."""
 
     format: str
     rounding: str = "nearest"  # or "stochastic", "kahan", "master"
@@ -126,7 +128,8 @@ class Trajectory:
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     storage: Storage | None = None  # None for an fp32 reference
-    where: Callable[[int], str] = "step {}".format  # the source of the weights after a step
+    # For error messages: names the file or row that holds the weights after a step.
+    where: Callable[[int], str] = "step {}".format
     footprint: Footprint = field(default_factory=Footprint)
 
     @cached_property
@@ -135,30 +138,33 @@ class Trajectory:
 
     def feed(self, add: Callable[[Chunk], None]) -> None:
         """Pass every chunk to `add`, with a progress bar if that takes long."""
-        with progress_bar(READING, self.step_count and self.step_count * self.size) as advance:
+        total = None if self.step_count is None else self.step_count * self.size
+        with progress_bar(READING, total) as advance:
             feed(self.chunks, add, advance)
 
 
 def feed(chunks: Iterable[Chunk], add: Callable[[Chunk], None], advance: Advance) -> None:
-    """Progress is in coordinates times steps."""
+    """Pass every chunk to `add`, and report progress in coordinates times steps."""
     for chunk in chunks:
         add(chunk)
         advance(len(chunk.steps) * int(chunk.group.sizes.sum()))
 
 
 def pack(shapes: dict[str, Shape], is_float64: Callable[[str], bool]) -> list[Group]:
-    """Each large tensor alone and the small ones together, keeping float64 apart."""
+    """Give each large tensor its own group, and pack small ones together, with float64 apart."""
     packed: list[dict[str, Shape]] = []
-    filling: dict[bool, tuple[dict[str, Shape], int]] = {}
+    # The group being filled and its width so far, for float64 (True) and for the rest.
+    open_groups: dict[bool, tuple[dict[str, Shape], int]] = {}
     for name, shape in shapes.items():
         size = math.prod(shape)
         if size >= _LARGE:
             packed.append({name: shape})
             continue
-        members, width = filling.get(wide := is_float64(name), ({}, CHUNK))
+        float64 = is_float64(name)
+        members, width = open_groups.get(float64, ({}, CHUNK))
         if width + size > CHUNK // 2:
             members, width = {}, 0
             packed.append(members)
         members[name] = shape
-        filling[wide] = members, width + size
+        open_groups[float64] = members, width + size
     return [Group.whole(members, index) for index, members in enumerate(packed)]

@@ -1,4 +1,4 @@
-"""Which coordinates a recording follows, and its frames as chunks."""
+"""The coordinates that a recording samples, its per-step frames, and their batching into chunks."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -16,9 +16,10 @@ from ulpfreeze.support.arrays import Shape
 
 @dataclass(frozen=True)
 class Sample:
-    """Each tensor's shape, and the flat positions at which its blocks start; None for all of it."""
+    """The coordinates that a recording follows in each tensor."""
 
     shapes: dict[str, Shape]
+    # The flat positions at which each tensor's blocks start; None if all of it is followed.
     starts: dict[str, np.ndarray | None]
 
     @classmethod
@@ -27,35 +28,35 @@ class Sample:
         starts = {n: recorded_blocks(n, shapes[n], per_tensor, total, seed) for n in shapes}
         return cls(shapes, starts)
 
-    def _lengths(self, name: str) -> np.ndarray:
+    def _block_lengths(self, name: str) -> np.ndarray:
         shape, starts = self.shapes[name], self.starts[name]
         if starts is None:
             return np.array([math.prod(shape)])
         return np.minimum(BLOCK, shape[-1] - starts % shape[-1])
 
     def positions(self, name: str) -> np.ndarray | None:
-        """The flat positions followed in a tensor; None for all."""
+        """Return the sampled flat positions of a tensor, or None if all of it is followed."""
         if (starts := self.starts[name]) is None:
             return None
         offsets = np.arange(BLOCK)
-        return (starts[:, None] + offsets)[offsets < self._lengths(name)[:, None]]
+        return (starts[:, None] + offsets)[offsets < self._block_lengths(name)[:, None]]
 
     @cached_property
     def group(self) -> Group:
         whole = Group.whole(self.shapes)
-        lengths = [self._lengths(name) for name in self.shapes]
+        lengths = [self._block_lengths(name) for name in self.shapes]
         sampled = np.array([starts is not None for starts in self.starts.values()])
         counts = np.array([len(blocks) for blocks in lengths])
         rows = np.where(sampled, np.minimum(whole.spans.row, BLOCK), whole.spans.row)
-        parts = np.concatenate(lengths)
+        all_lengths = np.concatenate(lengths)
         spans = Segments.packed([blocks.sum() for blocks in lengths], rows)
-        blocks = Segments.packed(parts, np.minimum(np.repeat(rows, counts), parts))
+        blocks = Segments.packed(all_lengths, np.minimum(np.repeat(rows, counts), all_lengths))
         return Group(whole.names, whole.sizes, spans, blocks, np.cumsum(counts) - counts)
 
 
 @dataclass(frozen=True)
 class Frame:
-    """One step of the followed coordinates."""
+    """The sampled weights before and after one optimizer step."""
 
     step: int
     lr: float
@@ -63,22 +64,25 @@ class Frame:
     after: np.ndarray
     largest: np.ndarray  # each whole tensor's largest magnitude, as last measured
     has_gradient: np.ndarray | None = None
-    more_groups: bool = False  # the optimizer has gained some since the recording began
+    more_groups: bool = False  # True if parameter groups were added since the recording began
 
 
 class Batcher:
-    """Gathers frames into chunks, for the tensors in `names`. A chunk is valid until the next."""
+    """Batches frames into chunks, for the tensors in `names`.
+
+    The buffers are reused, so a chunk is valid only until the next one is made.
+    """
 
     def __init__(self, sample: Sample, names: Collection[str]) -> None:
         self._group, self._chosen = sample.group.subset(names)
         self._spans = sample.group.spans
         self._frames: list[Frame] = []
-        self._rows: dict[str, np.ndarray] = {}
-        self._height = max(1, min(CHUNK // 2 // sample.group.width, 1024))
+        self._buffers: dict[str, np.ndarray] = {}
+        self._steps_per_chunk = max(1, min(CHUNK // 2 // sample.group.width, 1024))
 
     def add(self, frame: Frame) -> Chunk | None:
         self._frames.append(frame)
-        return self.flush() if len(self._frames) >= self._height else None
+        return self.flush() if len(self._frames) >= self._steps_per_chunk else None
 
     def chunks(self, frames: Iterable[Frame]) -> Iterator[Chunk]:
         yield from filter(None, map(self.add, frames))
@@ -89,25 +93,26 @@ class Batcher:
         if not frames:
             return None
 
-        def rows(field: str) -> np.ndarray:
+        def stacked(field: str) -> np.ndarray:
             arrays = [getattr(frame, field) for frame in frames]
             if len(arrays) == 1:
                 return arrays[0][None]
-            if field not in self._rows:  # fresh memory would cost more than the copy
-                self._rows[field] = np.empty((self._height, *arrays[0].shape), arrays[0].dtype)
-            return np.stack(arrays, out=self._rows[field][: len(arrays)])
+            if field not in self._buffers:  # allocating each time would cost more than the copy
+                self._buffers[field] = np.empty(
+                    (self._steps_per_chunk, *arrays[0].shape), arrays[0].dtype
+                )
+            return np.stack(arrays, out=self._buffers[field][: len(arrays)])
 
-        group, before, after, tensor_max = self._group, rows("before"), rows("after"), None
+        group, before, after, tensor_max = self._group, stacked("before"), stacked("after"), None
         if group.sampled:
             # The sample may have outgrown the last measurement of the whole tensor.
-            ends = (
-                end.reduceat(after, self._spans.start, axis=1) for end in (np.maximum, np.minimum)
-            )
-            sample_max = np.maximum(*map(np.abs, ends))
-            largest = np.maximum(rows("largest"), sample_max)[:, self._chosen]
+            highest = np.maximum.reduceat(after, self._spans.start, axis=1)
+            lowest = np.minimum.reduceat(after, self._spans.start, axis=1)
+            sample_max = np.maximum(np.abs(highest), np.abs(lowest))
+            largest = np.maximum(stacked("largest"), sample_max)[:, self._chosen]
             tensor_max = group.spread(np.where(group.spans.length < group.sizes, largest, 0))
         steps = np.array([frame.step for frame in frames])
         lr = np.array([frame.lr for frame in frames])
-        has_gradient = None if frames[0].has_gradient is None else rows("has_gradient")
+        has_gradient = None if frames[0].has_gradient is None else stacked("has_gradient")
         updates = Updates(before, after, group.parts, tensor_max)
         return Chunk(group, steps, updates, lr, has_gradient)

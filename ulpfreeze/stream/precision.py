@@ -1,4 +1,4 @@
-"""Tell weights that were saved in low precision, also after a cast back to float32."""
+"""Detect weights that were saved in low precision, even after they were upcast to float32."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,35 +9,40 @@ from ulpfreeze.formats import FORMATS, get_format
 from ulpfreeze.kernels.reference import spacing
 from ulpfreeze.support.arrays import FP8_DTYPES, LazyTensor
 
-_SHORT_DTYPES = {dtype: get_format(dtype).name for dtype in ("bfloat16", "float16", *FP8_DTYPES)}
+_LOW_PRECISION_DTYPES = {
+    dtype: get_format(dtype).name for dtype in ("bfloat16", "float16", *FP8_DTYPES)
+}
 _COARSEST_FIRST = ("e5m2", "e4m3", "e5m2fnuz", "e4m3fnuz", "bf16", "fp16")
-MOST_TENSORS = 256  # that are looked at: the largest
-_FEWEST_VALUES = 8  # distinct magnitudes; fewer may be constants that someone typed
+MAX_TENSORS_CHECKED = 256  # only the largest tensors of a model are checked
+_MIN_VALUES = 8  # distinct magnitudes; fewer may be constants that someone typed
 
 
 def stored_format(tensor: LazyTensor) -> str | None:
-    """The short format that the tensor is stored in, or whose grid a sample of it lies on.
+    """Return the low-precision format of the tensor's dtype, or one that holds all of a sample.
 
     None means full precision, or too few distinct values to tell, as in an all-ones norm.
     """
-    return _SHORT_DTYPES.get(tensor.dtype) or _grid(_magnitudes(tensor))
+    return _LOW_PRECISION_DTYPES.get(tensor.dtype) or _coarsest_format(_magnitudes(tensor))
 
 
 def model_format(weights: Iterable[LazyTensor]) -> str | None:
-    """The short format of most of a model's coordinates, among the tensors that can tell."""
+    """Return the low-precision format of most of a model's weights, or None for full precision.
+
+    Tensors with too few distinct values to tell count only if there are no others.
+    """
     votes: Counter[str | None] = Counter()
     undecided = []
-    for tensor in sorted(weights, key=lambda tensor: -tensor.size)[:MOST_TENSORS]:
-        if tensor.dtype in _SHORT_DTYPES:
-            votes[_SHORT_DTYPES[tensor.dtype]] += tensor.size
-        elif (values := _magnitudes(tensor)).size >= _FEWEST_VALUES:
-            votes[_grid(values)] += tensor.size
+    for tensor in sorted(weights, key=lambda tensor: -tensor.size)[:MAX_TENSORS_CHECKED]:
+        if tensor.dtype in _LOW_PRECISION_DTYPES:
+            votes[_LOW_PRECISION_DTYPES[tensor.dtype]] += tensor.size
+        elif (values := _magnitudes(tensor)).size >= _MIN_VALUES:
+            votes[_coarsest_format(values)] += tensor.size
         else:
             undecided.append(values)
     if votes:
-        full = votes.pop(None, 0)
-        return votes.most_common(1)[0][0] if votes.total() > full else None
-    return _grid(np.unique(np.concatenate(undecided))) if undecided else None
+        full_precision = votes.pop(None, 0)
+        return votes.most_common(1)[0][0] if votes.total() > full_precision else None
+    return _coarsest_format(np.unique(np.concatenate(undecided))) if undecided else None
 
 
 def _magnitudes(tensor: LazyTensor) -> np.ndarray:
@@ -45,10 +50,11 @@ def _magnitudes(tensor: LazyTensor) -> np.ndarray:
     return np.unique(values[np.isfinite(values) & (values > 0)])
 
 
-def _grid(values: np.ndarray) -> str | None:
-    if values.size < _FEWEST_VALUES or (values == np.floor(values)).all():  # indices fit any grid
+def _coarsest_format(values: np.ndarray) -> str | None:
+    """Return the coarsest low-precision format that represents all these sorted magnitudes."""
+    if values.size < _MIN_VALUES or (values == np.floor(values)).all():  # indices prove nothing
         return None
-    if (values[:64].view(np.int64) << 22).any():  # more mantissa than any of them has
+    if (values[:64].view(np.int64) << 22).any():  # more mantissa bits than any of the formats has
         return None
     for name in _COARSEST_FIRST:
         fmt = FORMATS[name]

@@ -1,6 +1,7 @@
-"""The one sampler: a stretch of neighbours from each of a tensor's equal strata.
+"""Stratified sampling: cut a tensor into equal strata, and take a stretch of values from each.
 
-Its uses differ only in the stretch's length, in how many they take, and in the seed.
+Every sample in the package is drawn here. They differ only in the length of a stretch, the number
+of stretches and the seed.
 """
 
 import functools
@@ -16,16 +17,21 @@ from ulpfreeze.support.arrays import Shape
 
 Seed = int | list[int]
 BLOCK = 32  # neighbours along the last axis are taken together, so that block formats replay
-EXACT_UP_TO = 1 << 17  # coordinates in a model whose mantissa sweep takes them all
-_SWEEP_STRETCH = 128  # neighbours, since memory is read in cache lines
-_MANY = 256  # tensors in a group: a stretch of each is then sample enough
-_MODEL_BUDGET = 32  # times `per_tensor`, shared out by size, since large tensors decide the total
+EXACT_UP_TO = 1 << 17  # up to this many weights, the mantissa sweep uses all of a model
+_SWEEP_STRETCH = 128  # consecutive values, since memory is read in cache lines
+_MANY_TENSORS = 256  # in a group with more, one stretch of each tensor is a large enough sample
+# A recording may spend this many times `per_tensor` on the whole model, shared out by size, since
+# large tensors decide the overall share.
+_MODEL_BUDGET = 32
 
 
 def stratified(
     sizes: np.ndarray, counts: np.ndarray, lengths: np.ndarray, seed: Seed
 ) -> np.ndarray:
-    """For each i in turn, the starts of `counts[i]` stretches of `lengths[i]` within `sizes[i]`."""
+    """Return the starts of random stretches, one in each stratum, for several tensors in turn.
+
+    Tensor i has `sizes[i]` values, and gets `counts[i]` stretches of `lengths[i]` values each.
+    """
     stratum = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     size, count, length = (np.repeat(values, counts) for values in (sizes, counts, lengths))
     low, high = stratum * size // count, (stratum + 1) * size // count
@@ -41,7 +47,10 @@ def _block_starts(size: int, row: int, per_row: int, count: int, seed: Seed) -> 
 def recorded_blocks(
     name: str, shape: Shape, per_tensor: int | None, model_size: int, seed: int
 ) -> np.ndarray | None:
-    """Where a recording's blocks start; None for all. One at a row's end may be short."""
+    """Return the flat positions at which a recording's blocks start, or None to record it all.
+
+    A block at the end of a row may be shorter than BLOCK.
+    """
     size = math.prod(shape)
     if per_tensor is None or size <= per_tensor:
         return None
@@ -55,7 +64,7 @@ def recorded_blocks(
 
 @functools.lru_cache(256)  # layers repeat their shapes
 def equal_blocks(size: int, row: int, wanted: int) -> tuple[np.ndarray, int]:
-    """About `wanted` flat positions, in blocks of one length, and that length."""
+    """Return about `wanted` flat positions, in blocks of equal length, and that length."""
     if size <= wanted:
         return np.arange(size // row * row), row
     block = min(row, BLOCK)
@@ -69,15 +78,18 @@ class SweepSample:
     """The stretches of some tensors on which every mantissa length is tried."""
 
     segments: Segments
-    first: np.ndarray  # each tensor's first stretch
-    scale: np.ndarray  # from a tensor's stretches to all of it
+    first: np.ndarray  # for each tensor, the index of its first stretch
+    scale: np.ndarray  # each tensor's size over the size of its stretches
 
     @classmethod
     def of(cls, spans: Segments, sizes: np.ndarray, model_size: int) -> Self:
-        """`spans` are what is at hand of tensors of those `sizes`. A sample is taken whole."""
+        """Sample the `spans` of tensors with these `sizes`.
+
+        Spans that are already samples of their tensors are used whole.
+        """
         fraction = max(1 / 1024, (1 << 14) / model_size)
-        fewest = 1 if len(spans) > _MANY else 2
-        counts = np.ceil(spans.length * fraction / _SWEEP_STRETCH).astype(np.int64).clip(fewest)
+        min_count = 1 if len(spans) > _MANY_TENSORS else 2
+        counts = np.ceil(spans.length * fraction / _SWEEP_STRETCH).astype(np.int64).clip(min_count)
         take_all = model_size <= EXACT_UP_TO or (spans.length < sizes).any()
         whole = (counts * _SWEEP_STRETCH >= spans.length) | take_all
         counts[whole] = 1
@@ -90,7 +102,7 @@ class SweepSample:
         return replace(updates, segments=self.segments, tensor_max=None)
 
     def by_tensor(self, sums: np.ndarray) -> np.ndarray:
-        """From (steps, stretches, k) to (steps, tensors, k)."""
+        """Scale sums of shape (steps, stretches, k) up to estimates for (steps, tensors, k)."""
         if len(self.first) < len(self.segments):
             sums = np.add.reduceat(sums, self.first, axis=1)
         return sums * self.scale[:, None]

@@ -1,4 +1,4 @@
-"""What each tensor is in its model, as far as names and sizes tell."""
+"""Classify tensors as attention, MLP, norms and so on, from their names and sizes."""
 
 import functools
 import re
@@ -12,13 +12,13 @@ class Kind(StrEnum):
     EMBEDDINGS = "embeddings"  # and the output layer over a vocabulary
     ATTENTION = "attention"
     MLP = "MLP"
-    NORMS = "norms"  # their gains
+    NORMS = "norms"  # norm weights; their biases are BIASES
     BIASES = "biases"
     ADAPTERS = "adapters"
     OTHER = "other"
 
 
-# The first that matches decides: a name holds those of the modules around it too.
+# The first match decides, because a tensor's name also holds the names of its parent modules.
 _PATTERNS = {
     Kind.ADAPTERS: r"lora_|adapter|ia3_|prompt_e",
     Kind.BIASES: r"(bias|bias_[ih]h_l\w+|\.beta)$",
@@ -40,14 +40,14 @@ def kinds_of(sizes: Mapping[str, int]) -> dict[str, Kind]:
     kinds = {}
     for name, size in sizes.items():
         kind = _by_name(family(name))
-        # In a Sequential, a norm has only a number for a name, but a bias of its own size.
-        has_twin = name.endswith("weight") and sizes.get(name[:-6] + "bias") == size > 1
-        kinds[name] = Kind.NORMS if has_twin and kind is not Kind.ADAPTERS else kind
+        # In a Sequential, a norm's name is only a number, but its bias is as large as its weight.
+        has_equal_bias = name.endswith("weight") and sizes.get(name[:-6] + "bias") == size > 1
+        kinds[name] = Kind.NORMS if has_equal_bias and kind is not Kind.ADAPTERS else kind
     return kinds
 
 
 def in_layer_order(names: Iterable[str]) -> list[str]:
-    """With each numbered list of modules counting up, where a file had them in another order."""
+    """Sort names so that numbered modules count up (2 before 10), and keep the order otherwise."""
     ranks: dict[tuple[str, ...], int] = {}
 
     def key(name: str) -> list[tuple[bool, int]]:

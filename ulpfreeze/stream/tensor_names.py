@@ -1,4 +1,4 @@
-"""Tensors' names, the reasons to leave one out, and those of a module that count."""
+"""Tensor names: include and exclude patterns, wrapper prefixes, ties, and reasons to leave out."""
 
 import fnmatch
 import math
@@ -42,13 +42,13 @@ class Reason(StrEnum):
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        """The reason that a stored text stands for."""
+        """Return the reason that a stored text stands for, or None if there is none."""
         return next((r for r in cls if fnmatch.fnmatchcase(text, r.format("*"))), None)
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The tensors that `--include` and `--exclude` leave."""
+    """The `--include` and `--exclude` patterns, which choose the tensors to analyse."""
 
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
@@ -63,23 +63,25 @@ class Scope:
         left_out: dict[str, str],
         aliases: Mapping[str, str] | None = None,
     ) -> dict[str, Shape]:
-        """The shapes in scope. The others are added to `left_out`.
+        """Return the shapes of the tensors in scope, and add the others to `left_out`.
 
-        A pattern may also match a name's alias: its wrapped name in a live model.
+        A pattern may also match a name's alias: its name with wrapper prefixes in a live model.
         """
 
-        def named(name: str, patterns: Sequence[str]) -> bool:
+        def is_matched(name: str, patterns: Sequence[str]) -> bool:
             return matches(name, patterns) or matches((aliases or {}).get(name, name), patterns)
 
         for pattern in self.include:
-            if not any(named(name, [pattern]) for name in shapes):
+            if not any(is_matched(name, [pattern]) for name in shapes):
                 raise InputError(
                     f"include pattern {pattern!r} matches no tensor: "
                     f"names look like {next(iter(shapes), '')!r}, and * matches any text"
                 )
         selected = {}
         for name, shape in shapes.items():
-            if (self.include and not named(name, self.include)) or named(name, self.exclude):
+            if (self.include and not is_matched(name, self.include)) or is_matched(
+                name, self.exclude
+            ):
                 left_out[name] = Reason.EXCLUDED
             elif not math.prod(shape):
                 left_out[name] = Reason.EMPTY
@@ -87,7 +89,8 @@ class Scope:
                 selected[name] = shape
         if not selected:
             raise InputError(
-                "no floating-point tensor is in scope: check the source and the exclude patterns"
+                "no floating-point tensor is left to analyse: check the source and the exclude "
+                "patterns"
             )
         return selected
 
@@ -101,7 +104,10 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def unwrapped(names: Iterable[str]) -> dict[str, str]:
-    """Each of a model's names without what torch.compile, DDP, FSDP and Fabric add to it."""
+    """Map each name to itself without the prefixes of torch.compile, DDP, FSDP and Fabric.
+
+    If that would make two names equal, all the names stay as they are.
+    """
     plain = {name: _WRAPPERS.sub("", name) for name in names}
     while plain and all(name.startswith("module.") for name in plain.values()):
         plain = {wrapped: name.removeprefix("module.") for wrapped, name in plain.items()}
@@ -109,17 +115,19 @@ def unwrapped(names: Iterable[str]) -> dict[str, str]:
 
 
 def find_ties(storages: Mapping[str, Hashable | None]) -> dict[str, str]:
-    """Each name whose storage an earlier name has, and that earlier name. None ties to nothing."""
+    """Map each name that shares its storage with an earlier name to that name. None never ties."""
     owners: dict[Hashable, str] = {}
-    return {
-        name: owners[storage]
-        for name, storage in storages.items()
-        if storage is not None and owners.setdefault(storage, name) != name
-    }
+    ties = {}
+    for name, storage in storages.items():
+        if storage is not None:
+            owner = owners.setdefault(storage, name)
+            if owner != name:
+                ties[name] = owner
+    return ties
 
 
 def module_names(model: "torch.nn.Module") -> dict[str, str]:
-    """`unwrapped`, for a module's buffers and parameters."""
+    """Map the names of a module's buffers and parameters to those without wrapper prefixes."""
     named = (*model.named_buffers(), *model.named_parameters(remove_duplicate=False))
     return unwrapped(name for name, _ in named)
 
@@ -127,7 +135,7 @@ def module_names(model: "torch.nn.Module") -> dict[str, str]:
 def module_weights(
     model: "torch.nn.Module", trains: "Callable[[torch.Tensor], bool]"
 ) -> "tuple[dict[str, torch.Tensor], dict[str, str]]":
-    """The parameters that count, by their plain names, and why each other tensor is left out."""
+    """Return the parameters to count by unwrapped name, and why each other tensor is left out."""
     plain = module_names(model)
     left_out: dict[str, str] = {plain[name]: Reason.BUFFER for name, _ in model.named_buffers()}
     parameters = {plain[name]: p for name, p in model.named_parameters(remove_duplicate=False)}
@@ -143,5 +151,8 @@ def module_weights(
 
 
 def family(name: str, number: str = "0") -> str:
-    """With `number` for each layer's and expert's own. Even a large model has few such names."""
+    """Replace each layer's and expert's index in a name with `number`.
+
+    Even a large model has few distinct results, so work on them can be cached.
+    """
     return _NUMBERED.sub(number, name)

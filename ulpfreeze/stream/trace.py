@@ -1,4 +1,4 @@
-"""The trace file: a header, then one frame a step, only appended. See docs/recording.md."""
+"""The trace file: a header, then one appended frame for each step. See docs/recording.md."""
 
 import gc
 import itertools
@@ -26,12 +26,14 @@ from ulpfreeze.support.files import write_atomically
 
 MAGIC = b"ULPTRACE"
 VERSION = 1
-_START = struct.Struct("<8sIII")  # magic, version, the header's length and CRC
+_FILE_START = struct.Struct("<8sIII")  # magic, version, the header's length and CRC
 _FRAME = struct.Struct("<qdIIII")  # step, lr, flags; CRCs of before, after and the rest
 _CRC = struct.Struct("<I")
-_HEAD = _FRAME.size + _CRC.size
-_WITH_BEFORE, _WITH_MORE_GROUPS = 1, 3  # a frame's flags
-MORE_GROUPS = "Parameter groups added after the recording began are not in it."
+_FRAME_HEAD_SIZE = _FRAME.size + _CRC.size
+# A frame's flags. With either, it stores the weights before its step too; with 0, those are the
+# previous frame's weights after its step.
+_WITH_BEFORE, _WITH_MORE_GROUPS = 1, 3
+MORE_GROUPS = "Parameter groups added after the recording began are not recorded."
 _LOCKED: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
 
@@ -50,7 +52,7 @@ class Header:
         fields: StateDict = {"dtype": self.dtype, "left_out": self.left_out, "stored": self.storage}
         fields |= {"footprint": astuple(self.footprint)}
         text = json.dumps({"tensors": tensors, **fields}).encode()
-        return _START.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
+        return _FILE_START.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
 
     @classmethod
     def from_text(cls, text: bytes) -> Self:
@@ -67,17 +69,21 @@ class Header:
                 raise ValueError("an impossible shape")
             if blocks is not None and not (shape and 0 <= blocks.min() <= blocks.max() < size):
                 raise ValueError("a block outside its tensor")
-        storage = fields["stored"] and Storage(str(fields["stored"][0]), str(fields["stored"][1]))
+        stored = fields["stored"]
+        storage = Storage(str(stored[0]), str(stored[1])) if stored else None
         values, eight_bit, is_adamw = fields.get("footprint") or astuple(Footprint())
-        footprint = Footprint(int(values), bool(eight_bit), is_adamw and bool(is_adamw))
+        is_adamw = None if is_adamw is None else bool(is_adamw)
+        footprint = Footprint(int(values), bool(eight_bit), is_adamw)
         left_out = dict(fields["left_out"])
         return cls(Sample(shapes, starts), fields["dtype"], left_out, storage, footprint)
 
 
 class Entry(NamedTuple):
+    """A frame's entry in the index: its fixed fields, and the offset of its data in the file."""
+
     step: int
     lr: float
-    has_before: int  # its flags
+    flags: int
     before_crc: int
     after_crc: int
     rest_crc: int
@@ -100,7 +106,7 @@ class Trace:
     """An open, unbuffered trace file. A frame replaces any earlier one of its step or later."""
 
     def __init__(self, file: BinaryIO, name: str, new: Header | None = None) -> None:
-        """Reads the index; or, given `new` and an empty file, starts it."""
+        """Read the file's index. Given `new` and an empty file, write that header instead."""
         self.file, self.name = file, name
         self.entries: list[Entry] = []
         size = file.seek(0, os.SEEK_END)
@@ -111,14 +117,19 @@ class Trace:
             self.header, self.end = self._read_header(size)
         group = self.header.sample.group
         self._dtype = np.dtype(self.header.dtype).newbyteorder("<")
-        self._row = group.width * self._dtype.itemsize
-        self._largest = len(group.names) * self._dtype.itemsize
-        self._rest = self._largest + (-(-group.width // 8) if self.header.storage else 0)
-        self._start = self.end
+        self._row_bytes = group.width * self._dtype.itemsize
+        self._largest_bytes = len(group.names) * self._dtype.itemsize
+        # After the weights come each tensor's largest magnitude and, from a low-precision run, one
+        # has-gradient bit for each weight.
+        self._rest_bytes = self._largest_bytes + (
+            -(-group.width // 8) if self.header.storage else 0
+        )
+        self._first_frame = self.end
         self._scan(size)
-        self._cut = self.end < size
-        # What an earlier run left, until it is set aside: its end, and the rate of each step.
-        self._earlier = self.end, {entry.step: entry.lr for entry in self.entries}
+        self._ends_in_partial_frame = self.end < size
+        # The frames that were in the file when it was opened, until `set_aside` copies them.
+        self._earlier_end = self.end
+        self._earlier_lrs = {entry.step: entry.lr for entry in self.entries}
         self._previous: np.ndarray | None = None
 
     def _read(self, offset: int, size: int) -> np.ndarray:
@@ -128,165 +139,178 @@ class Trace:
             done += count
         return data[:done]
 
-    def _write(self, *parts: bytes | memoryview) -> None:
+    def _write(self, *buffers: bytes | memoryview) -> None:
         self.file.seek(self.end)
-        for part in parts:
-            view = memoryview(part).cast("B")
+        for buffer in buffers:
+            view = memoryview(buffer).cast("B")
             while view:
                 view = view[self.file.write(view) :]
         self.end = self.file.tell()
 
     def _read_header(self, size: int) -> tuple[Header, int]:
-        start = self._read(0, _START.size).tobytes()
+        start = self._read(0, _FILE_START.size).tobytes()
         if not start.startswith(MAGIC):
             raise InputError(f"{self.name} is not a trace: choose another path")
         try:
-            _, version, length, crc = _START.unpack(start)
+            _, version, length, crc = _FILE_START.unpack(start)
             if version <= VERSION:
-                text = self._read(_START.size, min(length, size)).tobytes()
+                text = self._read(_FILE_START.size, min(length, size)).tobytes()
                 if zlib.crc32(text) != crc:
                     raise ValueError("cut short or altered")
-                return Header.from_text(text), _START.size + length
+                return Header.from_text(text), _FILE_START.size + length
         except (struct.error, ValueError, KeyError, TypeError, OverflowError, RecursionError) as e:
             raise InputError(f"{self.name} has a damaged header ({e}): copy it again") from None
         raise InputError(f"{self.name} is a version {version} trace: upgrade ulpfreeze to read it")
 
     def _scan(self, size: int) -> None:
-        while self.end + _HEAD <= size:
-            head = self._read(self.end, _HEAD).tobytes()
+        while self.end + _FRAME_HEAD_SIZE <= size:
+            head = self._read(self.end, _FRAME_HEAD_SIZE).tobytes()
             if _CRC.pack(zlib.crc32(head[: _FRAME.size])) != head[_FRAME.size :]:
                 if any(head) or self._read(self.end, min(size - self.end, 1 << 26)).any():
-                    raise self._damaged()
+                    raise self._damage_error()
                 return  # a power cut can leave zeros at the end
-            entry = Entry._make((*_FRAME.unpack(head[: _FRAME.size]), self.end + _HEAD))
-            end = entry.offset + self._row * (2 if entry.has_before else 1) + self._rest
+            entry = Entry._make((*_FRAME.unpack(head[: _FRAME.size]), self.end + _FRAME_HEAD_SIZE))
+            end = entry.offset + self._row_bytes * (2 if entry.flags else 1) + self._rest_bytes
             if end > size:  # the writer was killed within this frame
                 return
-            self._enter(entry)
+            self._add_entry(entry)
             self.end = end
 
-    def _enter(self, entry: Entry) -> None:
+    def _add_entry(self, entry: Entry) -> None:
         while self.entries and self.entries[-1].step >= entry.step:
             self.entries.pop()
         self.entries.append(entry)
 
-    def _damaged(self, step: int | None = None) -> InputError:
+    def _damage_error(self, step: int | None = None) -> InputError:
         place = f"at step {step}" if step else f"at byte {self.end}"
-        return InputError(f"{self.name} is damaged {place}: copy it again, or record the run anew")
+        return InputError(f"{self.name} is damaged {place}: copy it again, or record the run again")
 
     def _has_more_groups(self) -> bool:
-        return any(entry.has_before == _WITH_MORE_GROUPS for entry in reversed(self.entries))
+        return any(entry.flags == _WITH_MORE_GROUPS for entry in reversed(self.entries))
 
     def contradicts(self, frame: Frame) -> bool:
-        """Whether an earlier run took this step at another rate, and so was another run."""
-        rate = self._earlier[1].get(frame.step, math.nan)
-        return abs(rate - frame.lr) > 1e-6 * rate
+        """Return True if the file had this step at another learning rate, so from another run."""
+        lr = self._earlier_lrs.get(frame.step, math.nan)
+        return abs(lr - frame.lr) > 1e-6 * lr
 
     def set_aside(self) -> Path | None:
-        """Copy an earlier run's steps, if any, to a new file. Frames are only appended."""
-        (end, steps), path = self._earlier, Path(self.name)
-        if not steps:
+        """Copy an earlier run's frames to a new file and return its path; None if it left none."""
+        if not self._earlier_lrs:
             return None
+        path = Path(self.name)
         names = (path.with_stem(f"{path.stem}.earlier-{n}") for n in itertools.count(1))
         copy = next(name for name in names if not name.exists())
         shutil.copyfile(path, copy)
-        os.truncate(copy, end)
-        self._earlier = 0, {}
+        os.truncate(copy, self._earlier_end)  # frames are only appended, so the earlier come first
+        self._earlier_end, self._earlier_lrs = 0, {}
         return copy
 
     def clear(self, truncate: bool) -> None:
-        self.entries, self.end = [], self._start
+        self.entries, self.end = [], self._first_frame
         if truncate:
             self.file.truncate(self.end)
 
     def append(self, frame: Frame) -> None:
         before, after = (np.asarray(row, self._dtype) for row in (frame.before, frame.after))
-        follows = self._previous is not None and np.array_equal(before, self._previous)
-        flags = 0 if follows else _WITH_BEFORE
+        continues_previous = self._previous is not None and np.array_equal(before, self._previous)
+        flags = 0 if continues_previous else _WITH_BEFORE
         if frame.more_groups and not self._has_more_groups():
-            follows, flags = False, _WITH_MORE_GROUPS
+            continues_previous, flags = False, _WITH_MORE_GROUPS
         if self._previous is None:
-            self.file.truncate(self.end)  # a frame that a kill cut short
-            self._cut = False
+            self.file.truncate(self.end)  # drop a partial frame that a killed run left
+            self._ends_in_partial_frame = False
         rest = frame.largest.astype(self._dtype).tobytes()
         if frame.has_gradient is not None:
             rest += np.packbits(frame.has_gradient).tobytes()
-        before_crc = self.entries[-1].after_crc if follows else checksum(before)
+        before_crc = self.entries[-1].after_crc if continues_previous else checksum(before)
         fields = (frame.step, frame.lr, flags, before_crc, checksum(after), zlib.crc32(rest))
-        head, entry = _FRAME.pack(*fields), Entry._make((*fields, self.end + _HEAD))
-        rows = (after.data,) if follows else (before.data, after.data)
+        head, entry = _FRAME.pack(*fields), Entry._make((*fields, self.end + _FRAME_HEAD_SIZE))
+        rows = (after.data,) if continues_previous else (before.data, after.data)
         self._write(head + _CRC.pack(zlib.crc32(head)), *rows, rest)
-        self._enter(entry)
+        self._add_entry(entry)
         self._previous = after
 
     def frames(self, below: float = math.inf) -> Iterator[Frame]:
         after, width = np.empty(0), self.header.sample.group.width
         for entry in [entry for entry in self.entries if entry.step < below]:
-            before, at = after, entry.offset
-            if entry.has_before:
-                before = self._checked(at, self._row, entry.before_crc, entry).view(self._dtype)
-                at += self._row
+            before, offset = after, entry.offset
+            if entry.flags:
+                before = self._read_checked(offset, self._row_bytes, entry.before_crc, entry).view(
+                    self._dtype
+                )
+                offset += self._row_bytes
             elif not before.size:
-                raise self._damaged(entry.step)
-            after = self._checked(at, self._row, entry.after_crc, entry).view(self._dtype)
-            rest = self._checked(at + self._row, self._rest, entry.rest_crc, entry)
-            largest, flags = rest[: self._largest].view(self._dtype), rest[self._largest :]
-            has_gradient = np.unpackbits(flags, count=width).view(bool) if flags.size else None
+                raise self._damage_error(entry.step)
+            after = self._read_checked(offset, self._row_bytes, entry.after_crc, entry).view(
+                self._dtype
+            )
+            rest = self._read_checked(
+                offset + self._row_bytes, self._rest_bytes, entry.rest_crc, entry
+            )
+            largest, mask = (
+                rest[: self._largest_bytes].view(self._dtype),
+                rest[self._largest_bytes :],
+            )
+            has_gradient = np.unpackbits(mask, count=width).view(bool) if mask.size else None
             yield Frame(entry.step, entry.lr, before, after, largest, has_gradient)
 
-    def _checked(self, offset: int, size: int, crc: int, entry: Entry) -> np.ndarray:
+    def _read_checked(self, offset: int, size: int, crc: int, entry: Entry) -> np.ndarray:
         data = self._read(offset, size)
         if len(data) < size or checksum(data) != crc:
-            raise self._damaged(entry.step)
+            raise self._damage_error(entry.step)
         return data
 
     def trajectory(self, scope: Scope) -> Trajectory:
         if not self.entries:
-            raise InputError(f"{self.name} holds no steps yet: let the run take one")
+            raise InputError(f"{self.name} holds no steps yet: wait until the run has taken one")
         header, left_out = self.header, dict(self.header.left_out)
         shapes = scope.select(header.sample.shapes, left_out)
         chunks = Batcher(header.sample, shapes).chunks(self.frames())
         trajectory = Trajectory(shapes, chunks, len(self.entries), left_out, storage=header.storage)
-        if self._cut:
+        if self._ends_in_partial_frame:
             trajectory.notes.append(
-                f"The trace ends within the step after {self.entries[-1].step:,}: its run was "
-                "killed or is still going, or the copy is cut short."
+                f"The trace ends partway through the step after {self.entries[-1].step:,}: its run "
+                "was killed or is still going, or the copy is cut short."
             )
-        trajectory.notes += [MORE_GROUPS] * self._has_more_groups()
+        if self._has_more_groups():
+            trajectory.notes.append(MORE_GROUPS)
         return replace(
             trajectory, footprint=header.footprint, where=lambda step: f"{self.name}, step {step}"
         )
 
 
 def open_trace(path: Path, header: Header) -> Trace:
-    """The trace to write: a new one with `header`, or an earlier one of the same tensors."""
+    """Open a trace for writing: a new one with `header`, or an existing one of the same tensors."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists() or not path.stat().st_size:
-            write_atomically(path, header.to_bytes())  # no kill leaves half a header
+            write_atomically(path, header.to_bytes())  # so that a kill cannot leave half a header
         file = open(path, "r+b", buffering=0)  # noqa: SIM115
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; choose another path") from None
-    return _matching(file, path, header, lock=True)
+    return _open_matching(file, path, header, lock=True)
 
 
 def peek_trace(path: Path, header: Header) -> Trace | None:
-    """The trace that another rank writes, if this one can see it."""
+    """Open the trace that another rank writes, read-only; None if this rank cannot see it."""
     try:
         if not path.is_file() or not path.stat().st_size:
             return None
         file = open(path, "rb", buffering=0)  # noqa: SIM115
     except OSError:
         return None
-    return _matching(file, path, header, lock=False)
+    return _open_matching(file, path, header, lock=False)
 
 
 def find_step(trace: Trace, weights_crc: int, counted: int | None) -> int:
-    """The steps already taken, told by finding the weights' checksum in the trace."""
+    """Return the number of steps already taken, by finding the weights' checksum in the trace.
+
+    `counted` is the optimizer's own step count, if it has one.
+    """
     steps = {e.step for e in trace.entries if e.after_crc == weights_crc}
     steps |= {e.step - 1 for e in trace.entries if e.before_crc == weights_crc}
     if steps:
-        # Idle steps leave several equal states, between which only the optimizer can tell.
+        # Idle steps leave several equal states, and only the optimizer's count tells which.
         return min(steps, key=lambda step: abs(step - (counted or 0)))
     if counted is not None and counted > trace.entries[-1].step:
         return counted
@@ -296,7 +320,7 @@ def find_step(trace: Trace, weights_crc: int, counted: int | None) -> int:
     )
 
 
-def _matching(file: BinaryIO, path: Path, new: Header, lock: bool) -> Trace:
+def _open_matching(file: BinaryIO, path: Path, new: Header, lock: bool) -> Trace:
     try:
         if lock and not _lock(file):
             gc.collect()  # the holder may be a recording that was dropped unclosed
@@ -322,13 +346,13 @@ def same_tensors(old: Header, new: Header) -> bool:
 
 
 def _plain_shapes(header: Header) -> list[tuple[str, Shape]]:
-    """A version 1 trace may hold names with a wrapper's prefix, such as Fabric's."""
+    """Return names and shapes without wrapper prefixes, which a version 1 trace may hold."""
     shapes = header.sample.shapes
     return [(plain, shapes[name]) for name, plain in unwrapped(shapes).items()]
 
 
 def _lock(file: BinaryIO) -> bool:
-    """Lock the file against a second writer, where locks exist. False if another has it.
+    """Lock the file against a second writer, where locks exist. Return False if it is taken.
 
     flock ties the lock to this open file. With lockf, any close in the process would release it.
     """
@@ -345,7 +369,7 @@ def _lock(file: BinaryIO) -> bool:
 
 
 def _close_locked_files() -> None:
-    """A forked data loader would otherwise hold the lock for as long as it outlived the run."""
+    """Close traces in a forked child, or a data loader that outlives the run keeps the lock."""
     for file in list(_LOCKED):
         file.close()
 

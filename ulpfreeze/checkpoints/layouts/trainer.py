@@ -14,7 +14,7 @@ from ulpfreeze.checkpoints.layouts import dicts, folder
 from ulpfreeze.checkpoints.meta_model import HEADS, build_model, quiet_and_offline, saved_names
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedulers import trainer_plan
-from ulpfreeze.stream.non_weights import quantized
+from ulpfreeze.stream.non_weights import quantized_error
 from ulpfreeze.support.arrays import LazyTensor, as_count, as_number
 from ulpfreeze.support.files import as_input_error, read_json
 
@@ -44,7 +44,7 @@ def refuse_quantized_config(model: Path, config: Path) -> None:
     except InputError:  # the weights do without it
         return
     if isinstance(settings, dict) and settings and not settings.get("dequantize"):
-        raise quantized(model, "its config has a quantization_config")
+        raise quantized_error(model, "its config has a quantization_config")
 
 
 def _read_fsdp(path: Path) -> RawCheckpoint | None:
