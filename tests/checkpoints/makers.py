@@ -89,17 +89,17 @@ def dict_run(
     save_scheduler=True,
     save_first=False,
 ):
-    """A script's own loop. The scheduler steps every `epoch` steps, before or after the save."""
+    """Run a plain loop. The scheduler steps every `epoch` steps, before or after the save."""
     model = model or TinyLM()
     watch = Watch(model)
     optimizer = watch.hook(optimizer(model))
-    scheduler = scheduler and scheduler(optimizer)
+    scheduler = scheduler(optimizer) if scheduler else None
     Path(folder).mkdir(parents=True, exist_ok=True)
     for step in range(1, steps + 1):
         optimizer.zero_grad()
         model(batch()).backward()
         optimizer.step()
-        ticks = scheduler and step % epoch == 0
+        ticks = scheduler is not None and step % epoch == 0
         if ticks and not save_first:
             scheduler.step()
         if step % every == 0:
@@ -115,7 +115,7 @@ def dict_run(
 
 
 def nanogpt_run(folder, *, steps=40, every=10, warmup=12, old_warmup=False):
-    """As nanoGPT does it: set the rate, save, and only then step."""
+    """Train as nanoGPT does: set the learning rate, save, and only then step."""
     config = {"learning_rate": 1e-3, "min_lr": 1e-4, "warmup_iters": warmup, "decay_lr": True}
     config |= {"lr_decay_iters": steps, "max_iters": steps}
     model = TinyLM()
@@ -161,9 +161,10 @@ def hf_model(kind, **settings):
 def trainer_run(
     folder, model, *, rename=lambda name: name, shard=None, stop=None, resume=None, **arguments
 ):
-    """The real Trainer. `rename` gives a parameter's saved name; `shard` is a size: "20KB".
+    """Train with the real Trainer.
 
-    It ends early at the step `stop`, and starts from the checkpoint `resume`.
+    `rename` gives a parameter's saved name, and `shard` is a size such as "20KB". The run ends
+    early at the step `stop`, and starts from the checkpoint `resume`.
     """
     import transformers
 
@@ -188,13 +189,13 @@ def trainer_run(
     data = [{"input_ids": row, "labels": row} for row in batch(64)]
     args = transformers.TrainingArguments(str(folder), **settings | arguments)
     transformers.Trainer(model, args, train_dataset=data, callbacks=[Callback()]).train(
-        resume and str(resume)
+        str(resume) if resume else None
     )
     return watch.live
 
 
 def lightning_run(folder, scheduler=None, *, interval="step", every=4, steps=18, hparams=None):
-    """The real Lightning, with six steps to an epoch. It saves last.ckpt too."""
+    """Train with the real Lightning, with six steps in an epoch. It saves last.ckpt too."""
     import lightning
 
     class Module(lightning.LightningModule):
@@ -224,7 +225,7 @@ def lightning_run(folder, scheduler=None, *, interval="step", every=4, steps=18,
 
 
 def ranks_run(folder, kind, ranks=2):
-    """One of the runs in on_ranks.py."""
+    """Start one of the runs in on_ranks.py, on `ranks` processes."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     loopback = "lo" if sys.platform == "linux" else "lo0"

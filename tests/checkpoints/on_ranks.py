@@ -12,7 +12,7 @@ from tests.checkpoints.makers import TinyLM, Watch, batch, hf_model, matrices_fi
 
 
 def fsdp(folder):
-    """Into a folder for each form of saving."""
+    """Train under FSDP, and save each checkpoint format into a folder of its own."""
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
     from torch.distributed.device_mesh import init_device_mesh
@@ -69,7 +69,7 @@ def _as_trainer(folder, form, model, optimizer, scheduler):
         state.save_to_json(folder / "trainer_state.json")
 
 
-def _watch_masters(model):
+def _log_master_weights(model):
     from deepspeed.utils import safe_get_full_fp32_param as master
 
     watch = Watch(model)
@@ -80,7 +80,7 @@ def _watch_masters(model):
 
 
 def zero_engine(folder):
-    """bf16 under stage 3, with sub-groups."""
+    """Train in bf16 under ZeRO stage 3, with sub-groups."""
     import deepspeed
 
     model = TinyLM()
@@ -93,7 +93,7 @@ def zero_engine(folder):
     }
     optimizer = torch.optim.AdamW(matrices_first(model), 1e-3)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-    watch = _watch_masters(model)
+    watch = _log_master_weights(model)
     for step in range(1, 9):
         engine.backward(engine(batch()))
         watch.before()
@@ -108,7 +108,7 @@ def zero_trainer(folder, stage):
     import transformers
 
     model = hf_model("llama")
-    watch = _watch_masters(model)
+    watch = _log_master_weights(model)
 
     class Callback(transformers.TrainerCallback):
         on_step_begin = staticmethod(lambda *_, **__: watch.before())

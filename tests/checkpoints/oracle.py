@@ -7,7 +7,7 @@ from tests.oracle import frozen_mask
 
 
 def frozen(before, after):
-    """How many coordinates this step would leave unchanged in bf16."""
+    """Count the coordinates that this step would leave unchanged in bf16."""
     return int(frozen_mask(np.asarray(before, np.float32), np.asarray(after, np.float32)).sum())
 
 
@@ -25,7 +25,7 @@ def rebuilt_count(checkpoint, name):
 
 
 def assert_rebuilt(run, live, *, every=True):
-    """Each rebuilt step equals the live one. With `every`, none may be missing."""
+    """Check that each rebuilt update equals the live one. With `every`, none may be missing."""
     assert run.checkpoints
     for checkpoint in run.checkpoints:
         truth = live[checkpoint.step]
@@ -41,7 +41,7 @@ def assert_rebuilt(run, live, *, every=True):
 
 
 def assert_predicted(path, live):
-    """`predict` gives each tensor's live count at each checkpoint, give or take one."""
+    """Check that `predict` gives each tensor's live frozen count, give or take one."""
     result = ulpfreeze.predict(path).to_dict()
     assert result["evidence"] == "optimizer-state"
     bf16 = result["formats"]["bf16"]

@@ -13,9 +13,10 @@ from ulpfreeze.errors import InputError
 
 
 def as_zero(source, folder, stage, ranks=3, per_group=99):
-    """Lay a training dict out as DeepSpeed 0.20 does: a stretch, or a share, for each rank.
+    """Save a training dict as DeepSpeed 0.20 does.
 
-    Stage 3 cuts the group into sub-groups, here of `per_group` tensors.
+    Under stage 2 each rank gets one stretch of the group. Under stage 3 it gets a share of each
+    tensor, and the group is cut into sub-groups, here of `per_group` tensors.
     """
     saved = torch.load(source)
     shapes = [(name, p.shape) for name, p in TinyLM().named_parameters()]
@@ -41,17 +42,17 @@ def as_zero(source, folder, stage, ranks=3, per_group=99):
         group = saved["optimizer"]["param_groups"][0] | {"params": list(range(len(cuts)))}
         inner = {"state": dict(enumerate(moments)), "param_groups": [group]}
         masters = [slices(saved["model"][name] for name, _ in shapes[cut])[rank] for cut in cuts]
-        own = {"single_partition_of_fp32_groups": masters, "base_optimizer_state": inner}
+        by_stage = {"single_partition_of_fp32_groups": masters, "base_optimizer_state": inner}
         if stage == 3:
-            own = {"fp32_flat_groups": masters, "optimizer_state_dict": inner}
+            by_stage = {"fp32_flat_groups": masters, "optimizer_state_dict": inner}
         torch.save(
-            {"optimizer_state_dict": own | {"zero_stage": stage, "partition_count": ranks}},
+            {"optimizer_state_dict": by_stage | {"zero_stage": stage, "partition_count": ranks}},
             folder / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt",
         )
 
 
 @pytest.mark.parametrize(("stage", "per_group"), [(2, 99), (3, 99), (3, 4)])
-def test_deepspeed_masters(tmp_path, stage, per_group):
+def test_deepspeed_master_weights_are_read(tmp_path, stage, per_group):
     live = dict_run(tmp_path, scheduler=lambda o: lr_scheduler.CosineAnnealingLR(o, 30))
     for step in (10, 30):
         as_zero(
@@ -67,7 +68,7 @@ def test_deepspeed_masters(tmp_path, stage, per_group):
         open_run([tmp_path / "zero"])
 
 
-def test_deepspeed_masters_come_before_a_trainers_bf16_weights(tmp_path):
+def test_deepspeed_master_weights_are_preferred_to_trainers_bf16_weights(tmp_path):
     live = dict_run(tmp_path, scheduler=lambda o: lr_scheduler.CosineAnnealingLR(o, 30), steps=10)
     folder = tmp_path / "run" / "checkpoint-10"
     as_zero(tmp_path / "step_10.pt", folder / "global_step10", 2)

@@ -36,7 +36,7 @@ def only(path):
 
 
 @pytest.mark.parametrize("name", SAVERS)
-def test_containers(tmp_path, name):
+def test_each_file_format_is_read(tmp_path, name):
     big = torch.randn(300, 100)
     state = {"big": big, "view": big.clone()[3:9, 1::2].T, "double": torch.randn(3).double()}
     state |= {"scalar": torch.tensor(0.5), "none": torch.empty(0, 3), "half": big[0].half()}
@@ -65,7 +65,7 @@ def test_float32_is_mapped_not_copied(tmp_path, name):
     "dtype",
     ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"],
 )
-def test_every_code_of_the_short_types(tmp_path, name, dtype):
+def test_every_bit_pattern_of_the_low_precision_dtypes(tmp_path, name, dtype):
     kind = getattr(torch, dtype)
     codes = torch.arange(256**kind.itemsize).to(torch.int16 if kind.itemsize == 2 else torch.uint8)
     SAVERS[name]({"w": codes.view(kind)}, tmp_path / name)
@@ -99,7 +99,7 @@ def test_a_pickled_module_is_read_without_being_built(tmp_path, name):
     assert list(only(tmp_path / name).weights) == [key for key, _ in model.named_parameters()]
 
 
-class Runs:
+class RunsCodeWhenUnpickled:
     def __init__(self, path):
         self.path = path
 
@@ -109,7 +109,10 @@ class Runs:
 
 @pytest.mark.parametrize("name", ["a.pt", "legacy.bin", "protocol5.pth"])
 def test_pickled_code_never_runs(tmp_path, name):
-    extras = {"hook": Runs(tmp_path / "ran"), "args": argparse.Namespace(path=tmp_path, s={1})}
+    extras = {
+        "hook": RunsCodeWhenUnpickled(tmp_path / "ran"),
+        "args": argparse.Namespace(path=tmp_path, s={1}),
+    }
     SAVERS[name]({"model": {"w": torch.ones(3)}, "step": np.int64(7), **extras}, tmp_path / name)
     assert only(tmp_path / name).step == 7
     SAVERS[name](extras, tmp_path / name)
@@ -140,10 +143,10 @@ def test_damage_is_always_an_input_error(tmp_path, name):
     SAVERS[name](
         contents if name in ("a.pt", "legacy.bin") else TinyLM(2, 1).blocks.state_dict(), path
     )
-    data, chance, refused = path.read_bytes(), random.Random(0), 0
+    data, rng, refused = path.read_bytes(), random.Random(0), 0
     for _ in range(150):
         damaged = bytearray(data)
-        damaged[chance.randrange(len(data))] = chance.randrange(256)
+        damaged[rng.randrange(len(data))] = rng.randrange(256)
         path.write_bytes(damaged)
         try:
             for stored in only(path).weights.values():

@@ -10,7 +10,7 @@ from ulpfreeze import InputError, audit
 
 
 def save(folder, moved, step=None, dtype=torch.bfloat16):
-    """The first `moved` of 100 weights are away from their start."""
+    """Save 100 weights, of which the first `moved` differ from their initial values."""
     weight = torch.linspace(1, 1.7, 100)
     weight[:moved] += 1
     folder.mkdir(parents=True, exist_ok=True)
@@ -33,22 +33,22 @@ def test_the_final_model_is_the_last_step(run, saved_step, step):
     result = audit(run)
     assert result["bf16"].steps.tolist() == [20, step]
     assert result["bf16"].frozen_share.tolist() == pytest.approx([0.9, 0.7])
-    assert f"is taken to be of step {step}" in result.notes[0]
-    assert not any("Passed over" in note for note in result.notes)
+    assert f"is assumed to be from step {step}" in result.notes[0]
+    assert not any("Skipped" in note for note in result.notes)
 
 
-def test_the_best_checkpoint_saved_again_is_no_later_step(run):
+def test_a_final_copy_of_the_best_checkpoint_is_not_a_later_step(run):
     save(run, 10, 25)
     result = audit(run)
     assert result["bf16"].steps.tolist() == [20]
     assert "The final model is a copy of checkpoint-10." in result.notes
 
 
-def test_a_final_model_in_another_dtype_is_named(run):
+def test_a_final_model_in_another_dtype_is_skipped_with_a_note(run):
     save(run, 50, dtype=torch.float16)
     result = audit(run)
     assert result["bf16"].steps.tolist() == [20]
-    assert "is passed over: it stores w unlike the checkpoints" in result.notes[0]
+    assert "is skipped: its w is missing, or has another shape or dtype" in result.notes[0]
 
 
 def test_a_base_is_compared_with_the_final_model(run, tmp_path):

@@ -52,13 +52,13 @@ def test_a_lone_file(tmp_path, name, step):
     assert steps(tmp_path / name) == steps(tmp_path) == [step]
 
 
-def test_contents_come_before_names(tmp_path):
+def test_a_saved_step_is_preferred_to_the_number_in_the_name(tmp_path):
     save(tmp_path / "ckpt_1.pt", global_step=700)
     save(tmp_path / "ckpt_2.pt", global_step=300)
     assert steps(*tmp_path.iterdir()) == [300, 700]
 
 
-def test_a_loop_index_is_one_short_of_the_steps_taken(tmp_path):
+def test_a_saved_loop_index_is_corrected_by_the_optimizers_count(tmp_path):
     dict_run(tmp_path, steps=10)
     torch.save(torch.load(tmp_path / "step_10.pt") | {"step": 9}, tmp_path / "step_10.pt")
     assert steps(tmp_path) == [10]
@@ -72,7 +72,7 @@ def test_epochs_are_not_steps(tmp_path, pattern):
         open_run([tmp_path])
 
 
-def test_strays_and_duplicates_are_passed_over(tmp_path):
+def test_stray_files_and_duplicates_are_skipped(tmp_path):
     for step in (1, 2):
         save(tmp_path / f"step_{step}.pt", step=step)
     shutil.copy(tmp_path / "step_2.pt", tmp_path / "last.pt")
@@ -87,7 +87,7 @@ def test_strays_and_duplicates_are_passed_over(tmp_path):
     assert all(name in " ".join(run.notes) for name in ("last.pt", "best.pt", "meta.pt"))
 
 
-def test_a_numbered_stray_of_another_form_is_passed_over(tmp_path):
+def test_a_numbered_file_with_other_tensors_is_skipped(tmp_path):
     for step in (1, 2, 3):
         save(tmp_path / f"step_{step}.pt")
     np.save(tmp_path / "samples_step_2.npy", np.ones(7))
@@ -99,7 +99,7 @@ def test_two_runs_are_not_mixed(tmp_path):
         save(tmp_path / name)
     with pytest.raises(InputError, match="several runs"):
         open_run([tmp_path])
-    with pytest.raises(InputError, match="both of step 2"):
+    with pytest.raises(InputError, match="both from step 2"):
         open_run([tmp_path / "a", tmp_path / "b"])
 
 

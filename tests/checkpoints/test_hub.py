@@ -1,4 +1,4 @@
-"""Models by their id, from a server of our own that answers as the Hub does."""
+"""Opening models by their Hub id, against a local server that answers as the Hub does."""
 
 import json
 import math
@@ -102,7 +102,9 @@ def hub(monkeypatch, tmp_path):
 
 def weights(rows=64):
     torch.manual_seed(0)
-    scales = torch.linspace(0.01, 0.1, rows)[:, None]  # so that one place would be no fair sample
+    scales = torch.linspace(0.01, 0.1, rows)[
+        :, None
+    ]  # so that one stretch would be a biased sample
     return {"attn.weight": torch.randn(rows, 512) * scales, "norm.weight": torch.ones(512)}
 
 
@@ -110,11 +112,11 @@ def sharded(shards):
     names = [
         f"model.safetensors-{i:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))
     ]
-    homes = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
-    return names, {"model.safetensors.index.json": json.dumps({"weight_map": homes}).encode()}
+    shard_of = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+    return names, {"model.safetensors.index.json": json.dumps({"weight_map": shard_of}).encode()}
 
 
-def test_a_sample_gives_the_shares_of_the_whole(hub):
+def test_a_sample_gives_the_frozen_shares_of_the_whole_model(hub):
     whole = weights(20_000)
     hub.files = {"model.safetensors": save(whole), "pytorch_model.bin": b"unread"}
     sampled, local = (preflight(source, SCHEDULE)["bf16"] for source in ("org/model", whole))
@@ -169,13 +171,13 @@ class Endless:
 
 
 @pytest.mark.slow
-def test_a_70b_model_moves_under_300_mb(hub):
-    wide, hidden = 8192, 28672
-    layer = {f"self_attn.{x}_proj": (wide if x in "qo" else 1024, wide) for x in "qkvo"}
-    layer |= {"mlp.gate_proj": (hidden, wide), "mlp.up_proj": (hidden, wide)}
-    layer |= {"mlp.down_proj": (wide, hidden), "norm1": (wide,), "norm2": (wide,)}
+def test_a_70b_model_downloads_under_300_mb(hub):
+    width, hidden = 8192, 28672
+    layer = {f"self_attn.{x}_proj": (width if x in "qo" else 1024, width) for x in "qkvo"}
+    layer |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width)}
+    layer |= {"mlp.down_proj": (width, hidden), "norm1": (width,), "norm2": (width,)}
     shards = [{f"layers.{i}.{n}.weight": s for n, s in layer.items()} for i in range(80)]
-    shards.append(dict.fromkeys(["embed_tokens.weight", "lm_head.weight"], (128256, wide)))
+    shards.append(dict.fromkeys(["embed_tokens.weight", "lm_head.weight"], (128256, width)))
     names, index = sharded(shards)
     hub.files = index | dict(zip(names, map(Endless, shards), strict=True))
     prediction = preflight("org/model", Schedule(1e-5, 10))
@@ -192,12 +194,12 @@ def test_a_70b_model_moves_under_300_mb(hub):
         ("org/model", None, "has no safetensors"),
     ],
 )
-def test_a_model_that_cannot_be_had_is_named(hub, model, revision, message):
+def test_an_unavailable_model_is_refused_with_the_cause(hub, model, revision, message):
     with pytest.raises(InputError, match=message):
         preflight(model, SCHEDULE, revision=revision)
 
 
-def test_a_server_that_ignores_ranges_gets_a_way_round(hub):
+def test_a_server_that_ignores_ranges_is_refused_with_a_workaround(hub):
     hub.files, hub.ranges = {"model.safetensors": save(weights())}, False
     with pytest.raises(InputError, match=r"ignores range requests.*hf download org/model"):
         preflight("org/model", SCHEDULE)
@@ -232,7 +234,7 @@ def for_a_download(method, span):
         (503, for_the_metadata),
     ],
 )
-def test_one_failed_request_is_made_again(hub, waits, fault, where):
+def test_a_failed_request_is_retried(hub, waits, fault, where):
     hub.files = {"model.safetensors": save(weights())}
     expected = preflight("org/model", SCHEDULE).to_dict()
     faults = iter([fault])
@@ -272,9 +274,9 @@ def test_a_lasting_failure_is_named(hub, waits, fault, where, cause):
 
 def test_the_command_works_in_a_fresh_process(hub, tmp_path):
     hub.files = {"model.safetensors": save(weights())}
-    own = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    variables = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
     command = [sys.executable, "-m", "ulpfreeze", "preflight", "org/model", "--json"]
-    out = subprocess.check_output([*command, "--lr=1e-4", "--steps=9"], env=os.environ | own)
+    out = subprocess.check_output([*command, "--lr=1e-4", "--steps=9"], env=os.environ | variables)
     assert json.loads(out)["parameters"] == 65 * 512
 
 

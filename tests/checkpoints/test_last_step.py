@@ -64,7 +64,7 @@ def test_optimizers(tmp_path, make):
         (lambda p: optim.SGD(p, 1e-2), "without momentum"),
     ],
 )
-def test_other_optimizers_drop_a_level(tmp_path, make, why):
+def test_other_optimizers_updates_are_not_rebuilt(tmp_path, make, why):
     live = dict_run(tmp_path, lambda model: make(model.parameters()), cosine)
     run = open_run([tmp_path])
     assert not rebuilt_steps(run)
@@ -115,7 +115,7 @@ SCHEDULERS = {
 @pytest.mark.parametrize("save_first", [False, True])
 @pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.slow
-def test_schedulers_and_a_rate_for_each_group(tmp_path, name, save_first):
+def test_schedulers_with_a_learning_rate_for_each_group(tmp_path, name, save_first):
     used = []
 
     def make(model):
@@ -145,7 +145,7 @@ def test_a_scheduler_stepped_each_epoch(tmp_path, save_first):
         assert_rebuilt(open_run([tmp_path / f"step_{step}.pt"]), live, every=False)
 
 
-def test_a_rate_just_cut_on_a_plateau(tmp_path):
+def test_a_learning_rate_just_reduced_on_a_plateau(tmp_path):
     def plateau(optimizer):
         scheduler = lrs.ReduceLROnPlateau(optimizer, patience=18)
         return SimpleNamespace(step=lambda: scheduler.step(1.0), state_dict=scheduler.state_dict)
@@ -165,7 +165,7 @@ def test_no_scheduler(tmp_path):
     assert (run.schedule.steps, run.notes) == (100, [])
 
 
-def test_the_saved_rate_is_not_taken_for_the_used_one(tmp_path):
+def test_the_saved_lr_is_not_mistaken_for_the_last_steps(tmp_path):
     live = dict_run(tmp_path, scheduler=by_hand)
     run = open_run([tmp_path])
     assert not rebuilt_steps(run)
@@ -189,7 +189,7 @@ def test_the_users_schedule_fills_in_for_every_group(tmp_path):
         assert run.schedule.lr == pytest.approx(1e-4)
     run = open_run([tmp_path], schedule=Schedule(1e-3, 60))
     assert not rebuilt_steps(run)
-    assert "contradicts the saved rates" in " ".join(run.notes)
+    assert "contradicts the saved learning rates" in " ".join(run.notes)
 
 
 def test_cycled_momentum_without_its_scheduler(tmp_path):
@@ -201,25 +201,25 @@ def test_cycled_momentum_without_its_scheduler(tmp_path):
 
 @pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
 def test_decay_in_files_from_before_the_decoupled_flag(tmp_path, kind):
-    def age(contents):
+    def as_older_torch(contents):
         group = contents["optimizer"]["param_groups"][0]
         del group["decoupled_weight_decay"]
         last = "maximize" if kind is optim.AdamW else "foreach"
         group[last] = group.pop(last)
 
     live = dict_run(tmp_path, lambda model: kind(model.parameters(), 1e-3, weight_decay=0.5))
-    rewrite(tmp_path, age)
+    rewrite(tmp_path, as_older_torch)
     assert_rebuilt(open_run([tmp_path]), live)
 
 
 @pytest.mark.parametrize(("dtype", "kept"), [(torch.bfloat16, True), (torch.float16, False)])
-def test_short_moments_are_reported(tmp_path, dtype, kept):
-    def shorten(contents):
+def test_low_precision_moments_are_reported(tmp_path, dtype, kept):
+    def downcast(contents):
         for state in contents["optimizer"]["state"].values():
             state.update({key: state[key].to(dtype) for key in ("exp_avg", "exp_avg_sq")})
 
     dict_run(tmp_path)
-    rewrite(tmp_path, shorten)
+    rewrite(tmp_path, downcast)
     run = open_run([tmp_path])
     assert bool(rebuilt_steps(run)) == kept
     assert ("bf16" if kept else "float16") in " ".join(run.notes)
@@ -278,10 +278,12 @@ def test_a_tensor_that_misses_steps(tmp_path):
     assert set(run.checkpoints[1].last_updates) == {"k.weight", "v.weight", "o.weight"}
 
 
-@pytest.mark.parametrize("handed_over", [False, True])
-def test_frozen_parameters_are_left_out(tmp_path, handed_over):
+@pytest.mark.parametrize("frozen_in_optimizer", [False, True])
+def test_frozen_parameters_are_left_out(tmp_path, frozen_in_optimizer):
     def make(model):
-        return optim.AdamW([p for p in model.parameters() if handed_over or p.requires_grad])
+        return optim.AdamW(
+            [p for p in model.parameters() if frozen_in_optimizer or p.requires_grad]
+        )
 
     model = TinyLM()
     model.blocks[1].requires_grad_(False)
@@ -301,7 +303,7 @@ def test_names_relative_to_a_submodule(tmp_path):
     assert_rebuilt(open_run([tmp_path / "step_10.pt"]), renamed)
 
 
-def test_two_swapped_tensors_do_not_cost_the_rest(tmp_path):
+def test_two_swapped_tensors_leave_the_others_matched(tmp_path):
     def make(model):
         parameters = list(model.parameters())
         parameters[3], parameters[7] = parameters[7], parameters[3]

@@ -35,7 +35,7 @@ def test_nanogpt(tmp_path, old_warmup):
         assert_rebuilt(open_run([tmp_path / f"ckpt_{step}.pt"]), live)
 
 
-def test_a_rate_set_by_the_loop_is_not_taken_for_a_constant(tmp_path):
+def test_an_lr_set_by_the_loop_is_not_mistaken_for_a_constant(tmp_path):
     nanogpt_run(tmp_path, steps=20)
     torch.save(torch.load(tmp_path / "ckpt_10.pt") | {"config": {}}, tmp_path / "ckpt_10.pt")
     assert not open_run([tmp_path / "ckpt_10.pt"]).checkpoints[0].last_updates

@@ -71,14 +71,14 @@ def megatron(folder, steps, key):
 
 
 @pytest.mark.parametrize("prefix", ["", "chained_0."])
-def test_megatrons_named_masters_are_read(tmp_path, weights, prefix):
+def test_megatrons_named_master_weights_are_read(tmp_path, weights, prefix):
     folder = megatron(tmp_path / "m", weights[0], prefix + "optimizer.state.{what}.{name}")
     assert predict(folder)["bf16"].frozen_share.tolist() == weights[1]
 
 
 def test_megatrons_other_forms_are_refused(tmp_path, weights):
     buckets = "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.{name}.{what}"
-    with pytest.raises(InputError, match="does not name its fp32 masters"):
+    with pytest.raises(InputError, match="does not store its fp32 master weights by name"):
         predict(megatron(tmp_path / "m", weights[0], buckets))
     (tmp_path / "old" / "iter_0001000" / "mp_rank_00").mkdir(parents=True)
     torch.save({}, tmp_path / "old" / "iter_0001000" / "mp_rank_00" / "model_optim_rng.pt")

@@ -1,4 +1,4 @@
-"""What checkpoints say of themselves: rollbacks, counts, and tensors that stop training."""
+"""Checks that checkpoints form one run: rollbacks, step counts, and tensors that stop training."""
 
 import itertools
 import random
@@ -33,7 +33,7 @@ def edit(folder, change):
         torch.save(saved, path)
 
 
-def figures(paths):
+def results(paths):
     result = predict(paths).to_dict()
     return result["evidence"], result["formats"]
 
@@ -86,21 +86,21 @@ def test_tensors_that_stop_training_are_idle_from_then(tmp_path, stop):
 )
 def test_a_saved_step_that_counts_batches_or_epochs(tmp_path, count):
     dict_run(tmp_path, scheduler=cosine(40), steps=40)
-    right = figures(tmp_path)
+    expected = results(tmp_path)
     edit(tmp_path, lambda saved: saved.update(step=count(saved["step"])))
-    assert figures(tmp_path) == right
+    assert results(tmp_path) == expected
     assert any("optimizer's steps are used" in note for note in predict(tmp_path).notes)
 
 
 def test_counts_that_fit_no_run_are_refused(tmp_path):
     dict_run(tmp_path, scheduler=cosine(40), steps=40)
     edit(tmp_path, lambda saved: saved.update(step=100 + saved["step"] // 10))
-    with pytest.raises(InputError, match="no optimizer steps, or no one run"):
+    with pytest.raises(InputError, match=r"not optimizer steps, or .* not from one run"):
         predict(tmp_path)
 
 
 @pytest.mark.parametrize(("steps", "warmup"), [(40, 0), (50, 0), (40, 5), (100, 8)])
-def test_a_fourth_checkpoint_of_a_straight_line_gives_no_less(tmp_path, steps, warmup):
+def test_a_fourth_checkpoint_of_a_linear_decay_still_rebuilds_every_step(tmp_path, steps, warmup):
     live = dict_run(tmp_path, scheduler=linear(steps, warmup), steps=40)
     files = [tmp_path / f"step_{step}.pt" for step in (10, 20, 30, 40)]
     assert_rebuilt(open_run(files[:3]), live)
@@ -119,7 +119,7 @@ SCHEDULERS = [
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_more_checkpoints_or_names_never_drop_a_level(tmp_path, seed):
+def test_more_checkpoints_or_names_never_weaken_the_evidence(tmp_path, seed):
     rng, levels = random.Random(seed), LEVELS
     options = {"scheduler": SCHEDULERS[seed % 6], "steps": 50, "save_scheduler": seed < 6}
     dict_run(tmp_path / "plain", **options)
@@ -140,9 +140,9 @@ def test_more_checkpoints_or_names_never_drop_a_level(tmp_path, seed):
 def test_other_files_and_the_order_of_paths_change_nothing(tmp_path, seed):
     rng = random.Random(seed)
     dict_run(tmp_path, scheduler=SCHEDULERS[seed], steps=40)
-    files, right = sorted(tmp_path.iterdir()), figures(tmp_path)
+    files, expected = sorted(tmp_path.iterdir()), results(tmp_path)
     for order in rng.sample(list(itertools.permutations(files)), 3):
-        assert figures(order) == right
+        assert results(order) == expected
     others = [
         lambda: (tmp_path / "events.out.tfevents.17").write_bytes(rng.randbytes(99)),
         lambda: (tmp_path / "config.json").write_text('{"lr": 5}'),
@@ -154,13 +154,13 @@ def test_other_files_and_the_order_of_paths_change_nothing(tmp_path, seed):
     ]
     for add in rng.sample(others, len(others)):
         add()
-        assert figures(tmp_path) == right
+        assert results(tmp_path) == expected
 
 
 @pytest.mark.parametrize("name", ["lost+found", ".snapshot", ".Trash-1000", "private"])
-def test_a_folder_that_cannot_be_listed_is_passed_over(tmp_path, monkeypatch, name):
+def test_a_folder_that_cannot_be_listed_is_skipped(tmp_path, monkeypatch, name):
     dict_run(tmp_path)
-    right, iterdir = figures(tmp_path), type(tmp_path).iterdir
+    expected, iterdir = results(tmp_path), type(tmp_path).iterdir
     (tmp_path / name).mkdir(0)
 
     def refusing(path):  # root may list any folder
@@ -170,4 +170,4 @@ def test_a_folder_that_cannot_be_listed_is_passed_over(tmp_path, monkeypatch, na
 
     monkeypatch.setattr(type(tmp_path), "iterdir", refusing)
     monkeypatch.setattr("os.access", lambda path, _: not str(path).endswith(name))
-    assert figures(tmp_path) == right
+    assert results(tmp_path) == expected

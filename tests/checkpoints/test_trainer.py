@@ -111,14 +111,14 @@ def test_peft_adapters(tmp_path):
     assert "base model's config.json" in " ".join(run.notes)
 
 
-def test_frozen_layers_are_found_by_standing_still(tmp_path):
+def test_frozen_layers_are_found_because_they_do_not_change(tmp_path):
     model = hf_model("gpt2", num_hidden_layers=3)
     model.transformer.h[1].requires_grad_(False)
     live = trainer_run(tmp_path, model)
     run = open_run([tmp_path])
     assert_rebuilt(run, live)
     assert run.checkpoints[0].left_out["transformer.h.1.mlp.c_fc.weight"] == "not trained"
-    # One checkpoint cannot say which of the like layers is the frozen one.
+    # One checkpoint cannot say which of the same-shaped layers is the frozen one.
     alone = open_run([tmp_path / "checkpoint-8"])
     assert not any(".h." in name for name in alone.checkpoints[0].last_updates)
 
@@ -144,7 +144,7 @@ def test_remote_code_is_not_run(gpt2):
     assert not (folder / "ran").exists()
 
 
-def test_weights_only_saves_keep_their_schedule(gpt2):
+def test_weights_only_checkpoints_keep_their_schedule(gpt2):
     remove(gpt2[0], "optimizer.pt")
     run = open_run([gpt2[0]])
     assert not any(checkpoint.last_updates for checkpoint in run.checkpoints)
@@ -158,7 +158,7 @@ def test_the_schedule_is_recovered_without_the_arguments(gpt2):
     assert run.schedule == Schedule(1e-3, 12, warmup=5)
 
 
-def test_the_log_serves_for_an_unknown_schedule(tmp_path):
+def test_the_logged_lrs_are_used_for_an_unknown_schedule(tmp_path):
     live = trainer_run(tmp_path, hf_model("gpt2"), lr_scheduler_type="inverse_sqrt")
     remove(tmp_path, "training_args.bin")
     run = open_run([tmp_path])

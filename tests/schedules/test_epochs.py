@@ -1,4 +1,4 @@
-"""A log's steps may start again in each epoch, and that is not taken for a resumed run."""
+"""A log's steps may start again in each epoch, which must not be mistaken for a resumed run."""
 
 import numpy as np
 import pytest
@@ -86,7 +86,7 @@ def test_global_steps_are_left_alone(read, steps, epoch, lr):
     np.testing.assert_allclose(schedule.rates(steps), list(map(lr, steps)))
 
 
-def test_a_global_step_column_settles_it(read):
+def test_a_global_step_column_is_preferred(read):
     schedule = read(
         "epoch,step,global_step,lr", RUN[9::10], lambda s: f"{by_epoch(s)},{s}", falling
     )

@@ -24,7 +24,7 @@ from ulpfreeze.schedules.schedule import Schedule
         ),
     ],
 )
-def test_steps_use_the_rates_that_torch_gives_them(schedule, scheduler):
+def test_learning_rates_match_torchs_schedulers(schedule, scheduler):
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     scheduler, used = scheduler(optimizer), []
     for _ in range(20):
@@ -72,7 +72,7 @@ CLEAN = Schedule.from_points(*zip(*ROWS, strict=True))
 
 
 def lines(header, row):
-    return header + "\n" + "".join(row.format(step, rate) + "\n" for step, rate in ROWS)
+    return header + "\n" + "".join(row.format(step, lr) + "\n" for step, lr in ROWS)
 
 
 def read(tmp_path, text, **options):
@@ -106,7 +106,7 @@ def test_exports_read_like_a_clean_file(tmp_path, text):
 
 
 @pytest.mark.parametrize("first", [0, 49])
-def test_steps_that_count_from_zero_are_shifted_and_it_is_said(tmp_path, first):
+def test_steps_that_count_from_zero_are_shifted_and_described(tmp_path, first):
     schedule = read(
         tmp_path, "step,lr\n" + "".join(f"{first + 50 * i},{3 - i}\n" for i in range(3))
     )
@@ -123,18 +123,18 @@ def test_a_bare_column_has_a_row_for_each_step(tmp_path):
     [
         ("", "is empty"),
         ("step,loss\n1,2\n", "no column of learning rates"),
-        ("step,lr\n", "no rates"),
+        ("step,lr\n", "no learning rates"),
         ("epoch,lr\n1,0.1\n", "counts epochs"),
         ("x,lr\n100,0.1\n", "no column of steps"),
         ("Step,Value\n1,3.2\n", "like a loss"),
-        ("step,lr-a,lr-b\n1,0.1,0.2\n", "several columns of rates"),
+        ("step,lr-a,lr-b\n1,0.1,0.2\n", "several columns of learning rates"),
         ("run,step,lr\na,1,0.1\nb,2,0.1\n", "several runs"),
-        ("step,lr\n1,0.2\n2,0.1\n1,0.3\n", "line 4.*another rate"),
+        ("step,lr\n1,0.2\n2,0.1\n1,0.3\n", "line 4.*a different learning rate"),
         ("step,lr\n1,9\n3,8\n5,7\n2,3\n4,2\n6,1\n", "line 5: the steps start again"),
         ("step,lr\n1,0,001\n", "more cells than the header"),
         ("step;lr\n1.000;0,1\n2.000;0,1\n", "thousands separator"),
         ("step,lr\n1,0.1\n2,-0.1\n", "line 3: '-0.1' is not a learning rate"),
-        ("step,lr\n1.5,0.1\n", "not whole"),
+        ("step,lr\n1.5,0.1\n", "not a whole number"),
         ('[{"step": 1', "not valid JSON"),
     ],
 )
@@ -159,7 +159,7 @@ def test_the_encoding_makes_no_difference(tmp_path, encoding, title):
     assert read(tmp_path, f"{title}\n{lines('step,lr', '{},{}')}".encode(encoding)) == CLEAN
 
 
-def test_excels_own_encoding_keeps_a_columns_name_and_its_spaces(tmp_path):
+def test_a_cp1252_column_name_and_no_break_spaces_are_read(tmp_path):
     text = "step;taux élevé\r\n500;0,001\r\n1\xa0000;0,0005\r\n1\xa0500;2,0E-05\r\n"
     (tmp_path / "lr.csv").write_bytes(text.encode("cp1252"))
     assert Schedule.from_file(tmp_path / "lr.csv", column="taux élevé") == CLEAN

@@ -1,1 +1,1 @@
-"""Checkpoints on disk: containers, trainers' layouts, optimizer state and the rates used."""
+"""Read checkpoints: file formats, trainers' layouts, optimizer state and learning rates."""

@@ -1,4 +1,4 @@
-"""A checkpoint as a layout's reader finds it (`Raw...`), and as part of a `SavedRun`."""
+"""The types for checkpoints: as read from disk (`RawCheckpoint`), and as part of a `SavedRun`."""
 
 import json
 from collections.abc import Callable
@@ -8,76 +8,80 @@ from pathlib import Path
 
 from ulpfreeze.rules import decoded, with_state
 from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, UpdateRule
-from ulpfreeze.schedules.schedule import Schedule, SchedulePlan
+from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedulers import SchedulePlan
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_count
 
 
 @dataclass
 class RawOptimizer:
+    """One optimizer's saved state dict, before its entries are matched to tensors."""
+
     groups: list[ParamGroup]
-    state: dict[str, StateDict]
-    names: dict[str, str]  # key -> parameter name; empty where the file has only numbers
+    state: dict[str, StateDict]  # by parameter key: an index or a name, as text
+    names: dict[str, str]  # key -> parameter name; empty if the file has only indices
     scheduler: StateDict | None = None
-    periods: list[int] | None = None  # the steps between the scheduler's own, if the layout knows
-    unscheduled: bool = False  # the layout would have saved a scheduler, and there is none
-    low_precision: StateDict = field(default_factory=dict)  # LowPrecision's own state
+    # The possible numbers of optimizer steps for each scheduler step, if the layout knows them.
+    periods: list[int] | None = None
+    unscheduled: bool = False  # True if the layout always saves a scheduler, and there is none
+    low_precision: StateDict = field(default_factory=dict)  # what optim.LowPrecision saved
 
     def __post_init__(self) -> None:
         self.groups = with_state(self.groups, self.state)
         self.state = decoded(self.groups, self.state)
 
     def low_precision_settings(self) -> StateDict:
-        """Its format and rounding, if LowPrecision saved this state."""
-        return self.low_precision or next(filter(None, map(self._dcp_note, self.state)), {})
+        """Return the format and rounding if optim.LowPrecision saved this state, and else {}."""
+        return self.low_precision or next(filter(None, map(self._dcp_settings, self.state)), {})
 
     def has_master(self, key: str) -> bool:
         masters = map(str, self.low_precision.get("masters", ()))
-        return bool(self._dcp_note(key).get("mastered")) or key in masters
+        return bool(self._dcp_settings(key).get("mastered")) or key in masters
 
-    def _dcp_note(self, key: str) -> StateDict:
-        """Under torch.distributed.checkpoint, LowPrecision leaves JSON with each parameter."""
-        note = self.state.get(key, {}).get("low_precision")
-        return dict(json.loads(note.read().tobytes())) if isinstance(note, LazyTensor) else {}
+    def _dcp_settings(self, key: str) -> StateDict:
+        """Read the JSON that LowPrecision saves per parameter in a distributed checkpoint."""
+        encoded = self.state.get(key, {}).get("low_precision")
+        return dict(json.loads(encoded.read().tobytes())) if isinstance(encoded, LazyTensor) else {}
 
     def steps_of(self, key: str) -> int | None:
         return as_count(self.state.get(key, {}).get("step"))
 
     def count(self) -> int:
-        """The most steps that any tensor has taken; 0 if the state does not say."""
+        """Return the highest step count of any tensor, or 0 if the state has none."""
         return max((self.steps_of(key) or 0 for key in self.state), default=0)
 
 
 @dataclass
-class Order:
+class ParameterOrder:
     """A model's parameters in the order of their registration, under their saved names."""
 
     shapes: dict[str, Shape]
-    groups: list[set[str]] | None = None  # how the trainer splits them, unless overridden
+    groups: list[set[str]] | None = None  # the trainer's default parameter groups
     buffers: set[str] = field(default_factory=set)
-    missing: str = ""  # why the order is not known, when it is not
+    advice: str = ""  # for the user, if the order is not known: why, or how to recover it
 
 
 @dataclass
 class RawCheckpoint:
+    """One checkpoint as a layout's reader found it."""
+
     path: Path
-    tensors: dict[str, LazyTensor]  # of every type, tied ones under each name
+    tensors: dict[str, LazyTensor]  # of every dtype; tied tensors appear under each name
     step: int | None = None
     epoch: int | None = None
     trainer: str | None = None  # as `Prediction.trainer`
     optimizers: list[RawOptimizer] = field(default_factory=list)
-    every_optimizer: bool = False  # the layout saves them all, so no state means not trained
-    ordered: bool = False  # `tensors` is in registration order
-    order: Callable[[], Order] | None = None  # else: how to recover that order
-    plans: list[SchedulePlan] = field(default_factory=list)  # for the first group
-    logged: dict[int, float] = field(default_factory=dict)  # the first group's rate, by step
-    history: dict[int, str] = field(default_factory=dict)  # the logged rate and loss, by step
+    # True if the layout saves all optimizers, so that a tensor with no state is not trained.
+    every_optimizer: bool = False
+    ordered: bool = False  # True if `tensors` is in registration order
+    order: Callable[[], ParameterOrder] | None = None  # recovers that order, if the layout can
+    plans: list[SchedulePlan] = field(default_factory=list)  # for the first parameter group
+    logged: dict[int, float] = field(default_factory=dict)  # the first group's lr, by step
+    history: dict[int, str] = field(default_factory=dict)  # the logged lr and loss, by step
     total_steps: int | None = None
-    betas: tuple[float, float] | None = None  # from the arguments, for want of optimizer state
+    betas: tuple[float, float] | None = None  # from the config; used if no optimizer was saved
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-
-Saves = list[RawCheckpoint]
 
 
 @dataclass
@@ -86,15 +90,15 @@ class Checkpoint:
 
     path: Path
     step: int | None  # optimizer steps taken; None if neither the name nor the contents say
-    weights: dict[str, LazyTensor]  # wrapper prefixes removed; tied tensors once
-    last_updates: dict[str, LastUpdate] = field(default_factory=dict)  # established matches only
+    weights: dict[str, LazyTensor]  # without wrapper prefixes; tied tensors appear once
+    # The update of the step just before the checkpoint, rebuilt from optimizer state, for the
+    # tensors whose state was matched with certainty.
+    last_updates: dict[str, LastUpdate] = field(default_factory=dict)
     not_rebuilt: dict[str, str] = field(default_factory=dict)  # name -> why it has no last update
     left_out: dict[str, str] = field(default_factory=dict)  # name -> its Reason
-    # As `UpdateRule.has_gradient` gives it; None for a tensor that is held still on purpose.
+    # Masks from `UpdateRule.has_gradient`; None for a tensor that is frozen on purpose.
     has_gradient: dict[str, LazyTensor | None] = field(default_factory=dict)
-    tensors: dict[str, LazyTensor] = field(
-        default_factory=dict
-    )  # all that it holds, weights or not
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)  # every tensor, weight or not
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -102,7 +106,7 @@ class Checkpoint:
 
 
 class Coverage(Enum):
-    """The steps at which a schedule is known."""
+    """The part of the run for which a schedule is known."""
 
     NONE = auto()
     BETWEEN_CHECKPOINTS = auto()
@@ -112,31 +116,34 @@ class Coverage(Enum):
 
 @dataclass
 class SavedRun:
-    """The checkpoints of one run in step order, with what the files say of its recipe."""
+    """The checkpoints of one run in step order, with what the files say of how it was trained."""
 
     checkpoints: list[Checkpoint]
-    schedule: Schedule | None = None  # of the first parameter group
-    coverage: Coverage = Coverage.NONE  # of that schedule
-    tensor_schedules: dict[str, Schedule] = field(default_factory=dict)  # where another holds
+    schedule: Schedule | None = None  # the first parameter group's
+    coverage: Coverage = Coverage.NONE  # how much of the run `schedule` covers
+    # The tensors that follow another schedule than `schedule`.
+    tensor_schedules: dict[str, Schedule] = field(default_factory=dict)
     rule: UpdateRule | None = None  # None if the files do not say; UNKNOWN if there are several
-    tensor_rules: dict[str, UpdateRule] = field(default_factory=dict)  # where state is matched
-    fp32_state: bool = False  # its optimizers keep float32 state for short weights too
-    rounding: str = "nearest"  # of short weights, where the optimizer's state says
-    footprint: Footprint = field(default_factory=Footprint)
+    # The update rule of each tensor whose optimizer state was matched.
+    tensor_rules: dict[str, UpdateRule] = field(default_factory=dict)
+    fp32_state: bool = False  # True if the optimizers keep fp32 state for low-precision weights
+    rounding: str = "nearest"  # how the optimizer rounds low-precision weights
+    footprint: Footprint = field(default_factory=Footprint)  # the optimizer's state per weight
     trainer: str | None = None  # as `Prediction.trainer`
-    rounding_known: bool = False  # else that is only the usual one
-    format: str | None = None  # LowPrecision's
-    mastered: set[str] = field(default_factory=set)  # saved as rounded copies of fp32 masters
+    rounding_known: bool = False  # False if `rounding` is only the default
+    format: str | None = None  # the storage format, if optim.LowPrecision saved the state
+    # The tensors that were saved as rounded copies of fp32 master weights.
+    mastered: set[str] = field(default_factory=set)
     betas: tuple[float, float] | None = None
     weight_decay: dict[str, float] = field(default_factory=dict)  # decoupled, by tensor
-    ties: dict[str, str] = field(default_factory=dict)  # a tied name -> the name that counts
-    steps_known: bool = True  # else they only give the checkpoints' order
-    folder: Path | None = None  # of a Hugging Face model's config.json,
-    model_config: StateDict = field(default_factory=dict)  # and what that holds
-    # For the user: files passed over; rates and state; updates that could not be rebuilt.
-    file_notes: list[str] = field(default_factory=list)
-    recipe_notes: list[str] = field(default_factory=list)
-    rebuild_notes: list[str] = field(default_factory=list)
+    ties: dict[str, str] = field(default_factory=dict)  # a tied name -> the name that is counted
+    steps_known: bool = True  # False if the checkpoints' steps give only their order
+    folder: Path | None = None  # the folder of a Hugging Face model's config.json
+    model_config: StateDict = field(default_factory=dict)  # the contents of that config.json
+    # Notes for the user, by subject.
+    file_notes: list[str] = field(default_factory=list)  # which files were read or skipped
+    recipe_notes: list[str] = field(default_factory=list)  # learning rates and optimizer state
+    rebuild_notes: list[str] = field(default_factory=list)  # updates that could not be rebuilt
 
     @property
     def notes(self) -> list[str]:

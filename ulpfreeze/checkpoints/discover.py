@@ -1,4 +1,4 @@
-"""Finding the checkpoints under some paths, and their steps, from their names or contents."""
+"""Find the checkpoints under some paths, and read their steps from their names."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ulpfreeze.checkpoints.checkpoint import RawCheckpoint, Saves
+from ulpfreeze.checkpoints.checkpoint import RawCheckpoint
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.layouts import read_file, read_folder
@@ -20,119 +20,135 @@ from ulpfreeze.support.files import as_input_error
 SIDE_FILE = re.compile(
     r"(optim(izer)?|(lr_)?scheduler|scaler|rng_state|random_states|training_args)(?![a-z]).*"
 )
-_DEEPEST = 3  # Lightning's is lightning_logs/version_0/checkpoints
+_MAX_DEPTH = 3  # Lightning saves under lightning_logs/version_0/checkpoints
 _COUNT = r"(\d+)(k(?![a-z]))?"
 _STEP = re.compile(rf"(?:step|(?<![a-z])(?:iter(?:ation|_num)?|it|update))s?[-_= ]?{_COUNT}")
 _STEP_AFTER = re.compile(rf"(?<![\d.a-z]){_COUNT}[-_]?(?:steps|iters)$")
-_SAVE = re.compile(rf"(?:^|(?:checkpoint|ckpt|chkpt|snapshot|^model|^weights)[-_= .]?){_COUNT}$")
+_CHECKPOINT_NUMBER = re.compile(
+    rf"(?:^|(?:checkpoint|ckpt|chkpt|snapshot|^model|^weights)[-_= .]?){_COUNT}$"
+)
 EPOCH = re.compile(r"(?:epoch|(?<![a-z])(?:ep|e))s?[-_= ]?\d+|\d+[-_]?epochs?(?![-_= ]?\d)")
-# A version, a metric, a rate, a date, or a labelled number that counts something else.
-_OTHER = re.compile(
+# A version, a metric, a learning rate, a date, or a labelled number that counts something else.
+_NOT_A_STEP = re.compile(
     r"-v\d+$|\d+(?:\.\d+)?e-\d+|\d+\.\d+|\d{4}-\d\d-\d\d|(?:seed|rank|fold|run|trial|version)[-_=]?\d+"
 )
 
 
 class Finder:
-    """Collects checkpoints, with the files that were passed over and those that are broken."""
+    """Finds checkpoints, and keeps a list of the files that it skipped and of the broken ones."""
 
     def __init__(self) -> None:
         self.skipped: list[Path] = []
         self.broken: list[InputError] = []
 
-    def find(self, paths: Sequence[Path]) -> Saves:
-        saves = []
+    def find(self, paths: Sequence[Path]) -> list[RawCheckpoint]:
+        checkpoints = []
         for path in sorted(set(paths)):
             if not path.exists():
                 raise InputError(f"{path} does not exist. Check the path.")
-            before = len(self.broken)
+            broken_before = len(self.broken)
             try:
-                here = self.folder(path, _DEEPEST) if path.is_dir() else [read_file(path)]
+                found = self._in_folder(path, _MAX_DEPTH) if path.is_dir() else [read_file(path)]
             except _SeveralRuns:
                 raise
             except InputError as error:
                 self.broken.append(error)
                 continue
-            if not here and len(self.broken) == before:
-                empty = "is empty" if not any(path.iterdir()) else "holds no checkpoints"
-                kinds = "checkpoint folders or .safetensors, .pt, .ckpt, .npy or .npz files"
-                remedy = f"Give the folder that the run saved into, with {kinds}."
-                self.broken.append(InputError(f"{path} {empty}. {remedy}"))
-            saves += here
-        return saves
+            if not found and len(self.broken) == broken_before:
+                problem = "holds no checkpoints" if any(path.iterdir()) else "is empty"
+                self.broken.append(
+                    InputError(
+                        f"{path} {problem}. Give the folder that the run saved into, with "
+                        "checkpoint folders or .safetensors, .pt, .ckpt, .npy or .npz files."
+                    )
+                )
+            checkpoints += found
+        return checkpoints
 
-    def folder(self, path: Path, depth: int) -> Saves:
+    def _in_folder(self, path: Path, depth: int) -> list[RawCheckpoint]:
+        """Read a folder as one checkpoint or as a run, or else search `depth` levels below it."""
         with as_input_error(path):
             entries = sorted(p for p in path.iterdir() if not p.name.startswith("."))
-        # Such as lost+found. One that is named for a step is reported.
+        # Ignore unreadable folders such as lost+found, unless they are named for a step.
         folders = [
             p for p in entries if p.is_dir() and (os.access(p, os.R_OK | os.X_OK) or is_numbered(p))
         ]
         files = [p for p in entries if p.name.endswith(SUFFIXES) and not p.is_dir()]
-        side = [p for p in files if SIDE_FILE.fullmatch(p.name)]
+        side_files = [p for p in files if SIDE_FILE.fullmatch(p.name)]
         files = [p for p in files if not SIDE_FILE.fullmatch(p.name)]
-        # Trainer saves the final model into the run's own folder, so numbered saves come first.
-        saves = [p for p in (*folders, *files) if not SHARD.search(p.name)]
-        numbered = sum(step is not None for step in named_steps(saves))
-        is_run, is_step = numbered > 0, numbered == 1 and is_numbered(path)
+        # Trainer saves the final model into the run's own folder, so numbered checkpoints take
+        # priority over weights that lie in the folder itself.
+        candidates = [p for p in (*folders, *files) if not SHARD.search(p.name)]
+        numbered = sum(step is not None for step in named_steps(candidates))
+        is_run = numbered > 0
+        is_step = numbered == 1 and is_numbered(path)
         if (is_step or not is_run) and (saved := read_folder(path)):
             return [saved]
-        self.skipped += side
+        self.skipped += side_files
         if is_run:
             files = [p for p in files if not SHARD.search(p.name)]
-        checkpoints = self.entries([*folders, *files])
+        checkpoints = self._read_entries([*folders, *files])
         if not checkpoints and is_run and (saved := read_folder(path)):
             return [saved]
         if checkpoints or not depth:
             return checkpoints
-        before = len(self.broken)
-        below = {p: inner for p in folders if (inner := self.folder(p, depth - 1))}
+        broken_before = len(self.broken)
+        below = {p: inner for p in folders if (inner := self._in_folder(p, depth - 1))}
         if len(below) > 1:
             runs = abbreviate_names(below)
             raise _SeveralRuns(f"{path} holds several runs: {runs}. Give one of them.")
         if below:
-            del self.broken[:before]
+            del self.broken[:broken_before]
         return next(iter(below.values()), [])
 
-    def entries(self, paths: list[Path]) -> Saves:
-        saves: Saves = []
+    def _read_entries(self, paths: list[Path]) -> list[RawCheckpoint]:
+        """Read a run's entries. One with no weights is broken if named like the others."""
+        checkpoints: list[RawCheckpoint] = []
         unread: list[tuple[Path, InputError | None]] = []
         for path in paths:
             try:
-                saved = self.step_folder(path) if path.is_dir() else read_file(path)
+                saved = self._read_step_folder(path) if path.is_dir() else read_file(path)
             except NotACheckpoint as error:
                 unread.append((path, error))
             except InputError as error:
                 self.broken.append(error)
             else:
-                saves.append(saved) if saved else unread.append((path, None))
-        saves = self.without_side_arrays(saves)
-        families = {family(saved.path) for saved in saves}
+                if saved:
+                    checkpoints.append(saved)
+                else:
+                    unread.append((path, None))
+        checkpoints = self._without_side_arrays(checkpoints)
+        patterns = {name_pattern(saved.path) for saved in checkpoints}
         for path, cause in unread:
-            if family(path) in families or (cause and not saves and is_numbered(path)):
+            if name_pattern(path) in patterns or (cause and not checkpoints and is_numbered(path)):
                 empty = f"{path} holds no weights: its save was cut short. Copy it again."
                 self.broken.append(cause or InputError(empty))
             elif cause and len(paths) == 1:
                 self.broken.append(cause)
             elif cause:
                 self.skipped.append(path)
-        return saves
+        return checkpoints
 
-    def without_side_arrays(self, saves: Saves) -> Saves:
-        """Arrays such as losses.npy: named unlike the run's saves, with none of their tensors."""
-        counts = Counter(family(saved.path) for saved in saves)
-        usual = max(
-            saves,
-            key=lambda s: (counts[family(s.path)] > 1, len(s.tensors), is_numbered(s.path)),
+    def _without_side_arrays(self, checkpoints: list[RawCheckpoint]) -> list[RawCheckpoint]:
+        """Skip arrays such as losses.npy, which share neither a name pattern nor any tensor."""
+        counts = Counter(name_pattern(saved.path) for saved in checkpoints)
+        typical = max(
+            checkpoints,
+            key=lambda s: (counts[name_pattern(s.path)] > 1, len(s.tensors), is_numbered(s.path)),
             default=None,
         )
-        if usual is None or not (usual.step is not None or is_numbered(usual.path)):
-            return saves
-        unlike = [saved for saved in saves if family(saved.path) != family(usual.path)]
-        side = [saved.path for saved in unlike if usual.tensors.keys().isdisjoint(saved.tensors)]
-        self.skipped += side
-        return [saved for saved in saves if saved.path not in side]
+        if typical is None or not (typical.step is not None or is_numbered(typical.path)):
+            return checkpoints
+        unlike = [
+            saved for saved in checkpoints if name_pattern(saved.path) != name_pattern(typical.path)
+        ]
+        side_arrays = [
+            saved.path for saved in unlike if typical.tensors.keys().isdisjoint(saved.tensors)
+        ]
+        self.skipped += side_arrays
+        return [saved for saved in checkpoints if saved.path not in side_arrays]
 
-    def step_folder(self, path: Path) -> RawCheckpoint | None:
+    def _read_step_folder(self, path: Path) -> RawCheckpoint | None:
         if saved := read_folder(path):
             return saved
         files = [p for p in path.iterdir() if p.name.endswith(SUFFIXES)]
@@ -143,16 +159,16 @@ class Finder:
 
 
 class _SeveralRuns(InputError):
-    """Not a broken checkpoint, so `skip_broken` does not pass over it."""
+    """A folder holds several runs. Nothing is broken, so `skip_broken` does not apply."""
 
 
-def without_averages(saves: Saves, notes: list[str]) -> Saves:
-    """Those that their names call averages go, where others are there."""
-    own = [saved for saved in saves if not AVERAGE.search(saved.path.name)]
-    if own and len(own) < len(saves):
-        names = abbreviate_names(s.path.name for s in saves if AVERAGE.search(s.path.name))
-        notes.append(f"Passed over as averages of the weights: {names}.")
-    return own or saves
+def without_averages(checkpoints: list[RawCheckpoint], notes: list[str]) -> list[RawCheckpoint]:
+    """Drop the checkpoints that are named as weight averages (EMA, SWA), unless all of them are."""
+    plain = [saved for saved in checkpoints if not AVERAGE.search(saved.path.name)]
+    if plain and len(plain) < len(checkpoints):
+        names = abbreviate_names(c.path.name for c in checkpoints if AVERAGE.search(c.path.name))
+        notes.append(f"Skipped files that are named as weight averages (EMA or SWA): {names}.")
+    return plain or checkpoints
 
 
 def is_numbered(path: Path) -> bool:
@@ -164,36 +180,36 @@ def stem(path: Path) -> str:
     return next((name[: -len(s)] for s in SUFFIXES if name.endswith(s)), name).lower()
 
 
-def family(path: Path) -> str:
-    """The name with its numbers blanked: the same for all the saves of one script."""
+def name_pattern(path: Path) -> str:
+    """Return the name with its numbers blanked, which all checkpoints of one script share."""
     return re.sub(r"\d+(\.\d+)?", "#", path.name)
 
 
 def labelled_step(path: Path) -> int | None:
-    """A number that the name itself calls a step."""
+    """Return the number that the name explicitly calls a step, as in `step_100`."""
     name = stem(path)
     match = _STEP.search(name) or _STEP_AFTER.search(name)
-    return _value(*match.groups()) if match else None
+    return _parse_count(*match.groups()) if match else None
 
 
 def named_step(path: Path) -> int | None:
-    """The step that a name gives by itself. `gpt2` and `resnet-50` give none."""
+    """Return the step that one name gives, as in `ckpt_100`. `gpt2` and `resnet-50` give none."""
     if (step := labelled_step(path)) is not None:
         return step
-    match = _SAVE.search(_OTHER.sub("", stem(path)).rstrip("-_"))
-    return _value(*match.groups()) if match else None
+    match = _CHECKPOINT_NUMBER.search(_NOT_A_STEP.sub("", stem(path)).rstrip("-_"))
+    return _parse_count(*match.groups()) if match else None
 
 
 def named_steps(paths: list[Path]) -> list[int | None]:
-    """Each name's step: the labelled one, else the one number that differs between like names."""
+    """Return each name's `named_step`, or else the one number that varies among similar names."""
     steps = [named_step(path) for path in paths]
-    families: dict[str, list[int]] = {}
+    by_pattern: dict[str, list[int]] = {}
     for i, path in enumerate(paths):
         if steps[i] is None:
-            families.setdefault(family(path), []).append(i)
-    for members in families.values():
-        names = [_OTHER.sub("#", EPOCH.sub("#", stem(paths[i]))) for i in members]
-        numbers = [[_value(*parts) for parts in re.findall(_COUNT, name)] for name in names]
+            by_pattern.setdefault(name_pattern(path), []).append(i)
+    for members in by_pattern.values():
+        names = [_NOT_A_STEP.sub("#", EPOCH.sub("#", stem(paths[i]))) for i in members]
+        numbers = [[_parse_count(*groups) for groups in re.findall(_COUNT, name)] for name in names]
         if len({len(row) for row in numbers}) > 1:
             continue
         varying = [column for column in zip(*numbers, strict=True) if len(set(column)) > 1]
@@ -203,5 +219,5 @@ def named_steps(paths: list[Path]) -> list[int | None]:
     return steps
 
 
-def _value(digits: str, thousands: str | None) -> int:
+def _parse_count(digits: str, thousands: str | None) -> int:
     return int(digits) * (1000 if thousands else 1)

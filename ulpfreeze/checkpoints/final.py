@@ -18,17 +18,18 @@ _FINAL = re.compile(r"(?i)(.*[^a-z])?final(?![a-z])")
 
 
 def find_final(run: Path) -> Path | None:
-    """The weights in the run's own folder, as Trainer saves them, or the one save named `final`.
+    """Find the final model: weights in the run's own folder (Trainer), or one entry named `final`.
 
-    None also if `run` has no numbered checkpoints, or if one of them is known to be newer.
+    Returns None if there is none, if `run` has no numbered checkpoints, or if one of those is known
+    to be newer.
     """
     if not run.is_dir() or is_numbered(run):
         return None
     with as_input_error(run):
         entries = [p for p in sorted(run.iterdir()) if p.is_dir() or p.name.endswith(SUFFIXES)]
-        # DeepSpeed's global_stepN holds the masters of the very weights that lie beside it.
+        # DeepSpeed's global_stepN holds the fp32 master copy of the weights beside it.
         entries = [p for p in entries if not p.name.startswith((".", "global_step"))]
-        entries = [p for p in entries if not _is_part_or_average(p.name)]
+        entries = [p for p in entries if not _is_shard_side_file_or_average(p.name)]
         steps = [step for step in named_steps(entries) if step is not None]
         if not steps:
             return None
@@ -36,15 +37,15 @@ def find_final(run: Path) -> Path | None:
         final = weights_file(run) or (named[0] if len(named) == 1 else None)
     if final is None:
         return None
-    step = _ended_at(final)
+    step = _recorded_step(final)
     return None if step is not None and step < max(steps) else final
 
 
-def _is_part_or_average(name: str) -> bool:
+def _is_shard_side_file_or_average(name: str) -> bool:
     return bool(SHARD.search(name) or SIDE_FILE.fullmatch(name) or AVERAGE.search(name))
 
 
-def _ended_at(final: Path) -> int | None:
+def _recorded_step(final: Path) -> int | None:
     state = (final if final.is_dir() else final.parent) / "trainer_state.json"
     return as_count(read_json(state).get("global_step")) if state.exists() else None
 
@@ -58,28 +59,34 @@ def read_final(final: Path) -> RawCheckpoint:
 
 
 def append_final(run: SavedRun, final: Path, planned_steps: int | None) -> None:
-    """Make it the run's last checkpoint where it continues them. A note says what it is."""
+    """Append the final model to the run if it comes after the checkpoints, and say so in a note."""
     saved, last = read_final(final), run.checkpoints[-1]
-    passed_over = f"The final model, {final}, is passed over"
+    skipped = f"The final model, {final}, is skipped"
     for name, weight in last.weights.items():
-        own = saved.tensors.get(name)
-        if own is None or (own.shape, own.dtype) != (weight.shape, weight.dtype):
-            run.file_notes.append(f"{passed_over}: it stores {name} unlike the checkpoints.")
+        final_weight = saved.tensors.get(name)
+        if final_weight is None or (final_weight.shape, final_weight.dtype) != (
+            weight.shape,
+            weight.dtype,
+        ):
+            run.file_notes.append(
+                f"{skipped}: its {name} is missing, or has another shape or dtype than in the "
+                "checkpoints."
+            )
             return
     weights = {name: saved.tensors[name] for name in last.weights}
     for checkpoint in reversed(run.checkpoints):  # load_best_model_at_end saves an earlier one
         if all(identical(weights[name], checkpoint.weights[name]) for name in weights):
             run.file_notes.append(f"The final model is a copy of {checkpoint.path.name}.")
             return
-    step = _ended_at(final) or planned_steps
+    step = _recorded_step(final) or planned_steps
     if step is None or step <= (last.step or 0):
         run.file_notes.append(
-            f"{passed_over}: no file gives it a later step than {last.path.name}. "
-            "`ulpfreeze audit BASE RUN` compares it with its base."
+            f"{skipped}: no file shows that it is from a later step than {last.path.name}. "
+            "`ulpfreeze audit BASE RUN` compares it with its base model."
         )
         return
-    # It has no optimizer state, so the last checkpoint's tells which weights have a gradient.
+    # The final model has no optimizer state, so it keeps the last checkpoint's gradient masks.
     run.checkpoints.append(
         replace(last, path=final, step=step, weights=weights, tensors=saved.tensors)
     )
-    run.file_notes.append(f"The final model, {final}, is taken to be of step {step:,}.")
+    run.file_notes.append(f"The final model, {final}, is assumed to be from step {step:,}.")

@@ -1,4 +1,4 @@
-"""A model on the Hugging Face Hub: from the local cache, or as samples read by range requests."""
+"""Read a Hugging Face Hub model from the local cache, or sample it by HTTP range requests."""
 
 import math
 import re
@@ -23,14 +23,18 @@ from ulpfreeze.support.arrays import FLOATS, LazyTensor, StateDict
 from ulpfreeze.support.files import as_input_error, check_header, read_json
 
 _STEMS = ("model", *(stem for stem in folder.STEMS if stem != "model"))
-_NAMES = [
-    f"{s}{end}{i}" for end in (".safetensors", ".bin") for s in _STEMS for i in ("", ".index.json")
+_WEIGHT_FILES = [
+    f"{stem}{suffix}{index}"
+    for suffix in (".safetensors", ".bin")
+    for stem in _STEMS
+    for index in ("", ".index.json")
 ]
-_STRETCH = 2048  # values in one request
-_STRETCHES = 512  # shared out by size, and as many again by tensor
-_MOST_TENSORS = 1500  # beyond this, like tensors share their samples
+_STRETCH = 2048  # consecutive values in one request
+_STRETCHES = 512  # this many are shared out by tensor size, and as many again equally
+_MAX_SAMPLED_TENSORS = 1500  # in a model with more, similar tensors share their samples
 _THREADS, _TIMEOUT = 32, 20
-_CUT_REPLIES = ("RemoteProtocolError", "ReadError", "ReadTimeout")  # its HTTP client's errors
+# The names of the HTTP client's errors for a reply that was cut short.
+_INTERRUPTED_ERRORS = ("RemoteProtocolError", "ReadError", "ReadTimeout")
 
 
 @dataclass(frozen=True)
@@ -43,18 +47,18 @@ class Repo:
         return Path(found) if isinstance(found, str) else None
 
     def locate(self, name: str) -> Any:
-        """The file's metadata; None if the model has no such file."""
+        """Return the file's metadata, or None if the model has no such file."""
         hub = _hub()
         with self.errors():
             try:
                 url = hub.hf_hub_url(self.model, name, revision=self.revision)
                 return _metadata(url)
             except hub.errors.HfHubHTTPError as error:
-                # Its subclasses say that more is missing than the file.
-                plain = (
+                # A subclass of this error means that the repo or the revision is missing.
+                plain_404 = (
                     type(error) is hub.errors.HfHubHTTPError and error.response.status_code == 404
                 )
-                if plain or isinstance(error, hub.errors.EntryNotFoundError):
+                if plain_404 or isinstance(error, hub.errors.EntryNotFoundError):
                     return None
                 raise
 
@@ -69,12 +73,15 @@ class Repo:
 
     @contextmanager
     def errors(self, found: bool = False) -> Iterator[None]:
-        """With `found`, the model is known to exist, so its spelling is not in doubt."""
+        """Turn the Hub's errors into InputErrors.
+
+        With `found`, the model is known to exist, so the message does not suggest a misspelling.
+        """
         try:
             yield
         except InputError:
             raise
-        except Exception as error:  # its HTTP client's errors share no base class
+        except Exception as error:  # the HTTP client's errors share no base class
             kind = type(error).__name__
             if kind == "GatedRepoError":
                 raise InputError(
@@ -105,7 +112,7 @@ def _hub() -> Any:
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error. A failed download has it in its cause."""
+    """Return the HTTP status behind an error. A failed download has it in its `__cause__`."""
     while error is not None:
         if (reply := getattr(error, "response", None)) is not None:
             return reply.status_code
@@ -115,11 +122,11 @@ def _status(error: BaseException | None) -> int | None:
 
 def _is_temporary(error: Exception) -> bool:
     status = _status(error) or 0
-    return status == 429 or status >= 500 or type(error).__name__ in _CUT_REPLIES
+    return status == 429 or status >= 500 or type(error).__name__ in _INTERRUPTED_ERRORS
 
 
 def _metadata(url: str) -> Any:
-    """The first try has no backoff, so that a machine with no network is told at once."""
+    """Fetch a file's metadata. The first try has no backoff, so being offline fails at once."""
     try:
         return _hub().get_hf_file_metadata(url, timeout=_TIMEOUT)
     except Exception as error:
@@ -131,7 +138,10 @@ def _metadata(url: str) -> Any:
 def open_model(
     model: str, revision: str | None, whole: bool = False
 ) -> tuple[RawCheckpoint, Path | None]:
-    """Its weights, and its config.json. With `whole` they are downloaded, and else only sampled."""
+    """Return a model's weights and the path of its config.json.
+
+    With `whole` the weights are downloaded. Otherwise they are only sampled, unless cached.
+    """
     try:
         hub = _hub()
     except ImportError:
@@ -141,14 +151,17 @@ def open_model(
         ) from None
     repo = Repo(model, revision)
     with repo.errors():
-        for name in _NAMES:
+        for name in _WEIGHT_FILES:
             if (path := repo.cached(name)) and all(map(repo.cached, _shards(path))):
                 return read_file(path), repo.cached("config.json")
-    name, found = next(((n, m) for n in _NAMES if (m := repo.locate(n))), ("", None))
-    if found is None:
+    for name in _WEIGHT_FILES:
+        if found := repo.locate(name):
+            break
+    else:
         raise InputError(
             f"{model} is not a file or folder here, and the Hugging Face Hub has no safetensors or "
-            "PyTorch weights at the top of such a model: check the spelling, or download the part "
+            "PyTorch weights in the top folder of a model with that id: check the spelling, or "
+            "download the part "
             "that you train and give its path"
         )
     config = repo.download("config.json") if repo.locate("config.json") else None
@@ -165,8 +178,9 @@ def open_model(
         samples, size = _sampled(tensors, pool)
     saved = dicts.read(Path(model), {METADATA: None} | samples)
     saved.notes.append(
-        f"The weights are a sample of {size / 1e6:.2g} MB from the Hub, which can miss a tensor's "
-        "largest value, and so its overflow or its scale. A local copy is read whole."
+        f"Only a sample of the weights ({size / 1e6:.2g} MB) was read from the Hub. It can miss a "
+        "tensor's largest value, which decides overflow and the scale of a scaled format. A local "
+        "copy is read whole."
     )
     return saved, config
 
@@ -177,7 +191,7 @@ def _shards(path: Path) -> list[str]:
     with as_input_error(path):
         names = sorted(set(read_json(path)["weight_map"].values()))
         for name in names:
-            shard_path(path, name)  # refuses one that lies outside
+            shard_path(path, name)  # raises for a shard outside the index's folder
         return names
 
 
@@ -197,7 +211,10 @@ class RemoteBlock(Block):
         return memoryview(reply.content)
 
     def check_ranges(self) -> None:
-        """This reads no body: from a server that ignores ranges, `view` would get all the file."""
+        """Check that the server honours ranges, or `view` would get the whole file.
+
+        This request reads no body.
+        """
         with (
             self.repo.errors(found=True),
             _hub().utils.http_stream_backoff("GET", self.url, **self._request(0, 8)) as reply,
@@ -234,41 +251,44 @@ def _header(repo: Repo, name: str) -> StateDict:
 
 
 def _sampled(tensors: dict[str, LazyTensor], pool: ThreadPoolExecutor) -> tuple[StateDict, int]:
-    """Stand-ins for the tensors, and the bytes that were read for them."""
+    """Return the tensors with samples in place of their values, and the number of bytes read."""
     families: dict[object, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
         if tensor.dtype in FLOATS and tensor.size:
             families[re.sub(r"\d+", "", name), tensor.shape, tensor.dtype].append(name)
-    # A mixture of experts has too many tensors to ask for each.
-    every = math.ceil(len(tensors) / _MOST_TENSORS)
-    source = {
-        n: names[i // every * every] for names in families.values() for i, n in enumerate(names)
+    # A mixture of experts has too many tensors to request each, so neighbours share one sample.
+    sharers = math.ceil(len(tensors) / _MAX_SAMPLED_TENSORS)
+    sampled_from = {
+        name: names[i // sharers * sharers]
+        for names in families.values()
+        for i, name in enumerate(names)
     }
-    read = {name: cast(Extent, tensors[name].storage) for name in source.values()}
-    total, parts = sum(tensors[name].size for name in read), {}
-    for name, extent in read.items():
-        size, width = math.prod(extent.shape), bits_dtype(extent.dtype).itemsize
-        count = max(2, round(_STRETCHES * (size / total + 1 / len(read))))
+    extents = {name: cast(Extent, tensors[name].storage) for name in sampled_from.values()}
+    total = sum(tensors[name].size for name in extents)
+    requests = {}
+    for name, extent in extents.items():
+        size, itemsize = math.prod(extent.shape), bits_dtype(extent.dtype).itemsize
+        count = max(2, round(_STRETCHES * (size / total + 1 / len(extents))))
         starts, length = np.zeros(1, int), size
         if size > 2 * count * _STRETCH:
             blocks = np.array([[size // BLOCK], [count], [_STRETCH // BLOCK]])
             starts, length = stratified(blocks[0], blocks[1], blocks[2], 0) * BLOCK, _STRETCH
         stretches = (
-            replace(extent, start=extent.start + int(at) * width, shape=(length,)) for at in starts
+            replace(extent, start=extent.start + int(start) * itemsize, shape=(length,))
+            for start in starts
         )
-        parts[name] = [pool.submit(stretch) for stretch in stretches]
+        requests[name] = [pool.submit(stretch) for stretch in stretches]
     try:
-        values = {name: np.stack([part.result() for part in parts[name]]) for name in parts}
+        values = {name: np.stack([r.result() for r in requests[name]]) for name in requests}
     finally:
         pool.shutdown(cancel_futures=True)
-    moved = sum(v.size * bits_dtype(read[name].dtype).itemsize for name, v in values.items())
-    return tensors | {
-        name: _stand_in(tensors[name], values[source[name]]) for name in source
-    }, moved
+    bytes_read = sum(v.size * bits_dtype(extents[n].dtype).itemsize for n, v in values.items())
+    samples = {n: _from_stretches(tensors[n], values[sampled_from[n]]) for n in sampled_from}
+    return tensors | samples, bytes_read
 
 
-def _stand_in(tensor: LazyTensor, stretches: np.ndarray) -> LazyTensor:
-    """Each of the tensor's equal parts repeats the stretch that was read from it."""
+def _from_stretches(tensor: LazyTensor, stretches: np.ndarray) -> LazyTensor:
+    """Return a tensor in which each stratum repeats the stretch that was read from it."""
     count, length = stretches.shape
 
     def take(positions: np.ndarray) -> np.ndarray:

@@ -1,8 +1,9 @@
-"""Establish which tensor each entry of an optimizer's state belongs to.
+"""Work out which tensor each entry of a saved optimizer's state belongs to.
 
-Names settle it. Without names, each group lists its parameters in the model's order, so an entry is
-matched when every way to fit the groups' shapes into that order gives it the same tensor. Where a
-run has several checkpoints, the way the tensors moved fills gaps and can refute the order.
+Parameter names settle it. Without names, each group lists its parameters in the model's order, so
+an entry is matched if every assignment that fits the groups' shapes into that order gives it the
+same tensor. If the run has several checkpoints, each entry's momentum is also compared with how the
+tensors moved, which fills gaps and can refute the order.
 """
 
 import itertools
@@ -12,17 +13,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Order, RawCheckpoint, Saves
+from ulpfreeze.checkpoints.checkpoint import ParameterOrder, RawCheckpoint
 from ulpfreeze.rules import rule_for
 from ulpfreeze.rules.base import SHAPED_STATE
 from ulpfreeze.stream.precision import stored_format
 from ulpfreeze.stream.tensor_names import unwrapped
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number, identical
 
-_MOST_GAPS = 4  # between checkpoints, whose movement is compared with the momentum
-_MOST_DISPUTED = 0.15  # the share of pairs by movement that may contradict an order
-_SIGMAS = 6.0  # the least z-score of a pair by movement
-_LEAD = 2.0  # times the runner-up: layers on one residual stream have like gradients
+_MAX_GAPS = 4  # gaps between checkpoints over which movement is compared with the momentum
+_MAX_DISPUTED = 0.15  # the share of the pairs found by movement that may contradict an order
+_MIN_Z_SCORE = 6.0  # for a pair found by movement
+# Such a pair must also score this many times the runner-up, because layers on one residual stream
+# have similar gradients.
+_MIN_LEAD = 2.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Slot:
     group: int
     key: str
     shape: Shape | None
-    live: bool  # False if it has no state where others do: it never had a gradient
+    trained: bool  # False if it has no state although others do, so it never had a gradient
 
 
 Pairs = dict[Slot, str]  # the tensor that each slot belongs to
@@ -41,72 +44,97 @@ Pairs = dict[Slot, str]  # the tensor that each slot belongs to
 
 @dataclass
 class Match:
+    """Which tensor each slot belongs to, for the slots where that is certain."""
+
     names: Pairs = field(default_factory=dict)
-    untrained: set[str] = field(default_factory=set)  # tensors that no live slot can be
+    untrained: set[str] = field(default_factory=set)  # tensors that fit no trained slot
     buffers: set[str] = field(default_factory=set)
-    remedy: str = ""
-    assumed: list[str] = field(default_factory=list)  # untrained because their layers are
+    advice: str = ""  # for the user: how the remaining slots could be matched
+    # Tensors that are assumed to be untrained because the rest of their layer is.
+    assumed: list[str] = field(default_factory=list)
 
 
 def _shaped_state(state: StateDict) -> LazyTensor | None:
     return next((t for name in SHAPED_STATE if isinstance(t := state.get(name), LazyTensor)), None)
 
 
-def slots_of(saves: Saves) -> list[Slot]:
-    """For saves whose optimizers have the same groups."""
+def _slots(checkpoints: list[RawCheckpoint]) -> list[Slot]:
+    """List the slots of checkpoints whose optimizers all have the same groups."""
     slots = []
-    for index, optimizer in enumerate(saves[-1].optimizers):
-        state = {k: v for s in saves for k, v in s.optimizers[index].state.items() if v}
-        for place, group in enumerate(optimizer.groups):
+    for index, optimizer in enumerate(checkpoints[-1].optimizers):
+        state = {k: v for s in checkpoints for k, v in s.optimizers[index].state.items() if v}
+        for group_index, group in enumerate(optimizer.groups):
             tensors = [_shaped_state(state.get(key, {})) for key in group.keys]
             stateless = not any(tensors) and rule_for(group).is_stateless(group)
             for key, tensor in zip(group.keys, tensors, strict=True):
-                live = key in state or not state or stateless
-                slots.append(Slot(index, place, key, tensor.shape if tensor else None, live))
+                trained = key in state or not state or stateless
+                slots.append(
+                    Slot(index, group_index, key, tensor.shape if tensor else None, trained)
+                )
     return slots
 
 
-def match(saves: Saves, run: Saves, weights: list[str], ties: dict[str, str]) -> Match:
-    """`saves` are those of `run` that share their groups; `ties` maps second names to first."""
-    slots, last = slots_of(saves), saves[-1]
+def match(
+    checkpoints: list[RawCheckpoint],
+    run: list[RawCheckpoint],
+    weights: list[str],
+    ties: dict[str, str],
+) -> Match:
+    """Match optimizer state to `weights`.
+
+    `checkpoints` are those of `run` that have the same parameter groups. `ties` maps each tied name
+    to the name that is counted.
+    """
+    slots, last = _slots(checkpoints), checkpoints[-1]
     shapes = {name: last.tensors[name].shape for name in weights}
     named = _by_name(slots, last, shapes, ties)
-    if all(slot in named for slot in slots if slot.live):
-        return Match(named, set(shapes) - {name for slot, name in named.items() if slot.live})
+    if all(slot in named for slot in slots if slot.trained):
+        return Match(named, set(shapes) - {name for slot, name in named.items() if slot.trained})
     if not any(slot.shape is not None for slot in slots):
         return Match()
-    order = last.order() if last.order else Order({})
+    order = last.order() if last.order else ParameterOrder({})
     if last.ordered and not order.shapes:
-        order = Order({name: tensor.shape for name, tensor in last.tensors.items()})
+        order = ParameterOrder({name: tensor.shape for name, tensor in last.tensors.items()})
     listed = (n for n in order.shapes if ties.get(n, n) in shapes or n not in last.tensors)
     order = replace(order, shapes={ties.get(name, name): order.shapes[name] for name in listed})
-    hints = _by_motion(slots, saves, run, shapes)
-    # A key's momentum can resemble its query's movement. So the values settle a shape only when
-    # they pair off all of its entries; short of that, they can only dispute the order.
-    unsettled = {slot.shape for slot in slots if slot not in hints}
-    pins = {slot: name for slot, name in hints.items() if slot.shape not in unsettled} | named
-    ordered = _by_order(slots, order, pins, last, run) or _by_order(slots, order, named, last, run)
-    result = (ordered and _undisputed(ordered, hints)) or _by_elimination(slots, shapes, pins)
+    by_movement = _by_movement(slots, checkpoints, run, shapes)
+    # The momentum of a key projection can resemble the movement of its query projection. So
+    # movement settles a shape only if it pairs off all its slots; otherwise it can only dispute the
+    # order.
+    unsettled = {slot.shape for slot in slots if slot not in by_movement}
+    pinned = {
+        slot: name for slot, name in by_movement.items() if slot.shape not in unsettled
+    } | named
+    result = _by_order(slots, order, pinned, last, run)
+    if result is None:
+        result = _by_order(slots, order, named, last, run)
+    if result is not None:
+        result = _undisputed(result, by_movement)
+    if result is None:
+        result = _by_elimination(slots, shapes, pinned)
     result.names = {slot: name for slot, name in result.names.items() if name in shapes}
     result.untrained &= set(shapes)
-    result.buffers, result.remedy = order.buffers, order.missing
+    result.buffers, result.advice = order.buffers, order.advice
     return result
 
 
 def _by_name(
     slots: list[Slot], saved: RawCheckpoint, shapes: dict[str, Shape], ties: dict[str, str]
 ) -> Pairs:
+    """Match the slots whose parameter names were saved."""
     matched: Pairs = {}
     for index, optimizer in enumerate(saved.optimizers):
         plain = unwrapped(optimizer.names.values())
         names = {key: plain[name] for key, name in optimizer.names.items()}
-        named = [s for s in slots if s.optimizer == index and s.key in names and s.live]
+        named = [s for s in slots if s.optimizer == index and s.key in names and s.trained]
         if not named or len({names[slot.key] for slot in named}) < len(named):
             continue
         # The optimizer may have been given a submodule's parameters, under their shorter names.
-        head = names[named[0].key]
+        first_name = names[named[0].key]
         fits = []
-        for prefix in {n[: -len(head)] for n in saved.tensors if f".{n}".endswith(f".{head}")}:
+        for prefix in {
+            n[: -len(first_name)] for n in saved.tensors if f".{n}".endswith(f".{first_name}")
+        }:
             full = {s: ties.get(prefix + names[s.key], prefix + names[s.key]) for s in named}
             if all(n in shapes and s.shape in (None, shapes[n]) for s, n in full.items()):
                 fits.append((prefix, full))
@@ -116,41 +144,58 @@ def _by_name(
     return matched if len(set(matched.values())) == len(matched) else {}
 
 
-def _by_motion(slots: list[Slot], saves: Saves, run: Saves, shapes: dict[str, Shape]) -> Pairs:
-    ours = {id(saved) for saved in saves}
-    gaps = [gap for gap in itertools.pairwise(run) if id(gap[1]) in ours]
-    ends = [saved for gap in gaps[:: max(1, len(gaps) // _MOST_GAPS)][:_MOST_GAPS] for saved in gap]
+def _by_movement(
+    slots: list[Slot],
+    checkpoints: list[RawCheckpoint],
+    run: list[RawCheckpoint],
+    shapes: dict[str, Shape],
+) -> Pairs:
+    """Match the slots whose momentum points clearly along one tensor's movement."""
+    with_state = {id(saved) for saved in checkpoints}
+    gaps = [gap for gap in itertools.pairwise(run) if id(gap[1]) in with_state]
+    ends = [saved for gap in gaps[:: max(1, len(gaps) // _MAX_GAPS)][:_MAX_GAPS] for saved in gap]
 
     def momentum(slot: Slot, saved: RawCheckpoint) -> LazyTensor | None:
-        state = saved.optimizers[slot.optimizer].state if id(saved) in ours else {}
+        state = saved.optimizers[slot.optimizer].state if id(saved) in with_state else {}
         tensor = _shaped_state(state.get(slot.key, {}))
         return tensor if tensor and tensor.shape == slot.shape else None
 
-    pins: Pairs = {}
-    for shape in {slot.shape for slot in slots} if ends else ():
+    if not ends:
+        return {}
+    pinned: Pairs = {}
+    for shape in {slot.shape for slot in slots}:
         rows = [slot for slot in slots if slot.shape == shape]
         names = [n for n in shapes if shapes[n] == shape and all(n in s.tensors for s in ends)]
         if len(names) > 1:
             momenta = [[momentum(slot, saved) for saved in ends] for slot in rows]
-            pairs = clear_pairs(momenta, [[s.tensors[name] for s in ends] for name in names])
-            pins |= {rows[row]: names[column] for row, column in pairs}
-    return pins
+            pairs = _clear_pairs(momenta, [[s.tensors[name] for s in ends] for name in names])
+            pinned |= {rows[row]: names[column] for row, column in pairs}
+    return pinned
 
 
 def _by_order(
-    slots: list[Slot], order: Order, pins: Pairs, last: RawCheckpoint, run: Saves
+    slots: list[Slot],
+    order: ParameterOrder,
+    pinned: Pairs,
+    last: RawCheckpoint,
+    run: list[RawCheckpoint],
 ) -> Match | None:
+    """Match slots by the order of the model's parameters; None if no assignment fits that order.
+
+    `pinned` are pairs that are already known. The arrays `allowed` and `fit` have a row for each
+    slot and a column for each tensor, and are True where the two may belong together.
+    """
     if not (names := list(order.shapes)):
         return None
     column = {name: i for i, name in enumerate(names)}
     shapes = list(order.shapes.values())
-    classes = {shape: i for i, shape in enumerate({*shapes, *(slot.shape for slot in slots)})}
-    wanted = np.array([-1 if s.shape is None else classes[s.shape] for s in slots])[:, None]
-    allowed = (wanted == np.array([classes[shape] for shape in shapes])) | (wanted < 0)
+    shape_ids = {shape: i for i, shape in enumerate({*shapes, *(slot.shape for slot in slots)})}
+    slot_shapes = np.array([-1 if s.shape is None else shape_ids[s.shape] for s in slots])[:, None]
+    allowed = (slot_shapes == np.array([shape_ids[shape] for shape in shapes])) | (slot_shapes < 0)
     for row, slot in enumerate(slots):
-        if slot in pins:
-            allowed[row] &= np.arange(len(names)) == column.get(pins[slot], -1)
-    live = np.array([slot.live for slot in slots])
+        if slot in pinned:
+            allowed[row] &= np.arange(len(names)) == column.get(pinned[slot], -1)
+    trained = np.array([slot.trained for slot in slots])
     groups = last.optimizers[0].groups if len(last.optimizers) == 1 else []
 
     def solve(allowed: np.ndarray) -> np.ndarray | None:
@@ -158,44 +203,44 @@ def _by_order(
         decays = [bool(as_number(group.options.get("weight_decay"))) for group in groups]
         biases = {name for name in names if name.endswith("bias")}
         if split is None and decays == [True, False] and len(biases) == len(groups[1].keys):
-            split = [set(names) - biases, biases]
+            split = [set(names) - biases, biases]  # no weight decay on biases
         if split and len(split) == len(groups):
-            member = np.array([[name in part for name in names] for part in split])
-            usual = _narrow(allowed & member[[slot.group for slot in slots]], slots)
-            if usual is not None:
-                return usual
-        fits = [_narrow(allowed.copy(), slots)]
+            member = np.array([[name in members for name in names] for members in split])
+            default_fit = _prune(allowed & member[[slot.group for slot in slots]], slots)
+            if default_fit is not None:
+                return default_fit
+        fits = [_prune(allowed.copy(), slots)]
         if len(groups) > 1:  # some scripts sort the names as they split them into groups
             by_name = np.argsort(names)
-            fit = _narrow(allowed[:, by_name], slots)
+            fit = _prune(allowed[:, by_name], slots)
             fits.append(None if fit is None else fit[:, np.argsort(by_name)])
         possible = [fit for fit in fits if fit is not None]
         return np.any(possible, axis=0) if possible else None
 
     fit = solve(allowed)
-    if fit is not None and (fit[live].sum(axis=1) > 1).any() and len(run) > 1:
-        still = np.array([never_moves(name, run) for name in names])
-        narrower = solve(allowed & ~(live[:, None] & still))
+    if fit is not None and (fit[trained].sum(axis=1) > 1).any() and len(run) > 1:
+        unmoved = np.array([never_moves(name, run) for name in names])
+        narrower = solve(allowed & ~(trained[:, None] & unmoved))
         fit = fit if narrower is None else narrower
     if fit is None:
         return None
     assumed = []
-    if (fit[live].sum(axis=1) > 1).any():
-        frozen = _in_frozen_layers(names, fit[live].any(axis=0), last, run)
-        narrower = solve(fit & ~(live[:, None] & frozen)) if frozen.any() else None
-        if narrower is not None and (narrower[live].sum(axis=1) == 1).all():
+    if (fit[trained].sum(axis=1) > 1).any():
+        frozen = _in_frozen_layers(names, fit[trained].any(axis=0), last, run)
+        narrower = solve(fit & ~(trained[:, None] & frozen)) if frozen.any() else None
+        if narrower is not None and (narrower[trained].sum(axis=1) == 1).all():
             fit, assumed = narrower, [names[i] for i in np.flatnonzero(frozen)]
     settled = {s: names[row.argmax()] for s, row in zip(slots, fit, strict=True) if row.sum() == 1}
-    untrained = {names[i] for i in np.flatnonzero(~fit[live].any(axis=0))}
+    untrained = {names[i] for i in np.flatnonzero(~fit[trained].any(axis=0))}
     return Match(settled, untrained, assumed=assumed)
 
 
 def _in_frozen_layers(
-    names: list[str], candidate: np.ndarray, last: RawCheckpoint, run: Saves
+    names: list[str], candidate: np.ndarray, last: RawCheckpoint, run: list[RawCheckpoint]
 ) -> np.ndarray:
-    """Short-format vectors that never changed, in numbered layers with no trained matrix.
+    """Mark low-precision vectors that never changed, in numbered layers with no trained matrix.
 
-    Standing still does not tell those from vectors whose updates are rounded away.
+    Not changing is not enough to tell frozen vectors from those whose updates are rounded away.
     """
     layers = [prefix[0] if (prefix := re.match(r".*\.\d+\.", name)) else None for name in names]
     tensors = [last.tensors.get(name) for name in names]
@@ -208,17 +253,19 @@ def _in_frozen_layers(
     return unchanged
 
 
-def _narrow(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
-    """Strike out each (slot, tensor) that no assignment in order can hold; None if none is left."""
-    runs: dict[tuple[int, int], list[int]] = {}
-    alike: dict[Shape | None, list[int]] = {None: list(range(len(slots)))}
+def _prune(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
+    """Clear each (slot, tensor) that no order-preserving assignment has; None if there is none."""
+    rows_by_group: dict[tuple[int, int], list[int]] = {}
+    rows_by_shape: dict[Shape | None, list[int]] = {None: list(range(len(slots)))}
     for row, slot in enumerate(slots):
-        runs.setdefault((slot.optimizer, slot.group), []).append(row)
+        rows_by_group.setdefault((slot.optimizer, slot.group), []).append(row)
         if slot.shape is not None:
-            alike.setdefault(slot.shape, []).append(row)
-    before = -1
-    while before != (before := int(fit.sum())):
-        for rows in runs.values():
+            rows_by_shape.setdefault(slot.shape, []).append(row)
+    previous_count = -1
+    while fit.sum() != previous_count:
+        previous_count = int(fit.sum())
+        # Within a group, each slot's tensor comes after the previous slot's and before the next's.
+        for rows in rows_by_group.values():
             for view, walk in ((fit, rows), (fit[:, ::-1], rows[::-1])):
                 earliest = 0
                 for row in walk:
@@ -226,7 +273,7 @@ def _narrow(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
                     earliest = int(view[row].argmax()) + 1
         if not fit.any(axis=1).all():
             return None
-        for rows in alike.values():
+        for rows in rows_by_shape.values():
             takers = fit[rows].sum(axis=0)
             if np.count_nonzero(takers) < len(rows):
                 return None
@@ -234,6 +281,7 @@ def _narrow(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
                 for row in rows:
                     if (only := fit[row] & (takers == 1)).any():
                         fit[row] = only
+        # A tensor that is one slot's only choice is no choice for the others.
         single = fit.sum(axis=1) == 1
         taken = fit[single].sum(axis=0)
         if (taken > 1).any():
@@ -242,44 +290,51 @@ def _narrow(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
     return fit
 
 
-def _undisputed(ordered: Match, pins: Pairs) -> Match | None:
-    """The match without the few pairs that movement contradicts; None if those are many."""
+def _undisputed(ordered: Match, pinned: Pairs) -> Match | None:
+    """Drop the few pairs that movement contradicts; None if it contradicts too many."""
     owners = {name: slot for slot, name in ordered.names.items()}
     disputed = {
         slot: name
-        for slot, name in pins.items()
+        for slot, name in pinned.items()
         if ordered.names.get(slot, name) != name or owners.get(name, slot) != slot
     }
-    if len(disputed) > _MOST_DISPUTED * len(pins):
+    if len(disputed) > _MAX_DISPUTED * len(pinned):
         return None
     taken = set(disputed.values())
     names = {s: n for s, n in ordered.names.items() if s not in disputed and n not in taken}
     return replace(ordered, names=names, untrained=ordered.untrained - taken)
 
 
-def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pins: Pairs) -> Match:
-    names = dict(pins)
+def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pinned: Pairs) -> Match:
+    """Match the pinned pairs, and each slot that is the last one open with its shape."""
+    names = dict(pinned)
     for shape in {slot.shape for slot in slots}:
-        open_slots = [slot for slot in slots if slot.shape == shape and slot not in pins]
-        free = [name for name in shapes if shapes[name] == shape and name not in pins.values()]
+        open_slots = [slot for slot in slots if slot.shape == shape and slot not in pinned]
+        free = [name for name in shapes if shapes[name] == shape and name not in pinned.values()]
         if len(open_slots) == len(free) == 1:
             names[open_slots[0]] = free[0]
-    complete = all(slot in names for slot in slots if slot.live)
+    complete = all(slot in names for slot in slots if slot.trained)
     return Match(names, set(shapes) - set(names.values()) if complete else set())
 
 
-def never_moves(name: str, run: Saves) -> bool:
-    """In full precision, that is: a short format can hold a trained tensor still."""
+def never_moves(name: str, run: list[RawCheckpoint]) -> bool:
+    """Return True if a full-precision tensor is equal in the first and the last checkpoint.
+
+    A low-precision tensor never counts, since rounding can keep a trained one from changing.
+    """
     oldest, newest = run[0].tensors.get(name), run[-1].tensors.get(name)
-    return bool(oldest and newest and stored_format(newest) is None and identical(oldest, newest))
+    if oldest is None or newest is None:
+        return False
+    return stored_format(newest) is None and identical(oldest, newest)
 
 
-def clear_pairs(
+def _clear_pairs(
     momenta: Sequence[Sequence[LazyTensor | None]], weights: Sequence[Sequence[LazyTensor]]
 ) -> list[tuple[int, int]]:
-    """(state, tensor) pairs that are each other's best match by far.
+    """Return the (state, tensor) index pairs that are each other's best match by far.
 
-    All have one shape. Each is given at the two ends of some gaps: start, end, start, end, ...
+    All the tensors have one shape. Each is given at both ends of some gaps between checkpoints, in
+    the order start, end, start, end, and so on.
     """
     size = weights[0][0].peek().size
 
@@ -298,15 +353,16 @@ def clear_pairs(
     pairs = []
     for row, column in enumerate(scores.argmax(axis=1)):
         rivals = np.concatenate([np.delete(scores[row], column), np.delete(scores[:, column], row)])
-        # One low-rank gradient can favour a neighbour, as a key's does its query's.
+        # A majority of the ends must agree, because one low-rank gradient can favour a neighbour,
+        # as a key projection's favours its query projection.
         votes = (sums[:, row].argmax(axis=1) == column) & (sums[:, :, column].argmax(axis=1) == row)
-        clear = scores[row, column] >= max(_SIGMAS, _LEAD * rivals.max(initial=0))
+        clear = scores[row, column] >= max(_MIN_Z_SCORE, _MIN_LEAD * rivals.max(initial=0))
         if clear and 2 * (votes & (sums[:, row, column] > 0)).sum() > len(ends):
             pairs.append((row, int(column)))
     return pairs
 
 
-def _centred(parts: list[list[np.ndarray]]) -> np.ndarray:
-    """Weight decay moves every norm's gain the same way, which tells nothing."""
-    values = np.nan_to_num(np.array(parts, np.float32))
+def _centred(signs: list[list[np.ndarray]]) -> np.ndarray:
+    """Subtract the mean: weight decay moves all norm weights alike, which identifies nothing."""
+    values = np.nan_to_num(np.array(signs, np.float32))
     return values - values.mean(axis=2, keepdims=True)

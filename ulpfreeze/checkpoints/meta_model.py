@@ -1,4 +1,4 @@
-"""A Hugging Face model with no weights, built from its config on torch's meta device.
+"""Build a Hugging Face model with no weights, from its config, on torch's meta device.
 
 Only the classes that transformers itself ships are built: nothing is downloaded, and no code that a
 checkpoint names or carries is run.
@@ -24,7 +24,7 @@ HEADS = {
     "TOKEN_CLS": "AutoModelForTokenClassification",
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
 }
-_MOST_LAYERS = 2000
+_MAX_LAYERS = 2000
 
 
 def build_model(settings: StateDict, head: str | None = None) -> "torch.nn.Module":
@@ -35,13 +35,13 @@ def build_model(settings: StateDict, head: str | None = None) -> "torch.nn.Modul
     settings = _safe_settings(settings)
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     if head is not None:
-        build = getattr(transformers, head)._model_mapping[type(config)]
+        model_class = getattr(transformers, head)._model_mapping[type(config)]
     else:
-        build = getattr(transformers, settings["architectures"][0])
-    if not issubclass(build, transformers.PreTrainedModel):
-        raise TypeError(build)
+        model_class = getattr(transformers, settings["architectures"][0])
+    if not issubclass(model_class, transformers.PreTrainedModel):
+        raise TypeError(model_class)
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return build(config)
+        return model_class(config)
 
 
 @contextmanager
@@ -60,27 +60,28 @@ def quiet_and_offline() -> Iterator[None]:
 
 
 def _safe_settings(settings: StateDict) -> StateDict:
-    plain = {}
+    """Drop the settings that load code. Raise ValueError for a backbone or too many layers."""
+    safe = {}
     for key, value in settings.items():
         if value and key in ("backbone", "use_pretrained_backbone"):
             raise ValueError(key)
-        if "layer" in key and isinstance(value, int) and value > _MOST_LAYERS:
+        if "layer" in key and isinstance(value, int) and value > _MAX_LAYERS:
             raise ValueError(key)
         if not re.search("implementation|auto_map|quantization_config|kernel_config", key):
-            plain[key] = _safe_settings(value) if isinstance(value, dict) else value
-    return plain
+            safe[key] = _safe_settings(value) if isinstance(value, dict) else value
+    return safe
 
 
 def saved_names(model: "torch.nn.Module", stored: Collection[str]) -> dict[str, str]:
-    """The name under which each tensor is saved, where it is saved unchanged."""
+    """Map the name of each tensor that is saved unchanged to the name that it is saved under."""
     state = model.state_dict()
-    same = {name: name for name in state}
+    unrenamed = {name: name for name in state}
     try:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:  # before version 5, nothing was renamed on saving
-        return same
+        return unrenamed
     converted = revert_weight_conversion(model, dict(state))
     if len(state.keys() & stored) > len(converted.keys() & stored):
-        return same
+        return unrenamed
     names = {id(tensor): name for name, tensor in converted.items()}
     return {name: names[id(tensor)] for name, tensor in state.items() if id(tensor) in names}

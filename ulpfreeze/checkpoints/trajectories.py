@@ -1,4 +1,4 @@
-"""A run's checkpoints as a stream: from each to the next, or each one's last update rebuilt."""
+"""Stream a run's checkpoints as chunks: differences between them, or their rebuilt last updates."""
 
 import bisect
 import math
@@ -23,13 +23,13 @@ def weight_groups(checkpoint: Checkpoint, shapes: dict[str, Shape]) -> list[Grou
 
 
 def weight_chunks(run: SavedRun, groups: Sequence[Group]) -> Iterator[Chunk]:
-    """From each checkpoint to the next. Only if the run `has_every_step` are those updates."""
+    """Yield the change between checkpoints, which is one update only if `run.has_every_step`."""
     steps = np.array([checkpoint.step for checkpoint in run.checkpoints])
-    saves = [checkpoint.weights for checkpoint in run.checkpoints]
+    weights = [checkpoint.weights for checkpoint in run.checkpoints]
     return group_chunks(
         groups,
-        lambda i, name: saves[i][name].read(),
-        lambda i, names, row: read_into([saves[i][name] for name in names], row),
+        lambda i, name: weights[i][name].read(),
+        lambda i, names, row: read_into([weights[i][name] for name in names], row),
         steps,
     )
 
@@ -43,7 +43,7 @@ def from_weights(run: SavedRun, scope: Scope) -> Trajectory:
 
 
 def path_at(checkpoints: Sequence[Checkpoint]) -> Callable[[int], str]:
-    """For messages: the last of the checkpoints at or before a step."""
+    """Return a function that names the last checkpoint at or before a step, for messages."""
     steps = [checkpoint.step or 0 for checkpoint in checkpoints]
     return lambda step: str(checkpoints[bisect.bisect(steps, step) - 1].path)
 
@@ -51,25 +51,33 @@ def path_at(checkpoints: Sequence[Checkpoint]) -> Callable[[int], str]:
 def with_state(
     checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]
 ) -> tuple[list[Checkpoint], dict[str, Shape]]:
-    """The tensors of the checkpoint with the most state, and every checkpoint that has as much."""
+    """Choose the checkpoints and the tensors whose last updates can be rebuilt.
+
+    The tensors are those of the checkpoint that has last updates for the most weights. The
+    checkpoints are those that have last updates for all of these tensors.
+    """
     covered = [{name for name in shapes if name in saved.last_updates} for saved in checkpoints]
-    most = max(reversed(covered), key=lambda names: sum(math.prod(shapes[name]) for name in names))
-    chosen = [c for c, names in zip(checkpoints, covered, strict=True) if most and most <= names]
-    return chosen, {name: shape for name, shape in shapes.items() if name in most}
+    best = max(reversed(covered), key=lambda names: sum(math.prod(shapes[name]) for name in names))
+    chosen = [c for c, names in zip(checkpoints, covered, strict=True) if best and best <= names]
+    return chosen, {name: shape for name, shape in shapes.items() if name in best}
 
 
 def update_groups(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -> list[Group]:
-    """The tensors, in groups whose last updates share their coefficients at every checkpoint."""
-    alike: dict[Hashable, dict[str, Shape]] = defaultdict(dict)
+    """Group the tensors whose last updates share their coefficients at every checkpoint."""
+    by_settings: dict[Hashable, dict[str, Shape]] = defaultdict(dict)
     for name, shape in shapes.items():
         updates = (checkpoint.last_updates[name] for checkpoint in checkpoints)
         settings = tuple((u.rule, u.step, u.lr, u.betas, u.eps, u.weight_decay) for u in updates)
-        alike[settings][name] = shape
-    return [group for part in alike.values() for group in weight_groups(checkpoints[-1], part)]
+        by_settings[settings][name] = shape
+    return [
+        group
+        for members in by_settings.values()
+        for group in weight_groups(checkpoints[-1], members)
+    ]
 
 
 def update_chunks(checkpoints: Sequence[Checkpoint], group: Group, read: Read) -> Iterator[Chunk]:
-    """The last update of each of `checkpoints`, which all have state for the whole group."""
+    """Yield the last update of each checkpoint. All must have state for the whole group."""
     float64 = checkpoints[-1].weights[group.names[0]].dtype == "float64"
     dtype = np.float64 if float64 else np.float32
 

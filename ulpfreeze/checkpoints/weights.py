@@ -1,4 +1,4 @@
-"""One set of weights: in files, on the Hub or in memory."""
+"""Open one set of weights, from files, from the Hugging Face Hub or from memory."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.checkpoints.files import SUFFIXES
 from ulpfreeze.checkpoints.hub import open_model
 from ulpfreeze.checkpoints.layouts.trainer import refuse_quantized_config
-from ulpfreeze.checkpoints.run import open_run, run_of
+from ulpfreeze.checkpoints.run import build_run, open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.stream.in_memory import Arrays, state_weights
@@ -30,18 +30,20 @@ def open_weights(
     revision: str | None = None,
     whole: bool = False,
 ) -> SavedRun:
-    """A run whose checkpoints are the weights that `source` names or holds.
+    """Return a run whose checkpoints are the weights that `source` names or holds.
 
-    Of a model on the Hub only samples are read, unless it is in the cache or is wanted `whole`.
+    A model on the Hub is only sampled, unless it is in the cache or `whole` is set.
     """
     if isinstance(source, str) and is_model_id(source):
         saved, config = open_model(source, revision, whole)
         saved.path, saved.step = Path(source), None
         if config:
             refuse_quantized_config(saved.path, config)
-        run = run_of([saved], [], None)
+        run = build_run([saved], [], None)
     elif revision is not None:
-        raise InputError("revision is for a Hugging Face model id, and the weights are not one")
+        raise InputError(
+            "revision applies only to a Hugging Face model id, and the weights are not one"
+        )
     elif isinstance(source, str | os.PathLike):
         run = open_run([Path(source).expanduser()], schedule=schedule)
         path = run.checkpoints[-1].path
@@ -50,13 +52,13 @@ def open_weights(
         return SavedRun([_in_memory(source)])
     if config and config.is_file():
         run.folder = config.parent
-        with suppress(InputError):  # beside a lone file, it may be anything
+        with suppress(InputError):  # a config.json beside a lone file may be anything
             run.model_config = read_json(config)
     return run
 
 
 def is_model_id(text: str) -> bool:
-    """Whatever could be a mistyped path is taken for one, so that it never reaches the network."""
+    """Return True if `text` is a Hub id. What could be a mistyped path never goes to the Hub."""
     if not _MODEL_ID.fullmatch(text) or text.endswith(SUFFIXES):
         return False
     return not os.path.lexists(text.partition("/")[0])
@@ -64,7 +66,8 @@ def is_model_id(text: str) -> bool:
 
 def _in_memory(source: object) -> Checkpoint:
     state: Arrays
-    if is_module := hasattr(source, "named_parameters"):
+    is_module = hasattr(source, "named_parameters")
+    if is_module:
         module = cast("torch.nn.Module", source)
         parameters, left_out = module_weights(module, lambda p: p.requires_grad)
         state = dict(parameters)
@@ -78,12 +81,12 @@ def _in_memory(source: object) -> Checkpoint:
             "module or a state dict"
         )
     if not any(map(is_float, state.values())):
-        remedy = "set requires_grad on those that train" if is_module else "pass a state dict"
-        raise InputError(f"weights holds no floating-point tensor to train: {remedy}")
+        advice = "set requires_grad on those that train" if is_module else "pass a state dict"
+        raise InputError(f"weights holds no floating-point tensor to train: {advice}")
     for name, value in state.items():
         if is_tensor(value) and (value.is_meta or hasattr(value, "full_tensor")):
             raise InputError(
-                f"{name!r} is sharded or on the meta device, so its values are not here: "
+                f"{name!r} is sharded or on the meta device, so its values cannot be read: "
                 "pass the whole weights, or a checkpoint's path"
             )
     if not is_module:

@@ -1,1 +1,1 @@
-"""Learning-rate schedules: the named kinds, schedulers' curves, and lr logs."""
+"""Learning rate schedules: the named kinds, those of lr schedulers, and exported logs."""

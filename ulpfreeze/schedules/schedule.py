@@ -4,9 +4,9 @@ import functools
 import math
 import numbers
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,19 +16,33 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.support.checks import check_steps
 
 KINDS = ("cosine", "linear", "constant", "wsd", "exponential")
-RateCurve = Callable[[np.ndarray], np.ndarray]
-_MOST_POINTS = 1_000_000
+# How far a log may be from the schedule that completes it, as a share of the peak. It allows for a
+# min_lr that was not given and for rounding in the log.
+_FIT_TOLERANCE = 0.02
+_TABLE_POINTS = 4096  # enough to stand for a smooth curve
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A learning-rate schedule: `Schedule(6e-4, 10_000, "cosine", warmup=200, min_lr=6e-5)`.
+    """A learning rate schedule: `Schedule(6e-4, 10_000, "cosine", warmup=200, min_lr=6e-5)`.
 
-    Step t (from 1) uses f(t - 1), as under torch's LambdaLR and Hugging Face's Trainer: with a
-    warm-up, step 1 has rate 0 and step `warmup + 1` has `lr`; `min_lr` is reached just after the
-    last step. "wsd" holds `lr`, then falls linearly over `decay_steps` (default: the last 20%).
-    `source` says where the schedule came from, for `describe`. `kind` is one of `KINDS`, and
-    `steps` counts optimizer steps. Raises InputError for values that make no schedule.
+    Steps count from 1, and step t uses f(t - 1), as under torch's LambdaLR and Hugging Face's
+    Trainer. So with a warm-up, step 1 has a learning rate of 0 and step `warmup + 1` has `lr`, and
+    `min_lr` is reached just after the last step. For any other shape, use `from_points` or
+    `from_file`.
+
+    Args:
+        lr: The peak learning rate.
+        steps: The length of the run, in optimizer steps.
+        kind: The shape after the warm-up: "cosine", "linear", "constant", "exponential", or "wsd"
+            (warmup-stable-decay), which holds `lr` and then falls linearly.
+        warmup: The number of steps over which the learning rate rises linearly from 0.
+        min_lr: The final learning rate itself, not its ratio to the peak.
+        decay_steps: For "wsd", the length of the decay. The default is the last 20% of the run.
+        source: Where the schedule came from, which `describe` mentions.
+
+    Raises:
+        InputError: If a value is out of range, or the values contradict each other.
     """
 
     lr: float
@@ -39,12 +53,13 @@ class Schedule:
     _: KW_ONLY
     decay_steps: int | None = None
     source: str = field(default="", compare=False)
-    # Steps, then rates, as float64. Bytes keep the class immutable, comparable and hashable.
+    # The points of `from_points`: steps, then learning rates, as float64. Bytes keep the class
+    # immutable, comparable and hashable.
     _table: bytes = field(default=b"", repr=False)
 
     def __post_init__(self) -> None:
         for name in ("lr", "min_lr"):
-            object.__setattr__(self, name, _rate(name, getattr(self, name)))
+            object.__setattr__(self, name, _check_lr(name, getattr(self, name)))
         object.__setattr__(self, "steps", check_steps("steps", self.steps, least=1))
         object.__setattr__(self, "warmup", check_steps("warmup", self.warmup, least=0))
         if self._table:
@@ -57,7 +72,7 @@ class Schedule:
         if self.min_lr > self.lr:
             raise InputError(
                 f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g}). "
-                "Give the final rate itself, not its ratio to the peak."
+                "Give the final learning rate itself, not its ratio to the peak."
             )
         if self.warmup > self.steps:
             raise InputError(
@@ -65,7 +80,9 @@ class Schedule:
                 "Count both in optimizer steps."
             )
         if self.kind == "exponential" and self.min_lr == 0:
-            raise InputError("An exponential schedule never reaches min_lr 0. Give the final rate.")
+            raise InputError(
+                "An exponential schedule never reaches min_lr 0. Give the final learning rate."
+            )
         if self.kind == "constant" and self.min_lr not in (0, self.lr):
             raise InputError("A constant schedule has no min_lr. Drop it, or choose another kind.")
         if self.decay_steps is not None:
@@ -82,36 +99,56 @@ class Schedule:
     def from_points(
         cls, steps: ArrayLike, rates: ArrayLike, *, total_steps: int | None = None, source: str = ""
     ) -> Self:
-        """The rates that some steps (from 1) used, joined by lines and level past either end.
+        """Build a schedule from the learning rates at some steps.
 
-        The run ends at the last point, unless `total_steps` says otherwise. `source` is for
-        `describe`. Raises InputError for a repeated step, or for `rates` that are negative or do
-        not pair with the steps.
+        The learning rate is interpolated linearly between the points, and is constant before the
+        first and after the last.
+
+        Args:
+            steps: Optimizer steps, counted from 1, in any order.
+            rates: The learning rate that each of those steps uses.
+            total_steps: The length of the run. The default is the last of `steps`.
+            source: Where the points came from, which `describe` mentions.
+
+        Returns:
+            A schedule whose `kind` is "points".
+
+        Raises:
+            InputError: If a step is repeated or is not a whole number from 1, a learning rate is
+                negative or not finite, or `steps` and `rates` differ in length.
         """
         try:
-            at, values = np.asarray(steps, np.float64), np.asarray(rates, np.float64)
+            point_steps, lrs = np.asarray(steps, np.float64), np.asarray(rates, np.float64)
         except (TypeError, ValueError, OverflowError):
             raise InputError("steps and rates must be sequences of numbers.") from None
-        if at.ndim != 1 or at.shape != values.shape or not at.size:
+        if point_steps.ndim != 1 or point_steps.shape != lrs.shape or not point_steps.size:
             raise InputError(
-                f"steps has shape {at.shape} and rates {values.shape}. Give one rate for each step."
+                f"steps has shape {point_steps.shape} and rates {lrs.shape}. Give one learning "
+                "rate for each step."
             )
-        if not (np.isfinite(at).all() and (at >= 1).all() and (at == np.floor(at)).all()):
+        if not (
+            np.isfinite(point_steps).all()
+            and (point_steps >= 1).all()
+            and (point_steps == np.floor(point_steps)).all()
+        ):
             raise InputError("steps must be whole numbers from 1. If yours count from 0, add 1.")
-        if not (np.isfinite(values).all() and (values >= 0).all()):
+        if not (np.isfinite(lrs).all() and (lrs >= 0).all()):
             raise InputError("rates must be finite and not negative. Remove the other points.")
-        order = np.argsort(at)
-        at, values = at[order], values[order]
-        if (twice := at[1:][at[1:] == at[:-1]]).size:
-            raise InputError(f"steps has {twice[0]:.0f} twice. Give one rate for each step.")
+        order = np.argsort(point_steps)
+        point_steps, lrs = point_steps[order], lrs[order]
+        repeated = point_steps[1:][point_steps[1:] == point_steps[:-1]]
+        if repeated.size:
+            raise InputError(
+                f"steps has {repeated[0]:.0f} twice. Give one learning rate for each step."
+            )
         return cls(
-            float(values.max()),
-            int(at[-1]) if total_steps is None else total_steps,
+            float(lrs.max()),
+            int(point_steps[-1]) if total_steps is None else total_steps,
             "points",
-            warmup=int(at[values.argmax()]) - 1 if values.argmax() else 0,
-            min_lr=float(values[-1]),
+            warmup=int(point_steps[lrs.argmax()]) - 1 if lrs.argmax() else 0,
+            min_lr=float(lrs[-1]),
             source=source,
-            _table=at.tobytes() + values.tobytes(),
+            _table=point_steps.tobytes() + lrs.tobytes(),
         )
 
     @classmethod
@@ -127,37 +164,77 @@ class Schedule:
         min_lr: float | None = None,
         decay_steps: int | None = None,
     ) -> "Schedule":
-        """Read a CSV or JSON export of the rates; `column` picks one where there are several.
+        """Read a log of learning rates, exported as CSV, JSON or JSON Lines.
 
-        `lr`, `steps`, `kind`, `warmup`, `min_lr` and `decay_steps` complete a partial log.
-        Raises InputError, naming the line, if `path` is unreadable or is not one run's rates.
+        If the log covers only part of the run, the rest comes from the one named schedule that
+        agrees with the log and with the arguments from `lr` on.
+
+        Args:
+            path: An export from TensorBoard, Weights & Biases, Lightning or a spreadsheet, or
+                Trainer's trainer_state.json.
+            column: The name of the learning rate column, if the file has several.
+            lr: The peak learning rate, to complete a partial log.
+            steps: The length of the run, in optimizer steps. The default is the length that the
+                file states, or else its last step.
+            kind: The kind of schedule, to complete a partial log.
+            warmup: The number of warm-up steps, to complete a partial log.
+            min_lr: The final learning rate, to complete a partial log.
+            decay_steps: The length of a "wsd" decay, to complete a partial log.
+
+        Returns:
+            A schedule whose `kind` is "points".
+
+        Raises:
+            InputError: If the file cannot be read, does not hold the learning rates of exactly one
+                run, or is partial and cannot be completed. The message names the line at fault, if
+                there is one.
         """
-        from ulpfreeze.schedules.lr_log import read_lr_file
+        from ulpfreeze.schedules.lr_log import read_lr_log
 
-        return read_lr_file(path, column, Overrides(lr, steps, kind, warmup, min_lr, decay_steps))
+        path = Path(path)
+        if steps is not None:
+            check_steps("steps", steps, least=1)
+        log = read_lr_log(path, column)
+        logged = Schedule.from_points(log.steps, log.lrs, source=log.source)
+        given = Overrides(lr, steps or log.total_steps, kind, warmup, min_lr, decay_steps)
+        return _complete_log(logged, log.steps, given, path)
 
     def rates(self, steps: ArrayLike) -> np.ndarray:
-        """The rate that each of `steps` uses. Past the run's end, the final rate holds."""
+        """Return the learning rate that each of `steps` uses.
+
+        Args:
+            steps: One optimizer step or an array of them, counted from 1. Steps past the end of the
+                run get the final learning rate.
+
+        Returns:
+            A float64 array with the shape of `steps`.
+        """
         at = np.asarray(steps, np.float64)
         if self._table:
             return np.asarray(np.interp(at, *self._points()))
         done = np.maximum(at - 1, 0)
-        start = self.steps - decay_length(self)
-        progress = np.clip((done - start) / max(1, self.steps - start), 0, 1)
+        decay_start = self.steps - decay_length(self)
+        progress = np.clip((done - decay_start) / max(1, self.steps - decay_start), 0, 1)
         if self.kind == "constant":
-            after = np.full_like(done, self.lr)
+            after_warmup = np.full_like(done, self.lr)
         elif self.kind == "exponential":
-            after = self.lr * (self.min_lr / self.lr) ** progress
+            after_warmup = self.lr * (self.min_lr / self.lr) ** progress
         else:
-            left = 0.5 * (1 + np.cos(np.pi * progress)) if self.kind == "cosine" else 1 - progress
-            after = self.min_lr + (self.lr - self.min_lr) * left
-        return np.where(done < self.warmup, self.lr * (done / max(1, self.warmup)), after)
+            remaining = (
+                0.5 * (1 + np.cos(np.pi * progress)) if self.kind == "cosine" else 1 - progress
+            )
+            after_warmup = self.min_lr + (self.lr - self.min_lr) * remaining
+        return np.where(done < self.warmup, self.lr * (done / max(1, self.warmup)), after_warmup)
 
     def describe(self) -> str:
-        """What the schedule is and where it came from, in one line."""
+        """Describe the schedule in words.
+
+        Returns:
+            One line with its shape, its length and where it came from.
+        """
         if self._table:
             at = self._points()[0]
-            text = f"peak {self.lr:.3g}, last {self.min_lr:.3g}, {self.steps:,} steps"
+            text = f"peak lr {self.lr:.3g}, final lr {self.min_lr:.3g}, {self.steps:,} steps"
             if at.size < self.steps:
                 text += f", interpolated from {at.size:,} of them"
         else:
@@ -176,7 +253,7 @@ class Schedule:
 
 
 class Overrides(NamedTuple):
-    """As `Schedule`'s arguments."""
+    """The arguments of `Schedule` that the user gave; None for those not given."""
 
     lr: float | None = None
     steps: int | None = None
@@ -187,7 +264,7 @@ class Overrides(NamedTuple):
 
 
 def decay_length(schedule: Schedule) -> int:
-    """The steps over which a named kind falls."""
+    """Return the number of steps over which a schedule of a named kind decays."""
     after_warmup = schedule.steps - schedule.warmup
     if schedule.kind != "wsd":
         return after_warmup
@@ -195,70 +272,145 @@ def decay_length(schedule: Schedule) -> int:
 
 
 def delayed(schedule: Schedule) -> Schedule:
-    """A schedule of points, with each rate one step later."""
-    at, rates = schedule._points()
-    return Schedule.from_points(at + 1, rates, total_steps=schedule.steps, source=schedule.source)
+    """Return a schedule of points with each learning rate one step later."""
+    steps, lrs = schedule._points()
+    return Schedule.from_points(steps + 1, lrs, total_steps=schedule.steps, source=schedule.source)
 
 
 def scaled(schedule: Schedule, factor: float) -> Schedule:
-    """The same shape at `factor` times the rate, as another parameter group follows it."""
+    """Return the schedule times `factor`, as for a parameter group with another peak."""
     if factor == 1:
         return schedule
     if schedule._table or factor == 0:
-        at = schedule._points()[0] if schedule._table else np.array([schedule.steps])
-        rates = schedule.rates(at) * factor
-        return Schedule.from_points(at, rates, total_steps=schedule.steps, source=schedule.source)
+        steps = schedule._points()[0] if schedule._table else np.array([schedule.steps])
+        lrs = schedule.rates(steps) * factor
+        return Schedule.from_points(steps, lrs, total_steps=schedule.steps, source=schedule.source)
     return replace(schedule, lr=schedule.lr * factor, min_lr=schedule.min_lr * factor)
 
 
 @functools.lru_cache(64)
 def stopped(schedule: Schedule, last: int) -> Schedule:
-    """With a rate of 0 after step `last`."""
-    at = np.unique(np.linspace(1, last, min(last, 4096)).round())
-    rates, total = [*schedule.rates(at), 0], max(schedule.steps, last + 1)
-    return Schedule.from_points([*at, last + 1], rates, total_steps=total, source=schedule.source)
+    """Return the schedule with a learning rate of 0 after step `last`."""
+    steps = np.unique(np.linspace(1, last, min(last, _TABLE_POINTS)).round())
+    lrs, total = [*schedule.rates(steps), 0], max(schedule.steps, last + 1)
+    return Schedule.from_points([*steps, last + 1], lrs, total_steps=total, source=schedule.source)
 
 
-def _rate(name: str, value: object) -> float:
+def lr_mismatch(schedule: Schedule, steps: np.ndarray, lrs: np.ndarray) -> np.ndarray:
+    """Return how far each of `lrs` is from the schedule; 0 or less where the two agree.
+
+    Scripts count from 0 or from 1, and log before or after the scheduler's step, so any value that
+    the schedule takes from one step before to two steps after agrees.
+    """
+    nearby = np.array([schedule.rates(steps + shift) for shift in (-1, 0, 1, 2)])
+    return np.maximum(nearby.min(axis=0) - lrs, lrs - nearby.max(axis=0))
+
+
+def _check_lr(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         with suppress(OverflowError):  # a whole number too long for a float
-            rate = float(value)
-            if math.isfinite(rate) and rate >= 0:
-                return rate
-    raise InputError(f"{name} is {value!r}. Give a finite rate that is not negative, such as 3e-4.")
-
-
-@dataclass(frozen=True)
-class SchedulePlan:
-    """A schedule that the files suggest. It is used only if it gives the saved rates."""
-
-    rates: RateCurve  # of steps from 1; valid one step past the end too
-    peak: float
-    steps: int | None  # the run's length, if the schedule has an end
-    source: str
-    declared: bool = False  # the layout fixes its meaning, so it holds where no rate is saved
-    named: Schedule | None = None  # the same, where it is one of the named kinds
-
-    @classmethod
-    def of(cls, schedule: Schedule, *, declared: bool = False) -> Self:
-        return cls(schedule.rates, schedule.lr, schedule.steps, schedule.source, declared, schedule)
-
-    def schedule(self, last: int) -> Schedule:
-        """Up to its own end, or to step `last` if that is later."""
-        steps = check_steps("the run's length", max(self.steps or 1, last), least=1)
-        if self.named is not None and steps == self.steps:
-            return self.named
-        at = np.linspace(1, steps, min(steps, _MOST_POINTS)).round()
-        return Schedule.from_points(at, self.rates(at).clip(0), source=self.source)
+            lr = float(value)
+            if math.isfinite(lr) and lr >= 0:
+                return lr
+    raise InputError(
+        f"{name} is {value!r}. Give a finite learning rate that is not negative, such as 3e-4."
+    )
 
 
 def check_trains(schedule: object) -> Schedule:
-    """A user's argument, which must have a rate above 0."""
+    """Return the user's `schedule` argument if it is a Schedule that would train at all."""
     if not isinstance(schedule, Schedule):
         raise InputError(
             f"schedule is a {type(schedule).__name__}: pass one such as "
             "ulpfreeze.Schedule(lr=2e-5, steps=1000)"
         )
     if not schedule.lr or (schedule.steps == 1 and not schedule.rates(1)):
-        raise InputError("schedule has no rate above 0, so nothing would train: check its source")
+        raise InputError(
+            "schedule has no learning rate above 0, so nothing would train: check its source"
+        )
     return schedule
+
+
+def _complete_log(logged: Schedule, steps: np.ndarray, given: Overrides, path: Path) -> Schedule:
+    """Extend a log of `steps` to the whole run, by the one named schedule that agrees with it."""
+    first, last, total = int(steps[0]), int(steps[-1]), given.steps or logged.steps
+    if last > total + 1:
+        raise InputError(
+            f"{path} goes on to step {last:,}, but the run has {total:,} steps. The log may count "
+            "batches, not optimizer steps."
+        )
+    if len(steps) > 1:
+        interval = np.diff(steps).max()
+        has_end = total - last <= interval
+    else:
+        interval = first
+        has_end = total <= last
+    has_start = first <= max(2 * interval, total / 100)
+    if has_start and has_end:
+        if given._replace(steps=None) != Overrides():
+            raise InputError(
+                f"{path} holds the whole schedule: drop --lr, --schedule, --warmup, --min-lr and "
+                "--decay-steps"
+            )
+        return replace(logged, steps=total)
+
+    coverage = f"{path} covers steps {first:,} to {last:,}"
+    if not has_end:
+        coverage += f" of {total:,}"
+    if not (has_start or given.lr):
+        raise InputError(
+            f"{coverage}, so the start is missing. Add the earlier log to the file, or also give "
+            "--lr, --warmup and --schedule."
+        )
+    fits = _schedules_that_fit(logged, steps, given._replace(steps=total), has_start)
+    if len(fits) != 1:
+        raise InputError(
+            f"{coverage}. The log and the flags do not identify one standard schedule, so the rest "
+            "of the run is not known: also give --schedule, --lr, --warmup and --min-lr."
+        )
+    (fit,) = fits
+    grid = np.union1d(np.linspace(1, total, _TABLE_POINTS).round(), [fit.warmup + 1])
+    missing = (grid > last) & (grid <= total)
+    if not has_start:
+        missing |= (grid < first) & (grid <= total)
+    added = grid[missing]
+    lrs = [*logged.rates(steps), *fit.rates(added)]
+    source = f"{logged.source}, completed as {fit.describe()}"
+    return Schedule.from_points([*steps, *added], lrs, total_steps=total, source=source)
+
+
+def _schedules_that_fit(
+    logged: Schedule, steps: np.ndarray, given: Overrides, has_start: bool
+) -> list[Schedule]:
+    """Return the named schedules that agree with both the log and the user's arguments."""
+    lrs, peak = logged.rates(steps), given.lr or logged.lr
+    top = int(lrs.argmax())
+    if given.lr is None and top == len(steps) - 1:  # the learning rate may still be rising
+        return []
+    if given.kind is None and lrs[-1] > peak * (1 - _FIT_TOLERANCE):  # no decay has begun
+        return []
+    warmup = given.warmup
+    if warmup is None:
+        warmup = _warmup_length(steps[: top + 1], lrs[: top + 1] / peak) if has_start else 0
+    total, min_lr = given.steps or 1, given.min_lr or 0.0
+    kinds = [given.kind] if given.kind else ["cosine", "linear"]
+    fits = []
+    for kind in kinds:
+        try:
+            fit = Schedule(peak, total, kind, warmup, min_lr, decay_steps=given.decay_steps)
+        except InputError:
+            if given.kind:
+                raise
+            continue
+        if lr_mismatch(fit, steps, lrs).max() <= _FIT_TOLERANCE * peak:
+            fits.append(fit)
+    return fits
+
+
+def _warmup_length(steps: np.ndarray, shares_of_peak: np.ndarray) -> int:
+    """Return the length of a linear warm-up through the last two points below the peak."""
+    rising = shares_of_peak < 1 - _FIT_TOLERANCE
+    ends, heights = [1, *steps[rising]][-2:], [0, *shares_of_peak[rising]][-2:]
+    if heights[-1] <= heights[0]:
+        return 0
+    return round((ends[-1] - ends[0]) / (heights[-1] - heights[0]))

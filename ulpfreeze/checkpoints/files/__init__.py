@@ -1,4 +1,4 @@
-"""Containers: each opens as nested dicts of `LazyTensor`s, and keeps nothing open."""
+"""Checkpoint file formats. Each opens as nested dicts of `LazyTensor`s, and keeps no file open."""
 
 import math
 import os
@@ -31,7 +31,7 @@ DTYPES = {
 
 
 def open_file(path: Path) -> Any:
-    """What the file holds. Its first bytes tell the container, whatever its suffix."""
+    """Return what the file holds. Its first bytes decide the format, whatever its suffix."""
     with open_input(path) as file:
         start = file.read(64)
         file.seek(0)
@@ -54,7 +54,7 @@ def open_file(path: Path) -> Any:
 
 
 def open_safetensors(path: Path, file: BinaryIO) -> StateDict:
-    """The library's own reader copies, and cannot give NumPy bf16 or fp8."""
+    """Open the file without the safetensors library, which copies and has no NumPy bf16 or fp8."""
     size = os.fstat(file.fileno()).st_size
     length = int.from_bytes(file.read(8), "little")
     check_header(path, length)
@@ -66,8 +66,9 @@ def open_safetensors(path: Path, file: BinaryIO) -> StateDict:
 
 
 def safetensors_in(block: Block, header: bytes) -> StateDict:
+    """Return the tensors that a safetensors `header` places in `block`."""
     path, contents = block.path, parse_json(block.path, header)
-    contents.setdefault(METADATA, None)  # its presence also marks the order as lost
+    contents.setdefault(METADATA, None)  # also tells `dicts.read` that the tensors' order is lost
     for name, entry in contents.items():
         if name == METADATA:
             continue
@@ -108,8 +109,10 @@ def open_npz(path: Path, file: BinaryIO) -> dict[str, LazyTensor]:
 
 
 def _array(file: IO[bytes], block: Block) -> LazyTensor | None:
-    old = npy.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    version_1 = npy.read_magic(file) == (1, 0)
+    shape, fortran, dtype = (npy.read_array_header_1_0 if version_1 else npy.read_array_header_2_0)(
+        file
+    )
     if dtype.kind == "V" and dtype.names is None:
         raise InputError(
             f"{block.path} holds raw {dtype.itemsize}-byte values: NumPy does not record bf16 or "

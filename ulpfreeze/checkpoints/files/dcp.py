@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint folders, from any number of ranks."""
+"""Read torch.distributed.checkpoint (DCP) folders, from any number of ranks."""
 
 import io
 import math
@@ -20,20 +20,21 @@ class _Window(io.RawIOBase):
     """A part of a file, as a file of its own."""
 
     def __init__(self, file: BinaryIO, start: int, size: int) -> None:
-        self.file, self.start, self.size, self.at = file, start, size, 0
+        self.file, self.start, self.size, self.position = file, start, size, 0
 
     def seekable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self.at = max(0, offset + (0, self.at, self.size)[whence])
-        return self.at
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}
+        self.position = max(0, origins[whence] + offset)
+        return self.position
 
     def read(self, size: int = -1) -> bytes:
-        left = max(0, self.size - self.at)
-        self.file.seek(self.start + self.at)
-        data = self.file.read(left if size < 0 else min(size, left))
-        self.at += len(data)
+        remaining = max(0, self.size - self.position)
+        self.file.seek(self.start + self.position)
+        data = self.file.read(remaining if size < 0 else min(size, remaining))
+        self.position += len(data)
         return data
 
 
@@ -53,10 +54,12 @@ class _Slice:
 
 def _read_chunks(shape: Shape, chunks: list[tuple[Shape, Shape, _Slice]]) -> np.ndarray:
     whole = None
-    for corner, sizes, where in chunks:
-        tensor = where.open()
+    for corner, sizes, location in chunks:
+        tensor = location.open()
         if not isinstance(tensor, LazyTensor) or tensor.shape != sizes:
-            raise InputError(f"{where.path} does not fit its .metadata. Copy the folder again.")
+            raise InputError(
+                f"{location.path} does not match its .metadata. Copy the folder again."
+            )
         part = tensor.read()
         if sizes == shape:
             return part
@@ -70,18 +73,18 @@ def _read_chunks(shape: Shape, chunks: list[tuple[Shape, Shape, _Slice]]) -> np.
 
 
 def open_dcp(folder: Path) -> StateDict:
-    """The nested state dict that was saved. Lists come back as dicts keyed by position."""
+    """Return the nested state dict that was saved. Lists come back as dicts keyed by position."""
     index = folder / ".metadata"
     with open_input(index) as file:
         check_header(index, index.stat().st_size)
         metadata = unpickle(index, io.BytesIO(file.read()))
         slices = _slices(index, metadata["storage_data"])
-        entries, routes = metadata["state_dict_metadata"], metadata.get("planner_data") or {}
+        entries, key_paths = metadata["state_dict_metadata"], metadata.get("planner_data") or {}
         tree: StateDict = {}
-        for name in {**routes, **entries}:  # the routes keep the state dict's own order
+        for name in {**key_paths, **entries}:  # `key_paths` has the state dict's order
             if name not in entries:
                 continue
-            *parents, leaf = routes.get(name, (name,))
+            *parents, leaf = key_paths.get(name, (name,))
             if len(parents) > MAX_DEPTH:
                 raise too_deep(index)
             branch = tree
@@ -118,8 +121,8 @@ def _value(name: str, entry: Any, slices: dict[tuple[str, Any], _Slice]) -> obje
         if math.prod(chunk["sizes"])
     ]
     fits = all(
-        0 <= a <= a + n <= whole and math.prod(sizes) <= where.size
-        for corner, sizes, where in chunks
+        0 <= a <= a + n <= whole and math.prod(sizes) <= location.size
+        for corner, sizes, location in chunks
         for a, n, whole in zip(corner, sizes, shape, strict=True)
     )
     if not fits or sum(math.prod(sizes) for _, sizes, _ in chunks) != math.prod(shape):

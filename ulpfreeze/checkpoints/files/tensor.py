@@ -1,4 +1,4 @@
-"""Where a tensor's bytes lie, and how they become float32."""
+"""Where a tensor's bytes are in a file, and how they are upcast to float32."""
 
 import functools
 import math
@@ -18,22 +18,22 @@ from ulpfreeze.support.arrays import FP8_DTYPES, LazyTensor
 from ulpfreeze.support.files import as_input_error
 
 _BIT_DTYPES = {"bfloat16": "uint16"} | dict.fromkeys(FP8_DTYPES, "uint8")
-_SMALL = 1 << 16  # under this many bytes a plain read is cheaper than a map
+_MIN_MAPPED_BYTES = 1 << 16  # for fewer, a plain read is cheaper than a memory map
 
 
 class NotACheckpoint(InputError):
-    """The file holds no weights. In a run's folder it is passed over."""
+    """The file holds no weights. In a run's folder, such a file is skipped."""
 
 
 def shard_path(index: Path, name: str) -> Path:
-    """The file that an index names, which must lie in the index's own folder."""
+    """Return the path of a shard that an index names. It must lie in the index's own folder."""
     relative = PurePosixPath(name.replace("\\", "/"))
     path = index.parent / relative
     escapes = relative.is_absolute() or ".." in relative.parts or ":" in name
     if not escapes:
-        home, real = index.parent.resolve(), path.resolve()
+        folder, real = index.parent.resolve(), path.resolve()
         # The Hugging Face cache links every file of a snapshot, the index too, into one folder.
-        escapes = not real.is_relative_to(home) and real.parent != index.resolve().parent
+        escapes = not real.is_relative_to(folder) and real.parent != index.resolve().parent
     if escapes:
         raise InputError(
             f"{index} points outside its folder, to {name!r}. Put the shards beside the index."
@@ -43,7 +43,7 @@ def shard_path(index: Path, name: str) -> Path:
 
 @functools.cache
 def bits_dtype(dtype: str) -> np.dtype:
-    """The NumPy type that holds the bits of one of torch's."""
+    """Return the NumPy dtype that holds the raw bits of a torch dtype."""
     return np.dtype(_BIT_DTYPES.get(dtype, dtype))
 
 
@@ -56,7 +56,7 @@ class Block:
     size: int = 0
     member: str | None = None
     big_endian: bool = False
-    shared: bool = False  # by all of a file's tensors, each in C order
+    shared: bool = False  # True if all of the file's tensors lie in this block, in C order
 
     def view(self, start: int, size: int) -> memoryview:
         start += self.start
@@ -65,7 +65,7 @@ class Block:
                 with zipfile.ZipFile(file) as archive, archive.open(self.member) as member:
                     member.seek(start)
                     data = memoryview(member.read(size))
-            elif size < _SMALL:
+            elif size < _MIN_MAPPED_BYTES:
                 file.seek(start)
                 data = memoryview(file.read(size))
             else:
@@ -91,7 +91,7 @@ def zip_block(path: Path, file: BinaryIO, info: zipfile.ZipInfo, base: int = 0) 
 
 @dataclass(frozen=True, slots=True)
 class Extent:
-    """A tensor within a block; calling it reads. Two that are equal share their storage."""
+    """A tensor's place in a block. Calling it reads the tensor. Equal extents share storage."""
 
     block: Block
     start: int
@@ -100,6 +100,7 @@ class Extent:
     strides: tuple[int, ...] | None = None  # in elements; None for C order
 
     def span(self) -> int:
+        """Return the number of bytes from the tensor's first value to the end of its last."""
         count = math.prod(self.shape)
         if self.strides is not None and count:
             count = 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
@@ -119,15 +120,15 @@ class Extent:
         kind = bits_dtype(self.dtype).newbyteorder(">" if self.block.big_endian else "<")
         if 0 in self.shape:
             return np.empty(self.shape, kind)
-        strides = self.strides and tuple(s * kind.itemsize for s in self.strides)
+        strides = tuple(s * kind.itemsize for s in self.strides) if self.strides else None
         data = self.block.view(self.start, self.span())
-        return np.ndarray(self.shape, kind, data, strides=strides or None)
+        return np.ndarray(self.shape, kind, data, strides=strides)
 
     def __call__(self) -> np.ndarray:
-        return _widen(self.bits(), self.dtype) if self.shape else _scalar(self)
+        return _upcast(self.bits(), self.dtype) if self.shape else _scalar(self)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        return _widen(self.bits()[np.unravel_index(positions, self.shape)], self.dtype)
+        return _upcast(self.bits()[np.unravel_index(positions, self.shape)], self.dtype)
 
     def as_lazy(self) -> LazyTensor:
         return LazyTensor(self.shape, self.dtype, self, self, self.take)
@@ -135,39 +136,39 @@ class Extent:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _scalar(extent: Extent) -> np.ndarray:
-    """Each tensor's step count is asked for several times."""
-    return _widen(extent.bits(), extent.dtype)
+    """Read a scalar. It is cached because each tensor's step count is read several times."""
+    return _upcast(extent.bits(), extent.dtype)
 
 
 def read_into(tensors: Sequence[LazyTensor], out: np.ndarray) -> None:
-    """Side by side. Small ones are sliced from one map of their file, and not each read apart."""
+    """Read tensors side by side into `out`. Those of one file are sliced from one memory map."""
     maps: dict[Block, np.ndarray] = {}
-    parts, name = [], out.dtype.name
+    arrays, dtype = [], out.dtype.name
     for tensor in tensors:
-        x = tensor.read
+        reader = tensor.read
         if (
-            isinstance(x, Extent)
-            and x.dtype == name
-            and x.block.shared
-            and not x.start % out.itemsize
+            isinstance(reader, Extent)
+            and reader.dtype == dtype
+            and reader.block.shared
+            and not reader.start % out.itemsize
         ):
-            if x.block not in maps:
-                size = x.block.size // out.itemsize
-                maps[x.block] = np.ndarray(
-                    size, out.dtype.newbyteorder("<"), x.block.view(0, x.block.size)
+            if reader.block not in maps:
+                size = reader.block.size // out.itemsize
+                maps[reader.block] = np.ndarray(
+                    size, out.dtype.newbyteorder("<"), reader.block.view(0, reader.block.size)
                 )
-            start = x.start // out.itemsize
-            parts.append(maps[x.block][start : start + math.prod(x.shape)])
+            start = reader.start // out.itemsize
+            arrays.append(maps[reader.block][start : start + math.prod(reader.shape)])
         else:
-            parts.append(x())
-    np.concatenate(parts, axis=None, out=out)
+            arrays.append(reader())
+    np.concatenate(arrays, axis=None, out=out)
 
 
-def _widen(bits: np.ndarray, dtype: str) -> np.ndarray:
+def _upcast(bits: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "bfloat16":
-        wide = bits.astype(np.uint32, order="C")
-        wide <<= 16
-        values = wide.view(np.float32)
+        shifted = bits.astype(np.uint32, order="C")
+        shifted <<= 16
+        values = shifted.view(np.float32)
     elif dtype in FP8_DTYPES:
         values = np.require(_fp8_values(dtype)[bits], requirements=["C", "E"])
     else:
@@ -190,14 +191,16 @@ def _fp8_values(dtype: str) -> np.ndarray:
     return np.where(codes & 0x80, -size, size).astype(np.float32)
 
 
-def pieces(tensor: LazyTensor, most: int) -> Iterator[np.ndarray]:
-    """Whole rows of the last axis, about `most` values at a time. Only those are in memory."""
+def pieces(tensor: LazyTensor, max_values: int) -> Iterator[np.ndarray]:
+    """Yield whole rows of the last axis, about `max_values` values at a time, to limit memory."""
     row, extent = math.prod(tensor.shape[-1:]), tensor.storage
-    rows, height = tensor.size // row, max(most // row, 1)
+    rows, rows_per_piece = tensor.size // row, max(max_values // row, 1)
     packed = tuple(math.prod(tensor.shape[i + 1 :]) for i in range(len(tensor.shape)))
     if not isinstance(extent, Extent) or extent.strides not in (None, packed):
-        yield from np.split(tensor.read().reshape(rows, row), range(height, rows, height))
+        yield from np.split(
+            tensor.read().reshape(rows, row), range(rows_per_piece, rows, rows_per_piece)
+        )
         return
-    for first in range(0, rows, height):
+    for first in range(0, rows, rows_per_piece):
         start = extent.start + first * row * bits_dtype(extent.dtype).itemsize
-        yield Extent(extent.block, start, extent.dtype, (min(height, rows - first), row))()
+        yield Extent(extent.block, start, extent.dtype, (min(rows_per_piece, rows - first), row))()

@@ -1,4 +1,4 @@
-"""What `torch.save` writes, in its zip and its legacy format, read without torch."""
+"""Read what `torch.save` writes, in its zip and its legacy format, without importing torch."""
 
 import io
 import mmap
@@ -39,7 +39,7 @@ def is_torch_zip(file: BinaryIO) -> bool:
 
 
 def open_torch(path: Path, file: BinaryIO, base: int = 0) -> Any:
-    """The saved object. `file` may be a part of `path` that begins at `base`."""
+    """Return the saved object. `file` may be a part of `path` that begins at byte `base`."""
     tensors = _Tensors(path)
     start = file.read(32)
     if start.startswith(b"PK"):
@@ -56,7 +56,7 @@ def open_torch(path: Path, file: BinaryIO, base: int = 0) -> Any:
 
 
 class _Tensors:
-    """Stands for torch's functions that rebuild tensors, and notes where each one lies."""
+    """Replaces torch's functions that rebuild tensors, and records where each tensor lies."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -117,7 +117,7 @@ def _open_legacy(path: Path, file: BinaryIO, tensors: _Tensors) -> Any:
     size = os.fstat(file.fileno()).st_size
     with mmap.mmap(file.fileno(), min(size, MAX_HEADER), access=mmap.ACCESS_READ) as header:
         try:
-            # A magic number, a version, facts of the system, the object, its storages' order.
+            # Five pickles: a magic number, a version, system info, the object, its storage keys.
             *_, value, keys = [unpickle(path, header, tensors.builders()) for _ in range(5)]
         except InputError:
             raise

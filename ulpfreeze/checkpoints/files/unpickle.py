@@ -14,7 +14,7 @@ from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import MAX_DEPTH, check_depth, too_deep
 
 Builders = Mapping[str, Callable[..., Any]]
-_MAX_TUPLE = 1_000_000  # items in a tuple and all those inside it, which hashing would visit
+_MAX_TUPLE = 1_000_000  # items in a tuple and its nested tuples, all of which hashing visits
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Name:
 
 
 class StandIn(StateDict):
-    """In place of an object: its class's name, its arguments, and its attributes as items."""
+    """A placeholder for a pickled object: its class name, arguments, and attributes as items."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -66,7 +66,7 @@ _BUILDERS: Builders = {
 }
 
 
-# The C unpickler cannot be kept from calling what it builds, or be given limits.
+# This is the pure-Python unpickler: the C one always calls what it builds, and takes no limits.
 class _Reader(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
@@ -113,9 +113,11 @@ class _Reader(pickle._Unpickler):
         state, target = self.stack.pop(), self.stack[-1]
         if isinstance(target, StandIn):
             target.state = state
-            for part in state if isinstance(state, tuple) and len(state) == 2 else (state,):
-                if isinstance(part, dict):
-                    target.update(part)
+            has_slots = isinstance(state, tuple) and len(state) == 2  # (__dict__, __slots__)
+            candidates = state if has_slots else (state,)
+            for attributes in candidates:
+                if isinstance(attributes, dict):
+                    target.update(attributes)
 
     def mark(self) -> None:
         if len(self.metastack) > 4 * MAX_DEPTH:  # an object opens a few marks for each level
@@ -126,7 +128,7 @@ class _Reader(pickle._Unpickler):
         self.stack.append(self.read(struct.unpack("<Q", self.read(8))[0]))
 
     def measure(self) -> None:
-        """Hashing a tuple recurses without a check, so its limits cannot wait until the end."""
+        """Check a new tuple's depth and size at once, since hashing it recurses without limit."""
         top = self.stack[-1]
         inner = [self.tuples.get(id(x), (1, len(x))) for x in top if type(x) is tuple]
         if inner:
@@ -154,15 +156,16 @@ for (_opcode,) in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3):
 
 
 def unpickle(path: Path, file: Any, builders: Builders | None = None) -> Any:
-    """The next pickle in `file`. `builders` stand for the functions that it may name."""
+    """Read the next pickle in `file`. `builders` replace the functions that it may name."""
     value = _Reader(path, file, builders or {}).load()
     check_depth(path, value)
     return value
 
 
 def enum_value(value: object) -> object:
-    """A saved enum member's value; anything else as it is."""
+    """Return a pickled enum member's value, and anything else unchanged."""
     if not (isinstance(value, StandIn) and value.args):
         return value
-    # Early releases of Python 3.11 save its name, which for Trainer's is the value in capitals.
+    # Early releases of Python 3.11 save the name. For Trainer's enums, that is the value in
+    # capitals.
     return str(value.args[-1]).lower() if value.name.endswith(".getattr") else value.args[-1]

@@ -1,4 +1,4 @@
-"""Checkpoint layouts. A reader takes a folder, and gives what it saved or None if not its own."""
+"""Trainers' checkpoint layouts. Each reader takes a folder, and returns None for other layouts."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,8 +7,9 @@ from ulpfreeze.checkpoints.checkpoint import RawCheckpoint
 from ulpfreeze.checkpoints.layouts import deepspeed, dicts, folder, megatron, trainer
 from ulpfreeze.support.files import as_input_error
 
-# The first to answer wins: a Trainer folder may hold DeepSpeed's masters beside its bf16 weights.
-_FOLDERS: tuple[Callable[[Path], RawCheckpoint | None], ...] = (
+# The first reader that recognises the folder wins. The order matters, because a Trainer folder may
+# hold DeepSpeed's fp32 master weights beside its bf16 weights.
+_FOLDER_READERS: tuple[Callable[[Path], RawCheckpoint | None], ...] = (
     megatron.read,
     deepspeed.read,
     trainer.read,
@@ -24,6 +25,6 @@ def read_file(path: Path) -> RawCheckpoint:
 
 
 def read_folder(path: Path) -> RawCheckpoint | None:
-    """The checkpoint that the folder is, or None if it is not one."""
+    """Read a folder as one checkpoint, or return None if it is not one."""
     with as_input_error(path):
-        return next(filter(None, (read(path) for read in _FOLDERS)), None)
+        return next(filter(None, (read(path) for read in _FOLDER_READERS)), None)

@@ -15,26 +15,34 @@ from ulpfreeze.checkpoints.files.tensor import NotACheckpoint
 from ulpfreeze.checkpoints.files.unpickle import StandIn
 from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.rules.base import ParamGroup
-from ulpfreeze.schedules.schedule import Schedule, SchedulePlan
+from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.schedules.schedulers import SchedulePlan
 from ulpfreeze.stream.tensor_names import Reason, unwrapped
 from ulpfreeze.support.arrays import FLOATS, LazyTensor, StateDict, as_count, as_number
 
-_MODELS = (
+_MODEL_KEYS = (
     *("state_dict", "model", "model_state_dict", "model_state", "module"),
     *("net", "network", "weights", "params"),
 )
-_STEPS = (
+_STEP_KEYS = (
     *("global_step", "global_steps", "step", "iter_num", "iteration", "iter"),
     *("num_updates", "completed_steps", "train_step"),
 )
-_SCALARS = (*_STEPS, "epoch", "loss", "val_loss", "best_val_loss", "lr")
-_CONFIGS = ("config", "cfg", "args", "hyper_parameters", "hparams", "train_config")
+_SCALAR_KEYS = (*_STEP_KEYS, "epoch", "loss", "val_loss", "best_val_loss", "lr")
+_CONFIG_KEYS = ("config", "cfg", "args", "hyper_parameters", "hparams", "train_config")
 _NOT_MODEL = re.compile(r"optim|sched|scaler|rng|random|dataloader|(^|_)ema($|_)|metric|loss", re.I)
-_MOST_TENSORS = 1_000_000
-_PEAK = ("learning_rate", "lr", "max_lr", "peak_lr", "base_lr")
-_WARMUP = ("warmup_iters", "warmup_steps", "num_warmup_steps", "warmup")
-_TOTAL = ("max_iters", "max_steps", "total_steps", "num_training_steps", "train_steps", "num_steps")
-_FLOOR = ("min_lr", "lr_min", "eta_min", "final_lr", "end_lr")
+_MAX_ENTRIES = 1_000_000
+_PEAK_LR_KEYS = ("learning_rate", "lr", "max_lr", "peak_lr", "base_lr")
+_WARMUP_KEYS = ("warmup_iters", "warmup_steps", "num_warmup_steps", "warmup")
+_TOTAL_STEPS_KEYS = (
+    "max_iters",
+    "max_steps",
+    "total_steps",
+    "num_training_steps",
+    "train_steps",
+    "num_steps",
+)
+_MIN_LR_KEYS = ("min_lr", "lr_min", "eta_min", "final_lr", "end_lr")
 _SOURCE = "the saved config"
 
 
@@ -57,34 +65,37 @@ def read(path: Path, contents: object) -> RawCheckpoint:
     saved.epoch = as_count(contents.get("epoch"))
     for holder in (contents, contents.get(METADATA), contents.get("train_state")):
         if saved.step is None and isinstance(holder, dict):
-            steps = (as_count(holder.get(key)) for key in _STEPS)
+            steps = (as_count(holder.get(key)) for key in _STEP_KEYS)
             saved.step = next((step for step in steps if step is not None), None)
-    for key in _CONFIGS:
+    for key in _CONFIG_KEYS:
         if isinstance(contents.get(key), dict) and not saved.plans:
             _add_config(contents[key], saved)
     return saved
 
 
 def _find_model(contents: StateDict, saved: RawCheckpoint) -> StateDict:
+    """Return the part of a checkpoint's dict that holds the model's tensors."""
     if "_modules" in contents:
         return contents
     if "param_groups" in contents:
         return {}
-    for key in _MODELS:
+    for key in _MODEL_KEYS:
         if _has_weights(contents.get(key)):
             return _find_model(contents[key], saved)
-    scalars = {key for key in _SCALARS if getattr(contents.get(key), "size", 0) == 1}
+    scalars = {key for key in _SCALAR_KEYS if getattr(contents.get(key), "size", 0) == 1}
     loose = {k: v for k, v in contents.items() if _is_tensor(v) and k not in scalars}
-    parts = {k: v for k, v in contents.items() if _has_weights(v) and not _NOT_MODEL.search(str(k))}
-    if parts:  # a number beside a model is a loss or a rate
+    models = {
+        k: v for k, v in contents.items() if _has_weights(v) and not _NOT_MODEL.search(str(k))
+    }
+    if models:  # a scalar beside a model is a loss or a learning rate
         loose = {key: value for key, value in loose.items() if getattr(value, "shape", 1)}
-    if len(parts) == 1 and not loose:
-        return _find_model(next(iter(parts.values())), saved)
-    if len(parts) > 1 and not loose:
-        names = abbreviate_names(parts)
+    if len(models) == 1 and not loose:
+        return _find_model(next(iter(models.values())), saved)
+    if len(models) > 1 and not loose:
+        names = abbreviate_names(models)
         saved.notes.append(f"The checkpoints hold several models ({names}); all are counted.")
         saved.ordered = False
-    return loose | parts
+    return loose | models
 
 
 def _is_tensor(value: object) -> bool:
@@ -103,13 +114,14 @@ def _has_weights(value: object, depth: int = 3) -> bool:
 
 
 def _collect(tree: StateDict, prefix: str, saved: RawCheckpoint, visits: list[int]) -> None:
+    """Add the tensors of nested dicts to `saved`. `visits[0]` counts the entries seen so far."""
     if "_modules" in tree:  # a pickled module, whose attributes are all that is needed
         saved.left_out |= {f"{prefix}{name}": Reason.BUFFER for name in tree.get("_buffers", ())}
         tree = {**tree.get("_parameters", {}), **tree["_modules"]}
     visits[0] += len(tree)
-    if visits[0] > _MOST_TENSORS:
+    if visits[0] > _MAX_ENTRIES:
         raise InputError(
-            f"{saved.path} has more than {_MOST_TENSORS:,} entries. Save the state dict alone."
+            f"{saved.path} has more than {_MAX_ENTRIES:,} entries. Save the state dict alone."
         )
     for key, value in tree.items():
         if isinstance(value, LazyTensor):
@@ -121,7 +133,7 @@ def _collect(tree: StateDict, prefix: str, saved: RawCheckpoint, visits: list[in
 
 
 def _items(value: object) -> list[Any]:
-    """A list's items. Distributed checkpoints give lists back as dicts keyed by position."""
+    """Return a list's items. Distributed checkpoints store lists as dicts keyed by position."""
     if isinstance(value, dict):
         return list(value.values())
     return list(value) if isinstance(value, list | tuple) else []
@@ -158,14 +170,14 @@ def find_schedulers(tree: object, depth: int = 3) -> list[StateDict]:
 
 
 def add_schedulers(optimizers: list[RawOptimizer], tree: object) -> None:
-    """Give each the scheduler in `tree` that holds its rates. Equal ones go by their order."""
+    """Give each optimizer the scheduler in `tree` that has its lrs. Ties go by position."""
     schedulers = find_schedulers(tree)
-    for place, optimizer in enumerate(optimizers):
-        rates = {as_number(group.options.get("lr")) for group in optimizer.groups}
-        fits = [s for s in schedulers if set(map(as_number, _items(s.get("_last_lr")))) == rates]
+    for index, optimizer in enumerate(optimizers):
+        lrs = {as_number(group.options.get("lr")) for group in optimizer.groups}
+        fits = [s for s in schedulers if set(map(as_number, _items(s.get("_last_lr")))) == lrs]
         fits = schedulers if len(optimizers) == 1 else fits
         if len(fits) == len(optimizers):
-            fits = [fits[place]]
+            fits = [fits[index]]
         optimizer.scheduler = fits[0] if len(fits) == 1 else None
 
 
@@ -187,7 +199,7 @@ def read_lightning(path: Path, contents: object) -> RawCheckpoint | None:
 
 
 def _periods(contents: StateDict) -> list[int] | None:
-    """A scheduler is stepped after each step or after each epoch; the file does not say which."""
+    """Return the possible scheduler periods, one step and one epoch: the file does not say."""
     try:
         loop = contents["loops"]["fit_loop"]
         steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
@@ -205,34 +217,48 @@ def _periods(contents: StateDict) -> list[int] | None:
 
 
 def _add_config(config: StateDict, saved: RawCheckpoint) -> None:
+    """Read the betas, the run's length and candidate schedules from a script's saved config."""
+
     def setting(keys: tuple[str, ...]) -> object:
         return next((config[key] for key in keys if as_number(config.get(key)) is not None), None)
 
-    peak, total = as_number(setting(_PEAK)), as_count(setting(_TOTAL))
-    warmup, floor = as_count(setting(_WARMUP)) or 0, as_number(setting(_FLOOR)) or 0.0
+    peak, total = as_number(setting(_PEAK_LR_KEYS)), as_count(setting(_TOTAL_STEPS_KEYS))
+    warmup, floor = as_count(setting(_WARMUP_KEYS)) or 0, as_number(setting(_MIN_LR_KEYS)) or 0.0
     betas = as_number(config.get("beta1")), as_number(config.get("beta2"))
     if betas[0] is not None and betas[1] is not None:
         saved.betas = betas[0], betas[1]
     saved.total_steps = total or saved.total_steps
-    if nanogpt := as_count(config.get("lr_decay_iters")):
+    decay_length = as_count(config.get("lr_decay_iters"))
+    is_nanogpt = bool(decay_length)
+    if is_nanogpt:
         for optimizer in saved.optimizers:
             for group in optimizer.groups:
                 group.decoupled = True
-    if not peak or not (length := nanogpt or total):
+    length = decay_length or total
+    if not peak or not length:
         return
-    with contextlib.suppress(InputError):  # settings that make no schedule suggest none
-        if nanogpt and config.get("decay_lr") is False:
+    kinds = ["cosine"] if is_nanogpt else ["cosine", "linear"]
+    # Scripts warm up by i/W, (i+1)/(W+1) or (i+1)/W; nanoGPT has used the first two. `Schedule` has
+    # the first, and these are the divisors of the others.
+    if not warmup:
+        divisors = []
+    elif is_nanogpt:
+        divisors = [warmup + 1]
+    else:
+        divisors = [warmup + 1, warmup]
+    with contextlib.suppress(InputError):  # invalid settings suggest no schedule
+        if is_nanogpt and config.get("decay_lr") is False:
             constant = Schedule(peak, total or length, "constant", source=_SOURCE)
             saved.plans = [SchedulePlan.of(constant, declared=True)]
             return
-        for kind in ("cosine",) if nanogpt else ("cosine", "linear"):
-            shape = Schedule(peak, length, kind, warmup, floor, source=_SOURCE)
-            plan = SchedulePlan(shape.rates, peak, total or length, _SOURCE, declared=bool(nanogpt))
-            saved.plans.append(replace(plan, named=shape) if plan.steps == length else plan)
-            # Scripts warm up by i/W, (i+1)/(W+1) or (i+1)/W; nanoGPT has used the first two.
-            for ramp in () if not warmup else (warmup + 1,) if nanogpt else (warmup + 1, warmup):
-                saved.plans.append(replace(plan, rates=functools.partial(_ramped, shape, ramp)))
+        for kind in kinds:
+            schedule = Schedule(peak, length, kind, warmup, floor, source=_SOURCE)
+            plan = SchedulePlan(schedule.rates, peak, total or length, _SOURCE, declared=is_nanogpt)
+            saved.plans.append(replace(plan, named=schedule) if plan.steps == length else plan)
+            for divisor in divisors:
+                curve = functools.partial(_with_other_warmup, schedule, divisor)
+                saved.plans.append(replace(plan, rates=curve))
 
 
-def _ramped(shape: Schedule, ramp: int, steps: np.ndarray) -> np.ndarray:
-    return np.where(steps <= shape.warmup, shape.lr * steps / ramp, shape.rates(steps))
+def _with_other_warmup(schedule: Schedule, divisor: int, steps: np.ndarray) -> np.ndarray:
+    return np.where(steps <= schedule.warmup, schedule.lr * steps / divisor, schedule.rates(steps))

@@ -1,4 +1,4 @@
-"""A folder of one step's files: the weights, whole, in shards or as a distributed checkpoint."""
+"""A folder of one step's files, with weights in one file, in shards or in the DCP format."""
 
 import itertools
 import re
@@ -14,14 +14,14 @@ from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import as_input_error, read_json
 
 STEMS = ("adapter_model", "model", "pytorch_model", "diffusion_pytorch_model")
-_WEIGHTS = list(map("".join, itertools.product(STEMS, SUFFIXES, ("", ".index.json"))))
-_WEIGHTS.append("pytorch_model_fsdp.bin")
+_WEIGHT_FILES = list(map("".join, itertools.product(STEMS, SUFFIXES, ("", ".index.json"))))
+_WEIGHT_FILES.append("pytorch_model_fsdp.bin")
 SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 
 
 def weights_file(folder: Path) -> Path | None:
     names = {path.name for path in folder.iterdir()}
-    if present := next((name for name in _WEIGHTS if name in names), None):
+    if present := next((name for name in _WEIGHT_FILES if name in names), None):
         return folder / present
     if shard := next(filter(SHARD.search, sorted(names)), None):
         raise InputError(
@@ -31,19 +31,19 @@ def weights_file(folder: Path) -> Path | None:
 
 
 def open_weights(path: Path) -> object:
-    """What a file holds, or for an index, what its shards hold together."""
+    """Return what a file holds or, for an index, what its shards hold together."""
     if not path.name.endswith(".index.json"):
         return open_file(path)
-    homes = read_json(path)["weight_map"]
-    files = {name: shard_path(path, name) for name in set(homes.values())}
+    shard_of = read_json(path)["weight_map"]
+    files = {name: shard_path(path, name) for name in set(shard_of.values())}
     shards = {name: open_file(file) for name, file in sorted(files.items())}
-    for tensor, home in homes.items():
-        if tensor not in shards[home]:
+    for tensor, shard in shard_of.items():
+        if tensor not in shards[shard]:
             raise InputError(
-                f"{files[home]} lacks {tensor!r}, which {path.name} puts there. "
-                "Copy the index and its shards from the same save."
+                f"{files[shard]} lacks {tensor!r}, which {path.name} puts there. "
+                "Copy the index and its shards from the same checkpoint."
             )
-    return {METADATA: None} | {tensor: shards[home][tensor] for tensor, home in homes.items()}
+    return {METADATA: None} | {tensor: shards[shard][tensor] for tensor, shard in shard_of.items()}
 
 
 def add_optimizer(folder: Path, saved: RawCheckpoint) -> None:
@@ -71,7 +71,7 @@ def read(folder: Path) -> RawCheckpoint | None:
 
 
 def read_dcp(folder: Path) -> RawCheckpoint | None:
-    """torch.distributed.checkpoint, also as torchtitan writes it."""
+    """Read a torch.distributed.checkpoint folder, including torchtitan's."""
     if not any(folder.glob("*.distcp")) and not (folder / ".metadata").is_file():
         return None
     if not (folder / ".metadata").exists():
@@ -88,14 +88,17 @@ def read_dcp(folder: Path) -> RawCheckpoint | None:
 
 
 def _unflattened(flat: StateDict) -> StateDict | None:
-    """From keys such as `state.NAME.exp_avg` and `param_groups.NAME.lr`."""
-    parts: dict[str, dict[str, StateDict]] = {"state": {}, "param_groups": {}}
+    """Rebuild an optimizer's state dict from keys such as `state.NAME.exp_avg`.
+
+    Each `param_groups.NAME.lr` and its siblings become a group of that one parameter.
+    """
+    sections: dict[str, dict[str, StateDict]] = {"state": {}, "param_groups": {}}
     for key, value in flat.items():
-        part, _, rest = str(key).partition(".")
+        section, _, rest = str(key).partition(".")
         name, _, option = rest.rpartition(".")
-        if part in parts:
-            parts[part].setdefault(name, {})[option] = value
-    # Each one's options repeat its whole group's `param_names`.
-    named = parts["param_groups"].items()
+        if section in sections:
+            sections[section].setdefault(name, {})[option] = value
+    # Each parameter's options repeat its whole group's `param_names`, so replace them.
+    named = sections["param_groups"].items()
     groups = [options | {"params": [name], "param_names": [name]} for name, options in named]
-    return {"state": parts["state"], "param_groups": groups} if groups else None
+    return {"state": sections["state"], "param_groups": groups} if groups else None

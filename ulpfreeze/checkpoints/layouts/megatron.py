@@ -1,4 +1,4 @@
-"""Megatron-LM, whose model is the short working copy. Its fp32 masters lie with the optimizer."""
+"""Megatron-LM, which saves a low-precision model, and fp32 master weights with the optimizer."""
 
 import re
 from pathlib import Path
@@ -21,13 +21,15 @@ def read(folder: Path) -> RawCheckpoint | None:
         return None
     entries = open_dcp(folder).items() if sharded else ()
     masters = {m[1]: t for name, t in entries if (m := _MASTER.fullmatch(str(name)))}
-    # One option keeps only their low 16 bits there.
+    # Check the dtype: under one of Megatron's options these entries hold only the low 16 bits.
     if masters and all(
         isinstance(t, LazyTensor) and t.dtype == "float32" for t in masters.values()
     ):
-        return RawCheckpoint(folder, masters, notes=["Megatron's fp32 masters are read alone."])
+        note = "Only Megatron's fp32 master weights are read, without its optimizer state."
+        return RawCheckpoint(folder, masters, notes=[note])
     raise InputError(
-        f"{folder} is a Megatron checkpoint that does not name its fp32 masters, and its model is "
-        "only their short copy. Save with --dist-ckpt-optim-fully-reshardable, export the masters "
-        "as one float32 state dict a step, or use ulpfreeze.record."
+        f"{folder} is a Megatron checkpoint that does not store its fp32 master weights by name, "
+        "and its model is only their low-precision copy. Save with "
+        "--dist-ckpt-optim-fully-reshardable, export the master weights as one float32 state dict "
+        "for each step, or use ulpfreeze.record."
     )
