@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-# The models are tiny, and tests run side by side: more threads would only wait for each other.
+# The models are tiny, and tests run in parallel, so more threads would only compete for cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 
 def decaying_walk(steps=30, size=2000, seed=0):
-    """Weights whose updates shrink until bf16 loses most of them."""
+    """Return a random walk of weights whose updates shrink until bf16 loses most of them."""
     rng = np.random.default_rng(seed)
     updates = rng.normal(size=(steps, size)) * np.geomspace(1e-3, 1e-6, steps)[:, None]
     return np.cumsum([rng.normal(0, 0.02, size), *updates], axis=0).astype(np.float32)
@@ -29,7 +29,7 @@ def backward(model, step):
 
 
 def train(model, optimizer, steps):
-    """Take the numbered steps. Returns the weights before the first and after each."""
+    """Take the numbered steps. Return the weights before the first and after each."""
     states = [weights(model)]
     for step in steps:
         optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""The definitions, counted by brute force with ml_dtypes' rounding."""
+"""Frozen shares computed by brute force from their definition, with ml_dtypes' rounding."""
 
 import ml_dtypes
 import numpy as np

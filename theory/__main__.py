@@ -12,16 +12,18 @@ from theory.proof import Derivation, Formula
 
 
 def failures(derivation: Derivation) -> list[str]:
+    """Return a message for each claim of the derivation that SymPy cannot prove."""
     try:
-        return [
-            f"{claim.name}: derived {claim.derived}, but stated {claim.stated}"
-            if isinstance(claim, Formula)
-            else f"not shown: {claim.name}"
-            for claim in derivation.claims
-            if not claim.holds()
-        ]
+        failed = [claim for claim in derivation.claims if not claim.holds()]
     except (ValueError, TypeError, NotImplementedError) as error:
         return [f"SymPy could not finish: {error!r}"]
+    messages = []
+    for claim in failed:
+        if isinstance(claim, Formula):
+            messages.append(f"{claim.name}: derived {claim.derived}, but stated {claim.stated}")
+        else:
+            messages.append(f"not proved: {claim.name}")
+    return messages
 
 
 def main(argv: Sequence[str] | None = None) -> int:

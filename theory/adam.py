@@ -12,7 +12,7 @@ t = sp.Symbol("t", integer=True, positive=True)
 
 
 def weight(beta: Expr) -> Expr:
-    """The weight, in a moment, of the gradient from k steps ago."""
+    """Return the weight, in a moment, of the gradient from k steps ago."""
     return (1 - beta) * beta**k
 
 

@@ -12,12 +12,12 @@ d, eta, s = sp.symbols("d eta s", positive=True)
 
 
 def value(fraction: Expr, exponent: Expr, bits: Expr = m) -> Expr:
-    """The normal number with this stored fraction, from 0 to 2^bits - 1."""
+    """Return the normal number with this stored fraction, from 0 to 2^bits - 1."""
     return 2**exponent * (1 + fraction / 2**bits)
 
 
 def halfway(here: Expr, neighbour: Expr) -> Expr:
-    """The signed update after which both values are equally near."""
+    """Return the signed update after which both values are equally near."""
     x, a, b = sp.symbols("x a b", cls=sp.Dummy)
     update = solve_for(x, x**2, (a + x - b) ** 2)
     return sp.simplify(update.subs({a: here, b: neighbour}))
@@ -54,11 +54,11 @@ def gaps() -> Claims:
 
 @proves("critical_lr", "largest_moving_weight", "mantissa_needed", "rho")
 def limits() -> Claims:
-    r"""The critical rate, weight and mantissa.
+    r"""The critical learning rate, weight and mantissa.
 
-    The update is $d = \eta s$, at learning rate $\eta$. Each limit solves $d = h$ for another
-    unknown. The largest moving weight is the largest power of two below the bound, and the mantissa
-    needed is the first whole number above its bound. $\rho = d / (2^{-(m+1)} |w|)$ is the
+    The update is $d = \eta s$, at learning rate $\eta$. Each limit solves $d = h$ for a different
+    unknown. The largest weight that changes is the largest power of two below its bound, and the
+    mantissa needed is the first integer above its bound. $\rho = d / (2^{-(m+1)} |w|)$ is the
     indicator of Shang (arXiv 2607.09800), as third-party notes on that paper give it.
     """
     critical = solve_for(eta, eta * s, outward())
@@ -80,7 +80,7 @@ def limits() -> Claims:
     at_threshold = sp.simplify(rho.subs(d, outward()))
     falls = sp.simplify(at_threshold.diff(k)).is_negative
     yield Lemma(
-        r"over a binade, $\rho$ at the threshold falls from 1 toward 1/2",
+        r"between two powers of two, $\rho$ at the threshold falls from 1 toward 1/2",
         falls and same(at_threshold.subs(k, 0), 1) and same(at_threshold.subs(k, 2**m), lowest),
     )
 

@@ -37,14 +37,14 @@ def lion() -> Claims:
     signs has the mean $a_j$. So the sum of $N$ updates has the variance
     $\eta^2 (N + 2 \sum_j (N - j) a_j)$.
     """
-    older = beta1 * weight(beta2)  # of the gradient from k + 1 steps ago
+    older = beta1 * weight(beta2)  # the weight of the gradient from k + 1 steps ago
     variance = (1 - beta1) ** 2 + geometric_sum(older**2, k, sp.oo)
     shared = (1 - beta1) * older.subs(k, 0) + geometric_sum(older * older.subs(k, k + 1), k, sp.oo)
     memory = beta1**2 * (1 - beta2) / (1 + beta2)
     stated = (memory * beta2 + beta1 * (1 - beta1) * (1 - beta2)) / (memory + (1 - beta1) ** 2)
     yield Formula("correlation at one step", r"\rho_1", shared / variance, stated)
 
-    # Two such values are a round Gaussian's projections on lines at an angle of acos(rho).
+    # Two such values are projections of an isotropic Gaussian on lines at an angle of acos(rho).
     rho = sp.Symbol("rho", positive=True)
     agreement = (1 - 2 * sp.acos(rho) / sp.pi).rewrite(sp.asin)
     yield Formula("agreement of the signs", "a", agreement, 2 * sp.asin(rho) / sp.pi)

@@ -1,9 +1,11 @@
-"""The page of formulas: the derivations, each with the functions that rest on it."""
+"""Renders docs/formulas.md: each derivation, followed by the functions that implement it."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
+import re
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from theory.proof import Derivation, Formula, Lemma
 from ulpfreeze import analytic
 
 PATH = Path(__file__).resolve().parent.parent / "docs" / "formulas.md"
+_SECTION_HEADING = re.compile(r"^(Args|Attributes|Returns|Raises):\n", re.MULTILINE)
 
 
 def render() -> str:
@@ -37,34 +40,57 @@ def _contents() -> Iterator[str]:
 def _section(topic: str, derivation: Derivation) -> Iterator[str]:
     yield f"## {derivation.title}"
     yield derivation.assumptions
-    rows = [
-        f"| {c.name[0].upper()}{c.name[1:]} | $`{c.label} = {sp.latex(c.stated)}`$ |"
-        for c in derivation.claims
-        if isinstance(c, Formula)
-    ]
-    yield "\n".join(["| Result | Formula |", "|---|---|", *rows])
+    rows = ["| Result | Formula |", "|---|---|"]
+    for claim in derivation.claims:
+        if isinstance(claim, Formula):
+            title = claim.name[0].upper() + claim.name[1:]
+            rows.append(f"| {title} | $`{claim.label} = {sp.latex(claim.stated)}`$ |")
+    yield "\n".join(rows)
     lemmas = "; ".join(c.name for c in derivation.claims if isinstance(c, Lemma))
     source = f"[theory/{topic}.py](../theory/{topic}.py)"
-    yield f"Derived in {source}" + (f", which also shows that {lemmas}." if lemmas else ".")
+    if lemmas:
+        yield f"Derived in {source}, which also shows that {lemmas}."
+    else:
+        yield f"Derived in {source}."
     for name in derivation.functions:
-        thing = getattr(analytic, name)
-        if dataclasses.is_dataclass(thing):
-            yield f"### `{name}`\n\n{inspect.getdoc(thing)}"
-            for member in vars(thing):
-                if not member.startswith("_") and callable(method := getattr(thing, member)):
+        value = getattr(analytic, name)
+        if dataclasses.is_dataclass(value):
+            yield f"### `{name}`\n\n{_markdown(value)}"
+            for member in vars(value):
+                method = getattr(value, member)
+                if callable(method) and not member.startswith("_"):
                     yield _entry("####", f"{name}.{member}", method)
         else:
-            yield _entry("###", name, thing)
+            yield _entry("###", name, value)
 
 
 def _entry(heading: str, name: str, function: Callable[..., object]) -> str:
+    """Render a function's signature and docstring, and the named tuple that it returns."""
     signature = inspect.signature(function)
-    bare = [
+    parameters = [
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
-    text = f"{heading} `{name}{inspect.Signature(bare)}`\n\n{inspect.getdoc(function)}"
-    kind = getattr(signature.return_annotation, "__name__", str(signature.return_annotation))
-    result = getattr(analytic, kind, None)
-    if fields := getattr(result, "_fields", None):
-        text += f"\n\nReturns `{kind}({', '.join(fields)})`. {inspect.getdoc(result)}"
+    text = f"{heading} `{name}{inspect.Signature(parameters)}`\n\n{_markdown(function)}"
+    result = signature.return_annotation
+    if hasattr(result, "_fields"):
+        text += f"\n\n**`{result.__name__}({', '.join(result._fields)})`:** {_markdown(result)}"
     return text
+
+
+def _markdown(documented: object) -> str:
+    """Convert a Google-style docstring to Markdown."""
+    description, *sections = _SECTION_HEADING.split(inspect.getdoc(documented) or "")
+    blocks = [description.strip()]
+    for heading, indented in zip(sections[::2], sections[1::2], strict=True):
+        body = textwrap.dedent(indented).strip()
+        if heading == "Returns":
+            blocks.append(f"**Returns:** {body}")
+            continue
+        # Each entry starts with `name:`, and its further lines are indented.
+        entries = re.sub(r"^(\w+):", r"`\1`:", body, flags=re.MULTILINE)
+        if heading == "Raises":
+            blocks.append("**Raises** " + entries.replace("\n    ", "\n"))
+        else:
+            bullets = re.sub(r"^`", "- `", entries, flags=re.MULTILINE)
+            blocks.append(bullets.replace("\n    ", "\n  "))
+    return "\n\n".join(blocks)

@@ -12,7 +12,7 @@ from sympy import Expr, Symbol
 
 
 def same(left: Expr, right: Expr) -> bool:
-    """Whether SymPy can prove the two equal. Failing to prove it counts as no."""
+    """Return True if SymPy can prove the two equal, and False if it cannot."""
     difference = sp.sympify(left - right)
     return sp.expand(difference) == 0 or sp.simplify(difference) == 0
 
@@ -32,7 +32,7 @@ class Formula:
 
 @dataclass(frozen=True)
 class Lemma:
-    """A step that the argument needs. SymPy answers None where it cannot tell, which fails."""
+    """A step that the proof needs. SymPy gives None if it cannot decide, which is a failure."""
 
     name: str
     verdict: object
@@ -49,7 +49,7 @@ class Derivation:
     """A generator of claims, whose docstring has its title and then its assumptions."""
 
     derive: Callable[[], Claims]
-    functions: tuple[str, ...]  # the names in ulpfreeze.analytic that rest on it
+    functions: tuple[str, ...]  # the names in ulpfreeze.analytic that implement it
 
     @functools.cached_property
     def claims(self) -> list[Formula | Lemma]:
@@ -73,13 +73,13 @@ def proves(*functions: str) -> Callable[[Callable[[], Claims]], Derivation]:
 
 
 def solve_for(unknown: Symbol, left: Expr, right: Expr) -> Expr:
-    """The one solution of `left = right`. None or several is an error."""
+    """Return the only solution of `left = right`. Raise ValueError for none or several."""
     (solution,) = sp.solve(sp.Eq(left, right), unknown)
     return solution
 
 
 def geometric_sum(term: Expr, index: Symbol, count: Expr) -> Expr:
-    """The sum of `term` over `index` from 0 to `count - 1`, where its ratio is not 1.
+    """Sum a geometric `term` over `index` from 0 to `count - 1`. Its ratio must not be 1.
 
     An infinite sum also assumes a ratio below 1.
     """

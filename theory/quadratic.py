@@ -13,13 +13,14 @@ n, j = sp.symbols("n j", positive=True, integer=True)
 def descent() -> Claims:
     r"""Gradient descent on a quadratic.
 
-    The loss is $\lambda x^2/2$ at a distance $x$ from the optimum, from $x_0$, with
-    $\eta\lambda < 1$. The weight stops in the binade $2^e$, at the first value within $x^*$. Each
-    mantissa bit divides the bound on the loss by 4, and adds the same number of steps.
+    The loss is $\lambda x^2/2$ at a distance $x$ from the optimum. Descent starts at $x_0$, with
+    $\eta\lambda < 1$. The weight freezes between $2^e$ and $2^{e+1}$, at the first value within
+    $x^*$ of the optimum. Each mantissa bit divides the bound on the loss by 4, and adds the same
+    number of steps.
 
-    The rounded run moves by whole gaps. Where its update rounds to $j$ gaps it is as fast as $j$
-    gaps a step, so from an update of $n + 1/2$ gaps it needs $H_n / (\eta\lambda)$ steps, for a
-    small $\eta\lambda$. It therefore stops before the unrounded reference does.
+    The rounded run moves by whole gaps. Where its update rounds to $j$ gaps it moves $j$ gaps a
+    step, so from an update of $n + 1/2$ gaps it needs $H_n / (\eta\lambda)$ steps, for a small
+    $\eta\lambda$. It therefore freezes earlier than the unrounded reference run predicts.
     """
     loss = curvature * x**2 / 2
     update = eta * loss.diff(x)
@@ -45,7 +46,9 @@ def descent() -> Claims:
     unrounded = sp.integrate(1 / update, (x, *(solve_for(x, update, y) for y in (half, n + half))))
     lead = sp.limit(sp.simplify((unrounded - rounded) * eta * curvature), n, sp.oo)
     stated = sp.log(2) - sp.EulerGamma
-    yield Formula("rounded run's lead, from afar", r"\eta\lambda\,\Delta t", lead, stated)
+    yield Formula(
+        "rounded run's lead, from a distant start", r"\eta\lambda\,\Delta t", lead, stated
+    )
 
 
 DERIVATIONS = [descent]

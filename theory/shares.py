@@ -13,10 +13,10 @@ root2 = sp.sqrt(2)
 def frozen_share() -> Claims:
     r"""The frozen share.
 
-    A weight has thresholds $a$ downward and $b$ upward. Its update has RMS $\sigma$ and does not
-    depend on it. The share is the mean of $P$ over the weights. For Gaussian weights of standard
-    deviation $\tau$, each stored magnitude $c$ counts with its chance $p$. $\theta$ is the unit
-    step.
+    A weight has thresholds $a$ downward and $b$ upward. Its update has RMS $\sigma$ and is
+    independent of it. The frozen share is the mean, over the weights, of the probability $P$ that a
+    weight does not change. For Gaussian weights of standard deviation $\tau$, each stored magnitude
+    $c$ has the probability $p$. $\theta$ is the unit step function.
     """
     stays = sp.integrate(normal_density(d, sigma), (d, -a, b))
     stated = (sp.erf(a / (root2 * sigma)) + sp.erf(b / (root2 * sigma))) / 2
@@ -38,7 +38,7 @@ def frozen_share() -> Claims:
 
 
 def _as_step(indicator: sp.Piecewise) -> sp.Expr:
-    """The indicator of one inequality, as a unit step."""
+    """Rewrite the indicator of one inequality as a unit step function."""
     (_, condition), _ = indicator.args
     return sp.Heaviside(condition.gts - condition.lts)
 
@@ -47,9 +47,10 @@ def _as_step(indicator: sp.Piecewise) -> sp.Expr:
 def delivered_progress() -> Claims:
     r"""Delivered progress.
 
-    The applied update is a staircase in $d$: it grows by a gap $u$ at each midpoint of the grid, at
-    a distance $c$ above or below the weight. Progress, $E[\text{applied} \cdot d] / E[d^2]$, is
-    the sum of one term $T$ for each midpoint.
+    Delivered progress, $E[\text{applied} \cdot d] / E[d^2]$, is the share of the update $d$ that
+    gets through rounding. The applied update is a staircase in $d$: it grows by a gap $u$ at each
+    midpoint between representable values, at a distance $c$ above or below the weight. So the share
+    is a sum with one term $T$ for each midpoint.
     """
     density = normal_density(d, sigma)
     power = sp.integrate(d**2 * density, (d, -sp.oo, sp.oo))

@@ -12,13 +12,14 @@ r, h, a, b, beta, beta2 = sp.symbols("r h a b beta beta_2", positive=True)
 def decay() -> Claims:
     r"""Decay.
 
-    A value $w = 2^e (1 + k/2^m)$, above the smallest normal one, becomes $w (1 - r)$, rounded by
-    itself: $r$ is the learning rate times the weight decay, or $1 - \beta$ for a moment with no
-    gradient. It stalls below a rate $r^*$, which does not depend on $e$.
+    A value $w = 2^e (1 + k/2^m)$, above the smallest normal one, becomes $w (1 - r)$, which is
+    rounded separately from any update. The decay rate $r$ is the learning rate times the weight
+    decay, or $1 - \beta$ for a moment with no gradient. The value does not change below a decay
+    rate $r^*$, which does not depend on $e$.
     """
     w = value(k, e)
     rate = sp.simplify(solve_for(r, w - w * (1 - r), outward()))
-    yield Formula("critical rate", "r^*", rate, 1 / (2 * (2**m + k)))
+    yield Formula("critical decay rate", "r^*", rate, 1 / (2 * (2**m + k)))
     lowest = solve_for(r, r * value(0, e), inward_at_power_of_two())
     yield Formula("lowest, at a power of two", "r^*", lowest, 2 ** -(m + 2))
     yield Formula("highest, just above it", "r^*", rate.subs(k, 1), 1 / (2 ** (m + 1) + 2))
@@ -32,12 +33,13 @@ def decay() -> Claims:
 def second_moment() -> Claims:
     r"""Adam's second moment.
 
-    $v$ becomes $\beta_2 v + (1 - \beta_2) g^2$, rounded once, with $g \sim N(0, v)$. It stays while
-    $g^2/v$ is within $\rho$ of 1. Where $v$ is not given, its significand is the mean of a
-    log-uniform one. Under nearest rounding, $a^2 = \max(0, 1 - \rho)$ and $b^2 = 1 + \rho$.
+    $v$ becomes $\beta_2 v + (1 - \beta_2) g^2$, rounded once, with $g \sim N(0, v)$. It does not
+    change while $g^2/v$ is within $\rho$ of 1. Where $v$ is not given, its significand is the mean
+    of a log-uniform one. Under rounding to nearest, $a^2 = \max(0, 1 - \rho)$ and $b^2 = 1 + \rho$.
 
-    Under stochastic rounding, the chance to stay falls in a line to 0 at $2\rho$ from 1: there
-    $a^2 = \max(0, 1 - 2\rho)$ and $b^2 = 1 + 2\rho$, and $P = F(b) - F(a) - (G(a) + G(b))/2\rho$.
+    Under stochastic rounding, the probability of no change falls linearly to 0 at $2\rho$ from 1.
+    There $a^2 = \max(0, 1 - 2\rho)$, $b^2 = 1 + 2\rho$, and
+    $P = F(b) - F(a) - (G(a) + G(b))/2\rho$.
     """
     x, rho, v, g = sp.symbols("x rho v g", positive=True)
     significand = sp.integrate(2**x, (x, 0, 1))

@@ -1,4 +1,4 @@
-"""Predict when weights stored in bf16, fp8 or any short format stop changing."""
+"""Predict when weights stored in bf16, fp8 or another low-precision format stop changing."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ulpfreeze.schedules.schedule import Schedule as Schedule
 
 # Loaded on first use, so that the command line starts without NumPy, Numba or torch.
-_HOMES = {
+_MODULE_OF = {
     "Format": "formats",
     "InputError": "errors",
     "Schedule": "schedules.schedule",
@@ -42,15 +42,15 @@ _HOMES = {
     "record": "live.recording",
     "Recording": "live.recording",
 }
-_MODULES = ("analytic", "callbacks", "formats", "optim")
-__all__ = sorted([*_HOMES, "analytic", "optim"])
+_SUBMODULES = ("analytic", "callbacks", "formats", "optim")
+__all__ = sorted([*_MODULE_OF, "analytic", "optim"])
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
+    if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,4 +1,4 @@
-"""Number formats as frozen data, and their names."""
+"""Floating-point formats as frozen data, and looking them up by name."""
 
 import difflib
 import math
@@ -14,7 +14,7 @@ __all__ = ["FORMATS", "Format", "get_format"]
 Specials = Literal["ieee", "fn", "fnuz", "none"]
 Overflow = Literal["inf", "nan", "saturate"]
 
-_POLICIES: dict[str, tuple[Overflow, ...]] = {
+_ALLOWED_OVERFLOWS: dict[str, tuple[Overflow, ...]] = {
     "ieee": ("inf", "nan", "saturate"),
     "fn": ("nan", "saturate"),
     "fnuz": ("nan", "saturate"),
@@ -24,16 +24,30 @@ _POLICIES: dict[str, tuple[Overflow, ...]] = {
 
 @dataclass(frozen=True)
 class Format:
-    """A binary floating-point format. Its limits are those of one element, before any scale.
+    """A binary floating-point format. Use `get_format` to look up a standard one.
 
-    specials: `ieee` keeps the top exponent for infinities and NaN; `fn` keeps only the top code,
-        for NaN; `fnuz` has NaN in place of -0; `none` has finite values alone.
-    overflow: what a value that rounds past `largest` becomes.
-    scaled: each tensor is divided by the smallest power of two that brings it within range.
-    block: the number of neighbours along the last axis that share a scale; 0 for none.
-    block_scale: the format of that scale.
-    Raises InputError if `exponent_bits`, `mantissa_bits` or `bias` leave float64's range. `name` is
-    its key in results; without `subnormals`, values under the smallest normal one go to it or 0.
+    The limits, such as `largest`, are those of one element, before any scale is applied.
+
+    Args:
+        name: The format's key in results.
+        exponent_bits: The number of exponent bits, from 2 to 11.
+        mantissa_bits: The number of stored mantissa bits, from 1 to 52. bf16 has 7.
+        bias: The exponent bias.
+        specials: Which codes are not finite numbers. `ieee` reserves the top exponent for
+            infinities and NaN; `fn` reserves only the top code, for NaN; `fnuz` has NaN in place of
+            -0; `none` has only finite values.
+        overflow: What a value that rounds past `largest` becomes: `inf`, `nan`, or with `saturate`
+            the largest value.
+        subnormals: If False, a value below the smallest normal one rounds to that value or to 0.
+        scaled: If True, each tensor is divided by the smallest power of two that brings it within
+            the format's range.
+        block: The number of consecutive elements along the last axis that share a scale, or 0 for
+            no block scales.
+        block_scale: The format of a block's scale.
+
+    Raises:
+        InputError: If `exponent_bits`, `mantissa_bits` or `bias` gives values that float64 cannot
+            hold, or if `specials` has no code for the chosen `overflow`.
     """
 
     name: str
@@ -54,11 +68,14 @@ class Format:
                 "and 1 to 52 mantissa bits"
             )
         if self.min_exponent < -1022 or self.max_exponent > 1023:
-            raise InputError(f"format {self.name!r}: a bias of {self.bias} leaves float64's range")
-        if self.overflow not in _POLICIES[self.specials]:
+            raise InputError(
+                f"format {self.name!r}: a bias of {self.bias} gives exponents outside float64's "
+                "range: choose a bias that keeps them from -1022 to 1023"
+            )
+        if self.overflow not in _ALLOWED_OVERFLOWS[self.specials]:
             raise InputError(
                 f"format {self.name!r} cannot overflow to {self.overflow}: "
-                f"choose {' or '.join(_POLICIES[self.specials])}"
+                f"choose {' or '.join(_ALLOWED_OVERFLOWS[self.specials])}"
             )
 
     @property
@@ -69,26 +86,30 @@ class Format:
     @property
     def max_exponent(self) -> int:
         """The exponent of the largest finite value."""
-        return 2**self.exponent_bits - 1 - self.bias - (self.specials == "ieee")
+        reserved_exponents = 1 if self.specials == "ieee" else 0
+        return 2**self.exponent_bits - 1 - reserved_exponents - self.bias
 
     @property
     def largest(self) -> float:
         """The largest finite value."""
-        lost_codes = 2 if self.specials == "fn" else 1
-        return math.ldexp(2 - lost_codes * 2.0**-self.mantissa_bits, self.max_exponent)
+        ulps_below_two = 2 if self.specials == "fn" else 1  # in `fn`, the top code is NaN
+        return math.ldexp(2 - ulps_below_two * 2.0**-self.mantissa_bits, self.max_exponent)
 
     @property
     def smallest_normal(self) -> float:
+        """The smallest positive value that is not subnormal."""
         return math.ldexp(1.0, self.min_exponent)
 
     @property
     def smallest(self) -> float:
         """The smallest value above zero."""
-        return math.ldexp(1.0, self.min_exponent - self.mantissa_bits * self.subnormals)
+        if not self.subnormals:
+            return self.smallest_normal
+        return math.ldexp(1.0, self.min_exponent - self.mantissa_bits)
 
     @property
     def bits(self) -> float:
-        """Stored bits per weight, with its share of a block's scale."""
+        """The bits stored per weight, including its share of a block's scale."""
         return 1 + self.exponent_bits + self.mantissa_bits + (8 / self.block if self.block else 0)
 
 
@@ -129,7 +150,7 @@ ALIASES = {
     "half": "fp16",
     "e4m3fn": "e4m3",
     "float8_e4m3fn": "e4m3",
-    "float8_e4m3": "e4m3ieee",  # ml_dtypes' type of this name is not OCP's: its largest is 240
+    "float8_e4m3": "e4m3ieee",  # in ml_dtypes this is not OCP's e4m3: its largest value is 240
     "float8_e3m4": "e3m4",
     "float8_e5m2": "e5m2",
     "float8_e4m3fnuz": "e4m3fnuz",
@@ -154,16 +175,24 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def get_format(spec: object) -> Format:
-    """The format that `spec` names: a `Format`, a torch or ml_dtypes type, or a string.
+    """Look up a format by its name or dtype.
 
-    Options follow a colon: `e4m3:scaled`, `e5m2:saturate`, `fp16:nosub`.
-    Raises InputError for an unknown name or option, and suggests the nearest.
+    Args:
+        spec: A name such as `"bf16"`, a torch or ml_dtypes dtype, or a `Format`, which is returned
+            as it is. Options follow a colon: `e4m3:scaled`, `e5m2:saturate`, `fp16:nosub`.
+
+    Returns:
+        The `Format`.
+
+    Raises:
+        InputError: If the name or an option is unknown, or an option does not apply to the format.
+            The message suggests the closest known name.
     """
     if isinstance(spec, Format):
         return spec
     text = str(getattr(spec, "__name__", spec)).strip().lower()
     base, *options = text.removeprefix("torch.").removeprefix("ml_dtypes.").split(":")
-    fmt = _named(ALIASES.get(base, base))
+    fmt = _format_named(ALIASES.get(base, base))
     for option in options:
         if option not in _OPTIONS:
             raise InputError(
@@ -173,20 +202,23 @@ def get_format(spec: object) -> Format:
     if fmt.block and fmt.overflow != "saturate":
         raise InputError(f"format {text!r}: block formats always saturate; drop the option")
     if fmt.scaled and (fmt.exponent_bits > 5 or (fmt.block and fmt.block_scale == "e8m0")):
-        raise InputError(f"format {text!r} has the range to need no tensor scale: drop ':scaled'")
+        raise InputError(f"format {text!r} has enough range without a tensor scale: drop ':scaled'")
     return fmt
 
 
 def get_formats(specs: object) -> list[Format]:
-    """One format or several, in order and without repeats."""
-    several = isinstance(specs, Iterable) and not isinstance(specs, str | type)
-    by_name = {f.name: f for f in map(get_format, specs if several else [specs])}  # type: ignore[call-overload]
+    """Look up one format or several, keeping their order and dropping repeats."""
+    if isinstance(specs, Iterable) and not isinstance(specs, str | type):
+        formats = [get_format(spec) for spec in specs]
+    else:
+        formats = [get_format(specs)]
+    by_name = {fmt.name: fmt for fmt in formats}
     if not by_name:
         raise InputError("no format was given: name at least one, such as 'bf16'")
     return list(by_name.values())
 
 
-def _named(name: str) -> Format:
+def _format_named(name: str) -> Format:
     if name in FORMATS:
         return FORMATS[name]
     if match := re.fullmatch(r"m([0-9]{1,3})", name):

@@ -41,7 +41,7 @@ def nearest(x, fmt):
 
 
 def stochastic(x, fmt, draws, bits):
-    """Adds `bits` random bits below the mantissa, and cuts."""
+    """Add `bits` random bits below the mantissa, and truncate."""
     x, draws = np.broadcast_arrays(np.asarray(x, np.float64), draws)
     mode = gfloat.RoundMode.StochasticFastest
     return gfloat.round_ndarray(GFLOAT[fmt], x, mode, sat=True, srbits=draws, srnumbits=bits)

@@ -6,7 +6,7 @@ from ulpfreeze import analytic
 
 
 def updates(gradients, betas):
-    """Torch's Adam at rate 1. `gradients` has a row for each step."""
+    """Return torch's Adam updates at a learning rate of 1. `gradients` has a row for each step."""
     gradients = torch.as_tensor(gradients, dtype=torch.float64)
     weight, seen = torch.zeros_like(gradients[0]), []
     optimizer = torch.optim.Adam([weight], lr=1, betas=betas, eps=1e-300)
@@ -30,9 +30,9 @@ def test_the_stationary_size(betas):
 def test_the_bound_is_never_passed_and_a_search_reaches_it(betas):
     rng = np.random.default_rng(1)
     bound = analytic.adam_step_bound(*betas, step=np.arange(1, 41))
-    wild = rng.standard_cauchy((40, 2000)) ** 2
+    heavy_tailed = rng.standard_cauchy((40, 2000)) ** 2
     growing = np.geomspace(0.4, 1.3, 2000) ** np.arange(40)[:, None]
-    assert (abs(updates(wild, betas)).max(1) <= bound * (1 + 1e-12)).all()
+    assert (abs(updates(heavy_tailed, betas)).max(1) <= bound * (1 + 1e-12)).all()
     assert updates(growing, betas).max(1) == pytest.approx(bound, rel=1e-4)
 
 

@@ -8,7 +8,7 @@ from tests.analytic.oracle import SMALL, every_value, nearest, stays
 from ulpfreeze import analytic
 
 FORMATS = ["bf16", "fp16", *SMALL]
-HAIR = 2.0**-12
+MARGIN = 2.0**-12
 
 
 @pytest.mark.parametrize("fmt", FORMATS)
@@ -27,10 +27,10 @@ def test_thresholds_are_exact_for_every_value(fmt):
         ends = np.isinf(threshold)
         assert stays(q[ends], np.sign(threshold[ends]) * 1e30, fmt).all()
         w, d = q[~ends], threshold[~ends]
-        assert stays(w, d * (1 - HAIR), fmt).all()
-        assert not stays(w, d * (1 + HAIR), fmt).any()
+        assert stays(w, d * (1 - MARGIN), fmt).all()
+        assert not stays(w, d * (1 + MARGIN), fmt).any()
         assert np.array_equal(stays(w, d, fmt), ties_stay[~ends])
-        for update in (d * (1 - HAIR), d, d * (1 + HAIR), 0 * d):
+        for update in (d * (1 - MARGIN), d, d * (1 + MARGIN), 0 * d):
             assert np.array_equal(analytic.is_frozen(w, update, fmt), stays(w, update, fmt))
 
 
@@ -38,7 +38,7 @@ def test_thresholds_are_exact_for_every_value(fmt):
 def test_critical_lr_is_where_the_first_direction_moves(fmt):
     q = every_value(fmt)
     d = 0.3 * analytic.critical_lr(q, fmt, update_per_lr=0.3)
-    below, above = d * (1 - HAIR), d * (1 + HAIR)
+    below, above = d * (1 - MARGIN), d * (1 + MARGIN)
     assert (stays(q, below, fmt) & stays(q, -below, fmt)).all()
     assert not (stays(q, above, fmt) & stays(q, -above, fmt)).any()
 
@@ -48,9 +48,9 @@ def test_largest_moving_weight_by_trying_every_weight(fmt):
     q = every_value(fmt)
     q = q[q >= 0]
     powers = 2.0 ** np.arange(-28, 19, 3 if len(q) > 256 else 1)
-    rates = np.concatenate([powers, powers * 1.25])
-    expected = [q[~stays(q, -lr, fmt)].max(initial=0) for lr in rates]
-    assert analytic.largest_moving_weight(rates * 4, fmt, update_per_lr=0.25).tolist() == expected
+    lrs = np.concatenate([powers, powers * 1.25])
+    expected = [q[~stays(q, -lr, fmt)].max(initial=0) for lr in lrs]
+    assert analytic.largest_moving_weight(lrs * 4, fmt, update_per_lr=0.25).tolist() == expected
 
 
 def test_mantissa_needed_by_trying_every_length():
@@ -61,7 +61,7 @@ def test_mantissa_needed_by_trying_every_length():
     def search(w, d):
         for bits in range(1, 40):
             q = mpmath.fadd(w, 0, prec=bits + 1)
-            # A shade less than the update, as a tie does not count.
+            # Slightly less than the update, as a tie does not count.
             if all(mpmath.fadd(q, s * d * (1 - 1e-9), prec=bits + 1) != q for s in (1, -1)):
                 return bits
 
@@ -83,7 +83,7 @@ def test_a_weight_is_rounded_before_its_gap_is_taken():
     assert analytic.ulp(0.9999) == analytic.ulp(1.0) == 2 * analytic.ulp(0.997)
 
 
-def test_tensors_and_narrow_arrays_are_taken_and_scalars_stay_scalars():
+def test_tensors_and_low_precision_arrays_are_accepted_and_scalars_stay_scalars():
     tensor = torch.tensor([1.0, 0.25], dtype=torch.bfloat16, requires_grad=True)
     for weights in (tensor, np.array([1, 0.25], ml_dtypes.bfloat16), [1, 0.25]):
         assert analytic.ulp(weights, torch.bfloat16).tolist() == [2.0**-7, 2.0**-9]

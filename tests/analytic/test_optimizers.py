@@ -10,7 +10,7 @@ from ulpfreeze import InputError, analytic
 
 
 def updates(make, shape=(64, 128), steps=400):
-    """Those of the run's second half, over the lr."""
+    """Return the updates of the run's second half, divided by the learning rate."""
     p, generator = torch.nn.Parameter(torch.zeros(shape)), torch.Generator().manual_seed(0)
     optimizer, taken = make([p], lr=2.0**-10), []
     for _ in range(steps):

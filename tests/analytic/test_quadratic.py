@@ -5,10 +5,10 @@ from tests.analytic.oracle import every_value, nearest
 from ulpfreeze import analytic
 
 
-def descend(start, optimum, rate, fmt):
+def descend(start, optimum, lr, fmt):
     q = nearest(start, fmt)
     step = np.ones(q.shape)
-    while (moved := (after := nearest(q - rate * (q - optimum), fmt)) != q).any():
+    while (moved := (after := nearest(q - lr * (q - optimum), fmt)) != q).any():
         q, step = after, step + moved
     return step, q
 
@@ -17,9 +17,9 @@ def descend(start, optimum, rate, fmt):
 def test_the_stopping_point_is_exact(fmt):
     rng = np.random.default_rng(0)
     start, optimum = rng.normal(size=(2, 1500)) * 10 ** rng.uniform(-2, 0, (2, 1500))
-    rate = np.r_[10 ** rng.uniform(-1.5, 0, 1400), np.ones(100)]
-    _, weight = descend(start, optimum, rate, fmt)
-    result = analytic.quadratic_freeze(start, optimum, rate / 4, fmt, curvature=4)
+    lr = np.r_[10 ** rng.uniform(-1.5, 0, 1400), np.ones(100)]
+    _, weight = descend(start, optimum, lr, fmt)
+    result = analytic.quadratic_freeze(start, optimum, lr / 4, fmt, curvature=4)
     assert np.array_equal(result.weight, weight)
     assert np.array_equal(result.loss, 2 * (weight - optimum) ** 2)
 
@@ -28,35 +28,35 @@ def test_the_stopping_point_is_exact(fmt):
 def test_the_stopping_point_is_exact_on_ties(fmt):
     values = every_value(fmt)
     values = values[abs(values) < 8]
-    start, optimum, rate = np.meshgrid(values[::3], np.r_[values[::5], 0], [0.125, 0.25, 0.5, 1])
-    _, weight = descend(start, optimum, rate, fmt)
-    assert np.array_equal(analytic.quadratic_freeze(start, optimum, rate, fmt).weight, weight)
+    start, optimum, lr = np.meshgrid(values[::3], np.r_[values[::5], 0], [0.125, 0.25, 0.5, 1])
+    _, weight = descend(start, optimum, lr, fmt)
+    assert np.array_equal(analytic.quadratic_freeze(start, optimum, lr, fmt).weight, weight)
 
 
 @pytest.mark.parametrize("fmt", ["bf16", "fp16", "fp32"])
 def test_the_step_is_that_of_the_rounded_run(fmt):
     rng = np.random.default_rng(1)
     start, optimum = rng.uniform(1.01, 1.99, (2, 500))
-    rate = 10 ** rng.uniform(-2, -0.05, 500)
-    step, _ = descend(start, optimum, rate, fmt)
-    result = analytic.quadratic_freeze(start, optimum, rate, fmt)
+    lr = 10 ** rng.uniform(-2, -0.05, 500)
+    step, _ = descend(start, optimum, lr, fmt)
+    result = analytic.quadratic_freeze(start, optimum, lr, fmt)
     assert abs(result.step - step).max() <= 2
 
     start, optimum = rng.normal(size=(2, 500))
-    step, _ = descend(start, optimum, rate, fmt)
-    error = abs(analytic.quadratic_freeze(start, optimum, rate, fmt).step - step)
+    step, _ = descend(start, optimum, lr, fmt)
+    error = abs(analytic.quadratic_freeze(start, optimum, lr, fmt).step - step)
     assert error.max() <= 3
 
 
 def test_the_reference_step_is_that_of_unrounded_descent():
     rng = np.random.default_rng(2)
     start, optimum = nearest(rng.uniform(1.01, 1.99, 300), "fp16"), rng.uniform(1.01, 1.99, 300)
-    rate = 10 ** rng.uniform(-2, -0.3, 300)
+    lr = 10 ** rng.uniform(-2, -0.3, 300)
     w, step = start, np.ones(300)
     for _ in range(1000):
-        d, q = -rate * (w - optimum), nearest(w, "fp16")
+        d, q = -lr * (w - optimum), nearest(w, "fp16")
         w, step = w + d, step + (nearest(q + d, "fp16") != q)
-    result = analytic.quadratic_freeze(start, optimum, rate, "fp16")
+    result = analytic.quadratic_freeze(start, optimum, lr, "fp16")
     assert np.array_equal(result.reference_step, step)
 
 

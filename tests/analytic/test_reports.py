@@ -1,4 +1,4 @@
-"""Small cases made after public bug reports: the closed form, the known answer, and torch."""
+"""Small cases from public bug reports, comparing the closed form, the known answer and torch."""
 
 import numpy as np
 import pytest
@@ -26,14 +26,14 @@ def adamw(start, gradient, steps, dtype=torch.bfloat16, **options):
     return weight.item()
 
 
-def test_norm_gains_never_train():
+def test_norm_weights_never_train():
     """fla-org/flame 47."""
     assert adamw(1.0, 1, 100, lr=3e-4, weight_decay=0) == 1
     assert analytic.critical_lr(1.0) > 3e-4
     assert analytic.largest_moving_weight(3e-4) < 1
 
 
-def test_gains_stop_as_the_rate_decays():
+def test_norm_weights_freeze_as_the_lr_decays():
     """NVIDIA/Model-Optimizer 2322."""
     assert nearest([1 - 0.003, 1 + 0.003], "bf16").tolist() == [0.99609375, 1]
     assert analytic.is_frozen(1.0, [-0.003, 0.003]).tolist() == [False, True]
@@ -41,7 +41,7 @@ def test_gains_stop_as_the_rate_decays():
     assert window == (1, 35)
 
 
-def test_the_rate_is_no_bound_on_adams_step():
+def test_the_lr_does_not_bound_adams_step():
     """NVIDIA/Model-Optimizer 2322."""
     weight, steps = torch.zeros(1, dtype=torch.float64), []
     optimizer = torch.optim.Adam([weight], lr=1)
@@ -78,7 +78,7 @@ def test_the_share_that_one_step_moves(lr, moving, digits):
     assert predicted == pytest.approx(measured, rel=0.03)
 
 
-def test_the_equivalent_rate():
+def test_the_equivalent_lr():
     """AReaL 1634."""
     weights, signs = sampled()
     applied = (weights + 1.7e-5 * signs).bfloat16().double() - weights
@@ -99,7 +99,7 @@ def test_a_lora_merge_is_lost(dtype, lost, digits):
     assert round(analytic.frozen_share(weights, 3e-5, dtype, updates="sign"), digits) == lost
 
 
-def test_stochastic_rounding_is_as_noisy_as_it_is_far():
+def test_stochastic_rounding_noise_equals_the_displacement():
     """torchtune 2254."""
     assert analytic.is_frozen(0.02, 6e-7)
     _, bias, variance = analytic.stochastic_step(0.02, 6e-7)

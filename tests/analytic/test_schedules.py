@@ -19,15 +19,15 @@ SCHEDULES = [
 ]
 
 
-def test_the_closed_forms_match_a_walk_through_the_rates():
+def test_the_closed_forms_match_a_search_of_every_steps_lr():
     critical = np.r_[0, np.geomspace(1.1e-9, 2e-3, 40), np.arange(1, 11) * 1e-4, np.inf]
     for schedule in SCHEDULES:
         steps = np.arange(1, schedule.steps + 1)
-        rates = schedule.rates(steps)
+        lrs = schedule.rates(steps)
         expected = []
         for limit in critical:
-            moving = steps[rates > limit * (1 + 1e-13)]
-            later = steps[(steps > moving.max(initial=0)) & (rates > 0)]
+            moving = steps[lrs > limit * (1 + 1e-13)]
+            later = steps[(steps > moving.max(initial=0)) & (lrs > 0)]
             window = (moving[0], moving[-1]) if moving.size else (np.nan, np.nan)
             expected.append((later[0] if later.size else np.inf, *window))
         got = analytic.freeze_step(schedule, critical), *analytic.moving_window(schedule, critical)

@@ -18,7 +18,7 @@ CASES = [
 
 
 def simulate(q, d, fmt):
-    """The frozen share and the progress, each with five standard errors."""
+    """Return the frozen share and the progress, each with a tolerance of five standard errors."""
     applied = nearest(q + d, fmt) - q
     terms = [applied == 0, applied * d / np.mean(d * d)]
     return [pytest.approx(t.mean(), abs=5 * t.std() / t.size**0.5 + 1e-4) for t in terms]
@@ -108,15 +108,17 @@ def test_weights_held_by_saturation_have_no_critical_size():
 
 
 @pytest.mark.parametrize("fmt", ["bf16", "e4m3:scaled"])
-def test_a_stack_answers_as_its_parts_do(fmt):
+def test_a_stack_gives_the_results_of_its_histograms(fmt):
     generator = torch.Generator().manual_seed(0)
     tensors = [torch.randn(30, 40, generator=generator) * std for std in (0.01, 1)]
-    parts = [Histogram.of(t.bfloat16(), fmt) for t in [*tensors, torch.zeros(3)]]
-    stack, sizes = Histogram.stack(parts), np.array([0, 1e-5, 1e-3, 1e-3])
+    histograms = [Histogram.of(t.bfloat16(), fmt) for t in [*tensors, torch.zeros(3)]]
+    stack, sizes = Histogram.stack(histograms), np.array([0, 1e-5, 1e-3, 1e-3])
     for method in ("frozen_share", "delivered_progress"):
-        expected = np.transpose([getattr(part, method)(sizes) for part in parts])
+        expected = np.transpose([getattr(histogram, method)(sizes) for histogram in histograms])
         assert getattr(stack, method)(sizes[:, None]) == pytest.approx(expected)
-    assert stack.critical_size() == pytest.approx([part.critical_size() for part in parts])
+    assert stack.critical_size() == pytest.approx(
+        [histogram.critical_size() for histogram in histograms]
+    )
     assert stack.frozen_share(0).tolist() == [1, 1, 1]
     assert stack.delivered_progress(0).tolist() == [0, 0, 0]
 

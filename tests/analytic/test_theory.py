@@ -61,7 +61,7 @@ def test_the_pages_example_prints_what_it_says():
     assert output.getvalue().splitlines() == re.findall(r"^print.*  # (.*)$", example, re.M)
 
 
-def test_every_public_function_rests_on_a_derivation():
+def test_every_public_function_has_a_derivation():
     covered = {name for derivation in DERIVATIONS for name in derivation.functions}
     assert covered == {name for name in analytic.__all__ if name.islower()} | {"Histogram"}
 
@@ -95,8 +95,8 @@ def test_gaps():
 
 
 def test_limits():
-    rate = analytic.critical_lr(WEIGHTS, update_per_lr=0.23)
-    assert rate == close(derived("critical lr", s=0.23, **BF16))
+    lr = analytic.critical_lr(WEIGHTS, update_per_lr=0.23)
+    assert lr == close(derived("critical lr", s=0.23, **BF16))
     d = np.geomspace(1.1e-7, 1.3e-5, 50)
     bound = derived("bound on a moving weight", eta=d, s=0.23, m=7)
     largest = analytic.largest_moving_weight(d, update_per_lr=0.23)
@@ -143,12 +143,12 @@ def test_shares_and_progress():
     ],
 )
 def test_schedules(kind, name, start):
-    rates = {"eta": np.geomspace(1.3e-5, 9.7e-4, 30) * 1.001, "eta_max": 1e-3, "eta_min": 1e-5}
+    lrs = {"eta": np.geomspace(1.3e-5, 9.7e-4, 30) * 1.001, "eta_max": 1e-3, "eta_min": 1e-5}
     schedule = Schedule(1e-3, 10_000, kind, warmup=100, min_lr=1e-5)
-    end = derived("end of the window", p=derived(name, **rates), S=start, T=10_000)
-    assert analytic.freeze_step(schedule, rates["eta"]) == close(np.ceil(end))
-    thaw = derived("start of the window", W=100, **rates)
-    assert analytic.moving_window(schedule, rates["eta"]).first == close(np.floor(thaw) + 1)
+    end = derived("end of the window", p=derived(name, **lrs), S=start, T=10_000)
+    assert analytic.freeze_step(schedule, lrs["eta"]) == close(np.ceil(end))
+    thaw = derived("start of the window", W=100, **lrs)
+    assert analytic.moving_window(schedule, lrs["eta"]).first == close(np.floor(thaw) + 1)
 
 
 @pytest.mark.parametrize("m", [14, 18, 23])
@@ -158,7 +158,7 @@ def test_the_quadratic(m):
     assert -(2.0**-m) < result.weight - (1.125 + 1e-9) - derived("stall distance", **values) <= 0
     assert 0.99 < result.loss / derived("bound on the loss floor", **values) <= 1
     assert result.reference_step == np.ceil(derived("reference's freeze step", **values))
-    lead = derived("rounded run's lead, from afar") / 2e-3
+    lead = derived("rounded run's lead, from a distant start") / 2e-3
     assert result.reference_step - result.step == approx(lead, abs=2)
 
 
@@ -175,7 +175,7 @@ def test_adam():
     assert burst**2 == close(derived("step after silence", t=12, **betas))
 
 
-def test_remedies():
+def test_stochastic_rounding_and_kahan():
     u = derived("ULP", **BF16)
     values = {"u": u, "d": u * np.linspace(0.011, 0.97, 50), "N": 8, "n": 200}
     step = analytic.stochastic_step(WEIGHTS, values["d"])
@@ -194,7 +194,7 @@ def test_remedies():
 
 
 def test_stalls():
-    rate = derived("critical rate", **BF16)
+    rate = derived("critical decay rate", **BF16)
     assert analytic.decay_stalls(WEIGHTS, rate * 0.9999).all()
     assert not analytic.decay_stalls(WEIGHTS, rate * 1.0001).any()
     ends = [

@@ -1,7 +1,7 @@
-"""Each check runs on every back end that this process can reach.
+"""A fixture that runs each test on every back end available to this process.
 
-Triton reads TRITON_INTERPRET when it is imported, and its interpreter patches the language for
-good. So the interpreter gets a process of its own, which test_triton.py starts.
+Triton reads TRITON_INTERPRET when it is imported, and its interpreter patches `triton.language`
+permanently. So the interpreter gets its own process, which test_triton.py starts.
 """
 
 import dataclasses
@@ -19,25 +19,28 @@ CUDA = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda-triton", "c
 
 @pytest.fixture(params=["interpreter"] if INTERPRETING else ["torch", *CUDA])
 def backend(request, monkeypatch):
-    """A `DeviceBackend`, whose kernels also serve every tensor for the length of the test."""
+    """Return a `DeviceBackend`, and make every tensor use its kernels during the test."""
     kernels = eager
     if not request.param.endswith("torch"):
         pytest.importorskip("triton")
         from ulpfreeze.kernels import gpu as kernels
-    if request.param == "interpreter":  # it pays by the program, not by the lane
+    if request.param == "interpreter":  # its time depends on the programs, not on their width
         monkeypatch.setattr(kernels, "STORE_WIDTHS", (256, 1 << 15))
         monkeypatch.setattr(kernels, "STRIP_TILE", 1 << 13)
         monkeypatch.setattr(kernels, "STRIPS", 1)
-        _hurry_the_interpreter(monkeypatch)
+        _speed_up_the_interpreter(monkeypatch)
     monkeypatch.setattr(tensors, "kernels_for", lambda _: kernels)
     return tensors.DeviceBackend(
         torch.device("cuda:0" if "cuda" in request.param else "cpu"), kernels
     )
 
 
-def _hurry_the_interpreter(monkeypatch):
-    """Most of its time goes on patching the language again at each call of a helper, and on
-    overflow checks whose results it reads only in debug mode."""
+def _speed_up_the_interpreter(monkeypatch):
+    """Skip the interpreter's two slowest parts, neither of which affects the results.
+
+    It patches `triton.language` again at each call of a helper, and runs overflow checks whose
+    results it reads only in debug mode.
+    """
     from triton.runtime import interpreter
 
     call, launch = interpreter.InterpretedFunction.__call__, interpreter.GridExecutor.__call__

@@ -1,4 +1,4 @@
-"""A kernel written the usual way, which is not exact on a GPU."""
+"""A kernel written with Triton's default operations, which are not exact on a GPU."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""What only a real GPU can show. test_kernels.py runs on it too."""
+"""Tests that need a real GPU. Those in test_kernels.py also run on one, if it is there."""
 
 from contextlib import contextmanager
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 
 @contextmanager
-def no_waiting():
+def forbid_synchronization():
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -41,9 +41,9 @@ def train(model, optimizer, batch, steps):
         optimizer.step()
 
 
-def test_waiting_is_detected():
+def test_synchronization_is_detected():
     x = torch.ones(1, device="cuda")
-    with no_waiting(), pytest.raises(RuntimeError, match="synchroniz"):
+    with forbid_synchronization(), pytest.raises(RuntimeError, match="synchroniz"):
         x.item()
 
 
@@ -51,38 +51,36 @@ def test_waiting_is_detected():
 @pytest.mark.parametrize(
     ("name", "dtype"), [("bf16", torch.bfloat16), ("nvfp4:scaled", torch.float32)]
 )
-def test_low_precision_never_waits(name, dtype, rounding):
+def test_low_precision_never_synchronizes(name, dtype, rounding):
     model, batch = small_model(dtype)
     optimizer = LowPrecision(torch.optim.AdamW(model.parameters(), 1e-4), name, rounding)
-    with no_waiting():
+    with forbid_synchronization():
         train(model, optimizer, batch, 260)  # past a page of the history
     assert len(optimizer.measured().frozen_share) == 260
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("sample", [1024, None])
-def test_record_never_waits_after_its_first_step(sample, fused):
+def test_record_never_synchronizes_after_its_first_step(sample, fused):
     model, batch = small_model()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=fused)
     with ulpfreeze.record(model, optimizer, sample=sample) as recording:
         train(model, optimizer, batch, 1)
-        with no_waiting():
+        with forbid_synchronization():
             train(model, optimizer, batch, 69)
     assert len(ulpfreeze.predict(recording)["bf16"].frozen_share) == 70
 
 
-def test_counting_tensors_never_waits_and_repeats_itself():
+def test_counting_tensors_never_synchronizes_and_is_deterministic():
     w = torch.from_numpy(trajectory(np.float32, size=1_000_000)).cuda()
-    state, formats = (
-        Rebuild(w[:1], w[:1] ** 2, 1e-4, eps=1e-8),
-        get_formats(["bf16", "e4m3:scaled"]),
-    )
-    with no_waiting():
+    state = Rebuild(w[:1], w[:1] ** 2, 1e-4, eps=1e-8)
+    formats = get_formats(["bf16", "e4m3:scaled"])
+    with forbid_synchronization():
         runs = [count_tensors(state, w[1:2], Segments.packed([10**6]), formats) for _ in range(2)]
     assert torch.equal(runs[0].frozen, runs[1].frozen)
 
 
-def test_copies_never_overtake_the_counting(monkeypatch):
+def test_a_buffer_is_not_overwritten_before_it_is_counted(monkeypatch):
     monkeypatch.setattr(passes, "SLAB", 1 << 18)
     w, formats = trajectory(np.float32, size=1 << 22), get_formats(["bf16", "mxfp4", "e4m3:scaled"])
     updates = Updates(w[:-1], w[1:], Segments.packed([1 << 22], [1024]))
@@ -115,15 +113,16 @@ def test_adamw_in_a_cuda_graph_equals_the_cpus_steps(rounding):
         return p, lr, optimizer
 
     p, lr, optimizer = start("cuda")
-    with no_waiting():
+    with forbid_synchronization():
         optimizer.step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         optimizer.step()
-    twin, twin_lr, alone = start("cpu")
-    alone.step()
+    cpu_p, cpu_lr, cpu_optimizer = start("cpu")
+    cpu_optimizer.step()
     for _ in range(20):
         graph.replay()
-        alone.step()
-        lr.mul_(0.5), twin_lr.mul_(0.5)
-    assert torch.equal(p.cpu(), twin)
+        cpu_optimizer.step()
+        lr.mul_(0.5)
+        cpu_lr.mul_(0.5)
+    assert torch.equal(p.cpu(), cpu_p)
     assert optimizer.state[p]["step"] == 22

@@ -1,4 +1,4 @@
-"""Choosing a device, and what is asked of it."""
+"""Choosing a device's back end, and what the back ends require of a device."""
 
 import subprocess
 import sys
@@ -26,7 +26,7 @@ def test_a_bad_or_absent_device_is_named(name):
         predict(trajectory(np.float32), device=name)
 
 
-def test_a_block_that_the_kernels_cannot_take_is_refused():
+def test_an_unsupported_block_length_is_refused():
     w, fmt = trajectory(np.float32), Format("odd", 4, 3, 7, overflow="saturate", block=24)
     with pytest.raises(InputError, match=r"'odd'.*divide 32"):
         CPU.count(Updates(w[:-1], w[1:], Segments.packed([6000])), [fmt])
@@ -42,7 +42,7 @@ def test_the_torch_path_does_not_import_triton():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_cuda_takes_triton_where_it_can_start(monkeypatch):
+def test_cuda_uses_triton_if_it_can_start(monkeypatch):
     pytest.importorskip("triton")
     from ulpfreeze.kernels import gpu
 
@@ -63,8 +63,8 @@ def test_cuda_takes_triton_where_it_can_start(monkeypatch):
     assert choose() is eager
 
 
-class Watch(TorchDispatchMode):
-    """Notes the tensors that each operation takes and gives."""
+class TensorLog(TorchDispatchMode):
+    """Records the tensors that each operation takes and returns."""
 
     def __init__(self):
         super().__init__()
@@ -79,27 +79,27 @@ class Watch(TorchDispatchMode):
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic", "kahan"])
 @pytest.mark.parametrize("name", ["bf16", "nvfp4:scaled"])
 def test_a_step_neither_reads_the_device_nor_copies_to_it(name, rounding):
-    """A meta tensor has no values, so whatever would wait for one raises."""
+    """A meta tensor has no values, so any attempt to read one raises."""
     p = torch.nn.Parameter(torch.empty(3, 50, device="meta"))
     p.grad = torch.empty_like(p)
     optimizer = LowPrecision(torch.optim.SGD([p], lr=0.1), name, rounding)
     optimizer.step()
-    with Watch() as watch:
+    with TensorLog() as log:
         optimizer.step()
-    assert {x.device.type for x in watch.seen if x.ndim} == {"meta"}
+    assert {x.device.type for x in log.seen if x.ndim} == {"meta"}
 
 
 def test_float32_needs_no_float64_until_the_sums(monkeypatch):
-    """As on MPS, whose terms are float32 and whose totals are kept on the host."""
+    """Simulates MPS, where the terms are float32 and the totals are kept on the host."""
     monkeypatch.setattr(eager, "sums_device", lambda _: torch.device("cpu"))
     monkeypatch.setattr(ops, "sums_device", lambda _: None)
     w, fmt = trajectory(np.float32), get_format("nvfp4:scaled")
     old, new = torch.tensor(w[0]), torch.tensor(w[1])
     updates = Updates(w[:-1], w[1:], Segments.packed([6000]))
-    with Watch() as watch:
+    with TensorLog() as log:
         sums = eager.store([passes.Stored(new, new, old, key=Key(1))], fmt)[0]
         counts = CPU.count(updates, [fmt], True)
-    assert max(x.numel() for x in watch.seen if x.dtype == torch.float64) < 1000
+    assert max(x.numel() for x in log.seen if x.dtype == torch.float64) < 1000
     assert_same_bits(new, reference.round_to(w[1], fmt, reference.random_fractions(Key(1), 6000)))
     assert sums[1] == (new == old).sum()
     np.testing.assert_array_equal(counts.frozen, reference.count(updates, [fmt]).frozen)
@@ -129,12 +129,14 @@ def test_device_memory_does_not_grow_with_the_input(monkeypatch):
     w = trajectory(np.float32, size=20_000)
     updates = Updates(w[:-1], w[1:], Segments.packed([20_000]))
     slabs = list(passes.Stream(updates, get_formats("e4m3:scaled"), torch.device("cpu")))
-    held = {x.untyped_storage().data_ptr(): x.untyped_storage() for s in slabs for x in s.arrays}
+    storages = {
+        x.untyped_storage().data_ptr(): x.untyped_storage() for s in slabs for x in s.arrays
+    }
     assert sum(slab.arrays[0].numel() for slab in slabs) == w[1:].size
-    assert sum(map(len, held.values())) == 2 * 2 * 1024 * 4  # buffers, arrays, SLAB, bytes
+    assert sum(map(len, storages.values())) == 2 * 2 * 1024 * 4  # buffers, arrays, SLAB, bytes
 
 
-def test_the_cpu_keeps_its_own_kernels():
+def test_cpu_tensors_use_the_numba_kernels():
     x = torch.tensor([0.3])
     assert tensors.kernels_for(x.device) is None
     assert tensors.round_tensor(x, get_format("e5m2")).item() == 0.3125

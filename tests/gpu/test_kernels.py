@@ -67,13 +67,19 @@ def test_rounding_equals_ml_dtypes(backend):
     assert_same_bits(quantize(on(backend, x), "e4m3").cpu(), want)
 
 
-def test_any_tensor_comes_back_as_its_own_kind(backend):
+def test_quantize_keeps_a_tensors_dtype_and_shape(backend):
     x = torch.linspace(0, 1, 12, device=backend.device).reshape(3, 4).T.requires_grad_()
     copy = x.detach().clone()
     assert torch.equal(quantize(x, "bf16"), copy.bfloat16().float())
     assert torch.equal(x, copy)
-    short = quantize(torch.tensor(0.3, dtype=torch.bfloat16, device=backend.device), "mxfp4")
-    assert (short.dtype, short.shape, short.item()) == (torch.bfloat16, (), 0.25)
+    low_precision = quantize(
+        torch.tensor(0.3, dtype=torch.bfloat16, device=backend.device), "mxfp4"
+    )
+    assert (low_precision.dtype, low_precision.shape, low_precision.item()) == (
+        torch.bfloat16,
+        (),
+        0.25,
+    )
     assert quantize(x[:0], "mxfp4").shape == (0, 3)
     assert tensors.store(copy[:0], copy[:0], get_format("bf16")).tolist() == [0] * 5
     with pytest.raises(TypeError, match="one dtype"):
@@ -96,14 +102,16 @@ def test_store(backend, name, dtype, rounding, monkeypatch):
     fmt, w = get_format(name), trajectory(dtype, size=36_000).reshape(3, -1, 75)
     old = reference.round_to(w[0], fmt)
     new, key = old + (w[1] - w[0]), KEY if rounding == "stochastic" else None
-    d, held = new - old, reference.round_to(w[2] - w[1], kahan_format(fmt))
-    pending = reference.round_to(held + d, kahan_format(fmt))
+    d, old_buffer = new - old, reference.round_to(w[2] - w[1], kahan_format(fmt))
+    pending = reference.round_to(old_buffer + d, kahan_format(fmt))
     random = None if key is None else reference.random_fractions(key, new.size)
     want = reference.round_to(old + pending if rounding == "kahan" else new, fmt, random)
     same = want == old
-    frozen = {"nearest": same, "stochastic": d == 0, "kahan": same & (pending == held)}[rounding]
+    frozen = {"nearest": same, "stochastic": d == 0, "kahan": same & (pending == old_buffer)}[
+        rounding
+    ]
 
-    got, buffer = on(backend, new), on(backend, held) if rounding == "kahan" else None
+    got, buffer = on(backend, new), on(backend, old_buffer) if rounding == "kahan" else None
     sums = tensors.store(on(backend, old), got, fmt, key, buffer)
     assert_same_bits(got.cpu(), want)
     if buffer is not None:
@@ -124,7 +132,7 @@ def test_counts_and_sweep(backend, dtype, exponents):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_any_bits_at_all(backend, dtype):
+def test_counts_of_arbitrary_bit_patterns(backend, dtype):
     x = corners(get_format("bf16"), dtype).reshape(1, -1)
     after = np.where(np.arange(x.size) % 3, np.roll(x, 5400), x)
     updates = Updates(x, after, Segments.packed([x.size], [75]))
@@ -156,10 +164,10 @@ def test_sampled_segments_take_their_tensors_scale(backend):
 
 
 @pytest.mark.parametrize("kept", [0, 16])
-def test_slabs_change_nothing(backend, kept, monkeypatch, tmp_path):
+def test_counts_do_not_depend_on_the_slabs(backend, kept, monkeypatch, tmp_path):
     """Rows longer than a slab, segments out of order, and a read-only memory map."""
     monkeypatch.setattr(passes, "SLAB", 1024)
-    monkeypatch.setattr(passes, "RESIDENT", kept)
+    monkeypatch.setattr(passes, "MAX_RESIDENT", kept)
     np.save(tmp_path / "w.npy", trajectory(np.float32, steps=1, size=4000))
     w = np.load(tmp_path / "w.npy", mmap_mode="r")
     segments = Segments.packed([2200, 1350, 5, 40], [1100, 45, 5, 8]).take(np.array([3, 0, 2, 1]))
@@ -172,19 +180,19 @@ def test_many_steps_of_few_coordinates(backend, monkeypatch):
     check_counts(backend, Updates(w[:-1], w[1:], Segments.packed([2, 3])), ["bf16"])
 
 
-def test_tensors_are_counted_where_they_are(backend, monkeypatch):
-    """In strips, and with more tasks in a segment than `fold` takes at once."""
+def test_tensors_are_counted_on_their_device(backend, monkeypatch):
+    """Uses several strips, and more tasks in a segment than `reduce_tasks` loads at once."""
     if backend.kernels is not eager:
         monkeypatch.setattr(backend.kernels, "STRIP_TILE", 4096)
         monkeypatch.setattr(backend.kernels, "STRIPS", 4)
     w, formats = trajectory(np.float32, steps=1, size=70_001), get_formats(["bf16", "mxfp4"])
-    there, segments = on(backend, w), Segments.packed([70_001])
-    got = count_tensors(there[:-1], there[1:], segments, formats)
+    on_device, segments = on(backend, w), Segments.packed([70_001])
+    got = count_tensors(on_device[:-1], on_device[1:], segments, formats)
     assert all(x.device == backend.device for x in vars(got).values())
     want = reference.count(Updates(w[:-1], w[1:], segments), formats)
     assert_same_counts(Counts(*(x.cpu().numpy() for x in vars(got).values())), want)
     with pytest.raises(IndexError, match="outside"):
-        count_tensors(there[:-1], there[1:], Segments.packed([70_002]), formats)
+        count_tensors(on_device[:-1], on_device[1:], Segments.packed([70_002]), formats)
 
 
 def test_predict_gives_the_cpus_answer(backend, monkeypatch):
@@ -222,15 +230,15 @@ def test_adamws_coefficients(backend, betas, lr_is_a_tensor):
 
 @pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
 @pytest.mark.parametrize("name", ["bf16", "nvfp4:scaled"])
-def test_many_tensors_are_stored_as_each_alone(backend, name, rounding):
+def test_storing_tensors_together_equals_storing_each_alone(backend, name, rounding):
     fmt, steps, wanted = get_format(name), [], []
     for i, shape in enumerate([(), (7, 45), (0,), (3000,)]):
         w = (trajectory(np.float32)[:, : int(np.prod(shape))] * 4**i).reshape(3, *shape)
         old = np.array(reference.round_to(w[0], fmt))
         new, key = np.array(old + (w[1] - w[0])), KEY._replace(tensor=i, offset=5 * i)
         key, buffer = (None, np.zeros_like(old)) if rounding == "kahan" else (key, None)
-        got, held = on(backend, new), None if buffer is None else on(backend, buffer)
-        steps.append(passes.Stored(got, got, on(backend, old), held, key))
+        got, old_buffer = on(backend, new), None if buffer is None else on(backend, buffer)
+        steps.append(passes.Stored(got, got, on(backend, old), old_buffer, key))
         wanted.append((new, reference.store(old, new, fmt, key, buffer)))
     for step, sums, (new, want) in zip(steps, tensors.store_all(steps, fmt), wanted, strict=True):
         assert_same_bits(step.out.cpu(), new)
@@ -247,12 +255,11 @@ def test_carried_replay(backend, name, dtype, rounding, monkeypatch):
     w, fmt = trajectory(dtype, steps=3), get_format(name)
     known = np.random.default_rng(0).choice([0.0, 40.0], (3, len(SEGMENTS)))
     results = []
-    for each in (backend, reference):
-        carry = rounding and Carry(w[0], rounding, seed=2**63 + 3, tensor=2)
-        each.replay(Updates(w[:1], w[1:2], SEGMENTS, known[:1]), fmt, carry)
-        results.append(
-            (each.replay(Updates(w[1:-1], w[2:], SEGMENTS, known[1:]), fmt, carry), carry)
-        )
+    for implementation in (backend, reference):
+        carry = Carry(w[0], rounding, seed=2**63 + 3, tensor=2) if rounding else None
+        implementation.replay(Updates(w[:1], w[1:2], SEGMENTS, known[:1]), fmt, carry)
+        sums = implementation.replay(Updates(w[1:-1], w[2:], SEGMENTS, known[1:]), fmt, carry)
+        results.append((sums, carry))
     (got, carry), (want, wanted) = results
     np.testing.assert_array_equal(got.frozen, want.frozen)
     for what, values in vars(got).items():
@@ -265,8 +272,8 @@ def test_carried_replay(backend, name, dtype, rounding, monkeypatch):
 def test_gathering_equals_indexing(backend):
     x = torch.randn(4, 6, 500, device=backend.device)
     like = [x, x.permute(2, 0, 1), x.bfloat16(), x[0, 0, 0], x[0, :, ::7], x.half(), x, x[:0]]
-    some = np.arange(5, 12_000, 37)
-    positions = [some, some, some, None, None, None, some, None]
+    chosen = np.arange(5, 12_000, 37)
+    positions = [chosen, chosen, chosen, None, None, None, chosen, None]
     want = [
         t.flatten()[... if at is None else at].float()
         for t, at in zip(like, positions, strict=True)

@@ -26,7 +26,7 @@ pytestmark = [
     pytest.mark.skipif("TRITON_INTERPRET" in os.environ, reason="needs Triton's compiler"),
 ]
 
-# What the interpreter cannot show: instructions that round otherwise than NumPy does.
+# Instructions that round differently from NumPy. The interpreter cannot reveal these.
 INEXACT = re.compile(
     r"\S*\.(?:ftz|approx|full)\b\S*"  # flushed subnormals; approximate division and roots
     r"|\b(?:fma|mad)\.\S*f(?:32|64)"
@@ -49,14 +49,14 @@ def test_the_interpreter_passes_every_kernel_test():
 
 @contextmanager
 def compiled_for(capability):
-    """Each launch goes Triton's usual way, short of running. Yields the compiled kernels."""
+    """Compile each launch as Triton normally would, but do not run it. Yields the kernels."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import jit
 
     from ulpfreeze.kernels import gpu
 
     kernels, run = [], jit.JITFunction.run
-    absent = SimpleNamespace(
+    fake_driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",
         get_current_stream=lambda device: None,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -66,7 +66,7 @@ def compiled_for(capability):
         kernels.append(run(self, *arguments, warmup=True, **options))
 
     with (
-        mock.patch.object(jit, "driver", SimpleNamespace(active=absent)),
+        mock.patch.object(jit, "driver", SimpleNamespace(active=fake_driver)),
         mock.patch.object(jit.JITFunction, "run", compile_only),
         mock.patch.object(tensors, "kernels_for", lambda _: gpu),
     ):
@@ -74,7 +74,7 @@ def compiled_for(capability):
 
 
 def empty(*shape, dtype=torch.float32):
-    """Without values, so host code that waited for one would fail."""
+    """Return a tensor without values, so that host code that tried to read one would fail."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
@@ -140,7 +140,7 @@ def test_compiled_code_is_exact(launch, capability):
         assert kernel.asm["cubin"]
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert not set(INEXACT.findall(instructions(kernel)))
-        assert not narrow_offsets(kernel)
+        assert not int32_offsets(kernel)
     if launch in (adam_and_sweep, adamw_with_kahan):
         for wanted in ("div.rn.f32", "sqrt.rn.f32", "ld.global.v4"):
             assert wanted in instructions(kernels[0])
@@ -148,7 +148,7 @@ def test_compiled_code_is_exact(launch, capability):
 
 @pytest.mark.parametrize("lr", [1e-3, empty()], ids=["number", "tensor"])
 def test_adamws_coefficients_compile(lr):
-    """Apart from the others, since float64's exp and log are made of fused multiply-adds."""
+    """Tested separately, since float64's exp and log are made of fused multiply-adds."""
     with compiled_for(90) as (gpu, kernels):
         gpu.adamw_coefficients(empty(1), lr, adamw.Options(1.0, 0.0, 0.999, 1e-8, 0.0))
     assert "div.rn.f64" in instructions(kernels[0])
@@ -159,10 +159,10 @@ def instructions(kernel):
     return re.sub(r"//.*|\.file.*", "", kernel.asm["ptx"])
 
 
-def narrow_offsets(kernel):
-    """Offsets that are added to a pointer in 32 bits, other than constants."""
-    narrow = re.findall(r"tt\.addptr %\S+, (%\S+) :.*[ x]i32>? ", kernel.asm["ttir"])
-    return set(narrow) - set(re.findall(r"(%\S+) = arith\.constant", kernel.asm["ttir"]))
+def int32_offsets(kernel):
+    """Return the offsets, other than constants, that are added to a pointer in 32 bits."""
+    offsets = re.findall(r"tt\.addptr %\S+, (%\S+) :.*[ x]i32>? ", kernel.asm["ttir"])
+    return set(offsets) - set(re.findall(r"(%\S+) = arith\.constant", kernel.asm["ttir"]))
 
 
 def test_the_checks_catch_an_ordinary_kernel():
@@ -172,4 +172,4 @@ def test_the_checks_catch_an_ordinary_kernel():
         kernel[(1,)](empty(128), enable_fp_fusion=True)
     found = " ".join(INEXACT.findall(instructions(kernels[0])))
     assert all(word in found for word in ("fma.", "div.full", "sqrt.approx"))
-    assert narrow_offsets(kernels[0])
+    assert int32_offsets(kernels[0])

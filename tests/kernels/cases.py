@@ -1,4 +1,4 @@
-"""Inputs that find rounding's corners. GPU machines may lack gfloat, so nothing here needs it."""
+"""Inputs that hit rounding's corner cases. None needs gfloat, which GPU machines may lack."""
 
 import numpy as np
 
@@ -26,8 +26,8 @@ def assert_same_counts(got, want):
     np.testing.assert_allclose(got.applied / intended, want.applied / intended, 1e-5, 1e-6)
 
 
-def short_floats(rng, size, low, high):
-    """Floats of every mantissa length, so crowded with ties, powers of two and all-ones."""
+def tie_prone_floats(rng, size, low, high):
+    """Return floats of every mantissa length, so with many ties, powers of two and all-ones."""
     length = 2.0 ** rng.integers(0, 26, size)
     mantissa = 1 + np.floor(rng.random(size) * length) / length
     mantissa = np.where(rng.random(size) < 0.2, 2 - 1 / length, mantissa)
@@ -35,7 +35,7 @@ def short_floats(rng, size, low, high):
 
 
 def corners(fmt, dtype):
-    """Rows of 75: ties and their neighbours across the format's range, and any bits at all."""
+    """Return rows of 75: ties and their neighbours across the format's range, and random bits."""
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     lowest = max(fmt.min_exponent - fmt.mantissa_bits, info.minexp - info.nmant)
     ranges = [
@@ -47,7 +47,7 @@ def corners(fmt, dtype):
         (info.maxexp - 3, info.maxexp),
     ]
     with np.errstate(all="ignore"):
-        x = np.concatenate([short_floats(rng, 900, *span) for span in ranges]).astype(dtype)
+        x = np.concatenate([tie_prone_floats(rng, 900, *span) for span in ranges]).astype(dtype)
         x = np.concatenate([x, np.nextafter(x, dtype(0)), np.nextafter(x, dtype(np.inf))])
         x[::97] = np.resize([0.0, -0.0, np.inf, -np.inf, np.nan, fmt.largest], len(x[::97]))
     raw = np.frombuffer(rng.bytes(3000 * info.bits // 8), dtype)
@@ -55,33 +55,33 @@ def corners(fmt, dtype):
 
 
 def trajectory(dtype, exponents=(-12, 3), steps=2, size=6000):
-    """Steps crowded with powers of two, ties, zeros and idle coordinates."""
+    """Return weights over some steps, with many powers of two, ties, zeros and zero updates."""
     rng = np.random.default_rng(1)
     with np.errstate(all="ignore"):
-        rows = [(short_floats(rng, size, *exponents) * (rng.random(size) > 0.02)).astype(dtype)]
+        rows = [(tie_prone_floats(rng, size, *exponents) * (rng.random(size) > 0.02)).astype(dtype)]
         for _ in range(steps):
-            d = np.ldexp(short_floats(rng, size, -27, 1), np.frexp(rows[-1])[1])
+            d = np.ldexp(tie_prone_floats(rng, size, -27, 1), np.frexp(rows[-1])[1])
             d = np.where((rows[-1] == 0) | (rng.random(size) < 0.05), 0, d)
             row = (rows[-1] + d).astype(dtype)
-            row[::50] = short_floats(rng, len(row[::50]), *exponents)
+            row[::50] = tie_prone_floats(rng, len(row[::50]), *exponents)
             rows.append(np.where(np.isfinite(row - rows[-1]), row, rows[-1]))
     return np.stack(rows)
 
 
 def awkward_steps(seed, dtype, steps=3, size=6000, exponents=(-12, 3)):
-    """A trajectory crowded with powers of two, ties, zeros and idle coordinates."""
+    """Like `trajectory`, but seeded, and without its occasional jumps to an unrelated value."""
     rng = np.random.default_rng(seed)
 
-    def short(low, high):
+    def tie_prone(low, high):
         length = 2.0 ** rng.integers(0, 24, size)
         mantissa = 1 + np.floor(rng.random(size) * length) / length
         mantissa = np.where(rng.random(size) < 0.2, 2 - 1 / length, mantissa)
         return mantissa * rng.choice([-1, 1], size) * 2.0 ** rng.integers(low, high, size)
 
-    rows = [(short(*exponents) * (rng.random(size) > 0.02)).astype(dtype)]
+    rows = [(tie_prone(*exponents) * (rng.random(size) > 0.02)).astype(dtype)]
     for _ in range(steps):
         scale = 2.0 ** np.frexp(rows[-1])[1].astype(float)
         with np.errstate(over="ignore"):
-            row = (rows[-1] + short(-26, 1) * scale * (rng.random(size) > 0.05)).astype(dtype)
+            row = (rows[-1] + tie_prone(-26, 1) * scale * (rng.random(size) > 0.05)).astype(dtype)
             rows.append(np.where(np.isfinite(row - rows[-1]), row, rows[-1]))
     return np.stack(rows)

@@ -1,4 +1,4 @@
-"""Independent descriptions of the formats, and inputs that find rounding's corners."""
+"""Independent descriptions of the formats, and inputs that hit rounding's corner cases."""
 
 import gfloat
 import ml_dtypes

@@ -21,7 +21,9 @@ def test_numba_equals_the_reference(kahan):
 
 def test_rounding_takes_a_neighbour_with_the_right_chance():
     for x in np.float32([1.003, -0.0371, 3e-39, 255.99]):
-        values = adamw.widen(adamw.narrow(np.full(1 << 16, x), np.arange(1 << 16, dtype=np.uint32)))
+        values = adamw.bf16_to_fp32(
+            adamw.round_to_bf16(np.full(1 << 16, x), np.arange(1 << 16, dtype=np.uint32))
+        )
         assert len(set(values)) == 2 and x.astype(ml_dtypes.bfloat16) in values
         assert values.astype(float).mean() == x
 
@@ -31,7 +33,7 @@ def bits(seed=0, place=0, step=1, offset=0, size=N):
 
 
 def assert_independent(a, b):
-    """Uniform over the pairs of their four highest bits, and of their four lowest."""
+    """Assert a uniform joint distribution of their four highest bits, and of their four lowest."""
     for cells in ((a >> 12) * 16 + (b >> 12), (a & 15) * 16 + (b & 15)):
         assert 1e-5 < stats.chisquare(np.bincount(cells, minlength=256)).pvalue < 1 - 1e-5
 
@@ -42,9 +44,9 @@ def test_the_check_finds_a_correlation():
         assert_independent(a, np.where(np.arange(N) % 50, b, a))
 
 
-def test_each_rounding_is_uniform_and_apart_from_the_others():
-    for each in bits(size=1 << 21):
-        assert stats.chisquare(np.bincount(each, minlength=1 << 16)).pvalue > 1e-4
+def test_the_three_random_numbers_are_uniform_and_independent():
+    for draws in bits(size=1 << 21):
+        assert stats.chisquare(np.bincount(draws, minlength=1 << 16)).pvalue > 1e-4
     for pair in itertools.combinations(bits(), 2):
         assert_independent(*pair)
 
@@ -61,15 +63,15 @@ def test_steps_tensors_seeds_and_positions_are_independent(other):
         assert_independent(*pair)
 
 
-def test_no_step_is_another_shifted():
+def test_one_steps_random_numbers_are_not_anothers_shifted():
     first, second = (bits(step=step)[0] / 2**16 - 0.5 for step in (1, 2))
     lagged = np.fft.irfft(np.fft.rfft(first) * np.fft.rfft(second).conj()) * 12 / np.sqrt(N)
     assert np.abs(lagged).max() < 6
 
 
-def test_one_weight_is_fair_over_the_steps():
+def test_one_weights_random_numbers_are_unbiased_over_the_steps():
     series = np.stack([bits(step=step, size=64) for step in range(1, 4097)]).transpose(1, 0, 2)
-    for each in series:
-        assert_independent(each[::2].ravel(), each[1::2].ravel())
-        means = ((each + 0.5) / 2**16 - 0.5).mean(axis=0) * np.sqrt(12 * 4096)
+    for draws in series:
+        assert_independent(draws[::2].ravel(), draws[1::2].ravel())
+        means = ((draws + 0.5) / 2**16 - 0.5).mean(axis=0) * np.sqrt(12 * 4096)
         assert stats.kstest(means, "norm").pvalue > 1e-4

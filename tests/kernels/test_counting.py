@@ -30,7 +30,7 @@ def test_the_reference_counts_as_ml_dtypes_does():
 
 
 @pytest.mark.parametrize("size", [400_000, 5])
-def test_threads_change_nothing(size, monkeypatch):
+def test_counts_do_not_depend_on_the_number_of_threads(size, monkeypatch):
     w = awkward_steps(2, np.float32, steps=2 if size > 5 else 40, size=size)
     w = np.tile(w, (1 if size > 5 else 3000, 1))
     updates = Updates(w[:-1], w[1:], Segments.packed([size], [5]))
@@ -127,7 +127,7 @@ def test_every_sum_of_a_replay_equals_the_reference(name, rounding):
     tensor_max = np.random.default_rng(0).choice([0.0, 40.0], (8, len(SEGMENTS)))
     results = []
     for backend in (cpu, reference):
-        carry = rounding and Carry(w[0], rounding, seed=3, tensor=2)
+        carry = Carry(w[0], rounding, seed=3, tensor=2) if rounding else None
         backend.replay(Updates(w[:3], w[1:4], SEGMENTS, tensor_max[:3]), fmt, carry)
         sums = backend.replay(Updates(w[3:-1], w[4:], SEGMENTS, tensor_max[3:]), fmt, carry)
         results.append((sums, carry))
@@ -151,15 +151,13 @@ def test_whole_blocks_equal_the_reference(dtype, exponents):
 
 
 def test_a_peak_at_the_edge_of_a_scale():
-    """The weights before, those after and the rounded sum each want a scale of their own."""
+    """The weights before, the weights after and q + d each need a different scale."""
     rng = np.random.default_rng(0)
     w = rng.normal(0, 2.0**-8, (40, 20, 300)).astype(np.float32)
     w[..., 0] = 448 * rng.choice([0.49, 0.99, 1, 1.01, 1.03], (40, 20))
     w = w.reshape(40, -1)
-    updates, formats = (
-        Updates(w[:-1], w[1:], Segments.packed([300] * 20)),
-        get_formats("e4m3:scaled"),
-    )
+    updates = Updates(w[:-1], w[1:], Segments.packed([300] * 20))
+    formats = get_formats("e4m3:scaled")
     assert_same_counts(cpu.count(updates, formats), reference.count(updates, formats))
 
 

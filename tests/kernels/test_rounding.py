@@ -32,10 +32,10 @@ def test_equals_ml_dtypes(name):
 @pytest.mark.parametrize("name", GFLOAT)
 def test_equals_gfloat(name, dtype):
     x = np.concatenate([corners(GFLOAT[name], dtype), random_bits(1, dtype)])
-    wide = x.astype(float)
-    check(x, f"{name}:saturate", gfloat.round_ndarray(GFLOAT[name], wide, sat=True))
+    as_float64 = x.astype(float)
+    check(x, f"{name}:saturate", gfloat.round_ndarray(GFLOAT[name], as_float64, sat=True))
     if get_format(name).specials != "none":
-        check(x, name, gfloat.round_ndarray(GFLOAT[name], wide))
+        check(x, name, gfloat.round_ndarray(GFLOAT[name], as_float64))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -60,7 +60,7 @@ def test_infinities_survive_stochastic_rounding(name):
     assert_same_bits(quantize(x, name, "stochastic"), x)
 
 
-def test_without_subnormals_the_nearest_of_zero_and_the_smallest_normal():
+def test_without_subnormals_tiny_values_round_to_zero_or_the_smallest_normal():
     x = np.array([0.4, 0.5, 0.6, -0.9]) * 2.0**-14
     assert list(quantize(x, "fp16:nosub") * 2**14) == [0, 0, 1, -1]
 
@@ -147,7 +147,7 @@ def test_stochastic_rounding_leaves_global_generators_alone():
     np.testing.assert_equal(np.random.get_state()[1:3], numpy_state)
 
 
-def test_the_same_kind_comes_out_and_the_input_is_untouched():
+def test_quantize_keeps_the_type_and_does_not_change_its_input():
     x = torch.linspace(0, 1, 12, dtype=torch.float64).reshape(3, 4).T.requires_grad_()
     copy = x.detach().clone()
     y = quantize(x, torch.bfloat16)

@@ -1,13 +1,20 @@
-"""Closed forms of the freeze. docs/formulas.md gives each one's derivation and assumptions.
+"""Closed-form results on frozen weights. docs/formulas.md gives derivations and assumptions.
 
-Arguments are numbers, arrays or tensors, and broadcast together; results are NumPy's, in float64.
-Weights are first rounded to `fmt`. The sum of a weight and its update is taken as exact: an
-optimizer that forms it in float32 moves each threshold by up to half a float32 gap.
+Arguments are numbers, arrays or tensors, and broadcast together. Results are NumPy values in
+float64. Weights are first rounded to `fmt`. The sum of a weight and its update is taken as exact:
+an optimizer that forms it in float32 moves each threshold by up to half a float32 gap.
 
-Block-scaled formats are refused. Tensor-scaled ones work where a whole tensor is given.
+Block-scaled formats are refused. Tensor-scaled ones work only where a whole tensor is given.
 """
 
 from ulpfreeze.analytic.adam import adam_step_after_silence, adam_step_bound, adam_update_size
+from ulpfreeze.analytic.fixes import (
+    StochasticStep,
+    kahan_buffer_limit,
+    kahan_thresholds,
+    stochastic_snr,
+    stochastic_step,
+)
 from ulpfreeze.analytic.grid import (
     Thresholds,
     critical_lr,
@@ -26,13 +33,6 @@ from ulpfreeze.analytic.optimizers import (
     sgd_update_size,
 )
 from ulpfreeze.analytic.quadratic import QuadraticFreeze, quadratic_freeze
-from ulpfreeze.analytic.remedies import (
-    StochasticStep,
-    kahan_buffer_limit,
-    kahan_thresholds,
-    stochastic_snr,
-    stochastic_step,
-)
 from ulpfreeze.analytic.schedules import Window, freeze_step, moving_window
 from ulpfreeze.analytic.shares import Histogram, delivered_progress, frozen_share
 from ulpfreeze.analytic.stalls import (

@@ -1,4 +1,4 @@
-"""Checks of the closed forms' arguments. A check of numbers returns them as a float64 array."""
+"""Argument checks for `analytic`. Each check of numbers returns them as a float64 array."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,10 +9,10 @@ from ulpfreeze.support.arrays import is_tensor
 
 
 def as_array(name: str, value: ArrayLike) -> np.ndarray:
-    """Real numbers in their own dtype, from anything array-like, a torch tensor included."""
+    """Convert an array-like or a torch tensor to an array of real numbers, keeping its dtype."""
     if is_tensor(value):
-        narrow = value.is_floating_point() and value.element_size() < 4
-        value = (value.float() if narrow else value).numpy(force=True)
+        low_precision = value.is_floating_point() and value.element_size() < 4
+        value = (value.float() if low_precision else value).numpy(force=True)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):
@@ -24,8 +24,8 @@ def as_array(name: str, value: ArrayLike) -> np.ndarray:
 
 def require(name: str, values: np.ndarray, valid: np.ndarray, wanted: str) -> np.ndarray:
     if not np.all(valid):
-        culprit = np.broadcast_to(values, np.shape(valid))[~np.asarray(valid)].flat[0]
-        raise InputError(f"{name} must be {wanted}: got {culprit:g}")
+        first_invalid = np.broadcast_to(values, np.shape(valid))[~np.asarray(valid)].flat[0]
+        raise InputError(f"{name} must be {wanted}: got {first_invalid:g}")
     return values
 
 
@@ -44,8 +44,7 @@ def not_negative(name: str, value: ArrayLike) -> np.ndarray:
     return require(name, values, values >= 0, "0 or more")
 
 
-def limit(name: str, value: ArrayLike) -> np.ndarray:
-    """0 or more, where infinity has a meaning."""
+def not_negative_or_infinite(name: str, value: ArrayLike) -> np.ndarray:
     values = as_array(name, value).astype(np.float64, copy=False)
     return require(name, values, values >= 0, "0 or more")
 
@@ -55,14 +54,13 @@ def beta(name: str, value: ArrayLike) -> np.ndarray:
     return require(name, values, (values >= 0) & (values < 1), "at least 0 and below 1")
 
 
-def count(name: str, value: ArrayLike) -> np.ndarray:
+def positive_integer(name: str, value: ArrayLike) -> np.ndarray:
     values = finite(name, value)
     whole = (values >= 1) & (values == np.floor(values))
     return require(name, values, whole, "a whole number, at least 1")
 
 
-def together(**arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The arguments, broadcast against each other."""
+def broadcast(**arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     try:
         return tuple(np.broadcast_arrays(*arrays.values()))
     except ValueError:
@@ -70,15 +68,16 @@ def together(**arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         raise InputError(f"{shapes}: give shapes that broadcast together") from None
 
 
-def plain_format(spec: object, *, scaled_too: bool = False) -> Format:
-    """A format in which a value's neighbours do not depend on the rest of its tensor."""
+def supported_format(spec: object, *, allow_tensor_scale: bool = False) -> Format:
+    """Look up a format, and refuse one in which a weight's gap depends on other weights."""
     fmt = get_format(spec)
     if fmt.block:
         raise InputError(
-            f"fmt {fmt.name!r} has a scale for each block, so a weight's gap depends on its "
-            "neighbours and has no closed form: use ulpfreeze.predict or ulpfreeze.quantize"
+            f"fmt {fmt.name!r} has a scale for each block, so a weight's gap depends on the "
+            "other weights in its block and has no closed form: use ulpfreeze.predict or "
+            "ulpfreeze.quantize"
         )
-    if fmt.scaled and not scaled_too:
+    if fmt.scaled and not allow_tensor_scale:
         raise InputError(
             f"fmt {fmt.name!r} takes its scale from a whole tensor: use Histogram.of on the "
             "tensor, or divide by the scale yourself and drop ':scaled'"

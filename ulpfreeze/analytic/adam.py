@@ -7,30 +7,51 @@ from ulpfreeze.analytic import _arguments as check
 
 
 def adam_update_size(beta1: ArrayLike = 0.9, *, snr: ArrayLike = 0.0) -> np.ndarray:
-    """The stationary RMS of Adam's update over the lr: 0.229 on pure noise, at beta1 0.9.
+    """Return the steady-state RMS of Adam's update, in units of the learning rate.
 
-    `snr` is the gradient's mean over its standard deviation. Assumes independent gradients and a
-    second moment at its mean: on Gaussian noise it is within 1% for beta2 of 0.99 or more, and up
-    to 2.5% high at 0.95. Rare or heavy-tailed gradients, such as an embedding's, give other sizes.
-    Raises InputError unless 0 <= `beta1` < 1 and `snr` >= 0.
+    It assumes independent gradients and a second moment at its mean. On Gaussian noise it is within
+    1% for a beta2 of 0.99 or more, and up to 2.5% too high at 0.95. Rare or heavy-tailed gradients,
+    such as an embedding's, give other sizes.
+
+    Args:
+        beta1: The decay of the first moment.
+        snr: The gradient's mean divided by its standard deviation.
+
+    Returns:
+        The RMS update divided by the learning rate: 0.229 on pure noise at a beta1 of 0.9.
+
+    Raises:
+        InputError: If `beta1` is outside [0, 1), or `snr` is negative.
     """
-    b1, ratio = check.together(beta1=check.beta("beta1", beta1), snr=check.limit("snr", snr))
+    b1, ratio = check.broadcast(
+        beta1=check.beta("beta1", beta1), snr=check.not_negative_or_infinite("snr", snr)
+    )
     return np.sqrt(1 - 2 * b1 / (1 + b1) / (1 + ratio**2))
 
 
 def adam_step_bound(
     beta1: ArrayLike = 0.9, beta2: ArrayLike = 0.999, *, step: ArrayLike | None = None
 ) -> np.ndarray:
-    """The largest update over the lr that any gradients can give at `step`, bias-corrected.
+    """Return the largest bias-corrected Adam update that any gradients can produce.
 
-    Gradients that grow by `beta2 / beta1` a step reach it. With no `step` it is the limit of a long
-    run: 7.27 at the default betas, and infinite if `beta1^2 >= beta2`. Raises InputError unless
-    `beta1` and `beta2` are in [0, 1).
+    Gradients that grow by a factor of `beta2 / beta1` at each step reach this bound.
+
+    Args:
+        beta1: The decay of the first moment.
+        beta2: The decay of the second moment.
+        step: The step, counted from 1, or None for the limit of a long run.
+
+    Returns:
+        The bound, in units of the learning rate. In a long run it is 7.27 at the default betas, and
+        infinite if `beta1^2 >= beta2`.
+
+    Raises:
+        InputError: If a beta is outside [0, 1), or `step` is not a positive integer.
     """
-    b1, b2, t = check.together(
+    b1, b2, t = check.broadcast(
         beta1=check.beta("beta1", beta1),
         beta2=check.beta("beta2", beta2),
-        step=np.asarray(np.inf) if step is None else check.count("step", step),
+        step=np.asarray(np.inf) if step is None else check.positive_integer("step", step),
     )
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         ratio = np.where(b1 == 0, 0.0, b1**2 / b2)
@@ -42,13 +63,24 @@ def adam_step_bound(
 def adam_step_after_silence(
     steps: ArrayLike, beta1: ArrayLike = 0.9, beta2: ArrayLike = 0.999
 ) -> np.ndarray:
-    """The update over the lr after `steps` equal gradients that follow a long run of zeros.
+    """Return Adam's update after some equal gradients that follow a long run of zero gradients.
 
-    At the default betas it peaks at 6.57, after 12 steps: the lr is no bound on a step. Raises
-    InputError unless `beta1` and `beta2` are in [0, 1), and `steps` is 1 or more.
+    At the default betas it peaks at 6.57 after 12 steps, so the learning rate does not bound a
+    step.
+
+    Args:
+        steps: The number of equal gradients.
+        beta1: The decay of the first moment.
+        beta2: The decay of the second moment.
+
+    Returns:
+        The update, in units of the learning rate.
+
+    Raises:
+        InputError: If a beta is outside [0, 1), or `steps` is not a positive integer.
     """
-    k, b1, b2 = check.together(
-        steps=check.count("steps", steps),
+    k, b1, b2 = check.broadcast(
+        steps=check.positive_integer("steps", steps),
         beta1=check.beta("beta1", beta1),
         beta2=check.beta("beta2", beta2),
     )

@@ -1,4 +1,4 @@
-"""The gaps around a stored weight, and the updates that cross them."""
+"""The gaps between a stored weight and its neighbours, and the updates needed to cross them."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +12,13 @@ from ulpfreeze.kernels.reference import round_to, spacing
 
 
 class Thresholds(NamedTuple):
-    """A weight stays while `-down < update < up`, and at either limit too where `ties_stay`."""
+    """The updates that a weight must exceed to change: it stays while `-down < update < up`.
+
+    Attributes:
+        down: The magnitude of the threshold for a negative update.
+        up: The threshold for a positive update.
+        ties_stay: True where the weight also stays at an update exactly on either threshold.
+    """
 
     down: np.ndarray
     up: np.ndarray
@@ -20,107 +26,171 @@ class Thresholds(NamedTuple):
 
 
 def ulp(weight: ArrayLike, fmt: str | Format = "bf16") -> np.ndarray:
-    """The gap from the stored weight to the next value away from zero.
+    """Return the gap from the stored weight to the next representable value away from zero.
 
-    Among subnormals it is constant. At the largest value it is the gap that would follow. Raises
-    InputError for a `weight` that `fmt` cannot hold.
+    Args:
+        weight: The weight, which is first rounded to `fmt`.
+        fmt: The storage format.
+
+    Returns:
+        The gap, or unit in the last place (ULP). Among subnormals it is constant. At the format's
+        largest value it is the gap that would follow.
+
+    Raises:
+        InputError: If `fmt` cannot hold `weight`.
     """
-    grid = check.plain_format(fmt)
-    return gaps(stored("weight", weight, grid), grid)[1][()]
+    grid = check.supported_format(fmt)
+    return gaps(as_stored("weight", weight, grid), grid)[1][()]
 
 
 def thresholds(weight: ArrayLike, fmt: str | Format = "bf16") -> Thresholds:
-    """The exact downward and upward updates that the stored weight must exceed to move.
+    """Return the exact downward and upward updates that the stored weight must exceed to change.
 
-    Each is half the gap on its side, so at a power of two the one toward zero is half the other.
-    The outward one is infinite at the largest value of a format that saturates. Raises InputError
-    for a `weight` that `fmt` cannot hold.
+    Each is half the gap on its side, so at a power of two the one toward zero is half the other. At
+    the largest value of a format that saturates, the one away from zero is infinite.
+
+    Args:
+        weight: The weight, which is first rounded to `fmt`.
+        fmt: The storage format.
+
+    Returns:
+        The `Thresholds` of each weight.
+
+    Raises:
+        InputError: If `fmt` cannot hold `weight`.
     """
-    grid = check.plain_format(fmt)
-    down, up, ties_stay = limits(stored("weight", weight, grid), grid)
+    grid = check.supported_format(fmt)
+    down, up, ties_stay = stored_thresholds(as_stored("weight", weight, grid), grid)
     return Thresholds(down[()], up[()], ties_stay[()])
 
 
 def is_frozen(weight: ArrayLike, update: ArrayLike, fmt: str | Format = "bf16") -> np.ndarray:
-    """Whether adding the signed `update` leaves the stored weight as it was.
+    """Tell whether an update is lost when it is added to the stored weight and rounded.
 
-    Raises InputError for a `weight` that `fmt` cannot hold, or an update that is not finite.
+    Args:
+        weight: The weight, which is first rounded to `fmt`.
+        update: The signed update.
+        fmt: The storage format.
+
+    Returns:
+        True where the weight does not change.
+
+    Raises:
+        InputError: If `fmt` cannot hold `weight`, or `update` is not finite.
     """
-    grid = check.plain_format(fmt)
-    q, d = stored("weight", weight, grid), check.finite("update", update)
-    check.together(weight=q, update=d)
-    return holds(limits(q, grid), d)
+    grid = check.supported_format(fmt)
+    q, d = as_stored("weight", weight, grid), check.finite("update", update)
+    check.broadcast(weight=q, update=d)
+    return is_within(stored_thresholds(q, grid), d)
 
 
 def critical_lr(
     weight: ArrayLike, fmt: str | Format = "bf16", *, update_per_lr: ArrayLike = 1.0
 ) -> np.ndarray:
-    """The learning rate below which the stored weight moves in neither direction.
+    """Return the learning rate below which the stored weight changes in neither direction.
 
-    `update_per_lr` is the update's size at rate 1: the gradient's magnitude for SGD, 1 for
-    sign-like optimizers, `adam_update_size` for Adam. Raises InputError unless it is above 0, and
-    `fmt` holds `weight`.
+    Args:
+        weight: The weight, which is first rounded to `fmt`.
+        fmt: The storage format.
+        update_per_lr: The update's size at a learning rate of 1: the gradient's magnitude for SGD,
+            1 for sign-based optimizers, and `adam_update_size` for Adam.
+
+    Returns:
+        The critical learning rate of each weight.
+
+    Raises:
+        InputError: If `fmt` cannot hold `weight`, or `update_per_lr` is not above 0.
     """
     down, up, _ = thresholds(weight, fmt)
     size = check.positive("update_per_lr", update_per_lr)
-    check.together(weight=down, update_per_lr=size)
+    check.broadcast(weight=down, update_per_lr=size)
     return np.minimum(down, up) / size
 
 
 def largest_moving_weight(
     lr: ArrayLike, fmt: str | Format = "bf16", *, update_per_lr: ArrayLike = 1.0
 ) -> np.ndarray:
-    """The largest stored magnitude that an update of `lr * update_per_lr` moves; 0 if none.
+    """Return the largest stored magnitude that an update of `lr * update_per_lr` can change.
 
-    As a rule it is a power of two, which moves toward zero only. Raises InputError unless both
-    factors are above 0, and `fmt` has no scale.
+    Args:
+        lr: The learning rate.
+        fmt: The storage format.
+        update_per_lr: The update's size at a learning rate of 1, as for `critical_lr`.
+
+    Returns:
+        The magnitude, or 0 if no weight changes. It is usually a power of two, which can move only
+        toward zero.
+
+    Raises:
+        InputError: If `lr` or `update_per_lr` is not above 0, or `fmt` has a scale.
     """
-    grid = check.plain_format(fmt)
-    rate, size = check.positive("lr", lr), check.positive("update_per_lr", update_per_lr)
-    rate, size = check.together(lr=rate, update_per_lr=size)
-    d = rate * size
+    grid = check.supported_format(fmt)
+    lrs, size = check.broadcast(
+        lr=check.positive("lr", lr), update_per_lr=check.positive("update_per_lr", update_per_lr)
+    )
+    d = lrs * size
     with np.errstate(over="ignore"):
         edge = np.ldexp(binade(d), grid.mantissa_bits + 2)
     best = np.clip(edge, grid.smallest_normal, grid.largest)
     # On a tie an even value stays, and the odd value below it moves.
-    best = np.where(holds(limits(best, grid), -d), best - gaps(best, grid)[0], best)
-    return np.where(holds(limits(best, grid), -d), 0.0, best)[()]
+    best = np.where(is_within(stored_thresholds(best, grid), -d), best - gaps(best, grid)[0], best)
+    return np.where(is_within(stored_thresholds(best, grid), -d), 0.0, best)[()]
 
 
 def mantissa_needed(weight: ArrayLike, update: ArrayLike) -> np.ndarray:
-    """The fewest stored mantissa bits, at least 1, at which `update` exceeds both thresholds.
+    """Return the fewest mantissa bits with which an update changes the weight in both directions.
 
-    Assumes that the exponent's range holds the weight as a normal number. bf16 has 7 bits. Raises
-    InputError for an update of 0, or a `weight` that is not finite.
+    It assumes that the weight is a normal number in the format's exponent range.
+
+    Args:
+        weight: The weight.
+        update: The update. Its sign is ignored.
+
+    Returns:
+        The number of stored mantissa bits, at least 1. For comparison, bf16 has 7.
+
+    Raises:
+        InputError: If `update` is 0, or either argument is not finite.
     """
     w, d = check.finite("weight", weight), check.finite("update", update)
-    w, d = check.together(weight=w, update=d)
-    check.require("update", d, d != 0, "above or below 0, as no mantissa is enough for 0")
+    w, d = check.broadcast(weight=w, update=d)
+    check.require("update", d, d != 0, "nonzero, since an update of 0 changes no weight")
     significand, exponent = np.frexp(np.abs(w))
     fraction, update_exponent = np.frexp(np.abs(d))
     bits = np.maximum(exponent - update_exponent - (fraction > 0.5), 1)
     # With so few bits the weight may round up to a power of two, where the gap doubles.
     rounds_up = 1 - significand <= np.ldexp(1.0, -bits - 2)
-    short = rounds_up & (np.abs(d) <= np.ldexp(1.0, exponent - bits - 1))
-    return np.where(w == 0, 1, bits + short).astype(np.int64)[()]
+    needs_one_more = rounds_up & (np.abs(d) <= np.ldexp(1.0, exponent - bits - 1))
+    return np.where(w == 0, 1, bits + needs_one_more).astype(np.int64)[()]
 
 
 def rho(weight: ArrayLike, update: ArrayLike, fmt: str | Format = "bf16") -> np.ndarray:
-    """The indicator `|update| / (eps * |weight|)`, with `eps = 2^-(m+1)`, of the stored weight.
+    """Return the indicator `|update| / (eps * |weight|)` of whether an update is lost.
 
-    A normal weight stays at 1/2 or less and moves above 1. In between, and for subnormals, rho
-    cannot tell and `is_frozen` can. It is infinite for a zero weight, and 0 for a zero update.
-    Raises InputError for a `weight` that `fmt` cannot hold.
+    Here `eps = 2^-(m+1)`, for m mantissa bits. A normal weight is frozen where rho is 1/2 or less,
+    and changes where it is above 1. In between, and for subnormals, rho cannot tell: use
+    `is_frozen`.
+
+    Args:
+        weight: The weight, which is first rounded to `fmt`.
+        update: The update.
+        fmt: The storage format.
+
+    Returns:
+        The indicator. It is 0 for a zero update, and otherwise infinite for a zero weight.
+
+    Raises:
+        InputError: If `fmt` cannot hold `weight`, or `update` is not finite.
     """
-    grid = check.plain_format(fmt)
-    q, d = stored("weight", weight, grid), check.finite("update", update)
-    q, d = check.together(weight=q, update=d)
+    grid = check.supported_format(fmt)
+    q, d = as_stored("weight", weight, grid), check.finite("update", update)
+    q, d = check.broadcast(weight=q, update=d)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(d == 0, 0.0, np.ldexp(np.abs(d / q), grid.mantissa_bits + 1))[()]
 
 
-def stored(name: str, value: ArrayLike, fmt: Format) -> np.ndarray:
-    """An argument as the format stores it."""
+def as_stored(name: str, value: ArrayLike, fmt: Format) -> np.ndarray:
+    """Check an argument, and round it to the format."""
     values = check.finite(name, value)
     q = nearest(values, fmt)
     wanted = f"within the range of {fmt.name}, which ends at {fmt.largest:g}"
@@ -137,21 +207,22 @@ def saturating(fmt: Format) -> Format:
 
 
 def binade(values: np.ndarray) -> np.ndarray:
-    """The largest power of two at or below each magnitude; 0 for 0."""
+    """Return the largest power of two at or below each magnitude, and 0 for 0."""
     return np.where(values == 0, 0.0, np.ldexp(0.5, np.frexp(values)[1]))
 
 
 def gaps(q: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
-    """The gaps from stored values toward zero, and away from it."""
+    """Return the gaps from stored values toward zero, and away from it."""
     return spacing(np.nextafter(q, 0), fmt), spacing(q, fmt)
 
 
-def limits(q: np.ndarray, fmt: Format) -> Thresholds:
-    """`thresholds` of values that are already stored."""
+def stored_thresholds(q: np.ndarray, fmt: Format) -> Thresholds:
+    """Return the `thresholds` of values that are already rounded to the format."""
     inward, outward = gaps(q, fmt)
     even = np.abs(q) / outward % 2 == 0
     if not fmt.subnormals:
-        # Both ends of the gap next to zero are even. Zero takes the tie, so stop just short of it.
+        # Both ends of the gap next to zero are even, and a tie rounds to zero. So the smallest
+        # value's threshold lies just below the tie.
         inward = np.where(np.abs(q) == fmt.smallest, inward * (1 - 2.0**-52), inward)
     if fmt.overflow == "saturate":
         outward = np.where(np.abs(q) == fmt.largest, np.inf, outward)
@@ -159,7 +230,8 @@ def limits(q: np.ndarray, fmt: Format) -> Thresholds:
     return Thresholds(down / 2, up / 2, even)
 
 
-def holds(bounds: Thresholds, update: np.ndarray) -> np.ndarray:
+def is_within(bounds: Thresholds, update: np.ndarray) -> np.ndarray:
+    """Return True where the update is too small to pass the thresholds."""
     threshold = np.where(update < 0, bounds.down, bounds.up)
     size = np.abs(update)
     return (size < threshold) | ((size == threshold) & bounds.ties_stay)

@@ -9,28 +9,31 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulpfreeze.analytic import _arguments as check
-from ulpfreeze.analytic.grid import binade, gaps, limits, nearest, saturating, stored
+from ulpfreeze.analytic.grid import as_stored, binade, gaps, nearest, saturating, stored_thresholds
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels.reference import tensor_scale
 from ulpfreeze.support.checks import check_choice
 
 Updates = Literal["gaussian", "sign"]
-# Values further than this many gaps from a power of two share two bins, an even and an odd one.
-# They have the same thresholds, so shares stay exact, and fp32 needs no more bins than bf16.
-_RIM = 64
+# Between two powers of two, this many values at each end get their own bins. The inner values share
+# two bins, one for the even and one for the odd. They have the same thresholds, so shares stay
+# exact, and fp32 needs no more bins than bf16.
+_EDGE_BINS = 64
 _CHUNK = 1 << 18
-_REACH = 6  # standard deviations
+_TAIL_CUTOFF = 6  # in standard deviations of the update
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Histogram:
-    """Weights reduced to their stored magnitudes, so that each further question costs little.
+    """A histogram of weights' stored magnitudes, which makes repeated queries cheap.
 
-    Make one with `of`, `gaussian` or `stack`. Its `shape` broadcasts against the methods'
-    arguments. Updates are taken to be independent of the weights: `"gaussian"` ones are
-    N(0, size^2), as Adam's are on noisy gradients, and `"sign"` ones are +size or -size with
-    equal chance, as Lion's are, and Adam's first.
+    Create one with `of`, `gaussian` or `stack`. Its `shape` broadcasts against the methods'
+    arguments.
+
+    Updates are assumed to be independent of the weights. `"gaussian"` updates are N(0, size^2), as
+    Adam's are on noisy gradients. `"sign"` updates are +size or -size with equal probability, as
+    Lion's are, and Adam's first one.
     """
 
     _format: Format
@@ -40,12 +43,20 @@ class Histogram:
 
     @classmethod
     def of(cls, weights: ArrayLike, fmt: str | Format = "bf16") -> Self:
-        """The histogram of one array or tensor, of any shape and real dtype.
+        """Build the histogram of one array or tensor.
 
-        With a tensor scale (`"e4m3:scaled"`), the scale is that of these weights and stays so.
-        Raises InputError if `weights` is empty, or `fmt` cannot hold them.
+        Args:
+            weights: The weights, of any shape and real dtype.
+            fmt: The storage format. With a tensor scale (`"e4m3:scaled"`), the scale is computed
+                from these weights and then held fixed.
+
+        Returns:
+            A `Histogram` of shape `()`.
+
+        Raises:
+            InputError: If `weights` is empty, or `fmt` cannot hold them.
         """
-        grid = check.plain_format(fmt, scaled_too=True)
+        grid = check.supported_format(fmt, allow_tensor_scale=True)
         array = check.as_array("weights", weights)
         if not array.size:
             raise InputError("weights is empty: give at least one weight")
@@ -54,11 +65,19 @@ class Histogram:
 
     @classmethod
     def gaussian(cls, std: ArrayLike, fmt: str | Format = "bf16") -> Self:
-        """The exact histogram of N(0, std^2) weights, in the shape of `std`.
+        """Build the exact histogram of N(0, std^2) weights.
 
-        Raises InputError unless `std` is above 0, and its weights do not overflow `fmt`.
+        Args:
+            std: The weights' standard deviation.
+            fmt: The storage format.
+
+        Returns:
+            A `Histogram` with the shape of `std`.
+
+        Raises:
+            InputError: If `std` is empty or not above 0, or such weights would overflow `fmt`.
         """
-        grid = check.plain_format(fmt)
+        grid = check.supported_format(fmt)
         spread = check.positive("std", std)
         if not spread.size:
             raise InputError("std is empty: give at least one standard deviation")
@@ -69,45 +88,72 @@ class Histogram:
 
     @classmethod
     def stack(cls, histograms: Iterable[Self]) -> Self:
-        """Histograms of one format and shape, along a new first axis: they share the work.
+        """Stack histograms along a new first axis, so that one query answers for all of them.
 
-        Raises InputError if `histograms` is empty, or they differ in either.
+        Args:
+            histograms: Histograms of the same format and shape.
+
+        Returns:
+            A `Histogram` with one more axis.
+
+        Raises:
+            InputError: If `histograms` is empty, or they differ in format or shape.
         """
-        parts = list(histograms) if isinstance(histograms, Iterable) else []
-        if not parts or not all(isinstance(part, Histogram) for part in parts):
+        members = list(histograms) if isinstance(histograms, Iterable) else []
+        if not members or not all(isinstance(member, Histogram) for member in members):
             raise InputError("histograms must be a list of one Histogram or more")
-        if len({(part._format, part.shape) for part in parts}) > 1:
+        if len({(member._format, member.shape) for member in members}) > 1:
             raise InputError("histograms differ in format or shape: stack each kind by itself")
-        values = np.unique(np.concatenate([part._values for part in parts]))
-        shares = np.zeros((len(parts), *parts[0].shape, len(values)))
-        for row, part in zip(shares, parts, strict=True):
-            row[..., np.searchsorted(values, part._values)] = part._shares
-        return cls(parts[0]._format, values, shares, np.stack([part._scale for part in parts]))
+        values = np.unique(np.concatenate([member._values for member in members]))
+        shares = np.zeros((len(members), *members[0].shape, len(values)))
+        for row, member in zip(shares, members, strict=True):
+            row[..., np.searchsorted(values, member._values)] = member._shares
+        return cls(
+            members[0]._format, values, shares, np.stack([member._scale for member in members])
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the batch of histograms: `()` for a single one."""
         return self._scale.shape
 
     def __repr__(self) -> str:
         return f"Histogram({self._format.name}, shape={self.shape})"
 
     def frozen_share(self, size: ArrayLike, *, updates: Updates = "gaussian") -> np.ndarray:
-        """The expected share of the weights that one update of RMS `size` leaves as they were.
+        """Return the expected share of the weights that one update leaves unchanged.
 
-        Raises InputError for a negative size, or an unknown kind of `updates`.
+        Args:
+            size: The update's RMS.
+            updates: The update's distribution: `"gaussian"` or `"sign"`.
+
+        Returns:
+            The frozen share, from 0 to 1.
+
+        Raises:
+            InputError: If `size` is negative, or `updates` is unknown.
         """
-        return _share(*self._edges(updates), self._in_units(size), updates)[()]
+        return _share(*self._threshold_shares(updates), self._unscaled(size), updates)[()]
 
     def delivered_progress(self, size: ArrayLike, *, updates: Updates = "gaussian") -> np.ndarray:
-        """`E[applied * update] / E[update^2]`; times the lr, it is the equivalent lr.
+        """Return the share of the update that gets through: `E[applied * update] / E[update^2]`.
 
-        It can exceed 1, as updates round up too. It is 0 at size 0. A step past the largest value
-        counts as ending there. Sums are cut short, at a cost of under 0.001 (0.004 for sign updates
-        with more than 7 mantissa bits). Raises InputError as `frozen_share` does for `size` and
-        `updates`.
+        A step past the format's largest value counts as ending there. The sums are truncated, with
+        an error under 0.001 (0.004 for sign updates with more than 7 mantissa bits).
+
+        Args:
+            size: The update's RMS.
+            updates: The update's distribution: `"gaussian"` or `"sign"`.
+
+        Returns:
+            The share, which times the learning rate gives the equivalent learning rate. It can
+            exceed 1, since updates also round up. It is 0 for a size of 0.
+
+        Raises:
+            InputError: If `size` is negative, or `updates` is unknown.
         """
         check_choice("updates", updates, ("gaussian", "sign"))
-        sizes = self._in_units(size)
+        sizes = self._unscaled(size)
         progress = _gaussian_progress if updates == "gaussian" else _sign_progress
         grid = _element_format(self._format)
         rows = self._shares.reshape(-1, len(self._values))
@@ -120,18 +166,26 @@ class Histogram:
     def critical_size(
         self, threshold: ArrayLike = 0.5, *, updates: Updates = "gaussian"
     ) -> np.ndarray:
-        """The largest RMS update at which the frozen share is `threshold` or more.
+        """Return the largest RMS update at which the frozen share is at least `threshold`.
 
-        Divided by the update's size at rate 1, it is the critical lr that `freeze_step` takes.
-        Raises InputError for a share that those `updates` never give.
+        Args:
+            threshold: The frozen share.
+            updates: The update's distribution: `"gaussian"` or `"sign"`.
+
+        Returns:
+            The update's RMS. Divided by the update's size at a learning rate of 1, it is the
+            critical learning rate that `freeze_step` takes.
+
+        Raises:
+            InputError: If `threshold` is not above 0 and below 1. Sign updates also allow 1.
         """
         share = check.positive("threshold", threshold)
         # Gaussian updates of any size move a few weights.
-        top = share <= 1 if updates == "sign" else share < 1
-        check.require("threshold", share, top, "below 1 (or 1, for sign updates)")
-        scale, share = check.together(histogram=self._scale, threshold=share)
-        edges = self._edges(updates)
-        # Positive floats are ordered as their bits are, so this search ends on the very float.
+        attainable = share <= 1 if updates == "sign" else share < 1
+        check.require("threshold", share, attainable, "below 1 (or 1, for sign updates)")
+        scale, share = check.broadcast(histogram=self._scale, threshold=share)
+        edges = self._threshold_shares(updates)
+        # Positive floats are ordered as their bits are, so bisecting the bits is exact.
         low = np.zeros(share.shape, np.int64)
         high = np.full(share.shape, np.float64(np.inf).view(np.int64))
         for _ in range(63):
@@ -141,14 +195,17 @@ class Histogram:
         size = low.view(np.float64)
         return (np.where(size == np.finfo(np.float64).max, np.inf, size) * scale)[()]
 
-    def _in_units(self, size: ArrayLike) -> np.ndarray:
-        scale, sizes = check.together(histogram=self._scale, size=check.not_negative("size", size))
+    def _unscaled(self, size: ArrayLike) -> np.ndarray:
+        scale, sizes = check.broadcast(histogram=self._scale, size=check.not_negative("size", size))
         return np.asarray(sizes / scale)
 
-    def _edges(self, updates: Updates) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct largest updates that leave a weight in place, and the share of each."""
+    def _threshold_shares(self, updates: Updates) -> tuple[np.ndarray, np.ndarray]:
+        """Return the distinct thresholds, and the share of the weights that has each.
+
+        A threshold here is the largest update that leaves a weight unchanged.
+        """
         check_choice("updates", updates, ("gaussian", "sign"))
-        down, up, ties_stay = limits(self._values, _element_format(self._format))
+        down, up, ties_stay = stored_thresholds(self._values, _element_format(self._format))
         sides = np.stack([down, up])
         if updates == "sign":
             sides = np.where(ties_stay, sides, np.nextafter(sides, 0))
@@ -176,9 +233,22 @@ def frozen_share(
     *,
     updates: Updates = "gaussian",
 ) -> np.ndarray:
-    """`Histogram.of(weights, fmt).frozen_share(size)`: one share of all weights for each size.
+    """Return the expected share of the weights that one update leaves unchanged.
 
-    Raises InputError as those two do. `updates` is as for `Histogram`.
+    This is short for `Histogram.of(weights, fmt).frozen_share(size)`.
+
+    Args:
+        weights: The weights, of any shape and real dtype.
+        size: The update's RMS.
+        fmt: The storage format. It may have a tensor scale.
+        updates: The update's distribution: `"gaussian"` or `"sign"`.
+
+    Returns:
+        For each `size`, one share of all the weights.
+
+    Raises:
+        InputError: If `weights` is empty or `fmt` cannot hold them, `size` is negative, or
+            `updates` is unknown.
     """
     return Histogram.of(weights, fmt).frozen_share(size, updates=updates)
 
@@ -190,22 +260,35 @@ def delivered_progress(
     *,
     updates: Updates = "gaussian",
 ) -> np.ndarray:
-    """`Histogram.of(weights, fmt).delivered_progress(size)`: one figure for each size.
+    """Return the share of the update that gets through rounding.
 
-    Raises InputError as those two do. `updates` is as for `Histogram`.
+    This is short for `Histogram.of(weights, fmt).delivered_progress(size)`.
+
+    Args:
+        weights: The weights, of any shape and real dtype.
+        size: The update's RMS.
+        fmt: The storage format. It may have a tensor scale.
+        updates: The update's distribution: `"gaussian"` or `"sign"`.
+
+    Returns:
+        For each `size`, one share over all the weights.
+
+    Raises:
+        InputError: If `weights` is empty or `fmt` cannot hold them, `size` is negative, or
+            `updates` is unknown.
     """
     return Histogram.of(weights, fmt).delivered_progress(size, updates=updates)
 
 
 def _element_format(fmt: Format) -> Format:
-    """The grid in units of the scale. Its top is open, as a scale grows with the weights."""
+    """Return the format in units of its scale, with no upper limit: a scale grows as needed."""
     if not fmt.scaled:
         return fmt
     return replace(fmt, scaled=False, exponent_bits=9, specials="ieee", overflow="inf")
 
 
 def _bin_array(weights: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray, float]:
-    """The bins' magnitudes in units of the scale, their counts, and the scale."""
+    """Return the bins' magnitudes in units of the scale, their counts, and the scale."""
     flat = weights.ravel(order="K")
     scale = 1.0
     if fmt.scaled:
@@ -214,17 +297,21 @@ def _bin_array(weights: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray
     grid = _element_format(fmt)
 
     def binned(part: np.ndarray, counts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        q = stored("weights", check.finite("weights", part) / scale, grid)
-        return _tally(_merge_inner_bins(np.abs(q), grid), counts)
+        q = as_stored("weights", check.finite("weights", part) / scale, grid)
+        return _count_distinct(_merge_inner_bins(np.abs(q), grid), counts)
 
     if flat.dtype.kind not in "iu" and flat.itemsize <= 4 and fmt.mantissa_bits <= 10:
-        return *binned(*_by_leading_bits(flat, fmt.mantissa_bits)), scale
-    parts = [binned(flat[at : at + _CHUNK]) for at in range(0, flat.size, _CHUNK)]
-    return *_tally(*map(np.concatenate, zip(*parts, strict=True))), scale
+        representatives, counts = _by_leading_bits(flat, fmt.mantissa_bits)
+        values, counts = binned(representatives, counts)
+        return values, counts, scale
+    chunks = [binned(flat[start : start + _CHUNK]) for start in range(0, flat.size, _CHUNK)]
+    chunk_values, chunk_counts = zip(*chunks, strict=True)
+    values, counts = _count_distinct(np.concatenate(chunk_values), np.concatenate(chunk_counts))
+    return values, counts, scale
 
 
 def _bin_gaussian(std: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
-    """The bins' magnitudes, and the chance of each for every `std`."""
+    """Return the bins' magnitudes, and the probability of each bin for every `std`."""
     from scipy.special import erfc
 
     # The outermost bins take the tails, which hold under 1e-12.
@@ -235,17 +322,17 @@ def _bin_gaussian(std: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]
     widths, length = np.ldexp(starts, -fmt.mantissa_bits), 2**fmt.mantissa_bits
     if bottom == fmt.min_exponent and fmt.subnormals:
         starts, widths = np.append(0.0, starts), np.append(widths[0], widths)
-    places = np.arange(min(length, _RIM + 2))
-    places = np.union1d(places, length - 1 - places[:_RIM])
+    places = np.arange(min(length, _EDGE_BINS + 2))
+    places = np.union1d(places, length - 1 - places[:_EDGE_BINS])
     values = np.union1d(starts[:, None] + widths[:, None] * places, [0.0])
     values = values[values <= fmt.largest]
 
-    lower = np.append(0.0, values[1:] - limits(values[1:], fmt).down)
+    lower = np.append(0.0, values[1:] - stored_thresholds(values[1:], fmt).down)
     beyond = erfc(np.append(lower, np.inf) / (math.sqrt(2) * std[..., None]))
     shares = beyond[..., :-1] - beyond[..., 1:]
-    if length > 2 * _RIM:
-        # The odd inner bin has taken all that lies between the rims. Half of that is even.
-        odd = np.searchsorted(values, starts + widths * (_RIM + 1))
+    if length > 2 * _EDGE_BINS:
+        # The odd inner bin holds all the probability between the edge bins. Half of that is even.
+        odd = np.searchsorted(values, starts + widths * (_EDGE_BINS + 1))
         shares[..., odd] = shares[..., odd - 1] = (shares[..., odd] + shares[..., odd - 1]) / 2
         values[odd - 1] = starts + widths * (length // 2)
         values[odd] = values[odd - 1] + widths
@@ -254,32 +341,34 @@ def _bin_gaussian(std: np.ndarray, fmt: Format) -> tuple[np.ndarray, np.ndarray]
 
 def _merge_inner_bins(q: np.ndarray, fmt: Format) -> np.ndarray:
     length = 2**fmt.mantissa_bits
-    if length <= 2 * _RIM:
+    if length <= 2 * _EDGE_BINS:
         return q
     start = np.where(q < fmt.smallest_normal, 0.0, binade(q))
     gap = gaps(q, fmt)[1]
     place = (q - start) / gap
-    inner = (place >= _RIM) & (place < length - _RIM)
+    inner = (place >= _EDGE_BINS) & (place < length - _EDGE_BINS)
     return np.where(inner, start + gap * (length // 2 + place % 2), q)
 
 
-def _tally(values: np.ndarray, counts: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+def _count_distinct(
+    values: np.ndarray, counts: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     distinct, index = np.unique(values, return_inverse=True)
     return distinct, np.bincount(index, counts)
 
 
 def _by_leading_bits(flat: np.ndarray, mantissa_bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """A few float32 values that round as the weights do, and how many each stands for.
+    """Return a few float32 values that round as the weights do, and how many each stands for.
 
     Rounding needs only the kept bits, the next one, and whether any later one is set.
     """
     shift = np.uint32(22 - mantissa_bits)
-    rest = np.uint32((1 << int(shift)) - 1)
+    dropped_mask = np.uint32((1 << int(shift)) - 1)
     counts = np.zeros(1 << (mantissa_bits + 11), np.int64)
-    for at in range(0, flat.size, _CHUNK):
-        bits = flat[at : at + _CHUNK].astype(np.float32, copy=False).view(np.uint32)
+    for start in range(0, flat.size, _CHUNK):
+        bits = flat[start : start + _CHUNK].astype(np.float32, copy=False).view(np.uint32)
         bits = bits & np.uint32(0x7FFFFFFF)
-        chunk_counts = np.bincount((bits >> shift) + ((bits + rest) >> shift))
+        chunk_counts = np.bincount((bits >> shift) + ((bits + dropped_mask) >> shift))
         counts[: len(chunk_counts)] += chunk_counts
     keys = np.flatnonzero(counts)
     bits = np.minimum(keys << (int(shift) - 1), 0x7FC00000).astype(np.uint32)
@@ -292,37 +381,39 @@ def _sign_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarray:
 
 
 def _gaussian_progress(values: np.ndarray, size: float, fmt: Format) -> np.ndarray:
-    """The sum, over the grid's gaps, of each gap times the update's density at its midpoint."""
-    # Gaps far below the update all deliver it whole, so a uniform grid stands in for them.
+    """Sum, over the grid's gaps, each gap times the update's density at its midpoint."""
+    # Gaps far smaller than the update let all of it through, so a uniform grid can replace them.
     # That bounds the number of terms, however many values crowd around zero.
-    stand_in = float(binade(np.asarray(size / 8)))
-    finest = max(stand_in, math.ldexp(1.0, fmt.min_exponent - fmt.mantissa_bits))
+    uniform_gap = float(binade(np.asarray(size / 8)))
+    finest = max(uniform_gap, math.ldexp(1.0, fmt.min_exponent - fmt.mantissa_bits))
     uniform_up_to = min(finest * 2 ** (fmt.mantissa_bits + 1), fmt.largest)
-    whole = (values + _REACH * size <= uniform_up_to) & (fmt.smallest <= stand_in)
+    lossless = (values + _TAIL_CUTOFF * size <= uniform_up_to) & (fmt.smallest <= uniform_gap)
 
-    q = values[~whole]
-    lowest = np.floor(_grid_index(q - _REACH * size, finest, fmt))
-    terms = (np.ceil(_grid_index(q + _REACH * size, finest, fmt)) - lowest).astype(np.int64)
-    owner = np.repeat(np.arange(len(q)), terms)
-    indices = lowest[owner] + (np.arange(len(owner)) - (np.cumsum(terms) - terms)[owner])
+    q = values[~lossless]
+    lowest = np.floor(_grid_index(q - _TAIL_CUTOFF * size, finest, fmt))
+    terms = (np.ceil(_grid_index(q + _TAIL_CUTOFF * size, finest, fmt)) - lowest).astype(np.int64)
+    weight_index = np.repeat(np.arange(len(q)), terms)
+    indices = lowest[weight_index] + (
+        np.arange(len(weight_index)) - (np.cumsum(terms) - terms)[weight_index]
+    )
     low, high = _grid_value(indices, finest, fmt), _grid_value(indices + 1, finest, fmt)
-    z = np.clip(((low - q[owner]) + (high - q[owner])) / (2 * size), -40, 40)
+    z = np.clip(((low - q[weight_index]) + (high - q[weight_index])) / (2 * size), -40, 40)
     delivered = (high - low) * np.exp(-z * z / 2) / (size * math.sqrt(2 * math.pi))
 
     progress = np.ones(len(values))
-    progress[~whole] = np.bincount(owner, delivered, len(q))
+    progress[~lossless] = np.bincount(weight_index, delivered, len(q))
     return progress
 
 
 def _grid_index(x: np.ndarray, finest: float, fmt: Format) -> np.ndarray:
-    """How many gaps lie between 0 and x, with its sign, when none is below `finest`."""
+    """Count the gaps between 0 and x, with its sign, when no gap is smaller than `finest`."""
     units = np.abs(x) / finest
     doublings = np.maximum(np.frexp(units)[1] - 1 - fmt.mantissa_bits, 0)
     return np.copysign(np.ldexp(units, -doublings) + doublings * 2.0**fmt.mantissa_bits, x)
 
 
 def _grid_value(index: np.ndarray, finest: float, fmt: Format) -> np.ndarray:
-    """The inverse of `_grid_index`."""
+    """Invert `_grid_index`."""
     length = 2.0**fmt.mantissa_bits
     doublings = np.maximum(np.floor(np.abs(index) / length) - 1, 0)
     size = np.ldexp((np.abs(index) - doublings * length) * finest, doublings.astype(np.int32))

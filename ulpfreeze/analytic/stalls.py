@@ -6,38 +6,61 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulpfreeze.analytic import _arguments as check
-from ulpfreeze.analytic.grid import Thresholds, holds, limits, stored, thresholds
+from ulpfreeze.analytic.grid import Thresholds, as_stored, is_within, stored_thresholds, thresholds
 from ulpfreeze.formats import Format
 from ulpfreeze.support.checks import check_choice
 
 
 class DecayLimits(NamedTuple):
-    """Decay rates: every value stalls up to `all_stall`, and none stalls above `none_stall`."""
+    """The range of decay rates in which it depends on the value whether decay is lost.
+
+    Attributes:
+        all_stall: At or below this decay rate, no value changes.
+        none_stall: Above this decay rate, every value above the smallest normal one changes.
+    """
 
     all_stall: float
     none_stall: float
 
 
 def decay_stalls(value: ArrayLike, rate: ArrayLike, fmt: str | Format = "bf16") -> np.ndarray:
-    """Whether `value * (1 - rate)` rounds back to the stored value.
+    """Tell whether `value * (1 - rate)` rounds back to the stored value, so the decay is lost.
 
-    `rate` is `lr * weight_decay` for decoupled weight decay, and `1 - beta` for a moment with no
-    gradient. The decay is rounded by itself, as torch's AdamW does unless it is fused. Raises
-    InputError unless it is in [0, 1], and `fmt` holds `value`.
+    The decay is rounded separately from the update, as in torch's AdamW unless that is fused.
+
+    Args:
+        value: The weight or moment, which is first rounded to `fmt`.
+        rate: The decay rate: `lr * weight_decay` for decoupled weight decay, and `1 - beta` for a
+            moment with no gradient.
+        fmt: The storage format.
+
+    Returns:
+        True where the value does not change.
+
+    Raises:
+        InputError: If `rate` is outside [0, 1], or `fmt` cannot hold `value`.
     """
-    grid = check.plain_format(fmt)
-    q, r = stored("value", value, grid), check.not_negative("rate", rate)
-    check.together(value=q, rate=check.require("rate", r, r <= 1, "at most 1"))
-    return holds(limits(q, grid), -r * q)
+    grid = check.supported_format(fmt)
+    q, r = as_stored("value", value, grid), check.not_negative("rate", rate)
+    check.broadcast(value=q, rate=check.require("rate", r, r <= 1, "at most 1"))
+    return is_within(stored_thresholds(q, grid), -r * q)
 
 
 def decay_limits(fmt: str | Format = "bf16") -> DecayLimits:
-    """The rates between which `decay_stalls` depends on the value: 0.00195 and 0.00388 in bf16.
+    """Return the decay rates between which `decay_stalls` depends on the value.
 
-    A tensor scale does not change them. The smallest normal value and the subnormals are the
-    exception: they stall at higher rates too. Raises InputError if `fmt` has a block scale.
+    The smallest normal value and the subnormals are exceptions: they also stall at higher rates.
+
+    Args:
+        fmt: The storage format. A tensor scale does not change the limits.
+
+    Returns:
+        The `DecayLimits`: 0.00195 and 0.00388 for bf16.
+
+    Raises:
+        InputError: If `fmt` has block scales.
     """
-    bits = check.plain_format(fmt, scaled_too=True).mantissa_bits
+    bits = check.supported_format(fmt, allow_tensor_scale=True).mantissa_bits
     return DecayLimits(2.0 ** -(bits + 2), 1 / (2.0 ** (bits + 1) + 2))
 
 
@@ -49,26 +72,39 @@ def second_moment_stall_chance(
     ratio: ArrayLike = 1.0,
     rounding: Literal["nearest", "stochastic"] = "nearest",
 ) -> np.ndarray:
-    """The chance that one step leaves Adam's second moment as it was: 0.946 at the defaults.
+    """Return the probability that one step leaves Adam's second moment unchanged.
 
-    The gradient is Gaussian with mean 0 and variance `ratio * moment`, and the step is rounded
-    once. With no `moment`, it is a normal number with the mean significand, 1/ln 2. Where
-    `decay_stalls(moment, 1 - beta2)`, the moment can rise and never fall: `ratio` then sinks during
-    a run, and the chance nears 1. `rounding` is that of the step. Raises InputError for a moment
-    that is 0 in `fmt`.
+    The gradient is Gaussian with mean 0, and the step is rounded once. Where
+    `decay_stalls(moment, 1 - beta2)` is true, the moment can rise but never fall. `ratio` then
+    sinks during a run, and the probability approaches 1.
+
+    Args:
+        beta2: The decay of the second moment.
+        fmt: The format in which the moment is stored.
+        moment: The moment's value. None stands for a normal number with the mean significand, 1/ln
+            2.
+        ratio: The gradient's variance divided by the moment.
+        rounding: How the step is rounded: `"nearest"` or `"stochastic"`.
+
+    Returns:
+        The probability: 0.946 at the defaults.
+
+    Raises:
+        InputError: If `moment` is not above 0 once rounded to `fmt`, `beta2` is outside [0, 1),
+            `ratio` is not above 0, or `rounding` is unknown.
     """
     from scipy.special import gammainc
 
     check_choice("rounding", rounding, ("nearest", "stochastic"))
-    grid = check.plain_format(fmt)
+    grid = check.supported_format(fmt)
     if moment is None:
         down = up = np.asarray(np.log(2) / 2.0 ** (grid.mantissa_bits + 1))
     else:
-        v = stored("moment", moment, grid)
+        v = as_stored("moment", moment, grid)
         check.require("moment", v, v > 0, f"above 0 when stored in {grid.name}")
-        down, up = (threshold / v for threshold in limits(v, grid)[:2])
+        down, up = (threshold / v for threshold in stored_thresholds(v, grid)[:2])
     b2, mean = check.beta("beta2", beta2), check.positive("ratio", ratio)
-    b2, _, mean = check.together(beta2=b2, moment=down, ratio=mean)
+    b2, _, mean = check.broadcast(beta2=b2, moment=down, ratio=mean)
     down, up = down / (1 - b2), up / (1 - b2)
 
     def mass(low: ArrayLike, high: ArrayLike, power: int = 0) -> np.ndarray:
@@ -78,7 +114,7 @@ def second_moment_stall_chance(
 
     if rounding == "nearest":
         return mass(1 - down, 1 + up)
-    # The chance to stay falls in a line from 1, at z = 1, to 0 a whole gap away.
+    # The probability of staying falls linearly from 1, at z = 1, to 0 a whole gap away.
     below, above = mass(1 - 2 * down, 1), mass(1, 1 + 2 * up)
     lost_below = (below - mass(1 - 2 * down, 1, 1)) / (2 * down)
     lost_above = (mass(1, 1 + 2 * up, 1) - above) / (2 * up)
@@ -86,29 +122,50 @@ def second_moment_stall_chance(
 
 
 def ema_dead_zone(average: ArrayLike, decay: ArrayLike, fmt: str | Format = "bf16") -> Thresholds:
-    """How far below and above the stored average its target can be without moving it.
+    """Return how far a target can be from a stored moving average without changing it.
 
-    The step `average + (1 - decay) * (target - average)` is rounded once. Raises InputError unless
-    `decay` is in [0, 1), and `fmt` holds `average`.
+    The step `average + (1 - decay) * (target - average)` is rounded once.
+
+    Args:
+        average: The exponential moving average, which is first rounded to `fmt`.
+        decay: The average's decay, such as 0.999.
+        fmt: The storage format.
+
+    Returns:
+        The distances below and above the average, as `Thresholds`.
+
+    Raises:
+        InputError: If `decay` is outside [0, 1), or `fmt` cannot hold `average`.
     """
-    grid = check.plain_format(fmt)
-    q, keep = stored("average", average, grid), check.beta("decay", decay)
-    q, keep = check.together(average=q, decay=keep)
+    grid = check.supported_format(fmt)
+    q, decays = as_stored("average", average, grid), check.beta("decay", decay)
+    q, decays = check.broadcast(average=q, decay=decays)
     down, up, ties_stay = thresholds(q, grid)
-    return Thresholds(down / (1 - keep), up / (1 - keep), ties_stay)
+    return Thresholds(down / (1 - decays), up / (1 - decays), ties_stay)
 
 
 def ema_stalls(
     average: ArrayLike, target: ArrayLike, decay: ArrayLike, fmt: str | Format = "bf16"
 ) -> np.ndarray:
-    """Whether `target` lies in the stored average's `ema_dead_zone`.
+    """Tell whether `target` lies within the stored moving average's `ema_dead_zone`.
 
-    Raises InputError as that does for `average`, `decay` and `fmt`.
+    Args:
+        average: The exponential moving average, which is first rounded to `fmt`.
+        target: The value that the average follows.
+        decay: The average's decay, such as 0.999.
+        fmt: The storage format.
+
+    Returns:
+        True where the average does not change.
+
+    Raises:
+        InputError: If `decay` is outside [0, 1), `fmt` cannot hold `average`, or `target` is not
+            finite.
     """
-    grid = check.plain_format(fmt)
-    q, goal, keep = check.together(
-        average=stored("average", average, grid),
+    grid = check.supported_format(fmt)
+    q, targets, decays = check.broadcast(
+        average=as_stored("average", average, grid),
         target=check.finite("target", target),
         decay=check.beta("decay", decay),
     )
-    return holds(limits(q, grid), (1 - keep) * (goal - q))
+    return is_within(stored_thresholds(q, grid), (1 - decays) * (targets - q))

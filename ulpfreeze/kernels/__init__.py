@@ -1,4 +1,10 @@
-"""Rounding and counting: a plain NumPy reference, and the back ends that must equal it."""
+"""Rounding and counting: a plain NumPy reference, and fast back ends that give the same bits.
+
+- `types` defines the `Backend` protocol and its terms, and `reference` implements it in NumPy.
+- `cpu` implements it with Numba.
+- `tensors` implements it for torch devices, with the Triton kernels in `gpu` or the plain torch
+  operations in `device.eager`. The rest of `device` is shared by those two.
+"""
 
 from typing import Any
 
@@ -6,7 +12,8 @@ from ulpfreeze.kernels.types import Backend
 
 
 def backend(device: str) -> Backend[Any]:
-    # Each is imported only when it is asked for: Numba and torch both take long.
+    """Return the back end for a device name, such as `cpu` or `cuda:1`."""
+    # The imports are lazy because Numba and torch are both slow to import.
     if device not in ("cpu", "cpu:0"):
         from ulpfreeze.kernels.tensors import DeviceBackend
 

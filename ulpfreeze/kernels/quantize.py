@@ -1,4 +1,4 @@
-"""`quantize`: arrays and tensors onto a format's grid."""
+"""`quantize`: rounding arrays and tensors to the values that a format can represent."""
 
 import secrets
 from typing import Any
@@ -18,11 +18,21 @@ from ulpfreeze.support.uncompiled import uncompiled
 def quantize(
     x: Any, format: str | Format = "bf16", rounding: str = "nearest", seed: int | None = None
 ) -> Any:
-    """Round `x` to `format`, once. An array or tensor comes back as the same kind and dtype.
+    """Round values to those that a format can represent, in a single exact rounding.
 
-    rounding: `nearest` (ties to even) or `stochastic`.
-    seed: fixes the stochastic draw; None takes a fresh one. No global generator is touched.
-    Raises InputError if `x` holds no floats, or its dtype cannot hold the format's values.
+    Args:
+        x: An array, a tensor, a number or a list of numbers. It is not changed.
+        format: The format, as anything that `get_format` accepts.
+        rounding: `"nearest"` (ties to even) or `"stochastic"`.
+        seed: The seed for stochastic rounding. None draws a fresh one. No global random generator
+            is used or changed.
+
+    Returns:
+        The rounded values. An array or a tensor keeps its type, dtype and shape.
+
+    Raises:
+        InputError: If `x` does not hold floats, is a DTensor, or has a dtype that cannot hold every
+            value of the format; or if `format`, `rounding` or `seed` is invalid.
     """
     fmt = get_format(format)
     if rounding == "kahan":
@@ -36,8 +46,8 @@ def quantize(
         key = Key(secrets.randbits(64) if seed is None else check_seed(seed))
     if hasattr(x, "placements"):
         raise InputError(
-            "cannot round a DTensor, whose scales and random bits span its ranks: pass its "
-            "full_tensor(), or let optim.LowPrecision round the parameter"
+            "cannot round a DTensor, because its scales and random bits depend on every rank's "
+            "shard: pass its full_tensor(), or let optim.LowPrecision round the parameter"
         )
     values = x if hasattr(x, "dtype") else np.asarray(x)
     if values is not x and values.dtype.kind in "iu":  # Python's integers
@@ -54,13 +64,13 @@ def quantize(
 
 
 def check_holds(dtype: str, fmt: Format) -> None:
-    """Refuse a short dtype that would round the format's values a second time."""
+    """Refuse a low-precision dtype that would round the format's values a second time."""
     if dtype in ("float32", "float64"):
         return
-    holder = get_format(dtype)
+    storage = get_format(dtype)
     if fmt.scaled or fmt.block:
-        fits = holder.exponent_bits >= 8
+        fits = storage.exponent_bits >= 8
     else:
-        fits = fmt.largest <= holder.largest and fmt.smallest >= holder.smallest
-    if not fits or fmt.mantissa_bits > holder.mantissa_bits:
+        fits = fmt.largest <= storage.largest and fmt.smallest >= storage.smallest
+    if not fits or fmt.mantissa_bits > storage.mantissa_bits:
         raise InputError(f"{dtype} cannot hold every {fmt.name} value: convert to float32 first")

@@ -1,4 +1,7 @@
-"""Tensors on any device: Triton on CUDA, Numba on the CPU, else torch. CUDA is never waited for."""
+"""Running the kernels on torch tensors: Triton on CUDA, Numba on the CPU, plain torch elsewhere.
+
+Rounding and optimizer steps never synchronize with a CUDA device.
+"""
 
 import functools
 import importlib.util
@@ -15,9 +18,9 @@ from torch import Tensor
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import adamw, cpu, types
-from ulpfreeze.kernels.adamw import Stepped
+from ulpfreeze.kernels.adamw import ParameterState
 from ulpfreeze.kernels.cpu import adamw as cpu_adamw
-from ulpfreeze.kernels.device import carried, eager, passes, tables
+from ulpfreeze.kernels.device import eager, passes, tables
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.device.passes import Stored
 from ulpfreeze.kernels.types import Carry, Counts, Key, Replayed, Segments, Updates
@@ -26,12 +29,12 @@ from ulpfreeze.support.arrays import as_floats
 
 @functools.cache
 def kernels_for(device: torch.device) -> passes.DeviceKernels | None:
-    """None for the CPU, which has Numba."""
+    """Choose the Triton or the plain torch kernels for a device, or None for the CPU's Numba."""
     if device.type == "cpu":
         return None
     # The Triton kernels' instructions have been checked for NVIDIA's sm_80 and later only.
-    nvidia = device.type == "cuda" and torch.version.cuda
-    if not nvidia or torch.cuda.get_device_capability(device) < (8, 0):
+    is_nvidia = device.type == "cuda" and bool(torch.version.cuda)
+    if not is_nvidia or torch.cuda.get_device_capability(device) < (8, 0):
         return eager
     if importlib.util.find_spec("triton") is None:
         return eager
@@ -40,7 +43,10 @@ def kernels_for(device: torch.device) -> passes.DeviceKernels | None:
 
         gpu.start()
     except Exception as error:  # most often, no C compiler for Triton's launcher
-        message = f"ulpfreeze: Triton cannot start ({error}), so {device} takes a slower path."
+        message = (
+            f"ulpfreeze: Triton cannot start ({error}), so {device} uses plain torch operations, "
+            "which are slower."
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return eager
     return gpu
@@ -70,10 +76,10 @@ class DeviceBackend:
         return cls(probe.device, kernels_for(probe.device) or eager)
 
     def round_array(self, x: Tensor, fmt: Format, key: Key | None = None) -> Tensor:
-        wide = (x.detach() if x.dtype == torch.float64 else x.detach().float()).contiguous()
-        out = torch.empty_like(wide)
+        upcast = (x.detach() if x.dtype == torch.float64 else x.detach().float()).contiguous()
+        out = torch.empty_like(upcast)
         if x.numel():
-            self.kernels.store([Stored(wide, out, key=key)], fmt)
+            self.kernels.store([Stored(upcast, out, key=key)], fmt)
         return out.to(x.dtype)
 
     def store(
@@ -87,22 +93,24 @@ class DeviceBackend:
 
     def store_all(self, steps: Sequence[Stored], fmt: Format) -> Tensor:
         for step in steps:  # the kernels take raw pointers
-            like = (step.x.dtype, step.x.shape, step.x.device, True)
+            expected = (step.x.dtype, step.x.shape, step.x.device, True)
             for x in step[:4]:
-                if x is not None and (x.dtype, x.shape, x.device, x.is_contiguous()) != like:
+                if x is not None and (x.dtype, x.shape, x.device, x.is_contiguous()) != expected:
                     raise TypeError("expected contiguous tensors of one dtype, shape and device")
         return cast(Tensor, self.kernels.store(steps, fmt))
 
     def replay(self, updates: Updates, fmt: Format, carry: Carry | None = None) -> Replayed:
-        self._check_holds(updates)
-        return carried.replay(self.kernels, self.device, updates, fmt, carry)
+        self._check_float64(updates)
+        return passes.replay(self.kernels, self.device, updates, fmt, carry)
 
-    def _check_holds(self, updates: Updates) -> None:
+    def _check_float64(self, updates: Updates) -> None:
         if updates.after.dtype == np.float64 and sums_device(self.device) != self.device:
-            raise InputError(f"device '{self.device}' has no float64, as this run needs: use cpu")
+            raise InputError(
+                f"device '{self.device}' has no float64, which this run needs: use cpu"
+            )
 
     def count(self, updates: Updates, formats: Sequence[Format], sweep: bool = False) -> Counts:
-        self._check_holds(updates)
+        self._check_float64(updates)
         slabs = passes.Stream(updates, formats, self.device)
         shape = (len(updates.after), len(updates.segments))
         job = passes.Pass(formats, sweep)
@@ -111,7 +119,7 @@ class DeviceBackend:
 
 
 def round_tensor(x: Tensor, fmt: Format, key: Key | None = None) -> Tensor:
-    """`Backend.round_array`, by the back end of the tensor's device."""
+    """Run `Backend.round_array` on the back end of the tensor's device."""
     if kernels := kernels_for(x.device):
         return DeviceBackend(x.device, kernels).round_array(x, fmt, key)
     return torch.from_numpy(cpu.round_array(as_floats(x), fmt, key)).to(x.dtype)
@@ -120,29 +128,33 @@ def round_tensor(x: Tensor, fmt: Format, key: Key | None = None) -> Tensor:
 def store(
     old: Tensor, new: Tensor, fmt: Format, key: Key | None = None, buffer: Tensor | None = None
 ) -> Tensor:
-    """`Backend.store` likewise, for contiguous float32 or float64. Sums are on `sums_device`."""
+    """Run `Backend.store` on the back end of the tensors' device.
+
+    They must be contiguous, and float32 or float64. The sums are returned on `sums_device`.
+    """
     if kernels := kernels_for(new.device):
         return DeviceBackend(new.device, kernels).store(old, new, fmt, key, buffer)
-    kahan = None if buffer is None else buffer.numpy()
-    return torch.from_numpy(cpu.store(old.numpy(), new.numpy(), fmt, key, kahan))
+    buffer_array = None if buffer is None else buffer.numpy()
+    return torch.from_numpy(cpu.store(old.numpy(), new.numpy(), fmt, key, buffer_array))
 
 
 def store_all(steps: Sequence[Stored], fmt: Format) -> list[Tensor]:
-    """`store` for each of one step's tensors, in a few launches however many they are."""
-    alike, sums = defaultdict(list), {}
+    """Run `store` on all tensors of one step, in a few launches however many there are."""
+    groups = defaultdict(list)
+    sums = {}
     for i, step in enumerate(steps):
         if step.x.numel() and kernels_for(step.x.device):
-            alike[step.x.device, step.x.dtype].append(i)
+            groups[step.x.device, step.x.dtype].append(i)
         else:
             sums[i] = store(cast(Tensor, step.old), step.x, fmt, step.key, step.buffer)
-    for (device, _), members in alike.items():
+    for (device, _), members in groups.items():
         backend = DeviceBackend(device, cast(passes.DeviceKernels, kernels_for(device)))
         sums |= zip(members, backend.store_all([steps[i] for i in members], fmt), strict=True)
     return [sums[i] for i in range(len(steps))]
 
 
 def has_memory(x: Tensor) -> bool:
-    """False if a kernel must not be given its address.
+    """Return False if the tensor has no valid address to pass to a kernel.
 
     Offloading code resizes a storage to 0, and a subclass that wraps other tensors has no address.
     """
@@ -154,19 +166,23 @@ def has_memory(x: Tensor) -> bool:
 def copy_all(
     targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False
 ) -> None:
-    """A list of one kind goes in a few launches, and a mixed one in a launch for each tensor."""
-    alike = defaultdict(list)
+    """Copy each source into its target, grouped by device, dtype and contiguity.
+
+    torch copies a uniform list in a few launches, but a mixed list in one launch for each tensor.
+    """
+    groups = defaultdict(list)
     for pair in zip(targets, sources, strict=True):
-        alike[*((x.device, x.dtype, x.is_contiguous()) for x in pair)].append(pair)
-    for pairs in alike.values():
-        into, values = zip(*pairs, strict=True)
-        torch._foreach_copy_(into, values, non_blocking)
+        kind = tuple((x.device, x.dtype, x.is_contiguous()) for x in pair)
+        groups[kind].append(pair)
+    for pairs in groups.values():
+        group_targets, group_sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(group_targets, group_sources, non_blocking)
 
 
 def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: adamw.Options) -> Tensor:
-    """Add 1 to each step count, and give its row of coefficients.
+    """Add 1 to each step count, and return a row of AdamW coefficients for each.
 
-    They are worked out on the device, since a CUDA graph must read the counts and `lr` there.
+    They are computed on the device, since a CUDA graph must read the counts and `lr` there.
     """
     if not (isinstance(lr, Tensor) and lr.device == counts.device):
         lr = float(lr)
@@ -174,9 +190,10 @@ def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: adamw.Option
 
 
 class AdamWLaunch:
-    """`adamw.reference_step` for many tensors, with what depends on their sizes worked out once.
+    """Runs the step of `adamw.reference_step` on many tensors at once.
 
-    Each call reads the addresses anew, from the tensors that it is given.
+    The tables that depend on the tensors' sizes are built once. The addresses are read at each
+    call.
     """
 
     def __init__(
@@ -185,34 +202,34 @@ class AdamWLaunch:
         self._salts, self._offsets = salts, offsets
         self._table = np.zeros((len(sizes), adamw.COLUMNS), np.int64)
         self._table[:, adamw.SALT0 :] = salts
-        self._filled = np.flatnonzero(sizes)
+        self._nonempty = np.flatnonzero(sizes)
         lengths = np.array(sizes, np.int64)
-        self._spans = Segments(np.array(offsets, np.int64), lengths, lengths).take(self._filled)
+        self._spans = Segments(np.array(offsets, np.int64), lengths, lengths).take(self._nonempty)
 
     def __call__(self, arrays: Sequence[Sequence[Tensor]], coefficients: Tensor) -> None:
-        """`arrays` is the weights, the gradients, the two moments and any Kahan buffers.
+        """Take a step. `arrays` lists the weights, gradients, both moments and any Kahan buffers.
 
-        The caller has checked that each is contiguous, of its size, and on one device.
+        The caller has checked that all tensors are contiguous, of the right size and on one device.
         """
-        if not len(self._filled):
+        if not len(self._nonempty):
             return
         weights = arrays[adamw.WEIGHTS][0]
         kernels = kernels_for(weights.device)
         if weights.dtype == torch.float16 or kernels is eager:
-            eager.adamw(self._stepped(arrays), coefficients)
+            eager.adamw(self._parameter_states(arrays), coefficients)
             return
         table = self._table
         for column, tensors in enumerate(arrays):
             table[:, column] = list(map(Tensor.data_ptr, tensors))
-        if len(self._filled) < len(table):
-            table = table[self._filled]
-            coefficients = coefficients[tables.upload(self._filled, weights.device)]
+        if len(self._nonempty) < len(table):
+            table = table[self._nonempty]
+            coefficients = coefficients[tables.upload(self._nonempty, weights.device)]
         if kernels is None:
             cpu_adamw.step(table, self._spans, coefficients.numpy())
         else:
             kernels.adamw_by_address(table, self._spans, coefficients)  # type: ignore[attr-defined]
 
-    def _stepped(self, arrays: Sequence[Sequence[Tensor]]) -> list[Stepped]:
+    def _parameter_states(self, arrays: Sequence[Sequence[Tensor]]) -> list[ParameterState]:
         buffers = arrays[adamw.BUFFER] if len(arrays) > adamw.BUFFER else [None] * len(self._salts)
         rows = zip(*arrays[: adamw.BUFFER], buffers, self._salts, self._offsets, strict=True)
-        return list(map(Stepped._make, rows))
+        return list(map(ParameterState._make, rows))

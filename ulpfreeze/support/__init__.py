@@ -1,1 +1,1 @@
-"""What every room needs and none owns: files, arrays, checks, progress."""
+"""Helpers that every layer uses: files, arrays, argument checks and progress bars."""

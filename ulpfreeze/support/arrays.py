@@ -1,4 +1,4 @@
-"""Arrays from what users pass, without importing torch; lazy tensors; saved scalars."""
+"""Converting users' arrays and tensors without importing torch, and reading tensors lazily."""
 
 import functools
 import math
@@ -17,42 +17,42 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = "np.ndarray | torch.Tensor"
 Shape = tuple[int, ...]
-StateDict = dict[str, Any]  # as torch names it: tensors, numbers and more of the same
+StateDict = dict[str, Any]  # tensors, numbers and nested dicts, as from `state_dict()`
 # The 8-bit dtypes that checkpoints hold, by torch's names.
 FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 FLOATS = frozenset({"float64", "float32", "float16", "bfloat16", *FP8_DTYPES})
-_RUN = 256  # `peek` takes neighbours in runs of this many, to touch few pages
+_PEEK_BLOCK = 256  # `peek` reads this many consecutive values at a time, to touch few pages
 
 
 def is_tensor(x: object) -> "TypeGuard[torch.Tensor]":
-    loaded = sys.modules.get("torch")
-    return loaded is not None and isinstance(x, loaded.Tensor)
+    torch_module = sys.modules.get("torch")
+    return torch_module is not None and isinstance(x, torch_module.Tensor)
 
 
 def dtype_name(x: Array) -> str:
-    """`float32`, `bfloat16` and so on, for a tensor or an array."""
+    """Return the name of a tensor's or array's dtype, such as `float32` or `bfloat16`."""
     return _name_of(x.dtype)
 
 
-@functools.cache  # NumPy works a name out anew each time, which thousands of tensors would feel
+@functools.cache  # NumPy recomputes `dtype.name` each time, which adds up over many tensors
 def _name_of(dtype: object) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def is_float(x: Array) -> bool:
-    return "float" in dtype_name(x)  # also ml_dtypes' types, which NumPy does not call floating
+    return "float" in dtype_name(x)  # includes ml_dtypes' types, unlike `np.issubdtype`
 
 
 def as_floats(x: Array) -> np.ndarray:
-    """A float tensor or array as float64 if it is that, else float32; a view where it can be."""
-    wide = dtype_name(x) == "float64"
+    """Convert floats to a float32 array, without a copy where possible. float64 stays float64."""
+    is_float64 = dtype_name(x) == "float64"
     if is_tensor(x):
-        return (x if wide else x.detach().float()).numpy(force=True)
-    return np.asarray(x, np.float64 if wide else np.float32)
+        return (x if is_float64 else x.detach().float()).numpy(force=True)
+    return np.asarray(x, np.float64 if is_float64 else np.float32)
 
 
 def named_arrays(tree: Mapping[Any, object]) -> dict[str, Array]:
-    """The arrays of a state dict, or of nested dicts and lists as JAX keeps parameters.
+    """Collect the arrays of a state dict, or of nested dicts and lists such as JAX parameters.
 
     A nested array is named by its path, with dots: `params.layers.0.kernel`.
     """
@@ -63,16 +63,18 @@ def named_arrays(tree: Mapping[Any, object]) -> dict[str, Array]:
 
 def _add_arrays(arrays: StateDict, prefix: str, tree: Mapping[Any, object], depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise InputError(f"the weights nest past {MAX_DEPTH} levels: pass the parameters alone")
+        raise InputError(
+            f"the weights are nested more than {MAX_DEPTH} levels deep: pass only the parameters"
+        )
     for key, value in tree.items():
         name = f"{prefix}{key}"
         if hasattr(value, "dtype"):
             if name in arrays:
                 raise InputError(f"two of the weights have the path {name!r}: rename one")
             arrays[name] = value
-        elif name.endswith("_extra_state"):  # a torch module's own records
+        elif name.endswith("_extra_state"):  # from a torch module's `get_extra_state`: not weights
             continue
-        elif isinstance(value, Mapping) and "param_groups" not in value:  # not an optimizer's
+        elif isinstance(value, Mapping) and "param_groups" not in value:  # skip optimizer state
             _add_arrays(arrays, f"{name}.", value, depth + 1)
         elif isinstance(value, list | tuple):
             # Scalars in a list are a history, such as the losses so far.
@@ -82,18 +84,20 @@ def _add_arrays(arrays: StateDict, prefix: str, tree: Mapping[Any, object], dept
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor in a file or in memory.
+    """A tensor in a file or in memory, whose values are read only when they are needed.
 
-    `read()` gives it C-contiguous, as float32 (float64 if so stored), and read-only. Where the
-    file allows, that is a view of a memory map, which goes when the array does.
+    `read()` returns a read-only, C-contiguous float32 array (float64 if it is stored as that).
+    Where the file allows, this is a view of a memory map, which is closed when the array is freed.
     """
 
     shape: Shape
     dtype: str  # as stored, by torch's name: "float32", "bfloat16", ...
     read: Callable[[], np.ndarray]
     storage: Hashable | None = None  # equal for tensors that share their memory
-    take: Callable[[np.ndarray], np.ndarray] | None = None  # flat positions, without a whole read
-    sampled: bool = False  # it is not read whole: `take` gives values from near those positions
+    # Reads the values at some flat positions, without reading the whole tensor.
+    take: Callable[[np.ndarray], np.ndarray] | None = None
+    # True if only a sample is available: `take` then returns values from near those positions.
+    sampled: bool = False
 
     @classmethod
     def of(cls, x: Array, storage: Hashable | None = None) -> Self:
@@ -101,7 +105,7 @@ class LazyTensor:
 
     @classmethod
     def from_take(cls, shape: Shape, dtype: str, take: Callable[[np.ndarray], np.ndarray]) -> Self:
-        """One that is too costly to read whole, and whose values stand for the real ones."""
+        """Wrap a tensor that is too costly to read whole, so that a sample stands in for it."""
         size = math.prod(shape)
         return cls(shape, dtype, lambda: take(np.arange(size)).reshape(shape), None, take, True)
 
@@ -110,32 +114,36 @@ class LazyTensor:
         return math.prod(self.shape)
 
     def peek(self, count: int = 4096) -> np.ndarray:
-        """About `count` values, from the same places in every tensor of one shape."""
+        """Read about `count` values, from the same positions in every tensor of this shape."""
         if self.size <= count and not self.sampled:
             return self.read().flatten()
         if self.take and self.size <= count:
             return self.take(np.arange(self.size))
-        starts = np.linspace(0, self.size - _RUN, max(1, count // _RUN)).astype(np.int64)
-        positions = (starts[:, None] + np.arange(_RUN)).ravel()
+        starts = np.linspace(0, self.size - _PEEK_BLOCK, max(1, count // _PEEK_BLOCK)).astype(
+            np.int64
+        )
+        positions = (starts[:, None] + np.arange(_PEEK_BLOCK)).ravel()
         return self.take(positions) if self.take else self.read().reshape(-1)[positions]
 
 
 def identical(a: LazyTensor, b: LazyTensor) -> bool:
+    """Return True if two tensors hold the same values. Sampled ones are compared by `peek` only."""
     if a is b:
         return True
     if a.shape != b.shape or not np.array_equal(a.peek(), b.peek(), equal_nan=True):
         return False
     if a.sampled or b.sampled:
         return True
-    x, y, step = a.read().reshape(-1), b.read().reshape(-1), 1 << 20
+    x, y = a.read().reshape(-1), b.read().reshape(-1)
+    chunk = 1 << 20
     return all(
-        np.array_equal(x[i : i + step], y[i : i + step], equal_nan=True)
-        for i in range(0, x.size, step)
+        np.array_equal(x[i : i + chunk], y[i : i + chunk], equal_nan=True)
+        for i in range(0, x.size, chunk)
     )
 
 
 def as_number(value: object) -> float | None:
-    """A saved scalar, be it a Python number, text, or a tensor of one element."""
+    """Convert a saved number, string or one-element tensor to a finite float, or return None."""
     if isinstance(value, LazyTensor) and value.size == 1 and "complex" not in value.dtype:
         value = value.read().item()
     if isinstance(value, bool) or not isinstance(value, int | float | str):
@@ -148,11 +156,11 @@ def as_number(value: object) -> float | None:
 
 
 def as_count(value: object) -> int | None:
-    """A saved scalar that is a whole number, 0 or more."""
+    """Convert a saved scalar to a whole number of 0 or more, or return None."""
     count = as_number(value)
     return int(count) if count is not None and count.is_integer() and 0 <= count < 2**53 else None
 
 
 def mapped(tensor: LazyTensor, function: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
-    """A tensor that is worked out from another when it is read."""
+    """Return a lazy tensor that applies `function` to the values of `tensor` when it is read."""
     return LazyTensor(tensor.shape, tensor.dtype, lambda: function(tensor.read()))

@@ -8,7 +8,7 @@ from typing import SupportsFloat, TypeVar
 from ulpfreeze.errors import InputError
 
 T = TypeVar("T")
-MAX_STEPS = 10**15  # steps are kept as float64, which stops counting by ones at 2**53
+MAX_STEPS = 10**15  # steps are stored as float64, which holds every integer only up to 2**53
 
 
 def check_count(name: str, value: object, least: int) -> int:
@@ -18,7 +18,7 @@ def check_count(name: str, value: object, least: int) -> int:
 
 
 def check_steps(name: str, value: object, least: int) -> int:
-    """A number of steps, which may be written as a float such as 1e5."""
+    """Check a number of steps, which may be written as a float such as 1e5."""
     count = _as_float(value) if isinstance(value, Real) else math.nan
     if not isinstance(value, bool) and count.is_integer() and least <= count <= MAX_STEPS:
         return int(count)
@@ -29,11 +29,15 @@ def check_steps(name: str, value: object, least: int) -> int:
 
 
 def check_number(name: str, value: object, *, zero: bool = True, most: float = math.inf) -> float:
-    """`value` as a finite float from 0 to `most`; 0 itself only with `zero`."""
+    """Check for a finite number from 0 to `most`. 0 itself is allowed only if `zero` is True."""
     number = _as_float(value) if isinstance(value, SupportsFloat) else math.nan
     if not (math.isfinite(number) and 0 <= number <= most and (zero or number > 0)):
-        wanted = "0 or more" if zero else "above 0"
-        wanted = f"from 0 to {most:g}" if most < math.inf else wanted
+        if most < math.inf:
+            wanted = f"from 0 to {most:g}"
+        elif zero:
+            wanted = "0 or more"
+        else:
+            wanted = "above 0"
         raise InputError(f"{name} is {value!r}: give a finite number, {wanted}")
     return number
 
@@ -65,5 +69,5 @@ def check_threshold(threshold: object) -> float:
 def _as_float(value: SupportsFloat) -> float:
     try:
         return float(value)
-    except OverflowError:  # a whole number too long for a float
+    except OverflowError:  # an integer too large for a float
         return math.inf

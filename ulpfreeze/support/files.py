@@ -1,4 +1,4 @@
-"""Users' files: limits on what is read, atomic writes, and errors that name the file."""
+"""Reading and writing users' files, with size limits, atomic writes and errors that name them."""
 
 import json
 import os
@@ -12,13 +12,13 @@ from typing import Any, BinaryIO
 from ulpfreeze.errors import InputError
 
 MAX_HEADER = 100_000_000  # bytes of JSON or pickle; safetensors' own limit
-_NESTING = (dict, list, tuple)
+_CONTAINERS = (dict, list, tuple)
 MAX_DEPTH = 100
 
 
 @contextmanager
 def as_input_error(path: Path) -> Iterator[None]:
-    """Turn a failure to parse `path` into a message that names it."""
+    """Turn any failure to read or parse `path` into an InputError that names it."""
     try:
         yield
     except (InputError, MemoryError, ImportError, Warning):
@@ -26,8 +26,9 @@ def as_input_error(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path, or copy it again.") from None
     except OSError as error:
-        why = error.strerror or error
-        raise InputError(f"{path} cannot be read ({why}). Check it and its permissions.") from None
+        reason = error.strerror or error
+        message = f"{path} cannot be read ({reason}). Check it and its permissions."
+        raise InputError(message) from None
     except Exception as error:  # damaged bytes, or contents of the wrong form, can raise anything
         cause = str(error)[:120] or "it ends early"
         message = f"{path} is truncated or damaged ({cause}). Copy or save it again."
@@ -37,7 +38,7 @@ def as_input_error(path: Path) -> Iterator[None]:
 @contextmanager
 def open_input(path: Path) -> Iterator[BinaryIO]:
     with as_input_error(path):
-        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would block forever
             raise InputError(f"{path} is not a regular file. Save it to disk and give that path.")
         with open(path, "rb") as file:
             if file.read(23) == b"version https://git-lfs":
@@ -56,23 +57,22 @@ def check_header(path: Path, size: int) -> None:
 
 def too_deep(path: Path) -> InputError:
     return InputError(
-        f"{path} nests its contents past the limit of {MAX_DEPTH} levels. "
-        "Save the state dict alone."
+        f"{path} is nested deeper than the limit of {MAX_DEPTH} levels. Save the state dict alone."
     )
 
 
 def check_depth(path: Path, root: object) -> None:
-    level: list[Any] = [root] if isinstance(root, _NESTING) else []
+    level: list[Any] = [root] if isinstance(root, _CONTAINERS) else []
     visited = set()
     for _ in range(MAX_DEPTH + 1):
-        below: list[object] = []
+        children: list[object] = []
         for item in level:
             if id(item) not in visited:
                 visited.add(id(item))
-                below.extend(item.values() if isinstance(item, dict) else item)
-        if not below:
+                children.extend(item.values() if isinstance(item, dict) else item)
+        if not children:
             return
-        level = [item for item in below if isinstance(item, _NESTING)]
+        level = [item for item in children if isinstance(item, _CONTAINERS)]
     raise too_deep(path)
 
 
@@ -86,13 +86,13 @@ def parse_json(path: Path, text: bytes | str) -> Any:
 
 
 def decode_text(data: bytes) -> str | None:
-    """By JSON's and YAML's own rule: UTF-8, unless the first bytes say UTF-16 or UTF-32.
+    """Decode a text file, or return None for a binary one.
 
-    Other bytes become U+FFFD, so a comment or a title in a Windows code page does no harm.
-    Returns None for a binary file.
+    As in JSON and YAML, the encoding is UTF-8 unless the first bytes indicate UTF-16 or UTF-32.
+    Invalid bytes become U+FFFD, so a comment or a title in a Windows code page does no harm.
     """
     text = data.decode(json.detect_encoding(data), errors="replace")
-    # Joined exports have a byte-order mark in each part, and DOS's `copy` appends Ctrl-Z.
+    # Concatenated files have a byte-order mark in each part, and DOS's `copy` appends Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a")
     return None if "\0" in text else text
 

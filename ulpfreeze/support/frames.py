@@ -1,4 +1,4 @@
-"""The only inspection of stack frames. Each question here has no public hook that answers it."""
+"""All inspection of stack frames. Each function here answers what no public hook can."""
 
 import inspect
 import sys
@@ -12,10 +12,10 @@ _DCP_STATE_DICT = "torch.distributed.checkpoint.state_dict"
 
 
 def in_dcp_state_dict() -> bool:
-    """Whether torch.distributed.checkpoint's `get_state_dict` or `set_state_dict` is running.
+    """Return True inside torch.distributed.checkpoint's `get_state_dict` or `set_state_dict`.
 
     They keep only part of a `state_dict()`, and call `step()` with an lr of 0 to create the state.
-    An optimizer's hooks see both as ordinary calls.
+    An optimizer's hooks cannot tell either from an ordinary call.
     """
     return _DCP_STATE_DICT in sys.modules and any(
         frame.f_globals.get("__name__") == _DCP_STATE_DICT for frame in _callers()
@@ -23,7 +23,7 @@ def in_dcp_state_dict() -> bool:
 
 
 def call_depth(code: CodeType, instance: object) -> int:
-    """How many calls of a method on `instance` are under way.
+    """Count the calls of a method on `instance` that are on the stack.
 
     No optimizer hook runs when a step raises, so hooks alone cannot tell the next step from a
     nested `super().step()`.
@@ -32,9 +32,9 @@ def call_depth(code: CodeType, instance: object) -> int:
 
 
 def calling_instance(kind: type[T]) -> T | None:
-    """The nearest object of that class whose method is running.
+    """Return the innermost `self` on the stack that is an instance of `kind`, or None.
 
-    Trainer gives a callback no way to its CallbackHandler, which holds the callbacks' order.
+    Trainer gives a callback no access to its CallbackHandler, which holds the callbacks' order.
     """
     instances = (frame.f_locals.get("self") for frame in _callers())
     return next((instance for instance in instances if isinstance(instance, kind)), None)

@@ -1,4 +1,4 @@
-"""Long work: its tasks, which ranks can share, and a progress bar that appears after a delay."""
+"""Long computations split into tasks that ranks can share, and their progress bar."""
 
 import sys
 import time
@@ -17,15 +17,16 @@ Next = TypeVar("Next")
 
 @contextmanager
 def progress_bar(description: str, total: float | None) -> Iterator[Advance]:
-    """Yields `advance(amount)`. The bar goes to standard error, and only to a terminal."""
-    started, done = time.monotonic(), 0.0
+    """Yield `advance(amount)`. The bar appears after a delay, on stderr, if that is a terminal."""
+    started = time.monotonic()
+    done = 0.0
     bar = None
-    wanted = sys.stderr is not None and sys.stderr.isatty()
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
 
     def advance(amount: float) -> None:
         nonlocal bar, done
         done += amount
-        if bar is None and wanted and time.monotonic() - started > _DELAY:
+        if bar is None and is_terminal and time.monotonic() - started > _DELAY:
             from rich.console import Console
             from rich.progress import Progress
 
@@ -40,22 +41,24 @@ def progress_bar(description: str, total: float | None) -> Iterator[Advance]:
 
 @dataclass(frozen=True)
 class Work(Generic[Part, Result]):
-    """Tasks that any process can run, and what one of them makes of all the parts, in order."""
+    """Independent tasks that any process can run, and a function that combines their results."""
 
     tasks: Sequence[Callable[[Advance], Part]]
-    costs: Sequence[int]  # what each task's calls of `advance` add up to
-    finish: Callable[[list[Part]], Result]
-    inputs: str = ""  # what processes must agree on for their parts to fit together
+    costs: Sequence[int]  # for each task, the total that it passes to `advance`
+    finish: Callable[[list[Part]], Result]  # takes the tasks' results, in the tasks' order
+    inputs: str = ""  # describes the inputs; processes that share the tasks must agree on it
 
     def then(self, step: Callable[[Result], Next]) -> "Work[Part, Next]":
+        """Return the same work, with `step` applied to its result."""
         return Work(self.tasks, self.costs, lambda parts: step(self.finish(parts)), self.inputs)
 
     def run(self) -> Result:
-        """All of it, in this process."""
+        """Run every task in this process, and return the combined result."""
         with progress_bar(READING, sum(self.costs)) as advance:
             parts = [task(advance) for task in self.tasks]
         return self.finish(parts)
 
 
 def undivided(compute: Callable[[], Result]) -> Work[None, Result]:
+    """Wrap a computation that cannot be split into tasks."""
     return Work((), (), lambda _: compute())

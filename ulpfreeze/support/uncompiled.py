@@ -1,7 +1,7 @@
-"""Keeping torch.compile out of code that hands raw addresses to a kernel.
+"""Keeping torch.compile out of code that passes raw addresses to a kernel.
 
-At a graph break it drops each local that is not used again, which frees an array whose address is
-still to be written to.
+At a graph break, torch.compile drops each local variable that is not used again. That frees an
+array to whose address a kernel is still going to write.
 """
 
 import functools
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
-    """`torch.compiler.disable`, without importing torch or its compiler."""
+    """Apply `torch.compiler.disable` lazily, without importing torch or its compiler."""
     disabled: list[Callable[P, T]] = []
 
     @functools.wraps(function)

@@ -1,3 +1,3 @@
-"""The release's number."""
+"""The package's version."""
 
 __version__ = "0.1.0"

@@ -1,4 +1,4 @@
-"""Taking a recording's sample from many tensors, by their addresses."""
+"""Gathering a recording's sample from many tensors, which are read by their addresses."""
 
 import numpy as np
 
@@ -7,9 +7,10 @@ from ulpfreeze.kernels.cpu.intrinsics import kernel, pointer
 
 @kernel
 def gather(out: np.ndarray, addresses: np.ndarray, picks: np.ndarray) -> None:
-    """`picks` has three rows: a tensor, an offset in its memory, and the place in `out`.
+    """Copy elements into `out`, which holds integers of the same size as the tensors' elements.
 
-    `out` holds integers as wide as the tensors' values. A tensor at address 0 gives zeros.
+    `picks` has three rows: the tensor's index, the element's offset in that tensor's memory, and
+    its position in `out`. A tensor at address 0 gives zeros.
     """
     target = pointer(np.int64(out.ctypes.data), out[0])
     for i in range(picks.shape[1]):

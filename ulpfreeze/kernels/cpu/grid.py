@@ -1,4 +1,4 @@
-"""Exact rounding of one value, and of one tile, to any format. It works in float64."""
+"""Exact rounding of one value, or of one tile, to any format. It works in float64."""
 
 import functools
 
@@ -19,7 +19,7 @@ from ulpfreeze.kernels.cpu.tasks import BLOCK, TILE
 from ulpfreeze.kernels.reference import PHILOX_INCREMENTS, PHILOX_MULTIPLIERS
 from ulpfreeze.kernels.types import RANDOM_BITS, magic_rounding, overflow_value
 
-# A format travels as a tuple of floats, so that one compiled kernel serves them all.
+# A format is passed as a tuple of floats, so that one compiled kernel serves every format.
 Grid = tuple[float, ...]
 EPSILON, NORMAL, SMALLEST, LARGEST, OVERFLOW, ZERO, SCALED, BLOCK_SIZE, E4M3_SCALE = range(9)
 
@@ -56,7 +56,7 @@ def spacing(x: float, grid: Grid) -> float:
 
 
 @inline
-def _signed(magnitude: float, x: float, grid: Grid) -> float:
+def _overflow_and_sign(magnitude: float, x: float, grid: Grid) -> float:
     return np.copysign(grid[OVERFLOW] if magnitude > grid[LARGEST] else magnitude, x) + grid[ZERO]
 
 
@@ -64,7 +64,7 @@ def _signed(magnitude: float, x: float, grid: Grid) -> float:
 def nearest(value: float, grid: Grid) -> float:
     x = np.float64(value)
     ulp = spacing(x, grid)
-    return _signed(np.rint(abs(x) / ulp) * ulp, x, grid)
+    return _overflow_and_sign(np.rint(abs(x) / ulp) * ulp, x, grid)
 
 
 @inline
@@ -72,29 +72,33 @@ def _stochastic(x: float, grid: Grid, random: float) -> float:
     ulp = spacing(x, grid)
     units = abs(x) / ulp
     below = np.floor(units)
-    return _signed((below + 1.0 if units - below >= 1.0 - random else below) * ulp, x, grid)
+    return _overflow_and_sign(
+        (below + 1.0 if units - below >= 1.0 - random else below) * ulp, x, grid
+    )
 
 
 @inline
-def stay_chance(q: float, d: float, grid: Grid, scale: float) -> float:
-    """The chance that stochastic rounding of q + d gives q."""
+def stay_probability(q: float, d: float, grid: Grid, scale: float) -> float:
+    """Return the probability that stochastic rounding of q + d gives q."""
     x = (q + d) / scale
     ulp = spacing(x, grid)
     below = np.floor(abs(x) / ulp)
     fraction = abs(x) / ulp - below
-    down = 1.0 - fraction if _signed(below * ulp, x, grid) * scale == q else 0.0
-    return down + (fraction if _signed((below + 1.0) * ulp, x, grid) * scale == q else 0.0)
+    down = 1.0 - fraction if _overflow_and_sign(below * ulp, x, grid) * scale == q else 0.0
+    return down + (
+        fraction if _overflow_and_sign((below + 1.0) * ulp, x, grid) * scale == q else 0.0
+    )
 
 
 @kernel
 def finite_max(x: Pointer, start: int, end: int) -> float:
-    """The largest finite magnitude. Floats order as their bits do, and integers vectorize."""
+    """Return the largest finite magnitude. It compares bits, since an integer max vectorizes."""
     zero = bits(cast(0, x[0]))
-    infinity, top = bits(cast(np.inf, x[0])), zero
+    infinity, largest = bits(cast(np.inf, x[0])), zero
     for i in range(start, end):
         magnitude = bits(abs(x[i]))
-        top = max(top, magnitude if magnitude < infinity else zero)
-    return np.float64(from_bits(top))
+        largest = max(largest, magnitude if magnitude < infinity else zero)
+    return np.float64(from_bits(largest))
 
 
 @inline
@@ -110,22 +114,22 @@ def tensor_scale(largest: float, grid: Grid) -> float:
 def block_scale(largest: float, like: float, grid: Grid, scale: float) -> float:
     if grid[E4M3_SCALE]:
         wanted = cast(largest, like) / cast(grid[LARGEST], like) * (1 / scale)
-        within = min(max(wanted, _E4M3[NORMAL]), _E4M3[LARGEST])
-        return round_by_adding(within, _E4M3[NORMAL], _E4M3_MAGIC) * scale
+        clamped = min(max(wanted, _E4M3[NORMAL]), _E4M3[LARGEST])
+        return round_by_adding(clamped, _E4M3[NORMAL], _E4M3_MAGIC) * scale
     return min(max(binade(largest) * (1 / binade(grid[LARGEST])), 2.0**-127), 2.0**127)
 
 
 @inline
 def tile_length(done: int, length: int, position: int, row: int) -> int:
-    """How much of a task to take next, so that the tile ends where a block does."""
+    """Return the length of a task's next tile, chosen so that no scale block is split."""
     if length - done <= TILE:
         return length - done
     return TILE - (position + done + TILE) % row % BLOCK
 
 
 @kernel
-def draw(out: Pointer, n: int, seed: int, step: int, tensor: int, position: int) -> int:
-    """Philox fractions for `n` positions. They start at the returned index of `out`."""
+def draw_random(out: Pointer, n: int, seed: int, step: int, tensor: int, position: int) -> int:
+    """Write Philox fractions for `n` positions to `out`, and return the index of the first."""
     u32, u64 = np.uint32, np.uint64
     for i in range((position % 4 + n + 3) // 4):
         counter = position // 4 + i
@@ -155,29 +159,31 @@ def round_tile(
     grid: Grid,
     scale: float,
     random: Pointer,
-    at: int,
+    random_at: int,
 ) -> None:
-    """Round `n` values that start at `column` of a row. `at` < 0 means to nearest; otherwise
-    the random fractions start there."""
+    """Round `n` values that start at `column` of a row whose length is `row`.
+
+    A negative `random_at` rounds to nearest. Otherwise the random fractions start at that index.
+    """
     block = int(grid[BLOCK_SIZE])
     if not block:
         inverse = 1.0 / scale
-        if at < 0:
+        if random_at < 0:
             for i in range(n):
                 out[i] = nearest(x[i] * inverse, grid) * scale
         else:
             for i in range(n):
-                out[i] = _stochastic(x[i] * inverse, grid, random[at + i]) * scale
+                out[i] = _stochastic(x[i] * inverse, grid, random[random_at + i]) * scale
         return
     start = 0
     while start < n:
         end = min(n, start + min(block, row - column))
-        shared = block_scale(finite_max(x, start, end), x[0], grid, scale)
-        reciprocal = cast(1, x[0]) / cast(shared, x[0])
+        scale_of_block = block_scale(finite_max(x, start, end), x[0], grid, scale)
+        reciprocal = cast(1, x[0]) / cast(scale_of_block, x[0])
         for i in range(start, end):
-            y = np.float64(x[i] * reciprocal) if grid[E4M3_SCALE] else x[i] / shared
-            y = nearest(y, grid) if at < 0 else _stochastic(y, grid, random[at + i])
-            out[i] = y * shared if abs(x[i]) < np.inf else x[i]
+            y = np.float64(x[i] * reciprocal) if grid[E4M3_SCALE] else x[i] / scale_of_block
+            y = nearest(y, grid) if random_at < 0 else _stochastic(y, grid, random[random_at + i])
+            out[i] = y * scale_of_block if abs(x[i]) < np.inf else x[i]
         column = (column + end - start) % row
         start = end
 
@@ -192,7 +198,7 @@ def kahan_add(
     n: int,
     grid: Grid,
 ) -> None:
-    """`pending` is Kahan's buffer with the update added, and `total` is `stored + pending`."""
+    """Set `pending` to the Kahan buffer plus the update, and `total` to `stored + pending`."""
     for i in range(n):
         pending[i] = nearest(buffer[i] + update[i], grid)
     for i in range(n):
@@ -200,10 +206,10 @@ def kahan_add(
 
 
 @kernel
-def kahan_settle(
+def kahan_remainder(
     stored: Pointer, rounded: Pointer, pending: Pointer, buffer: Pointer, n: int, grid: Grid
 ) -> float:
-    """Leave in Kahan's buffer what was not applied. Counts where both stood still."""
+    """Store the unapplied part in `buffer`. Count where neither weight nor buffer changed."""
     frozen = 0
     for i in range(n):
         frozen += (rounded[i] == stored[i]) & (pending[i] == buffer[i])
@@ -213,7 +219,7 @@ def kahan_settle(
 
 @inline
 def lost_in_sum(stored: Pointer, total: Pointer, n: int) -> float:
-    """What stochastic rounding cannot save: updates that are gone before it sees them."""
+    """Count the updates lost in the sum q + d itself, which stochastic rounding cannot recover."""
     lost = 0
     for i in range(n):
         lost += total[i] == stored[i]

@@ -1,4 +1,4 @@
-"""The Triton back end: launching its kernels. It is a `DeviceKernels`."""
+"""The Triton back end. This module launches the kernels, and implements `DeviceKernels`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,16 +13,16 @@ from ulpfreeze.formats import Format
 from ulpfreeze.kernels.adamw import BUFFER, COEFFICIENTS, SALT0, Options
 from ulpfreeze.kernels.device import tables
 from ulpfreeze.kernels.device.passes import COUNT, CarriedStep, Pass, Slab, Stored
-from ulpfreeze.kernels.gpu import counting, gathering, rounding, stepping
+from ulpfreeze.kernels.gpu import adamw, counting, gathering, rounding
 from ulpfreeze.kernels.types import REPLAY_SUMS, STORE_SUMS, Key, Segments, kahan_format
 
-STORE_WIDTHS = (32, 256, 1024)  # of a task that is rounded exactly, which takes many registers
-STRIPS = 4  # that exact rounding cuts a task into
-STRIP_TILE = 512  # lanes of one program's strip
+STORE_WIDTHS = (32, 256, 1024)  # task widths for exact rounding, which needs many registers
+STRIPS = 4  # when counting, exact rounding handles a task in this many strips
+STRIP_TILE = 512  # the lanes in one strip of all of a program's tasks
 
 
 def start() -> None:
-    """Raises if Triton cannot reach the driver."""
+    """Raise if Triton cannot reach the driver."""
     triton.runtime.driver.active.get_current_target()
 
 
@@ -37,25 +37,34 @@ def launch(
 
 def store(stored: Sequence[Stored], fmt: Format) -> Tensor | None:
     x, _, old, buffer, key = stored[0]
-    lengths = [each.x.numel() for each in stored]
-    rows = [each.x.shape[-1] if each.x.ndim else 1 for each in stored]
+    lengths = [request.x.numel() for request in stored]
+    rows = [request.x.shape[-1] if request.x.ndim else 1 for request in stored]
     tiling = tables.tiling(Segments.packed(lengths, rows), bool(fmt.block), x.device, STORE_WIDTHS)
-    entries = [
-        [0 if array is None else array.data_ptr() for array in each[:4]]
-        + list((each.key or Key(0))[2:])
-        for each in stored
-    ]
+    entries = []
+    for request in stored:
+        tensors = request.x, request.out, request.old, request.buffer
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        request_key = request.key or Key(0)
+        entries.append([*addresses, request_key.tensor, request_key.offset])
     table = tables.upload(np.array(entries, np.int64), x.device)
     block, e4m3 = tables.scale_kind(fmt)
 
     def run(peaks: Tensor | None, columns: int, peak_only: bool) -> Any:
-        parts = x.new_empty(columns, len(tiling.owner), dtype=torch.float64) if columns else None
+        task_results = None
+        if columns:
+            task_results = x.new_empty(columns, len(tiling.segment_of), dtype=torch.float64)
         launch(
             rounding.store,
-            len(tiling.owner),
-            *(table, tiling.table, tiling.owner, peaks, parts),
-            *(tables.grids([fmt, kahan_format(fmt)], x), len(stored), *_words(key)[:2]),
-            REAL=tl.float64 if x.dtype == torch.float64 else tl.float32,
+            len(tiling.segment_of),
+            table,
+            tiling.table,
+            tiling.segment_of,
+            peaks,
+            task_results,
+            tables.grids([fmt, kahan_format(fmt)], x),
+            len(stored),
+            *_key_as_int64(key)[:2],
+            DTYPE=tl.float64 if x.dtype == torch.float64 else tl.float32,
             PEAK=peak_only,
             STEP=old is not None,
             KAHAN=buffer is not None,
@@ -65,27 +74,33 @@ def store(stored: Sequence[Stored], fmt: Format) -> Tensor | None:
             RAGGED=tiling.ragged,
             WIDTH=tiling.width,
         )
-        return None if parts is None else _fold(parts, tiling, peak_only)
+        return None if task_results is None else _reduce_tasks(task_results, tiling, peak_only)
 
     peaks = run(None, 1, True) if fmt.scaled else None
     sums = run(peaks, 0 if old is None else len(STORE_SUMS), False)
     return None if sums is None else sums.T
 
 
-def _words(key: Key | None) -> list[int]:
+def _key_as_int64(key: Key | None) -> list[int]:
     return np.array(key or Key(0), np.uint64).view(np.int64).tolist()
 
 
-def _fold(parts: Tensor, tiling: tables.Tiling, maxima: int) -> Tensor:
-    """From each task's results to each segment's. The first lines are `maxima`, and not sums."""
-    segments, tasks = tiling.table.shape[1], len(tiling.owner)
+def _reduce_tasks(task_results: Tensor, tiling: tables.Tiling, maxima: int) -> Tensor:
+    """Combine the tasks' results by segment: the first `maxima` rows by max, the rest by sum."""
+    segments, tasks = tiling.table.shape[1], len(tiling.segment_of)
     if tasks == segments:
-        return parts
-    out, few = parts.new_empty(*parts.shape[:-1], segments), tiling.most <= 256
+        return task_results
+    out = task_results.new_empty(*task_results.shape[:-1], segments)
+    few = tiling.max_tasks <= 256
     launch(
-        counting.fold,
+        counting.reduce_tasks,
         out.numel(),
-        *(parts, tiling.table, out, segments, tasks, int(maxima)),
+        task_results,
+        tiling.table,
+        out,
+        segments,
+        tasks,
+        int(maxima),
         TILE=32 if few else 2048,
         warps=1 if few else 8,
     )
@@ -95,17 +110,27 @@ def _fold(parts: Tensor, tiling: tables.Tiling, maxima: int) -> Tensor:
 def advance(step: CarriedStep, phase: int, peaks: Tensor) -> Tensor:
     fmt, after = step.fmt, step.after
     tiling = tables.tiling(step.segments, bool(fmt.block), after.device, STORE_WIDTHS)
-    columns, tasks = REPLAY_SUMS if phase == COUNT else 1, len(tiling.owner)
-    parts = after.new_empty(columns, tasks, dtype=torch.float64)
+    columns = REPLAY_SUMS if phase == COUNT else 1
+    tasks = len(tiling.segment_of)
+    task_results = after.new_empty(columns, tasks, dtype=torch.float64)
     block, e4m3 = tables.scale_kind(fmt)
     launch(
         rounding.advance,
         tasks,
-        *(step.before, after, step.stored, step.unmoved, step.extra, tiling.table, tiling.owner),
-        *(peaks, parts, tables.grids([fmt, kahan_format(fmt)], after), len(step.segments)),
-        *_words(step.key)[:3],
+        step.before,
+        after,
+        step.stored,
+        step.unmoved,
+        step.extra,
+        tiling.table,
+        tiling.segment_of,
+        peaks,
+        task_results,
+        tables.grids([fmt, kahan_format(fmt)], after),
+        len(step.segments),
+        *_key_as_int64(step.key)[:3],
         PHASE=phase,
-        FRESH=step.key.step == 1,
+        FIRST_STEP=step.key.step == 1,
         KAHAN=step.rounding == "kahan",
         STOCHASTIC=step.rounding == "stochastic",
         BLOCK=block,
@@ -113,11 +138,11 @@ def advance(step: CarriedStep, phase: int, peaks: Tensor) -> Tensor:
         RAGGED=tiling.ragged,
         WIDTH=tiling.width,
     )
-    return _fold(parts, tiling, phase != COUNT)
+    return _reduce_tasks(task_results, tiling, phase != COUNT)
 
 
 def gather(out: Tensor, addresses: Tensor, picks: Tensor) -> None:
-    """As `cpu.gathering.gather`."""
+    """Do on the GPU what `cpu.gathering.gather` does."""
     count, width = picks.shape[1], STORE_WIDTHS[-1]
     launch(gathering.gather, -(-count // width), out, addresses, picks, count, WIDTH=width)
 
@@ -125,21 +150,29 @@ def gather(out: Tensor, addresses: Tensor, picks: Tensor) -> None:
 def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
     after, arrays = slab.arrays[0], (*slab.arrays[:2], slab.arrays[-1])
     tiling = tables.tiling(slab.segments, job.blocks, after.device)
-    steps, segments, tasks = len(after), len(slab.segments), len(tiling.owner)
-    strides = [x.stride(0) * (steps > 1) for x in arrays]
+    steps, segments, tasks = len(after), len(slab.segments), len(tiling.segment_of)
+    strides = [x.stride(0) if steps > 1 else 0 for x in arrays]
     factors = None
     if slab.factors is not None:
-        factors = tables.upload(np.array(slab.factors, tables.real_type(after)), after.device)
-    parts = after.new_empty(job.columns, steps, tasks, dtype=torch.float64)
+        factors = tables.upload(np.array(slab.factors, tables.float_type(after)), after.device)
+    task_results = after.new_empty(job.columns, steps, tasks, dtype=torch.float64)
     strip = max(tiling.width // STRIPS, tables.PAD)
     rows = STRIP_TILE // strip
     launch(
         counting.measure,
         -(-steps * tasks // rows),
-        *(*arrays, factors),
+        *arrays,
+        factors,
         None if peaks is None else peaks.to(after.dtype).contiguous(),
-        *(tiling.table, tiling.owner, tables.grids(job.formats, after), parts),
-        *(*strides, steps, segments, tasks, len(job.formats)),
+        tiling.table,
+        tiling.segment_of,
+        tables.grids(job.formats, after),
+        task_results,
+        *strides,
+        steps,
+        segments,
+        tasks,
+        len(job.formats),
         PHASE=job.phase,
         ADAM=len(slab.arrays) == 3,
         SWEEP=job.sweep,
@@ -150,7 +183,7 @@ def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:
         WIDTH=tiling.width,
         STRIP=strip,
     )
-    return _fold(parts, tiling, job.maxima * steps)
+    return _reduce_tasks(task_results, tiling, job.maxima * steps)
 
 
 def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: Options) -> Tensor:
@@ -159,22 +192,27 @@ def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: Options) -> 
     # Triton would pass a Python float as a float32.
     as_bits = np.array([lr, *options, *options.log_betas], np.float64).view(np.int64).tolist()
     launch(
-        stepping.prepare,
+        adamw.prepare,
         -(-len(counts) // width),
-        *(counts, table, lr_tensor, len(counts), *as_bits),
+        counts,
+        table,
+        lr_tensor,
+        len(counts),
+        *as_bits,
         WIDTH=width,
     )
     return table
 
 
 def adamw_by_address(table: np.ndarray, spans: Segments, coefficients: Tensor) -> None:
-    """As `cpu.adamw.step`."""
+    """Do on the GPU what `cpu.adamw.step` does."""
     device = coefficients.device
     aligned = ~((table[:, :SALT0] % 16).any(axis=1) | (spans.length % 8 > 0))
     if aligned.all() or not aligned.any():
         _adamw(table, spans, coefficients, 8 if aligned[0] else 1)
         return
-    for chosen, align in ((aligned, 8), (~aligned, 1)):  # one odd tensor must not slow the others
+    # Two launches, so that one unaligned tensor does not deny the others their vector loads.
+    for chosen, align in ((aligned, 8), (~aligned, 1)):
         rows = coefficients[tables.upload(np.flatnonzero(chosen), device)]
         _adamw(table[chosen], spans.take(chosen), rows, align)
 
@@ -182,10 +220,13 @@ def adamw_by_address(table: np.ndarray, spans: Segments, coefficients: Tensor) -
 def _adamw(table: np.ndarray, spans: Segments, coefficients: Tensor, align: int) -> None:
     tiling = tables.tiling(spans, False, coefficients.device)
     launch(
-        stepping.step,
-        len(tiling.owner),
+        adamw.step,
+        len(tiling.segment_of),
         tables.upload(table, coefficients.device),
-        *(coefficients, tiling.table, tiling.owner, len(table)),
+        coefficients,
+        tiling.table,
+        tiling.segment_of,
+        len(table),
         KAHAN=bool(table[0, BUFFER]),
         ALIGN=align,
         WIDTH=tiling.width,

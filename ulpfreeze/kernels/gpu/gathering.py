@@ -1,4 +1,4 @@
-"""The kernel that takes a recording's sample from many tensors, by their addresses."""
+"""The Triton kernel that gathers a recording's sample from many tensors, by their addresses."""
 
 from __future__ import annotations
 

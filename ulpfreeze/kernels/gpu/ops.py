@@ -1,6 +1,6 @@
-"""What `device.arithmetic` needs of Triton. `device.ops` says what each function is.
+"""The primitive operations of `device.arithmetic`, in Triton. `device.ops` documents each one.
 
-None goes through libdevice, whose float32 functions may flush subnormals to zero.
+None uses libdevice, whose float32 functions may flush subnormals to zero.
 """
 
 from __future__ import annotations
@@ -57,5 +57,5 @@ def block_max(i: tl.tensor, block: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def wide(x: tl.tensor) -> tl.tensor:
+def upcast(x: tl.tensor) -> tl.tensor:
     return x.to(tl.float64)

@@ -1,4 +1,4 @@
-"""The kernels that round tensors: once, as an optimizer's step, or along a replay."""
+"""The Triton kernels that round tensors: by themselves, after a step, or along a replay."""
 
 from __future__ import annotations
 
@@ -24,13 +24,15 @@ UNUSED_BITS = tl.constexpr(32 - types.RANDOM_BITS)
 def load_grid(at: tl.tensor) -> Grid:
     mantissa, normal, smallest = tl.load(at), tl.load(at + 1), tl.load(at + 2)
     largest, overflow = tl.load(at + 3), tl.load(at + 4)
-    signed_zero, reach = tl.load(at + 5), tl.load(at + 6)
-    return Grid(mantissa, normal, smallest, largest, overflow, signed_zero, reach)
+    signed_zero, scaled_limit = tl.load(at + 5), tl.load(at + 6)
+    return Grid(mantissa, normal, smallest, largest, overflow, signed_zero, scaled_limit)
 
 
 @triton.jit
-def _draw(position: tl.tensor, seed: tl.tensor, step: tl.tensor, tensor: tl.tensor) -> tl.tensor:
-    """`reference.random_fractions` times 2**24."""
+def _random_at(
+    position: tl.tensor, seed: tl.tensor, step: tl.tensor, tensor: tl.tensor
+) -> tl.tensor:
+    """Return `reference.random_fractions` times 2**24, as integers."""
     low = (position >> 2).to(tl.uint32)
     high = (position >> 34).to(tl.uint32)
     zero = tl.zeros_like(low)
@@ -43,24 +45,24 @@ def _draw(position: tl.tensor, seed: tl.tensor, step: tl.tensor, tensor: tl.tens
 @triton.jit
 def _lanes(
     tiling: tl.tensor,
-    owner: tl.tensor,
+    segment_of: tl.tensor,
     segments: tl.tensor,
     RAGGED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple:
-    """This program's segment; each lane's position in it, and whether it has one."""
+    """Return this program's segment, each lane's position in it, and False for padding lanes."""
     task = tl.program_id(0).to(tl.int64)
-    segment = tl.load(owner + task)
+    segment = tl.load(segment_of + task)
     entry = tiling + segment
     index = (task - tl.load(entry + segments * FIRST)) * WIDTH + tl.arange(0, WIDTH)
     length, row = tl.load(entry + segments * LENGTH), tl.load(entry + segments * ROW)
-    position, inside = arithmetic.place(index, length, row, RAGGED)
+    position, inside = arithmetic.lane_position(index, length, row, RAGGED)
     return segment, position, inside
 
 
 @triton.jit
-def _put(results: tl.tensor, column: tl.constexpr, value: tl.tensor) -> None:
-    """Into (columns, programs)."""
+def _store_result(results: tl.tensor, column: tl.constexpr, value: tl.tensor) -> None:
+    """Write this program's value to `results`, which is (columns, programs)."""
     tl.store(
         results + tl.program_id(0).to(tl.int64) + tl.num_programs(0).to(tl.int64) * column, value
     )
@@ -68,16 +70,16 @@ def _put(results: tl.tensor, column: tl.constexpr, value: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=["tensors", "seed", "step"])
 def store(
-    table: tl.tensor,  # for each tensor, the addresses of a `Stored` and the last two of its key
+    table: tl.tensor,  # per tensor: addresses of x, out, old and buffer; key.tensor, key.offset
     tiling: tl.tensor,
-    owner: tl.tensor,
-    peaks: tl.tensor,  # or None, as is the next
-    results: tl.tensor,  # STORE_SUMS, or with PEAK the peak
+    segment_of: tl.tensor,
+    peaks: tl.tensor,  # or None
+    results: tl.tensor,  # STORE_SUMS, or with PEAK the largest magnitude, or None
     grids: tl.tensor,
     tensors: tl.int64,
     seed: tl.int64,
     step: tl.int64,
-    REAL: tl.constexpr,
+    DTYPE: tl.constexpr,
     PEAK: tl.constexpr,
     STEP: tl.constexpr,
     KAHAN: tl.constexpr,
@@ -87,12 +89,12 @@ def store(
     RAGGED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    tensor, position, inside = _lanes(tiling, owner, tensors, RAGGED, WIDTH)
+    tensor, position, inside = _lanes(tiling, segment_of, tensors, RAGGED, WIDTH)
     row = table + tensor * STORED_COLUMNS
-    new = tl.load(tl.load(row).to(tl.pointer_type(REAL)) + position, inside, 0.0)
-    out = tl.load(row + 1).to(tl.pointer_type(REAL)) + position
-    olds = tl.load(row + 2).to(tl.pointer_type(REAL)) + position
-    buffers = tl.load(row + 3).to(tl.pointer_type(REAL)) + position
+    new = tl.load(tl.load(row).to(tl.pointer_type(DTYPE)) + position, inside, 0.0)
+    out = tl.load(row + 1).to(tl.pointer_type(DTYPE)) + position
+    olds = tl.load(row + 2).to(tl.pointer_type(DTYPE)) + position
+    buffers = tl.load(row + 3).to(tl.pointer_type(DTYPE)) + position
     old = tl.load(olds, inside, 0.0) if STEP else None
     buffer = tl.load(buffers, inside, 0.0) if KAHAN else None
     pending = new
@@ -100,25 +102,29 @@ def store(
     if KAHAN:
         pending, total = arithmetic.kahan_add(old, new, buffer, load_grid(grids + COLUMNS))
     if PEAK:
-        _put(results, 0, from_bits(tl.max(arithmetic.finite_magnitude(total))))
+        _store_result(results, 0, from_bits(tl.max(arithmetic.finite_magnitude(total))))
     else:
         grid = load_grid(grids)
         shift = grid.mantissa * 0
         if peaks is not None:
-            shift = arithmetic.tensor_shift(bits(tl.load(peaks + tensor).to(REAL)), grid)
-        place = position + tl.load(row + 5)
-        random = _draw(place, seed, step, tl.load(row + 4)) if STOCHASTIC else None
+            shift = arithmetic.tensor_shift(bits(tl.load(peaks + tensor).to(DTYPE)), grid)
+        random_position = position + tl.load(row + 5)
+        random = _random_at(random_position, seed, step, tl.load(row + 4)) if STOCHASTIC else None
         rounded = arithmetic.round_blocks(total, grid, shift, random, BLOCK, E4M3)
         # `out` may be `x`, and the compiler may have given one lane's load to several threads.
         tl.debug_barrier()
         tl.store(out, rounded, inside)
         if KAHAN:
-            left = arithmetic.kahan_settle(old, rounded, pending, load_grid(grids + COLUMNS))
-            tl.store(buffers, left, inside)
+            remainder = arithmetic.kahan_remainder(
+                old, rounded, pending, load_grid(grids + COLUMNS)
+            )
+            tl.store(buffers, remainder, inside)
         if STEP:
             terms = arithmetic.store_terms(old, new, rounded, pending, buffer, random)
             for i in tl.static_range(5):
-                _put(results, i, tl.sum((terms[i] & inside).to(tl.int32) if i < 3 else terms[i]))
+                _store_result(
+                    results, i, tl.sum((terms[i] & inside).to(tl.int32) if i < 3 else terms[i])
+                )
 
 
 @triton.jit(do_not_specialize=["segments", "seed", "step", "tensor"])
@@ -129,7 +135,7 @@ def advance(
     unmoveds: tl.tensor,
     extras: tl.tensor,
     tiling: tl.tensor,
-    owner: tl.tensor,
+    segment_of: tl.tensor,
     peaks: tl.tensor,
     results: tl.tensor,
     grids: tl.tensor,
@@ -138,7 +144,7 @@ def advance(
     step: tl.int64,
     tensor: tl.int64,
     PHASE: tl.constexpr,
-    FRESH: tl.constexpr,
+    FIRST_STEP: tl.constexpr,
     KAHAN: tl.constexpr,
     STOCHASTIC: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -146,11 +152,11 @@ def advance(
     RAGGED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    segment, position, inside = _lanes(tiling, owner, segments, RAGGED, WIDTH)
+    segment, position, inside = _lanes(tiling, segment_of, segments, RAGGED, WIDTH)
     at = position + tl.load(tiling + segment + segments * START)
     w0, w1 = tl.load(befores + at, inside, 0.0), tl.load(afters + at, inside, 0.0)
     grid, buffer_grid = load_grid(grids), load_grid(grids + COLUMNS)
-    if FRESH:
+    if FIRST_STEP:
         old_shift = arithmetic.tensor_shift(bits(tl.load(peaks + segment).to(w0.dtype)), grid)
         q = arithmetic.round_blocks(w0, grid, old_shift, None, BLOCK, E4M3)
         unmoved = inside.to(w0.dtype)
@@ -162,21 +168,21 @@ def advance(
     pending, total = arithmetic.carried_sum(q, w1 - w0, extra, buffer_grid, KAHAN)
     if PHASE != COUNT:
         size = arithmetic.finite_magnitude(w0 if PHASE == WEIGHT_PEAK else total)
-        _put(results, 0, from_bits(tl.max(size)))
+        _store_result(results, 0, from_bits(tl.max(size)))
     else:
         peak = tl.load(peaks + segments + segment).to(w0.dtype)
         shift = arithmetic.tensor_shift(bits(peak), grid)
-        random = _draw(at, seed, step, tensor) if STOCHASTIC else None
+        random = _random_at(at, seed, step, tensor) if STOCHASTIC else None
         rounded = arithmetic.round_blocks(total, grid, shift, random, BLOCK, E4M3)
         unmoved, terms = arithmetic.replay_terms(
             q, rounded, w1 - w0, w1, unmoved, extra, pending, grid, shift, KAHAN, STOCHASTIC, BLOCK
         )
         if KAHAN:
-            extra = arithmetic.kahan_settle(q, rounded, pending, buffer_grid)
+            extra = arithmetic.kahan_remainder(q, rounded, pending, buffer_grid)
         tl.debug_barrier()
         tl.store(stored + at, rounded, inside)
         tl.store(unmoveds + at, unmoved, inside)
-        if KAHAN or (STOCHASTIC and FRESH):
+        if KAHAN or (STOCHASTIC and FIRST_STEP):
             tl.store(extras + at, extra, inside)
         for i in tl.static_range(REPLAY_SUMS):
-            _put(results, i, tl.sum(tl.where(inside, terms[i], 0.0)))
+            _store_result(results, i, tl.sum(tl.where(inside, terms[i], 0.0)))

@@ -1,4 +1,4 @@
-"""AdamW's kernels: its coefficients, and one step of many tensors, reached by their addresses."""
+"""The Triton kernels of AdamW: its coefficients, and one fused step of many tensors."""
 
 from __future__ import annotations
 
@@ -13,14 +13,24 @@ from ulpfreeze.kernels.gpu.rounding import FIRST, LENGTH, START
 WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, BUFFER, SALT0, SALT1, COLUMNS = map(
     tl.constexpr, range(adamw.COLUMNS + 1)
 )
-GRAD_SCALE, BETA1, NEW1, BETA2, NEW2, KEEP, EPS, STEP_SIZE, ROOT, STEP, COEFFICIENTS = map(
-    tl.constexpr, range(adamw.COEFFICIENTS + 1)
-)
+(
+    GRAD_SCALE,
+    BETA1,
+    ONE_MINUS_BETA1,
+    BETA2,
+    ONE_MINUS_BETA2,
+    DECAY_FACTOR,
+    EPS,
+    STEP_SIZE,
+    RSQRT_CORRECTION2,
+    STEP,
+    COEFFICIENTS,
+) = map(tl.constexpr, range(adamw.COEFFICIENTS + 1))
 
 
 @triton.jit
 def _one_minus_exp(x: tl.tensor) -> tl.tensor:
-    """Kahan's formula for -expm1, which Triton's interpreter lacks. `x` is negative."""
+    """Compute 1 - exp(x), for x < 0, by Kahan's formula. Triton's interpreter has no expm1."""
     power = tl.exp(x)
     rest = 1 - power
     near_one = (power > 0.5) & (power < 1)
@@ -35,8 +45,15 @@ def _float64(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=[
-        *("tensors", "lr", "grad_scale", "beta1", "beta2"),
-        *("eps", "weight_decay", "log_beta1", "log_beta2"),
+        "tensors",
+        "lr",
+        "grad_scale",
+        "beta1",
+        "beta2",
+        "eps",
+        "weight_decay",
+        "log_beta1",
+        "log_beta2",
     ]
 )
 def prepare(
@@ -65,13 +82,13 @@ def prepare(
     tl.store(counts + tensor, count, inside)
     tl.store(row + GRAD_SCALE, _float64(grad_scale), inside)
     tl.store(row + BETA1, _float64(beta1), inside)
-    tl.store(row + NEW1, 1 - _float64(beta1), inside)
+    tl.store(row + ONE_MINUS_BETA1, 1 - _float64(beta1), inside)
     tl.store(row + BETA2, _float64(beta2), inside)
-    tl.store(row + NEW2, 1 - _float64(beta2), inside)
-    tl.store(row + KEEP, 1 - _float64(weight_decay) * step_lr, inside)
+    tl.store(row + ONE_MINUS_BETA2, 1 - _float64(beta2), inside)
+    tl.store(row + DECAY_FACTOR, 1 - _float64(weight_decay) * step_lr, inside)
     tl.store(row + EPS, _float64(eps), inside)
     tl.store(row + STEP_SIZE, step_lr / correction1, inside)
-    tl.store(row + ROOT, 1 / tl.sqrt(correction2), inside)
+    tl.store(row + RSQRT_CORRECTION2, 1 / tl.sqrt(correction2), inside)
     tl.store(row + STEP, count, inside)
 
 
@@ -90,22 +107,20 @@ def step(
     table: tl.tensor,
     coefficients: tl.tensor,
     tiling: tl.tensor,
-    owner: tl.tensor,
+    segment_of: tl.tensor,
     tensors: tl.int64,
     KAHAN: tl.constexpr,
-    ALIGN: tl.constexpr,  # divides every length, and half of every address: it allows wide loads
+    ALIGN: tl.constexpr,  # divides every length and half of every address, to allow vector loads
     WIDTH: tl.constexpr,
 ) -> None:
     task = tl.program_id(0).to(tl.int64)
-    tensor = tl.load(owner + task)
+    tensor = tl.load(segment_of + task)
     row, c = table + tensor * COLUMNS, coefficients + tensor * COEFFICIENTS
     index = (task - tl.load(tiling + tensor + tensors * FIRST)) * WIDTH + tl.arange(0, WIDTH)
     inside = index < tl.load(tiling + tensor + tensors * LENGTH) // ALIGN * ALIGN
     weights, buffer = _array(row, WEIGHTS, ALIGN) + index, _array(row, BUFFER, ALIGN) + index
-    exp_avgs, exp_avg_sqs = (
-        _array(row, EXP_AVG, ALIGN) + index,
-        _array(row, EXP_AVG_SQ, ALIGN) + index,
-    )
+    exp_avgs = _array(row, EXP_AVG, ALIGN) + index
+    exp_avg_sqs = _array(row, EXP_AVG_SQ, ALIGN) + index
 
     old = _load(weights, inside)
     if KAHAN:
@@ -115,10 +130,10 @@ def step(
         tl.load(c), tl.load(c + 1), tl.load(c + 2), tl.load(c + 3), tl.load(c + 4),
         tl.load(c + 5), tl.load(c + 6), tl.load(c + 7), tl.load(c + 8),
     )  # fmt: skip
-    new, exp_avg, exp_avg_sq = arithmetic.update(
+    new, exp_avg, exp_avg_sq = arithmetic.adamw_update(
         old, grad, _load(exp_avgs, inside), _load(exp_avg_sqs, inside), factors
     )
-    for_weight, for_avg, for_sq = arithmetic.random_bits(
+    weight_random, exp_avg_random, exp_avg_sq_random = arithmetic.random_bits(
         (index + tl.load(tiling + tensor + tensors * START)).to(tl.int32),
         tl.load(c + STEP).to(tl.int32),
         tl.load(row + SALT0).to(tl.int32),
@@ -126,12 +141,14 @@ def step(
     )
 
     tl.debug_barrier()  # the compiler may have given one lane's load to several threads
-    tl.store(exp_avgs, arithmetic.narrow(exp_avg, for_avg).to(tl.int16), inside)
-    tl.store(exp_avg_sqs, arithmetic.narrow(exp_avg_sq, for_sq).to(tl.int16), inside)
+    tl.store(exp_avgs, arithmetic.round_to_bf16(exp_avg, exp_avg_random).to(tl.int16), inside)
+    tl.store(
+        exp_avg_sqs, arithmetic.round_to_bf16(exp_avg_sq, exp_avg_sq_random).to(tl.int16), inside
+    )
     if KAHAN:
-        stored = arithmetic.narrow(new, arithmetic.to_even(new))
-        left = arithmetic.left_over(new, from_bits(stored << 16))
-        tl.store(buffer, arithmetic.narrow(left, for_weight).to(tl.int16), inside)
+        stored = arithmetic.round_to_bf16(new, arithmetic.nearest_even_offset(new))
+        remainder = arithmetic.finite_remainder(new, from_bits(stored << 16))
+        tl.store(buffer, arithmetic.round_to_bf16(remainder, weight_random).to(tl.int16), inside)
     else:
-        stored = arithmetic.narrow(new, for_weight)
+        stored = arithmetic.round_to_bf16(new, weight_random)
     tl.store(weights, stored.to(tl.int16), inside)

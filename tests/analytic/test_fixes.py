@@ -37,11 +37,11 @@ def test_signal_to_noise_over_many_runs():
 
 
 def kahan(q, d, fmt, buffer, steps):
-    """Whether the weight ever moved."""
-    held, moved = np.zeros_like(d), np.zeros(d.shape, bool)
+    """Simulate Kahan summation, and return True where the weight ever changed."""
+    compensation, moved = np.zeros_like(d), np.zeros(d.shape, bool)
     for _ in range(steps):
-        held = nearest(held + d, buffer)
-        moved |= nearest(q + held, fmt) != q
+        compensation = nearest(compensation + d, buffer)
+        moved |= nearest(q + compensation, fmt) != q
     return moved
 
 

@@ -11,11 +11,12 @@ n, levels = sp.symbols("n N", positive=True, integer=True)
 
 @proves("stochastic_step", "stochastic_snr")
 def stochastic() -> Claims:
-    r"""Stochastic rounding.
+    """Stochastic rounding.
 
-    The exact result lies $d$ past a value of the grid, away from zero, in a gap $u > d$. A uniform
-    random part of the gap is added and the sum is cut toward zero. With $r$ random bits that part
-    takes $N = 2^r$ values. Over $n$ steps the draws are independent, and $d$ and $u$ stay the same.
+    The exact result lies $d$ past a representable value, away from zero, in a gap $u > d$. A
+    uniform random fraction of the gap is added, and the sum is truncated toward zero. With $r$
+    random bits that fraction takes $N = 2^r$ values. Over $n$ steps the draws are independent, and
+    $d$ and $u$ stay the same.
     """
     noise = sp.Symbol("noise", real=True)
     enough = solve_for(noise, d + noise * u, u)
@@ -45,9 +46,9 @@ def stochastic() -> Claims:
 def kahan() -> Claims:
     """Kahan summation.
 
-    Until the weight moves, the buffer, with $m$ mantissa bits, only adds up equal updates $d$. It
-    stops at the first power of two from $c^*$ on. An even weight with threshold $h$, itself a power
-    of two, then never moves if $c^*$ is at most $h$.
+    Until the weight changes, the compensation buffer, with $m$ mantissa bits, only adds up equal
+    updates $d$. It stops growing at the first power of two at or above $c^*$. The threshold $h$ of
+    a weight is also a power of two, so an even weight never changes if $c^*$ is at most $h$.
     """
     c = sp.Symbol("c", positive=True)
     stop = solve_for(c, d, sp.expand(outward()).subs(2**e, c))
