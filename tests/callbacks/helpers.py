@@ -1,4 +1,4 @@
-"""A tiny real model for both trainers, and independent accounts of what happened to it."""
+"""A tiny real model for both trainers, and independent measurements to compare with."""
 
 import logging
 import warnings
@@ -24,14 +24,14 @@ class Net(torch.nn.Module):
         )
 
     def forward(self, x, labels):
-        guess = self.layers(x.to(self.layers[0].weight.dtype))
-        return {"loss": torch.nn.functional.mse_loss(guess.float(), labels.float())}
+        predicted = self.layers(x.to(self.layers[0].weight.dtype))
+        return {"loss": torch.nn.functional.mse_loss(predicted.float(), labels.float())}
 
 
 def examples(n=80):
-    draw = torch.Generator().manual_seed(1)
-    x = torch.randn(n, 8, generator=draw)
-    y = x[:, :4].sin() + torch.randn(n, 4, generator=draw)
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(n, 8, generator=generator)
+    y = x[:, :4].sin() + torch.randn(n, 4, generator=generator)
     return [{"x": a, "labels": b} for a, b in zip(x, y, strict=True)]
 
 
@@ -51,7 +51,7 @@ def scalars(folder, tag):
 
 @contextmanager
 def our_warnings():
-    """Gives a list that holds, once the block ends, each warning, then each log line as "log: "."""
+    """Yield a list that, after the block, holds our warnings and then our "log: " lines."""
     messages, logger, handler = [], logging.getLogger("ulpfreeze"), BufferingHandler(100)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -58,7 +58,7 @@ class Module(Hooks, pl.LightningModule):
 
 
 def fit(folder, module, *callbacks, package=pl, resume=None, **options):
-    usual = {
+    defaults = {
         "max_epochs": 4,
         "accumulate_grad_batches": 2,
         "log_every_n_steps": 4,
@@ -69,7 +69,7 @@ def fit(folder, module, *callbacks, package=pl, resume=None, **options):
     }
     with our_warnings() as messages:
         trainer = package.Trainer(
-            default_root_dir=folder, callbacks=list(callbacks), **usual | options
+            default_root_dir=folder, callbacks=list(callbacks), **defaults | options
         )
         trainer.fit(module, torch.utils.data.DataLoader(examples(), 4), ckpt_path=resume)
     return messages
@@ -101,7 +101,7 @@ def test_true_bf16_is_audited_and_at_risk_under_the_other_package_name(tmp_path)
     callback, module = LightningCallback(preflight=False), Other(lr=5e-5)
     options = {"package": pytorch_lightning, "precision": "bf16-true", "logger": False}
     (message,) = fit(tmp_path, module, callback, **options)
-    assert "frozen since step 1." in message
+    assert "since step 1, rounding to bf16 has left at least 50%" in message
     assert "This run is at risk" in message
     result, w = callback.result(), module.weights
     assert result.kind == "audit"
@@ -150,7 +150,7 @@ def warm_then_cosine(optimizer):
 @pytest.mark.parametrize(
     "schedule", [None, warm_then_cosine, lambda o: lr_scheduler.ExponentialLR(o, 0.3)]
 )
-def test_the_forecast_has_the_rates_that_the_run_goes_on_to_use(tmp_path, schedule):
+def test_the_forecast_has_the_learning_rates_that_the_run_uses(tmp_path, schedule):
     callback = LightningCallback(trace=False)
     fit(tmp_path, Module(schedule), callback, logger=False)
     forecast = callback.forecast
@@ -158,7 +158,7 @@ def test_the_forecast_has_the_rates_that_the_run_goes_on_to_use(tmp_path, schedu
     assert forecast.forecast_lr == pytest.approx(callback.result().lr[forecast.forecast_steps - 1])
 
 
-def test_rates_set_by_hand_get_no_forecast_and_their_warm_up_no_warning(tmp_path):
+def test_an_lr_set_by_hand_gets_no_forecast_and_its_warm_up_no_warning(tmp_path):
     class ByHand(Module):
         def on_before_optimizer_step(self, optimizer):
             optimizer.param_groups[0]["lr"] = min(1e-6 * 2**self.global_step, 2e-2)

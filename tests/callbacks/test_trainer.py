@@ -27,8 +27,8 @@ from ulpfreeze.optim import LowPrecision
 pytestmark = pytest.mark.slow
 
 
-class Witness(transformers.TrainerCallback):
-    """Keeps the weights after each step, and may crash."""
+class WeightLog(transformers.TrainerCallback):
+    """Saves the weights after each step, and interrupts the run at step `crash_at`."""
 
     def __init__(self, crash_at=None):
         self.weights, self.crash_at = {}, crash_at
@@ -43,7 +43,7 @@ class Witness(transformers.TrainerCallback):
 
 
 def trainer_for(folder, *callbacks, model=None, optimizer=None, **options):
-    usual = {
+    defaults = {
         "max_steps": 40,
         "learning_rate": 2e-3,
         "lr_scheduler_type": "cosine",
@@ -58,7 +58,7 @@ def trainer_for(folder, *callbacks, model=None, optimizer=None, **options):
     }
     return transformers.Trainer(
         model or Net(),
-        transformers.TrainingArguments(str(folder), **usual | options),
+        transformers.TrainingArguments(str(folder), **defaults | options),
         train_dataset=examples(),
         eval_dataset=examples(8),
         callbacks=list(callbacks),
@@ -74,10 +74,10 @@ def train(*args, resume=None, **options):
 
 
 def test_tensorboard_gets_the_true_shares_and_training_is_untouched(tmp_path):
-    callback, witness = TrainerCallback(["bf16", "fp16"]), Witness()
+    callback, weight_log = TrainerCallback(["bf16", "fp16"]), WeightLog()
     options = {"bf16": True, "eval_strategy": "steps", "eval_steps": 8}
-    trainer, _ = train(tmp_path / "a", callback, witness, report_to="tensorboard", **options)
-    w = witness.weights
+    trainer, _ = train(tmp_path / "a", callback, weight_log, report_to="tensorboard", **options)
+    w = weight_log.weights
     truth = {t: frozen_in_bf16(w[t - 1], w[t]) for t in range(1, 41)}
     logged = {t: truth[t] for t in range(4, 41, 4)}
     assert min(logged.values()) < 0.5 < max(logged.values())
@@ -100,19 +100,21 @@ def test_tensorboard_gets_the_true_shares_and_training_is_untouched(tmp_path):
 def test_a_callback_added_later_reaches_the_loggers_at_each_epoch(tmp_path):
     trainer = trainer_for(tmp_path, report_to="tensorboard", logging_strategy="epoch")
     trainer.add_callback(TrainerCallback(trace=False, preflight=False))
-    witness = Witness()
-    trainer.add_callback(witness)
+    weight_log = WeightLog()
+    trainer.add_callback(weight_log)
     with our_warnings():
         trainer.train()
     assert list(scalars(tmp_path, f"train/{SHARE}")) == [10, 20, 30, 40]
-    assert 0 in witness.weights  # moving up the list made Trainer pass over no other callback
+    assert 0 in weight_log.weights  # moving up the list did not make Trainer skip another callback
     assert not list(tmp_path.glob("*.ulptrace"))
 
 
 def test_a_run_not_at_risk_gets_one_log_line_that_follows_the_real_schedule(tmp_path):
     callback = TrainerCallback()
     _, (message,) = train(tmp_path, callback)
-    assert re.match(r"log: ulpfreeze: forecast: bf16: \w+ harm .* freezes at step", message)
+    assert re.match(
+        r"log: ulpfreeze: forecast for this run: bf16: \w+ harm .* freezes at step", message
+    )
     assert "not at risk" in message
     forecast, result = callback.forecast, callback.result()
     assert forecast.kind == "preflight"
@@ -125,7 +127,7 @@ def test_a_freeze_is_reported_once_and_not_in_warm_up(tmp_path):
     _, (message,) = train(tmp_path, callback, **options)
     result = callback.result()["bf16"]
     assert (result.frozen_share[:5] > 0.5).all()
-    since, now = map(int, re.search(r"since step (\d+)\. So far, .* of (\d+)", message).groups())
+    since, now = map(int, re.search(r"since step (\d+), .* So far, .* of (\d+)", message).groups())
     assert 30 < since == result.freeze_step
     assert now == since + 2
 
@@ -136,7 +138,7 @@ HEALTHY = {"lr_scheduler_type": "constant_with_warmup", "learning_rate": 2e-2}
 def test_a_healthy_run_gets_no_warning(tmp_path):
     callback = TrainerCallback()
     (message,) = train(tmp_path, callback, **HEALTHY)[1]
-    assert message.startswith("log: ulpfreeze: forecast: bf16: no harm")
+    assert message.startswith("log: ulpfreeze: forecast for this run: bf16: no harm")
 
 
 def test_idle_weights_raise_the_share_but_no_warning(tmp_path):
@@ -155,14 +157,14 @@ def test_idle_weights_raise_the_share_but_no_warning(tmp_path):
 
 @pytest.mark.parametrize("preflight", [True, False])
 def test_a_run_stored_in_bf16_is_audited_and_at_risk(tmp_path, preflight):
-    callback, witness = TrainerCallback(preflight=preflight), Witness()
+    callback, weight_log = TrainerCallback(preflight=preflight), WeightLog()
     model = Net().bfloat16()
-    trainer, (message,) = train(tmp_path, callback, witness, model=model, learning_rate=5e-5)
+    trainer, (message,) = train(tmp_path, callback, weight_log, model=model, learning_rate=5e-5)
     assert message.startswith("ulpfreeze: ") and "severe harm" in message
     assert "This run is at risk: it stores its weights in bf16" in message
     assert callback.result().kind == "audit"
     row = next(row for row in trainer.state.log_history if row["step"] == 8)
-    assert row[SHARE] == pytest.approx(np.mean(witness.weights[7] == witness.weights[8]))
+    assert row[SHARE] == pytest.approx(np.mean(weight_log.weights[7] == weight_log.weights[8]))
 
 
 def test_a_bf16_run_that_freezes_only_as_its_decay_ends_gets_no_warning(tmp_path):
@@ -175,7 +177,7 @@ def test_a_bf16_run_that_freezes_only_as_its_decay_ends_gets_no_warning(tmp_path
 
 
 @pytest.mark.parametrize("library", ["ulpfreeze", "torchao"])
-def test_stochastic_rounding_is_no_freeze(tmp_path, library):
+def test_stochastic_rounding_is_not_reported_as_a_freeze(tmp_path, library):
     model = Net().bfloat16()
     if library == "torchao":
         from torchao.optim import _AdamW
@@ -192,20 +194,20 @@ def test_stochastic_rounding_is_no_freeze(tmp_path, library):
 
 
 def test_a_resumed_run_continues_its_own_trace_with_no_step_doubled(tmp_path):
-    whole, saving = TrainerCallback(), {"save_strategy": "steps", "save_steps": 10}
-    train(tmp_path, whole)
-    earlier = whole.path.read_bytes()
+    unbroken, saving = TrainerCallback(), {"save_strategy": "steps", "save_steps": 10}
+    train(tmp_path, unbroken)
+    earlier = unbroken.path.read_bytes()
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path, TrainerCallback(), Witness(crash_at=27), **saving)
+        train(tmp_path, TrainerCallback(), WeightLog(crash_at=27), **saving)
     resumed = TrainerCallback()
     train(tmp_path, resumed, resume=tmp_path / "checkpoint-20", **saving)
 
-    assert (resumed.path.name, whole.path.read_bytes()) == ("_ulpfreeze-2.ulptrace", earlier)
+    assert (resumed.path.name, unbroken.path.read_bytes()) == ("_ulpfreeze-2.ulptrace", earlier)
     for result in (resumed.result(), ulpfreeze.predict(resumed.path)):
         assert result["bf16"].steps.tolist() == list(range(1, 41))
-        assert (result["bf16"].frozen_share == whole.result()["bf16"].frozen_share).all()
+        assert (result["bf16"].frozen_share == unbroken.result()["bf16"].frozen_share).all()
     forecast = resumed.forecast
-    assert forecast.forecast_lr == pytest.approx(whole.result().lr[forecast.forecast_steps - 1])
+    assert forecast.forecast_lr == pytest.approx(unbroken.result().lr[forecast.forecast_steps - 1])
 
 
 def test_resuming_elsewhere_leaves_the_first_trace_alone(tmp_path):
@@ -221,12 +223,12 @@ def test_resuming_elsewhere_leaves_the_first_trace_alone(tmp_path):
 
 
 def test_one_trainer_goes_on_after_an_interrupt(tmp_path):
-    callback, witness = TrainerCallback(preflight=False), Witness(crash_at=7)
-    trainer = trainer_for(tmp_path, callback, witness, save_strategy="steps", save_steps=5)
+    callback, weight_log = TrainerCallback(preflight=False), WeightLog(crash_at=7)
+    trainer = trainer_for(tmp_path, callback, weight_log, save_strategy="steps", save_steps=5)
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert callback.result()["bf16"].steps[-1] == 7
-    witness.crash_at = None
+    weight_log.crash_at = None
     with our_warnings():
         trainer.train(resume_from_checkpoint=True)
     assert ulpfreeze.predict(callback.path)["bf16"].steps.tolist() == list(range(1, 41))
@@ -254,10 +256,10 @@ def test_two_ranks_share_one_trace_and_one_warning(tmp_path):
     assert ulpfreeze.predict(trace)["bf16"].frozen_share.tolist() == first["shares"]
 
 
-def test_the_copy_of_a_master_is_logged(tmp_path):
-    witness = Witness()
-    trainer, messages = train(tmp_path, TrainerCallback(master=True), witness)
-    copies = {step: torch.tensor(w).bfloat16() for step, w in witness.weights.items()}
+def test_the_low_precision_copy_of_master_weights_is_logged(tmp_path):
+    weight_log = WeightLog()
+    trainer, messages = train(tmp_path, TrainerCallback(master=True), weight_log)
+    copies = {step: torch.tensor(w).bfloat16() for step, w in weight_log.weights.items()}
     key = "ulpfreeze/bf16/changed_share"
     logged = {row["step"]: row[key] for row in trainer.state.log_history if "loss" in row}
     real = {t: float((copies[t] != copies[t - 1]).double().mean()) for t in range(4, 41, 4)}

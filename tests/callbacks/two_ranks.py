@@ -7,17 +7,17 @@ import sys
 from pathlib import Path
 
 from tests.callbacks.helpers import frozen_in_bf16
-from tests.callbacks.test_trainer import Witness, train
+from tests.callbacks.test_trainer import WeightLog, train
 from ulpfreeze.callbacks import TrainerCallback
 
 
 def run(rank, folder):
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    callback, witness = TrainerCallback(), Witness()
+    callback, weight_log = TrainerCallback(), WeightLog()
     options = {"ddp_backend": "gloo", "max_steps": 20, "save_strategy": "steps", "save_steps": 10}
-    train(folder, TrainerCallback(preflight=False), witness, **options)
-    _, messages = train(folder, callback, witness, resume=folder / "checkpoint-10", **options)
-    w = witness.weights
+    train(folder, TrainerCallback(preflight=False), weight_log, **options)
+    _, messages = train(folder, callback, weight_log, resume=folder / "checkpoint-10", **options)
+    w = weight_log.weights
     found = {
         "warnings": len(messages),
         "shares": callback.result()["bf16"].frozen_share.tolist(),

@@ -36,7 +36,7 @@ def test_counts_are_exact_and_training_is_untouched(kind):
     assert recording.latest()["bf16/frozen_share"] == shares(states)[-1]
 
 
-def test_the_sampling_error_is_honest():
+def test_the_sampling_error_matches_the_real_error():
     errors = []
     for seed in range(25):
         model, optimizer = fresh(width=640)
@@ -70,7 +70,7 @@ def test_other_formats_and_scopes_after_the_run(monkeypatch):
     recording, states = recorded()
     got = predict(recording, "e5m2", include="3.weight")["e5m2"].frozen_share
     np.testing.assert_array_equal(got, shares(states, "3.weight", ml_dtypes.float8_e5m2))
-    monkeypatch.setattr("ulpfreeze.live.recording._SPOOL_LIMIT", 1000)
+    monkeypatch.setattr("ulpfreeze.live.unsharded._MAX_TEMPORARY_TRACE_BYTES", 1000)
     with pytest.raises(InputError, match="path="):
         predict(recorded()[0], "e5m2")
 
@@ -147,8 +147,8 @@ def test_a_low_precision_run_gets_an_audit(native, tmp_path):
     prediction = predict(recording)
     assert prediction.to_dict() == audit(tmp_path / "t").to_dict()
     assert (prediction.kind, prediction.left_out) == ("audit", {"3.bias": "no gradient"})
-    gain, matrix = (prediction["bf16"].tensors[name] for name in ("1.weight", "0.weight"))
-    assert (gain.cause, gain.unchanged_since) == ("rounded away", 0)
+    norm_weight, matrix = (prediction["bf16"].tensors[name] for name in ("1.weight", "0.weight"))
+    assert (norm_weight.cause, norm_weight.unchanged_since) == ("rounded away", 0)
     assert (
         matrix.frozen_share[-1]
         == (states[-1]["0.weight"] == states[-2]["0.weight"]).double().mean()

@@ -1,4 +1,4 @@
-"""`AdamW` against torch's in float32, and within the stacks that people run."""
+"""`AdamW` against torch's in float32, and with schedulers, scalers and torch.compile."""
 
 import copy
 import io
@@ -38,8 +38,8 @@ def flat(model):
     return torch.cat([p.detach().float().flatten() for p in model.parameters()])
 
 
-def follow(make, dtype, steps=300, start=1.0, size=20_000):
-    """Equal weights under one gradient, which shrinks so that the second moment must decay."""
+def mean_outcome(make, dtype, steps=300, start=1.0, size=20_000):
+    """Return the mean displacement and moments. The gradient shrinks, so the moments must decay."""
     p = torch.full((size,), start, dtype=dtype, requires_grad=True)
     optimizer = make([p])
     for step in range(steps):
@@ -57,22 +57,27 @@ def follow(make, dtype, steps=300, start=1.0, size=20_000):
 @pytest.mark.parametrize(
     "options", [{}, {"maximize": True, "betas": (0.0, 0.9)}, {"weight_decay": 3.0}], ids=str
 )
-def test_on_average_it_is_float32s_adamw(options, rounding, dtype):
-    want = follow(lambda p: torch.optim.AdamW(p, 1e-4, **options), torch.float32)
-    assert follow(lambda p: AdamW(p, 1e-4, rounding=rounding, **options), dtype) == pytest.approx(
+def test_on_average_it_equals_float32_adamw(options, rounding, dtype):
+    want = mean_outcome(lambda p: torch.optim.AdamW(p, 1e-4, **options), torch.float32)
+    assert mean_outcome(
+        lambda p: AdamW(p, 1e-4, rounding=rounding, **options), dtype
+    ) == pytest.approx(want, rel=0.02)
+    assert (
+        mean_outcome(lambda p: torch.optim.AdamW(p, 1e-4, **options), torch.bfloat16, size=1)[0]
+        == 0
+    )
+
+
+def test_float16_subnormals_are_rounded_without_bias():
+    make = lambda kind: lambda p: kind(p, 1e-8, weight_decay=0)  # noqa: E731
+    want = mean_outcome(make(torch.optim.AdamW), torch.float32, 100, -(2.0**-20))
+    assert mean_outcome(make(AdamW), torch.float16, 100, -(2.0**-20)) == pytest.approx(
         want, rel=0.02
     )
-    assert follow(lambda p: torch.optim.AdamW(p, 1e-4, **options), torch.bfloat16, size=1)[0] == 0
-
-
-def test_float16s_subnormals_are_rounded_fairly_too():
-    make = lambda kind: lambda p: kind(p, 1e-8, weight_decay=0)  # noqa: E731
-    want = follow(make(torch.optim.AdamW), torch.float32, 100, -(2.0**-20))
-    assert follow(make(AdamW), torch.float16, 100, -(2.0**-20)) == pytest.approx(want, rel=0.02)
 
 
 @pytest.mark.parametrize(("rounding", "size"), [("stochastic", 8), ("kahan", 10)])
-def test_its_bytes(rounding, size):
+def test_bytes_per_weight(rounding, size):
     p = torch.ones(1000, dtype=torch.bfloat16, requires_grad=True)
     p.grad, optimizer = torch.ones_like(p), AdamW([p], rounding=rounding)
     optimizer.step()
@@ -80,16 +85,19 @@ def test_its_bytes(rounding, size):
     assert optimizer.state[p].keys() >= {"step", "exp_avg", "exp_avg_sq"}
 
 
-def test_float32_parameters_take_torchs_own_step():
+def test_float32_parameters_equal_torchs_fused_adamw():
     def run(make):
-        wide, short = (
+        fp32, low_precision = (
             torch.ones(50, dtype=d, requires_grad=True) for d in (torch.float32, torch.bfloat16)
         )
-        optimizer = make([wide, short])
+        optimizer = make([fp32, low_precision])
         for step in range(5):
-            wide.grad, short.grad = torch.linspace(-1, step, 50), torch.ones_like(short)
+            fp32.grad, low_precision.grad = (
+                torch.linspace(-1, step, 50),
+                torch.ones_like(low_precision),
+            )
             optimizer.step()
-        return wide
+        return fp32
 
     assert torch.equal(run(AdamW), run(lambda p: torch.optim.AdamW(p, fused=True)))
 
@@ -114,28 +122,33 @@ def test_a_resumed_run_equals_an_unbroken_one(rounding, dtype):
     optimizer = AdamW(model.parameters(), rounding=rounding, seed=2**64 - 1)
     train(model, optimizer, range(3))
     torch.save(optimizer.state_dict(), file := io.BytesIO())
-    twin = copy.deepcopy(model)
-    resumed = AdamW(twin.parameters(), 1.0)
+    other_model = copy.deepcopy(model)
+    resumed = AdamW(other_model.parameters(), 1.0)
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert torch.equal(train(twin, resumed, range(3, 6)), train(model, optimizer, range(3, 6)))
+    assert torch.equal(
+        train(other_model, resumed, range(3, 6)), train(model, optimizer, range(3, 6))
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, LowPrecision])
-def test_it_goes_on_from_torchs_state(wrap, dtype):
+def test_it_resumes_from_torchs_state_dict(wrap, dtype):
     model = network(dtype)
     theirs = wrap(torch.optim.AdamW(model.parameters(), 3e-2, (0.8, 0.9)))
     train(model, theirs, range(10))
-    saved, twin = copy.deepcopy(theirs.state_dict()), copy.deepcopy(model).bfloat16()
-    ours = AdamW(twin.parameters(), rounding="kahan")
+    saved, other_model = copy.deepcopy(theirs.state_dict()), copy.deepcopy(model).bfloat16()
+    ours = AdamW(other_model.parameters(), rounding="kahan")
     ours.load_state_dict(saved)
-    start = flat(twin)
+    start = flat(other_model)
     got, want = (
-        train(twin, ours, range(10, 14)) - start,
+        train(other_model, ours, range(10, 14)) - start,
         train(model, theirs, range(10, 14)) - start,
     )
     assert torch.cosine_similarity(got, want, 0) > 0.95
-    assert ours.param_groups[0]["betas"] == (0.8, 0.9) and ours.state[twin[0].weight]["step"] == 14
+    assert (
+        ours.param_groups[0]["betas"] == (0.8, 0.9)
+        and ours.state[other_model[0].weight]["step"] == 14
+    )
 
 
 def test_any_memory_layout_gives_the_same_bits():
@@ -151,7 +164,7 @@ def test_any_memory_layout_gives_the_same_bits():
     assert torch.equal(run(torch.channels_last), run(torch.contiguous_format))
 
 
-def test_a_model_that_is_cast_half_way_goes_on():
+def test_training_continues_after_the_model_is_cast():
     model = network(torch.float32)
     optimizer = AdamW(model.parameters())
     for dtype in (torch.float32, torch.bfloat16, torch.float32):
@@ -159,7 +172,7 @@ def test_a_model_that_is_cast_half_way_goes_on():
         assert 0 < (train(model, optimizer, range(2)) - before).abs().max() < 0.02
 
 
-def test_autograd_sees_the_step():
+def test_autograd_detects_the_in_place_update():
     model = network()
     backward(model, 0)
     loss = model(torch.ones(1, 16).bfloat16().requires_grad_()).sum()
@@ -168,7 +181,7 @@ def test_autograd_sees_the_step():
         loss.backward()
 
 
-def test_a_scheduler_and_clipping_reach_it():
+def test_it_works_with_a_scheduler_and_gradient_clipping():
     model = network()
     optimizer, start = AdamW(model.parameters(), torch.tensor(0.1), weight_decay=0), flat(model)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step > 0))
@@ -255,7 +268,7 @@ def test_quantize_within_compiled_code(kind):
 
 
 def test_it_steps_in_the_backward_pass():
-    model, twin = network(), network()
+    model, other_model = network(), network()
     for seed, p in enumerate(model.parameters()):
 
         def step(p, optimizer=AdamW([p], seed=seed)):  # noqa: B008
@@ -263,12 +276,14 @@ def test_it_steps_in_the_backward_pass():
             optimizer.zero_grad()
 
         p.register_post_accumulate_grad_hook(step)
-    after = [AdamW([p], seed=seed) for seed, p in enumerate(twin.parameters())]
+    after = [AdamW([p], seed=seed) for seed, p in enumerate(other_model.parameters())]
     for i in range(4):
-        backward(model, i), backward(twin, i)
+        backward(model, i), backward(other_model, i)
         for optimizer in after:
             optimizer.step(), optimizer.zero_grad()
-    assert torch.equal(flat(model), flat(twin)) and not torch.equal(flat(model), flat(network()))
+    assert torch.equal(flat(model), flat(other_model)) and not torch.equal(
+        flat(model), flat(network())
+    )
 
 
 def test_under_gaf_and_record():
@@ -306,20 +321,22 @@ def test_its_checkpoints_are_audited_as_stochastic(tmp_path):
     ],
 )
 def test_optimi_8_float16_under_a_gradient_scaler(make):
-    short, wide = (
+    low_precision, fp32 = (
         torch.ones(4096, dtype=d, requires_grad=True) for d in (torch.float16, torch.float32)
     )
-    optimizer, scaler = make([short, wide]), torch.amp.GradScaler("cpu")
+    optimizer, scaler = make([low_precision, fp32]), torch.amp.GradScaler("cpu")
     for step in range(100):
-        scaler.scale((short.float() + wide).sum() * (1e30 if step == 50 else 1e-8)).backward()
+        scaler.scale(
+            (low_precision.float() + fp32).sum() * (1e30 if step == 50 else 1e-8)
+        ).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
     assert scaler.get_scale() == 2**15
-    assert [p.float().mean().item() for p in (short, wide)] == pytest.approx(
+    assert [p.float().mean().item() for p in (low_precision, fp32)] == pytest.approx(
         [0.9901] * 2, abs=2.5e-4
     )
-    assert optimizer.state[short]["exp_avg"].float().mean() == pytest.approx(1e-8, rel=0.01)
+    assert optimizer.state[low_precision]["exp_avg"].float().mean() == pytest.approx(1e-8, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -365,7 +382,7 @@ def state_of(model, make):
         "amsgrad": lambda: state_of(network(), lambda p: torch.optim.AdamW(p, amsgrad=True)),
         "coupled": lambda: state_of(network(), lambda p: torch.optim.Adam(p, weight_decay=0.1)),
         "lacks exp_avg": lambda: state_of(network(), lambda p: torch.optim.SGD(p, momentum=0.9)),
-        "version 2": lambda: state_of(network(), lambda p: _newer(AdamW(p))),
+        "version 2": lambda: state_of(network(), lambda p: with_newer_version(AdamW(p))),
     }.items(),
 )
 def test_a_state_that_does_not_fit_changes_nothing(cause, state):
@@ -378,6 +395,6 @@ def test_a_state_that_does_not_fit_changes_nothing(cause, state):
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
 
 
-def _newer(optimizer):
+def with_newer_version(optimizer):
     optimizer.param_groups[0]["ulpfreeze_version"] = 2
     return optimizer

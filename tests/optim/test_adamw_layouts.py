@@ -70,8 +70,8 @@ def change_something(memory, optimizer, p):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("seed", range(6))
 def test_any_layout_gives_the_result_of_a_contiguous_one(seed, dtype, device):
-    """Wide dtypes against torch's default AdamW, and 16-bit ones against our own bits."""
-    memory, rounding = Memory(seed), ["stochastic", "kahan"][seed % 2]
+    """float32 and float64 are compared with torch's AdamW, and 16-bit dtypes with our own bits."""
+    memory, rounding = Memory(seed), "kahan" if seed % 2 else "stochastic"
     plain = [nn.Parameter(memory.draw(shape, dtype, device)) for shape in SHAPES]
     laid_out = [nn.Parameter(memory.lay_out(p)) for p in plain]
     ours = AdamW(laid_out, 0.05, rounding=rounding)
@@ -80,13 +80,13 @@ def test_any_layout_gives_the_result_of_a_contiguous_one(seed, dtype, device):
     else:
         reference, tolerance = torch.optim.AdamW(plain, 0.05), 1e-5
     for step in range(12):
-        for p, twin in zip(laid_out, plain, strict=True):
+        for p, counterpart in zip(laid_out, plain, strict=True):
             if step % 3 == 2:
                 change_something(memory, ours, p)
-            p.grad = twin.grad = None
+            p.grad = counterpart.grad = None
             if step < 8 or memory.rng.random() < 0.7:
                 p.grad = memory.gradient(p)
-                twin.grad = p.grad.clone(memory_format=torch.contiguous_format)
+                counterpart.grad = p.grad.clone(memory_format=torch.contiguous_format)
         ours.step()
         reference.step()
         torch.testing.assert_close(laid_out, plain, rtol=0, atol=tolerance)
@@ -103,15 +103,15 @@ def test_torchs_state_resumes_into_a_channels_last_model():
     torch.manual_seed(0)
     model = nn.Conv2d(3, 4, 3)
     train(model, theirs := torch.optim.AdamW(model.parameters(), 0.01))
-    twin = copy.deepcopy(model).to(memory_format=torch.channels_last)
-    ours = AdamW(twin.parameters())
+    counterpart = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    ours = AdamW(counterpart.parameters())
     ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
     train(model, theirs)
-    train(twin, ours)
-    torch.testing.assert_close(twin.weight, model.weight)
+    train(counterpart, ours)
+    torch.testing.assert_close(counterpart.weight, model.weight)
 
 
-def test_low_precision_gives_a_fused_optimizer_state_in_its_own_order():
+def test_low_precision_makes_a_fused_optimizers_state_contiguous():
     def run(memory_format):
         values = torch.linspace(-1, 1, 108).view(4, 3, 3, 3).bfloat16()
         p = nn.Parameter(values.to(memory_format=memory_format))
@@ -138,11 +138,11 @@ def warmed_up(dtype, device="cpu"):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_transpose_at_the_same_address_is_noticed(dtype):
     (_, p), optimizer = warmed_up(dtype)
-    (_, twin), reference = warmed_up(dtype)
-    p.data, twin.data = p.data.t(), twin.data.t().contiguous()
+    (_, counterpart), reference = warmed_up(dtype)
+    p.data, counterpart.data = p.data.t(), counterpart.data.t().contiguous()
     optimizer.step()
     reference.step()
-    assert torch.equal(p, twin)
+    assert torch.equal(p, counterpart)
 
 
 def grow(p, state):
@@ -189,7 +189,9 @@ def expand_weights(p, state):
         (expand_weights, "share memory"),
     ],
 )
-def test_what_no_longer_fits_is_refused_before_any_weight_changes(change, cause, dtype, device):
+def test_a_resized_or_freed_tensor_is_refused_before_any_weight_changes(
+    change, cause, dtype, device
+):
     (first, p), optimizer = warmed_up(dtype, device)
     before = first.detach().clone()
     change(p, optimizer.state[p])
@@ -208,10 +210,10 @@ def test_the_plan_keeps_no_moment_or_gradient_alive():
 
 def test_a_copied_optimizer_steps_its_own_tensors():
     params, optimizer = warmed_up(torch.bfloat16)
-    twins, copied = copy.deepcopy((params, optimizer))
-    for p, twin in zip(params, twins, strict=True):
-        twin.grad = p.grad.clone()
+    copies, copied = copy.deepcopy((params, optimizer))
+    for p, counterpart in zip(params, copies, strict=True):
+        counterpart.grad = p.grad.clone()
     copied.step()
-    assert not torch.equal(params[0], twins[0])
+    assert not torch.equal(params[0], copies[0])
     optimizer.step()
-    torch.testing.assert_close(params, twins, rtol=0, atol=0)
+    torch.testing.assert_close(params, copies, rtol=0, atol=0)

@@ -19,13 +19,13 @@ def fresh(*arguments, dtype=torch.float32, width=64, inner=torch.optim.AdamW, **
 
 def test_equals_casting_by_hand_and_measures_the_share():
     model, optimizer = fresh("bf16")
-    twin = network().bfloat16().float()
-    plain, measured = torch.optim.AdamW(twin.parameters(), 3e-4), []
+    other = network().bfloat16().float()
+    plain, measured = torch.optim.AdamW(other.parameters(), 3e-4), []
     for step in range(5):
-        before = train(twin, plain, [step])[0]
-        twin.bfloat16().float()
-        assert same_weights(train(model, optimizer, [step])[-1], weights(twin))
-        same = torch.cat([(before[n] == w).ravel() for n, w in weights(twin).items()])
+        before = train(other, plain, [step])[0]
+        other.bfloat16().float()
+        assert same_weights(train(model, optimizer, [step])[-1], weights(other))
+        same = torch.cat([(before[n] == w).ravel() for n, w in weights(other).items()])
         measured.append(same.double().mean().item())
         assert optimizer.frozen_share == measured[-1]
     assert optimizer.measured().frozen_share.tolist() == measured
@@ -34,7 +34,7 @@ def test_equals_casting_by_hand_and_measures_the_share():
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("fmt", ["e5m2", "e4m3:scaled", "mxfp4", "m3"])
-def test_weights_stay_on_the_grid(fmt, rounding):
+def test_weights_stay_representable_in_the_format(fmt, rounding):
     model, optimizer = fresh(fmt, rounding)
     optimizer.param_groups[0]["lr"] = 0.03
     states = train(model, optimizer, range(3))
@@ -45,14 +45,14 @@ def test_weights_stay_on_the_grid(fmt, rounding):
 @pytest.mark.parametrize("inner", [torch.optim.AdamW, torch.optim.Adagrad, torch.optim.NAdam])
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_native_storage_equals_the_emulated_grid(dtype, rounding, inner):
+def test_native_storage_equals_emulation_in_float32(dtype, rounding, inner):
     native, real = fresh(dtype, rounding, dtype=dtype, inner=inner)
     model, emulated = fresh(dtype, rounding, inner=inner)
     for step in range(6):
         real.zero_grad()
         backward(native, step)
-        for p, twin in zip(native.parameters(), model.parameters(), strict=True):
-            twin.grad = p.grad.float()
+        for p, other in zip(native.parameters(), model.parameters(), strict=True):
+            other.grad = p.grad.float()
         real.step()
         emulated.step()
     assert all(p.dtype == dtype for p in native.parameters())
@@ -73,17 +73,17 @@ def test_a_resumed_run_with_a_scheduler_is_bit_identical(dtype, rounding):
             train(*run[:2], [step])
             run[2].step()
 
-    whole, resumed, file = start(2**63), start(0), io.BytesIO()
-    advance(whole, range(4))
-    torch.save([part.state_dict() for part in whole], file)
-    advance(whole, range(4, 8))
+    unbroken, resumed, file = start(2**63), start(0), io.BytesIO()
+    advance(unbroken, range(4))
+    torch.save([part.state_dict() for part in unbroken], file)
+    advance(unbroken, range(4, 8))
     file.seek(0)
     for part, state in zip(resumed, torch.load(file, weights_only=True), strict=True):
         part.load_state_dict(state)
     advance(resumed, range(4, 8))
-    assert same_weights(weights(whole[0]), weights(resumed[0]))
+    assert same_weights(weights(unbroken[0]), weights(resumed[0]))
     assert resumed[1].optimizer.param_groups[0]["lr"] == pytest.approx(0, abs=1e-12)
-    np.testing.assert_array_equal(*(run[1].measured().frozen_share for run in (whole, resumed)))
+    np.testing.assert_array_equal(*(run[1].measured().frozen_share for run in (unbroken, resumed)))
 
 
 def test_no_two_steps_or_tensors_share_random_bits():
@@ -100,7 +100,7 @@ def test_no_two_steps_or_tensors_share_random_bits():
     assert torch.equal(torch.get_rng_state(), random)
 
 
-def test_kept_tensors_and_late_masters_train_in_full_precision():
+def test_keep_fp32_and_master_from_train_in_full_precision():
     states = train(*fresh(keep_fp32=["1.weight"], master_from=3), range(3))
     on_grid = [{n for n, w in s.items() if torch.equal(quantize(w, "bf16"), w)} for s in states]
     assert on_grid[2] == states[0].keys() - {"1.weight"}
@@ -136,15 +136,15 @@ def test_a_state_with_two_moments_stacked_in_one_tensor_loads():
     assert optimizer.state[p]["state1"].shape == (2, 4)
 
 
-def test_closures_late_groups_and_copies():
+def test_closures_added_groups_and_deep_copies():
     model = network()
     optimizer = LowPrecision(torch.optim.SGD(model[0].parameters(), 0.1))
     assert optimizer.step(lambda: backward(model, 0)) > 0
     optimizer.add_param_group({"params": model[3].parameters()})
     train(model, optimizer, range(300))
     assert optimizer.measured().tensors["parameter.2"].idle_share[:2].tolist() == [1, 0]
-    twin = copy.deepcopy((model, optimizer))
-    assert same_weights(train(*twin, [1])[-1], train(model, optimizer, [1])[-1])
+    other = copy.deepcopy((model, optimizer))
+    assert same_weights(train(*other, [1])[-1], train(model, optimizer, [1])[-1])
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_bad_arguments_leave_the_weights_alone(options, message):
     assert same_weights(weights(model), weights(network()))
 
 
-def test_what_native_storage_cannot_do_is_refused():
+def test_native_storage_refuses_another_format_and_lbfgs():
     with pytest.raises(InputError, match="cannot hold"):
         fresh("fp16", dtype=torch.bfloat16)
     with pytest.raises(InputError, match="all the tensors at once"):

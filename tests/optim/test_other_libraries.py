@@ -1,4 +1,4 @@
-"""`LowPrecision` around other libraries' optimizers, after public reports."""
+"""`LowPrecision` around other libraries' optimizers, in cases from public bug reports."""
 
 import warnings
 
@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from ulpfreeze import InputError
-from ulpfreeze.optim import GAF, AdamW, LowPrecision, batches, low_precision
+from ulpfreeze.optim import GAF, AdamW, LowPrecision, low_precision, tensor_batches
 
 
 def ones(dtype=torch.bfloat16, size=8192):
     return torch.ones(size, dtype=dtype, requires_grad=True)
 
 
-def push(optimizer, parameters, steps):
+def step_with_unit_gradients(optimizer, parameters, steps):
     for _ in range(steps):
         for p in parameters:
             p.grad = torch.ones_like(p)
@@ -21,18 +21,18 @@ def push(optimizer, parameters, steps):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_accelerate_2631_a_schedule_free_optimizer_has_its_modes(dtype):
+def test_accelerate_2631_train_and_eval_reach_a_schedule_free_optimizer(dtype):
     schedulefree = pytest.importorskip("schedulefree")
-    p, twin = ones(dtype), ones(torch.float32)
+    p, reference = ones(dtype), ones(torch.float32)
     ours = LowPrecision(schedulefree.AdamWScheduleFree([p], 1e-3), "bf16", "stochastic")
-    theirs = schedulefree.AdamWScheduleFree([twin], 1e-3)
+    theirs = schedulefree.AdamWScheduleFree([reference], 1e-3)
     for steps in (200, 20):
-        for optimizer, weights in ((ours, p), (theirs, twin)):
+        for optimizer, weights in ((ours, p), (theirs, reference)):
             optimizer.train()
-            push(optimizer, [weights], steps)
+            step_with_unit_gradients(optimizer, [weights], steps)
             optimizer.eval()
-        assert p.float().mean().item() == pytest.approx(twin.mean().item(), abs=1e-3)
-        assert steps == 20 or twin.mean().item() == pytest.approx(0.8995, abs=1e-4)
+        assert p.float().mean().item() == pytest.approx(reference.mean().item(), abs=1e-3)
+        assert steps == 20 or reference.mean().item() == pytest.approx(0.8995, abs=1e-4)
         assert torch.equal(p, p.bfloat16().to(dtype))
     assert callable(GAF(ours).eval)
     assert not hasattr(GAF(LowPrecision(torch.optim.SGD([p]))), "train")
@@ -41,10 +41,10 @@ def test_accelerate_2631_a_schedule_free_optimizer_has_its_modes(dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_an_optimizer_that_pools_statistics_gets_a_warning(dtype):
     prodigyopt = pytest.importorskip("prodigyopt")
-    parameters = [ones(dtype, 8), ones(dtype, batches.ON_CPU)]
+    parameters = [ones(dtype, 8), ones(dtype, tensor_batches.CPU_BATCH_ELEMENTS)]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        push(LowPrecision(prodigyopt.Prodigy(parameters)), parameters, 1)
+        step_with_unit_gradients(LowPrecision(prodigyopt.Prodigy(parameters)), parameters, 1)
     assert any("Prodigy pools" in str(w.message) for w in caught) == (dtype == torch.bfloat16)
 
 
@@ -58,13 +58,13 @@ def test_an_optimizer_that_pools_statistics_gets_a_warning(dtype):
 def test_llm_c_597_a_seed_for_each_optimizer_gives_independent_bits(make):
     pair = ones(), ones()
     for seed, p in enumerate(pair):
-        push(make(p, seed), [p], 1)
+        step_with_unit_gradients(make(p, seed), [p], 1)
     assert abs(torch.corrcoef(torch.stack(pair).detach().float())[0, 1]) < 0.04
 
 
 def test_a_cuda_graph_is_refused(monkeypatch):
-    monkeypatch.setattr(low_precision, "capturing", lambda _: True)
+    monkeypatch.setattr(low_precision, "is_capturing_cuda_graph", lambda _: True)
     optimizer = LowPrecision(torch.optim.SGD([p := ones()], 1.0), "bf16", "stochastic")
     with pytest.raises(InputError, match="CUDA graph"):
-        push(optimizer, [p], 1)
+        step_with_unit_gradients(optimizer, [p], 1)
     assert (p == 1).all()

@@ -1,4 +1,4 @@
-"""A model with awkward shapes, and the ways to spread it over the ranks."""
+"""A model with awkward shapes, and the strategies to distribute it over the ranks."""
 
 import numpy as np
 import torch
@@ -24,12 +24,14 @@ def mesh(*shape):
     return _MESHES[shape]
 
 
-def spread(model, how):
+def distribute(model, strategy):
     size = dist.get_world_size()
-    if how == "ddp":
+    if strategy == "ddp":
         return nn.parallel.DistributedDataParallel(model)
-    shape = {"fsdp": (size,), "hsdp": (size // 2, 2), "replicas": (size, 1), "mixed": (size,)}[how]
-    ignored = set(model[1].parameters()) if how == "mixed" else None
+    shape = {"fsdp": (size,), "hsdp": (size // 2, 2), "replicas": (size, 1), "mixed": (size,)}[
+        strategy
+    ]
+    ignored = set(model[1].parameters()) if strategy == "mixed" else None
     return fully_shard(model, mesh=mesh(*shape), ignored_params=ignored)
 
 
@@ -50,16 +52,16 @@ def train(model, optimizer, steps):
         optimizer.step()
 
 
-def whole(x):
+def full_tensor(x):
     return (x.full_tensor() if hasattr(x, "placements") else x).detach().clone()
 
 
 def bits(model):
-    return [whole(p).float().numpy().view(np.int32).tolist() for p in model.parameters()]
+    return [full_tensor(p).float().numpy().view(np.int32).tolist() for p in model.parameters()]
 
 
 def assert_same(got, want, where="result"):
-    """Equal counts and steps. Sums of floats may have been added in another order."""
+    """Require equal counts and steps, but let sums of floats differ by their order of addition."""
     if isinstance(want, dict):
         assert list(got) == list(want), where
         for key in want:

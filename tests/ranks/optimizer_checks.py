@@ -7,34 +7,38 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from tests.ranks.common import backward, bits, network, spread, train, whole
+from tests.ranks.common import backward, bits, distribute, full_tensor, network, train
 from ulpfreeze import InputError, quantize
 from ulpfreeze.optim import CDRGE, GAF, AdamW
 
 
-def fresh(how, dtype=torch.bfloat16, start=0, **options):
+def fresh(strategy, dtype=torch.bfloat16, start=0, **options):
     model = network(seed=start).to(dtype)
-    model = spread(model, how) if how else model
+    model = distribute(model, strategy) if strategy else model
     return model, AdamW(model.parameters(), 3e-4, **options)
 
 
-def give(twin, model):
-    for own, p in zip(twin.parameters(), model.parameters(), strict=True):
-        own.grad = whole(p.grad)
+def copy_gradients(single, model):
+    for copied, p in zip(single.parameters(), model.parameters(), strict=True):
+        copied.grad = full_tensor(p.grad)
 
 
-def same_bits(folder, how, **options):
-    (model, optimizer), (twin, alone) = fresh(how, **options), fresh(None, **options)
-    start = bits(twin)
+def same_bits(folder, strategy, **options):
+    (model, optimizer), (single, alone) = fresh(strategy, **options), fresh(None, **options)
+    start = bits(single)
     for step in range(3):
         backward(model, step)
-        give(twin, model)
+        copy_gradients(single, model)
         optimizer.step()
         alone.step()
-    if options.get("dtype") == torch.float32:  # torch's fused step rounds a shard's end otherwise
-        torch.testing.assert_close(list(map(whole, model.parameters())), list(twin.parameters()))
+    if (
+        options.get("dtype") == torch.float32
+    ):  # torch's fused step rounds differently at a shard's end
+        torch.testing.assert_close(
+            list(map(full_tensor, model.parameters())), list(single.parameters())
+        )
     else:
-        assert bits(model) == bits(twin) != start
+        assert bits(model) == bits(single) != start
 
 
 def through_dcp(folder, saved, loaded, flatten=False):
@@ -56,7 +60,7 @@ def resumes(folder, rounding, flatten):
         fresh("fsdp", start=1, rounding=rounding),
     )
     unbroken = fresh("fsdp", rounding=rounding, seed=7)
-    get_state_dict(*first)  # which must take no step
+    get_state_dict(*first)  # this must not take a step
     train(*first, range(2))
     through_dcp(folder, first, second, flatten)
     train(*second, range(2, 4))
@@ -64,28 +68,30 @@ def resumes(folder, rounding, flatten):
     assert bits(second[0]) == bits(unbroken[0])
 
 
-def gaf_on_shards(folder, how, threshold, **options):
-    model, twin = spread(network(), how), network()
+def gaf_on_shards(folder, strategy, threshold, **options):
+    model, single = distribute(network(), strategy), network()
     gaf, alone = (
         GAF(
             torch.optim.SGD(m.parameters(), 0.01),
             threshold,
-            max_norm=None if how == "mixed" else 1,
+            max_norm=None if strategy == "mixed" else 1,
             distributed=m is model,
             **options,
         )
-        for m in (model, twin)
+        for m in (model, single)
     )
     for step in range(8):
         for micro in range(3):
             backward(model, 3 * step + micro)
-            give(twin, model)
+            copy_gradients(single, model)
             gaf.accumulate()
             alone.accumulate()
         assert gaf.step() == alone.step()
         assert gaf.distances == pytest.approx(alone.distances, abs=1e-5)
     assert 0 < alone.skipped < 8 or options
-    torch.testing.assert_close(list(map(whole, model.parameters())), list(twin.parameters()))
+    torch.testing.assert_close(
+        list(map(full_tensor, model.parameters())), list(single.parameters())
+    )
 
 
 def cdrge_resumes(folder, flatten):
@@ -106,18 +112,24 @@ def cdrge_resumes(folder, flatten):
 
 def quantize_refuses_a_dtensor(folder):
     with pytest.raises(InputError, match="full_tensor"):
-        quantize(next(spread(network(), "fsdp").parameters()))
+        quantize(next(distribute(network(), "fsdp").parameters()))
 
 
 CHECKS = {
-    **{f"adamw-{how}": partial(same_bits, how=how) for how in ("ddp", "fsdp", "hsdp", "mixed")},
-    "adamw-kahan": partial(same_bits, how="fsdp", rounding="kahan"),
-    "adamw-fp16": partial(same_bits, how="fsdp", dtype=torch.float16),
-    "adamw-fp32": partial(same_bits, how="fsdp", dtype=torch.float32),
+    **{
+        f"adamw-{strategy}": partial(same_bits, strategy=strategy)
+        for strategy in ("ddp", "fsdp", "hsdp", "mixed")
+    },
+    "adamw-kahan": partial(same_bits, strategy="fsdp", rounding="kahan"),
+    "adamw-fp16": partial(same_bits, strategy="fsdp", dtype=torch.float16),
+    "adamw-fp32": partial(same_bits, strategy="fsdp", dtype=torch.float32),
     "adamw-resumes": partial(resumes, rounding="stochastic", flatten=False),
     "adamw-resumes-flat": partial(resumes, rounding="kahan", flatten=True),
-    **{f"gaf-{how}": partial(gaf_on_shards, how=how, threshold=0.7) for how in ("fsdp", "hsdp")},
-    "gaf-blocks": partial(gaf_on_shards, how="mixed", threshold=0.55, blocks=4),
+    **{
+        f"gaf-{strategy}": partial(gaf_on_shards, strategy=strategy, threshold=0.7)
+        for strategy in ("fsdp", "hsdp")
+    },
+    "gaf-blocks": partial(gaf_on_shards, strategy="mixed", threshold=0.55, blocks=4),
     "cdrge-resumes": partial(cdrge_resumes, flatten=False),
     "cdrge-resumes-flat": partial(cdrge_resumes, flatten=True),
     "quantize-dtensor": quantize_refuses_a_dtensor,

@@ -14,35 +14,37 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 from tests.oracle import shares
-from tests.ranks.common import assert_same, backward, mesh, network, spread, train, whole
+from tests.ranks.common import assert_same, backward, distribute, full_tensor, mesh, network, train
 from ulpfreeze import InputError, predict, record
 from ulpfreeze.optim import LowPrecision
 from ulpfreeze.ranks.collectives import HostGroup
 
 
 class Mirror(torch.optim.AdamW):
-    """Steps a plain model to the weights of a spread one."""
+    """Its step copies a distributed model's weights and gradients into a plain model."""
 
-    def __init__(self, twin, model):
-        super().__init__(twin.parameters(), 3e-4)
-        self.pairs = list(zip(twin.parameters(), model.parameters(), strict=True))
+    def __init__(self, single, model):
+        super().__init__(single.parameters(), 3e-4)
+        self.pairs = list(zip(single.parameters(), model.parameters(), strict=True))
 
     def step(self):
-        for own, p in self.pairs:
-            own.data, own.grad = whole(p), whole(p.grad)
+        for copied, p in self.pairs:
+            copied.data, copied.grad = full_tensor(p), full_tensor(p.grad)
 
 
-def fresh(how, width=77, seed=0, dtype=torch.float32):
-    model = spread(network(width, seed).to(dtype), how)
+def fresh(strategy, width=77, seed=0, dtype=torch.float32):
+    model = distribute(network(width, seed).to(dtype), strategy)
     return model, torch.optim.AdamW(model.parameters(), 3e-4)
 
 
-def both(how, width=77, dtype=torch.float32, steps=4, paths=(None, None), **options):
-    (model, optimizer), twin = fresh(how, width, dtype=dtype), network(width).to(dtype)
-    mirror = Mirror(twin, model)
+def record_distributed_and_single(
+    strategy, width=77, dtype=torch.float32, steps=4, paths=(None, None), **options
+):
+    (model, optimizer), single = fresh(strategy, width, dtype=dtype), network(width).to(dtype)
+    mirror = Mirror(single, model)
     with (
         record(model, optimizer, path=paths[0], **options) as got,
-        record(twin, mirror, path=paths[1], distributed=False, **options) as want,
+        record(single, mirror, path=paths[1], distributed=False, **options) as want,
     ):
         for step in range(steps):
             train(model, optimizer, [step])
@@ -52,53 +54,57 @@ def both(how, width=77, dtype=torch.float32, steps=4, paths=(None, None), **opti
     return got, want
 
 
-def spy():
-    """Every exchange of a recording asks for the group."""
+def spy_on_collectives():
+    """Count a recording's collectives, each of which reads `HostGroup.group`."""
     return mock.patch.object(HostGroup, "group", new_callable=mock.PropertyMock)
 
 
-def same_counts(folder, how, **options):
-    got, want = both(how, **options)
+def same_counts(folder, strategy, **options):
+    got, want = record_distributed_and_single(strategy, **options)
     assert_same(predict(got).to_dict(), predict(want).to_dict())
 
 
 def a_sampled_block_on_two_ranks(folder):
     """Seven of the bias's eight blocks are drawn, and always the fourth."""
-    got, want = map(predict, both("fsdp", width=231, sample=6, include="0.bias"))
+    got, want = map(
+        predict, record_distributed_and_single("fsdp", width=231, sample=6, include="0.bias")
+    )
     assert_same(got.to_dict(), want.to_dict())
     assert want["bf16"].sampling_error.any()
 
 
 def equals_brute_force(folder):
     model, optimizer = fresh("fsdp")
-    states = [{name: whole(p) for name, p in model.named_parameters()}]
+    states = [{name: full_tensor(p) for name, p in model.named_parameters()}]
     with record(model, optimizer, sample=None) as recording:
         for step in range(3):
             train(model, optimizer, [step])
-            states.append({name: whole(p) for name, p in model.named_parameters()})
+            states.append({name: full_tensor(p) for name, p in model.named_parameters()})
     np.testing.assert_array_equal(predict(recording)["bf16"].frozen_share, shares(states))
 
 
 def other_formats_afterwards(folder):
-    got, want = both("fsdp", width=2501, sample=128)
+    got, want = record_distributed_and_single("fsdp", width=2501, sample=128)
     asked = {"formats": "e5m2", "method": "carried", "exclude": "0.bias"}
     assert_same(predict(got, **asked).to_dict(), predict(want, **asked).to_dict())
     asked = {"formats": "mxfp8", "include": "?.weight", "exclude": "1.*"}
     assert_same(predict(got, **asked).to_dict(), predict(want, **asked).to_dict())
 
 
-def one_trace(folder, how, sample=128, **options):
+def one_trace(folder, strategy, sample=128, **options):
     paths = folder / "shared", folder / f"alone{dist.get_rank()}"
-    with mock.patch("ulpfreeze.live.sharded._BATCH", 2):
-        got, want = both(how, width=3001, steps=5, paths=paths, sample=sample, **options)
+    with mock.patch("ulpfreeze.live.sharded._SEND_EVERY", 2):
+        got, want = record_distributed_and_single(
+            strategy, width=3001, steps=5, paths=paths, sample=sample, **options
+        )
     dist.barrier()
     assert paths[0].read_bytes() == paths[1].read_bytes()
     assert_same(predict(got, "e4m3:scaled").to_dict(), predict(want, "e4m3:scaled").to_dict())
 
 
-def resumes(folder, how):
-    """From a checkpoint that is older than the trace's end, loaded while the recording is open."""
-    model, optimizer = fresh(how)
+def resumes(folder, strategy):
+    """Resume from a checkpoint older than the trace's end, loaded while the recording is open."""
+    model, optimizer = fresh(strategy)
     with record(model, optimizer, path=folder / "t", sample=128):
         train(model, optimizer, range(3))
         saved = copy.deepcopy(get_state_dict(model, optimizer))
@@ -106,11 +112,11 @@ def resumes(folder, how):
         assert predict(folder / "t")["bf16"].steps.tolist() == [1, 2, 3]
         train(model, optimizer, range(3, 5))
     dist.barrier()
-    model, optimizer = fresh(how, seed=1)
+    model, optimizer = fresh(strategy, seed=1)
     with record(model, optimizer, path=folder / "t") as resumed:
         set_state_dict(model, optimizer, model_state_dict=saved[0], optim_state_dict=saved[1])
         train(model, optimizer, range(3, 6))
-    model, optimizer = fresh(how)
+    model, optimizer = fresh(strategy)
     with record(model, optimizer, sample=128) as unbroken:
         train(model, optimizer, range(6))
     dist.barrier()
@@ -120,7 +126,7 @@ def resumes(folder, how):
 
 def steps_exchange_nothing(folder):
     model, optimizer = fresh("fsdp")
-    with record(model, optimizer), spy() as calls:
+    with record(model, optimizer), spy_on_collectives() as calls:
         train(model, optimizer, range(40))
         optimizer.state_dict()
     assert not calls.mock_calls
@@ -144,7 +150,7 @@ def fsdp_on_one_rank(folder):
     with record(model, optimizer, path=folder / "t" if first else None) as recording:
         train(model, optimizer, range(2))
         if first:
-            with mock.patch("ulpfreeze.live.sharded._PATIENCE", 0.05):
+            with mock.patch("ulpfreeze.live.sharded._SAVE_TIMEOUT", 0.05):
                 optimizer.state_dict()
         train(model, optimizer, [2])
     if first:
@@ -156,7 +162,7 @@ def an_exception_waits_for_nobody(folder):
     model, optimizer = fresh("fsdp")
     recording = record(model, optimizer, path=folder / "t")
     train(model, optimizer, [0])
-    with spy() as calls, pytest.raises(KeyError), recording:
+    with spy_on_collectives() as calls, pytest.raises(KeyError), recording:
         raise KeyError
     assert not calls.mock_calls
 
@@ -214,11 +220,11 @@ def refusals(folder):
 
 CHECKS = {
     **{
-        f"same counts, {how}": partial(same_counts, how=how, width=2501, sample=128)
-        for how in ("ddp", "fsdp", "hsdp", "replicas", "mixed")
+        f"same counts, {strategy}": partial(same_counts, strategy=strategy, width=2501, sample=128)
+        for strategy in ("ddp", "fsdp", "hsdp", "replicas", "mixed")
     },
     **{
-        f"same counts, {name}": partial(same_counts, how="fsdp", **options)
+        f"same counts, {name}": partial(same_counts, strategy="fsdp", **options)
         for name, options in {
             "every coordinate of a large model": {"width": 3001, "sample": None},
             "a rank with nothing": {"include": "2.*"},
@@ -229,10 +235,13 @@ CHECKS = {
             "a bf16 run": {"width": 2501, "sample": 128, "dtype": torch.bfloat16},
         }.items()
     },
-    **{f"one trace, {how}": partial(one_trace, how=how) for how in ("ddp", "fsdp", "hsdp")},
-    "one trace, every coordinate": partial(one_trace, how="fsdp", sample=None),
-    "one trace, a bf16 run": partial(one_trace, how="fsdp", dtype=torch.bfloat16),
-    **{f"resumes, {how}": partial(resumes, how=how) for how in ("ddp", "fsdp")},
+    **{
+        f"one trace, {strategy}": partial(one_trace, strategy=strategy)
+        for strategy in ("ddp", "fsdp", "hsdp")
+    },
+    "one trace, every coordinate": partial(one_trace, strategy="fsdp", sample=None),
+    "one trace, a bf16 run": partial(one_trace, strategy="fsdp", dtype=torch.bfloat16),
+    **{f"resumes, {strategy}": partial(resumes, strategy=strategy) for strategy in ("ddp", "fsdp")},
     **{
         check.__name__: check
         for check in (

@@ -8,32 +8,32 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from tests.ranks.common import backward, bits, network, spread, train, whole
+from tests.ranks.common import backward, bits, distribute, full_tensor, network, train
 from ulpfreeze.kernels.types import ROUNDINGS
 from ulpfreeze.optim import LowPrecision
 
 DTYPES = {"emulated": torch.float32, "native": torch.bfloat16}
 
 
-def fresh(how, dtype, *arguments, lr=3e-4, inner=torch.optim.AdamW, start=0, **options):
+def fresh(strategy, dtype, *arguments, lr=3e-4, inner=torch.optim.AdamW, start=0, **options):
     model = network(seed=start).to(DTYPES[dtype])
-    model[0].weight.data[-1, -1] = 3  # the peak, which only the last rank holds
-    model = spread(model, how) if how else model
+    model[0].weight.data[-1, -1] = 3  # the largest weight, which only the last rank holds
+    model = distribute(model, strategy) if strategy else model
     return model, LowPrecision(inner(model.parameters(), lr), *arguments, model=model, **options)
 
 
-def same_bits(folder, how, dtype, *arguments, **options):
-    model, optimizer = fresh(how, dtype, *arguments, **options)
-    twin, alone = fresh(None, dtype, *arguments, **options)
-    start = bits(twin)
+def same_bits(folder, strategy, dtype, *arguments, **options):
+    model, optimizer = fresh(strategy, dtype, *arguments, **options)
+    single, alone = fresh(None, dtype, *arguments, **options)
+    start = bits(single)
     for step in range(3):
         backward(model, step)
-        for own, p in zip(twin.parameters(), model.parameters(), strict=True):
-            own.grad = whole(p.grad)
+        for copied, p in zip(single.parameters(), model.parameters(), strict=True):
+            copied.grad = full_tensor(p.grad)
         optimizer.step()
         alone.step()
-    assert bits(model) == bits(twin) != start  # on each rank, so the replicas are equal too
-    if dist.get_rank() == 0:  # these wait for nobody
+    assert bits(model) == bits(single) != start  # on each rank, so the replicas are equal too
+    if dist.get_rank() == 0:  # reading these is not a collective
         assert optimizer.frozen_share == alone.frozen_share
         got, want = optimizer.measured(), alone.measured()
         for ours, theirs in zip(got.tensors.values(), want.tensors.values(), strict=True):
@@ -42,18 +42,18 @@ def same_bits(folder, how, dtype, *arguments, **options):
             np.testing.assert_allclose(ours.progress, theirs.progress, rtol=1e-6)
 
 
-def resumes(folder, how, dtype, rounding, into=None, style=None, **options):
+def resumes(folder, strategy, dtype, rounding, into=None, style=None, **options):
     style = StateDictOptions(**(style or {}))
 
     def state(run):
         return dict(zip(("model", "optim"), get_state_dict(*run, options=style), strict=True))
 
-    unbroken = fresh(how, dtype, "bf16", rounding, 2**63, **options)
+    unbroken = fresh(strategy, dtype, "bf16", rounding, 2**63, **options)
     train(*unbroken, range(6))
-    first = fresh(how, dtype, "bf16", rounding, 2**63, **options)
+    first = fresh(strategy, dtype, "bf16", rounding, 2**63, **options)
     train(*first, range(3))
     first[1].zero_grad()
-    resumed = fresh(into or how, dtype, "bf16", rounding, start=1, **options)
+    resumed = fresh(into or strategy, dtype, "bf16", rounding, start=1, **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "ulpfreeze")
         warnings.filterwarnings("ignore", "torch.distributed is")
@@ -94,14 +94,16 @@ def _case(check, *arguments, **options):
 CHECKS = dict(
     [
         *(
-            _case(same_bits, how, dtype, "bf16", rounding)
-            for how in ("ddp", "fsdp")
+            _case(same_bits, strategy, dtype, "bf16", rounding)
+            for strategy in ("ddp", "fsdp")
             for dtype in DTYPES
             for rounding in ROUNDINGS
         ),
         *(
-            _case(same_bits, how, "native", "bf16", "stochastic", keep_fp32="*1.*", master_from=3)
-            for how in ("hsdp", "replicas", "mixed")
+            _case(
+                same_bits, strategy, "native", "bf16", "stochastic", keep_fp32="*1.*", master_from=3
+            )
+            for strategy in ("hsdp", "replicas", "mixed")
         ),
         *(
             _case(same_bits, "fsdp", "emulated", fmt, rounding, lr=0.02)

@@ -1,4 +1,4 @@
-"""What many ranks need that shows in one process too."""
+"""Distributed checkpoints and the trace's lock, which can be tested in one process."""
 
 import os
 import subprocess
@@ -28,7 +28,7 @@ def test_torch_distributed_checkpoint_resumes_to_the_same_bits(dtype, rounding, 
     resumes(tmp_path, None, dtype, rounding, **options)
 
 
-def test_such_a_state_is_checked_too():
+def test_a_distributed_checkpoint_of_another_format_is_refused():
     donor, ours = fresh(None, "emulated", "e5m2"), fresh(None, "emulated", "bf16")
     weights, state = get_state_dict(*donor)
     before = bits(ours[0])

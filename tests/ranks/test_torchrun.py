@@ -34,7 +34,7 @@ thread = threading.local()
 
 
 def write_run(folder):
-    """Three tensors that are each worth a rank, and two small ones that go together."""
+    """Three tensors large enough for a task each, and two small ones that share a task."""
     folder.mkdir()
     shapes = {"a": (512, 256), "gain": (40,), "b": (513, 256), "c": (600, 250), "bias": (7,)}
     walks = {n: decaying_walk(STEPS, np.prod(s), i) for i, (n, s) in enumerate(shapes.items())}
@@ -63,7 +63,7 @@ def parse_in_turn(monkeypatch):
 
 
 def gloo_group(store, rank, size, timeout=60):
-    """What `init_process_group` makes, for a thread."""
+    """Build the group that `init_process_group` would, for a rank that is a thread."""
     group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
     backend = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=60))
     backend._set_default_timeout(timedelta(seconds=timeout))
@@ -73,7 +73,7 @@ def gloo_group(store, rank, size, timeout=60):
 
 
 def launch(*each_ranks_arguments):
-    """The exit code and the message, which all the ranks must share."""
+    """Run one rank in each thread, and return the exit code and message that all must share."""
     store, size = dist.HashStore(), len(each_ranks_arguments)
 
     def as_rank(rank, arguments):
@@ -144,7 +144,7 @@ def test_each_tensor_is_read_by_one_rank(run):
     assert len({rank for name, rank in readers if name in "abc"}) == 3
 
 
-def test_only_rank_0_writes_and_all_share_the_gate(run, tmp_path):
+def test_only_rank_0_writes_and_all_share_the_exit_code(run, tmp_path):
     tables = tmp_path / "rows.csv", tmp_path / "no such folder" / "rows.csv"
     assert launch(*[["predict", run, "--fail-on-freeze", "--csv", t] for t in tables]) == (1, "")
     assert [*tmp_path.iterdir()] == [tables[0]]
@@ -157,8 +157,8 @@ def test_other_commands_run_once(capsys):
 
 def test_bad_input_on_one_rank_ends_them_all(run, tmp_path, capsys):
     def outcome(folder, *flags):
-        sound = ["predict", run, "--json"]
-        code, message = launch(sound, ["predict", folder, *flags], sound)
+        valid = ["predict", run, "--json"]
+        code, message = launch(valid, ["predict", folder, *flags], valid)
         assert code == 2, message
         return message
 
@@ -193,7 +193,7 @@ def test_a_fault_on_one_rank_ends_the_others_within_their_tasks(run):
     assert message.startswith("rank 1 failed") and "MemoryError" in message
 
 
-def test_a_slow_rank_times_nobody_out(run, monkeypatch):
+def test_a_slow_rank_causes_no_timeout(run, monkeypatch):
     real = trajectories.group_chunks
 
     def slow(*arguments):
@@ -205,16 +205,16 @@ def test_a_slow_rank_times_nobody_out(run, monkeypatch):
     assert launch(["predict", run], ["predict", run]) == (0, "")
 
 
-def test_a_rank_that_died_unseen_is_given_up(run):
+def test_a_rank_that_never_answers_ends_the_job(run):
     store = dist.HashStore()
     with ThreadPoolExecutor(2) as pool:  # rank 1 stays connected, and never answers
         groups = list(pool.map(lambda rank: gloo_group(store, rank, 2, timeout=0.5), range(2)))
     code, message = run_as_rank(Job(groups[0], 0), ["predict", str(run)])
-    assert code == 1 and "a rank has gone silent" in message
+    assert code == 1 and "a rank has stopped responding" in message
 
 
 def test_a_failed_rank_does_not_wait_long_for_a_stuck_rank_0(monkeypatch):
-    """Only when it exits does torchrun kill the others."""
+    """torchrun kills the other ranks only once the failed one has exited."""
     monkeypatch.setattr("ulpfreeze.ranks.job._EXIT_WAIT", 0.2)
     monkeypatch.setattr(dist, "destroy_process_group", lambda _: None)
     store = dist.HashStore()
@@ -226,7 +226,7 @@ def test_a_failed_rank_does_not_wait_long_for_a_stuck_rank_0(monkeypatch):
     assert 0.2 <= time.monotonic() - started < 20
 
 
-def test_a_bare_cuda_is_the_local_ranks_card():
+def test_a_bare_cuda_device_is_the_local_ranks_gpu():
     job = Job(gloo_group(dist.HashStore(), 0, 1), local_rank=3)
     job.end(0)
     with mock.patch("torch.cuda.device_count", lambda: 8), mock.patch("torch.cuda.set_device"):

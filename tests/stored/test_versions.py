@@ -23,17 +23,17 @@ def assert_within(old, new):
         assert old == new
 
 
-def test_a_result_opens_whole():
+def test_a_result_loads_with_every_key():
     path = HERE / "result-1.json"
     assert_within(json.loads(path.read_text()), Prediction.load(path).to_dict())
 
 
-def test_a_trial_opens_whole():
+def test_a_trial_loads_with_every_key():
     path = HERE / "trial-1.json"
     assert_within(json.loads(path.read_text()), Trial.load(path).to_dict())
 
 
-def test_a_result_from_before_harm_claims_none():
+def test_a_result_saved_without_harm_loads_as_undetermined():
     old = Prediction.load(HERE / "result-1.json")
     assert old["bf16"].harm == "undetermined"
     assert "harm undetermined" in old.to_text(verbose=True)
@@ -41,17 +41,20 @@ def test_a_result_from_before_harm_claims_none():
 
 def test_a_trace_replays_to_the_same_shares(tmp_path):
     (tmp_path / "trace").write_bytes(bytes.fromhex((HERE / "trace-1.hex").read_text()))
-    now, then = predict(tmp_path / "trace")["bf16"], Prediction.load(HERE / "result-1.json")["bf16"]
-    for name, tensor in then.tensors.items():
-        assert now.tensors[name].frozen_share.tolist() == tensor.frozen_share.tolist()
+    replayed, stored = (
+        predict(tmp_path / "trace")["bf16"],
+        Prediction.load(HERE / "result-1.json")["bf16"],
+    )
+    for name, tensor in stored.tensors.items():
+        assert replayed.tensors[name].frozen_share.tolist() == tensor.frozen_share.tolist()
 
 
-def test_an_export_opens_whole():
+def test_an_export_loads_with_every_key():
     path = HERE / "export-1.json"
     assert_within(json.loads(path.read_text()), Export.load(path).to_dict())
 
 
-def test_an_export_from_before_sources_claims_none():
+def test_an_export_saved_without_a_source_loads_with_none():
     old = Export.load(HERE / "export-1.json")
     assert (old.source, old.files) == (None, {})
     assert old.to_text().startswith("bf16: nearest rounding keeps 79%")
@@ -61,11 +64,11 @@ def test_optimizer_states_load():
     w = torch.nn.Parameter(torch.ones(2))
     sgd = torch.optim.SGD([w], 2.0**-9)
     optimizer = GAF(LowPrecision(sgd, "bf16", "kahan"))
-    own = {"version": 1, "format": "bf16", "rounding": "kahan", "seed": "0", "shapes": [[2]]}
-    own |= {"history": torch.tensor([[[0.0, 2, 0, 0, 1]]], dtype=torch.float64), "missed": 0}
-    own |= {"kahan": {0: torch.tensor([2.0**-8, 0], dtype=torch.bfloat16)}, "masters": {}}
+    entry = {"version": 1, "format": "bf16", "rounding": "kahan", "seed": "0", "shapes": [[2]]}
+    entry |= {"history": torch.tensor([[[0.0, 2, 0, 0, 1]]], dtype=torch.float64), "missed": 0}
+    entry |= {"kahan": {0: torch.tensor([2.0**-8, 0], dtype=torch.bfloat16)}, "masters": {}}
     gaf = {"version": 1, "seed": 0, "skipped": 1, "history": [1.5]}
-    optimizer.load_state_dict(sgd.state_dict() | {"low_precision": own, "gaf": gaf})
+    optimizer.load_state_dict(sgd.state_dict() | {"low_precision": entry, "gaf": gaf})
     for _ in range(2):
         w.grad = -torch.ones(2)
         optimizer.accumulate()

@@ -1,4 +1,4 @@
-"""When a monitored run gets a warning, and when only a line in the log."""
+"""Deciding when a monitored run gets a warning, and when only a line in the log."""
 
 import logging
 import math
@@ -14,93 +14,113 @@ from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.schedules.schedule import Schedule
 
 _LOG = logging.getLogger("ulpfreeze")
-_PATIENCE = 3  # calls of `look` in a row that find the share at the threshold
-_EARLY = 0.1  # of the run: a freeze this far ahead of its forecast is reported again
+_REQUIRED_STREAK = 3  # consecutive calls of `observe` that find a share at the threshold
+_EARLY_MARGIN = 0.1  # a freeze this share of the run ahead of its forecast is reported again
+# Users filter warnings by "ulpfreeze: .* This run is at risk", so keep those words.
 _AT_RISK = (
-    "This run is at risk: it stores its weights in {}, with no fp32 master copy. Train fp32 "
-    "weights under mixed precision, or switch to ulpfreeze.optim.AdamW or LowPrecision before the "
-    "lr scheduler is made."
+    "This run is at risk: it stores its weights in {} with no fp32 master copy, so small updates "
+    "are rounded away. To fix it, load the model in fp32 and train with mixed precision, or use "
+    "ulpfreeze.optim.AdamW (or ulpfreeze.optim.LowPrecision with rounding='stochastic' around "
+    "another optimizer), created before the lr scheduler."
 )
-_WHAT_IF = (
+_NOT_AT_RISK = (
     "This run is not at risk: it keeps fp32 weights, in which small updates add up. "
-    "That is what storing them in {} would do."
+    "These numbers show what would happen if the weights were stored in {}."
 )
 
 
 class Alarm:
-    """Every rank follows the shares, so that they agree; only the main one reports."""
+    """Reports a forecast, the start of a freeze, and harm at the end of a run.
+
+    Every rank follows the shares, so that all ask for a result at the same step. Only the main
+    rank reports. `at_risk` is True if the run really stores its weights in low precision.
+    """
 
     def __init__(self, threshold: float, at_risk: bool, is_main: bool) -> None:
         self._threshold, self._at_risk, self._is_main = threshold, at_risk, is_main
-        self._expected_from = math.inf  # a freeze from this step on has been reported
-        self._streaks: dict[str, int] = {}
-        self._lr, self._patience = 0.0, _PATIENCE
-        self._warned = self.begun = False
+        self._forecast_covers_from = math.inf  # a freeze from this step on was already reported
+        self._streaks: dict[str, int] = {}  # by format
+        self._required_streak = _REQUIRED_STREAK
+        self._previous_lr = 0.0
+        self._warned = False
+        self.freeze_found = False
 
-    def forecast(self, prediction: Prediction) -> None:
+    def report_forecast(self, prediction: Prediction) -> None:
+        """Report the format for which the forecast is worst."""
         name = max(prediction, key=lambda name: prediction[name].gain_lost or 0)
         result = prediction[name]
-        self._report(f"forecast: {verdict.headline(prediction, name)}", name, result)
+        self._report(f"forecast for this run: {verdict.headline(prediction, name)}", name, result)
         if result.freeze_step is not None and (self._warned or not self._at_risk):
-            earliest = (result.freeze_interval or (result.freeze_step,))[0]
-            self._expected_from = earliest - _EARLY * words.last_step(prediction)
+            earliest = result.freeze_interval[0] if result.freeze_interval else result.freeze_step
+            self._forecast_covers_from = earliest - _EARLY_MARGIN * words.last_step(prediction)
 
-    def look(
+    def observe(
         self,
-        figures: dict[str, float],
+        step: int,
+        frozen_shares: dict[str, float],
+        idle_share: float,
         lr: float,
-        plan: Schedule | None,
-        result: Callable[[], Prediction],
+        schedule: Schedule | None,
+        get_result: Callable[[], Prediction],
     ) -> None:
-        """Follow the shares, and ask for the whole `result` only when they have stayed high."""
-        step = int(figures["step"])
-        if plan is None:
-            warming = lr > self._lr
+        """Follow each format's frozen share, and call `get_result` only if one stays high."""
+        if schedule is None:
+            warming_up = lr > self._previous_lr
         else:
-            ahead = plan.rates(np.linspace(step, plan.steps, 1024))
-            warming = ahead.max() > 1.01 * ahead[0]
-        self._lr = lr
-        if (idle := figures["idle_share"]) >= 1:
+            remaining_lrs = schedule.rates(np.linspace(step, schedule.steps, 1024))
+            warming_up = remaining_lrs.max() > 1.01 * remaining_lrs[0]
+        self._previous_lr = lr
+        if idle_share >= 1:
             return
-        for key, share in figures.items():
-            if key.endswith("/frozen_share"):
-                high = self._lost(share, idle) and not warming
-                self._streaks[key] = self._streaks.get(key, 0) + 1 if high else 0
-        if max(self._streaks.values(), default=0) >= self._patience:
-            self._patience *= 2  # in case the result finds no freeze, or no harm yet
-            self.check(result())
+        for name, share in frozen_shares.items():
+            if self._reaches_threshold(share, idle_share) and not warming_up:
+                self._streaks[name] = self._streaks.get(name, 0) + 1
+            else:
+                self._streaks[name] = 0
+        if max(self._streaks.values(), default=0) >= self._required_streak:
+            self._required_streak *= 2  # in case the result shows no freeze, or no harm yet
+            self.check(get_result())
 
     def check(self, prediction: Prediction, ended: bool = False) -> None:
-        """Report the first freeze in the steps so far; at the end, also harm with no freeze."""
-        frozen = {}
+        """Report the first freeze so far. Once the run has ended, also report harm without one."""
+        freeze_steps = {}
         for name, result in prediction.items():
             idle = 0.0 if result.idle_share is None else words.at_end(result, result.idle_share)
-            if result.freeze_step is not None and self._lost(words.at_end(result), idle):
-                frozen[name] = result.freeze_step
-        name = min(frozen, key=frozen.__getitem__, default=next(iter(prediction)))
-        harm, headline = prediction[name].harm, verdict.headline(prediction, name)
-        harmless_so_far = self._at_risk and harm == Harm.NONE and not ended
-        if frozen and not (self.begun or harmless_so_far):
-            self.begun = True
-            if frozen[name] < self._expected_from:
-                since = f"{name} has been frozen since step {frozen[name]:,}."
-                self._report(f"{since} So far, {headline}", name, prediction[name])
-        elif ended and self._at_risk and harm != Harm.NONE and not self._warned:
-            self._report(f"the run has ended. {headline}", name, prediction[name])
+            is_frozen = self._reaches_threshold(words.at_end(result), idle)
+            if result.freeze_step is not None and is_frozen:
+                freeze_steps[name] = result.freeze_step
+        name = min(freeze_steps, key=freeze_steps.__getitem__, default=next(iter(prediction)))
+        result, headline = prediction[name], verdict.headline(prediction, name)
+        harmless_so_far = self._at_risk and result.harm == Harm.NONE and not ended
+        if freeze_steps and not (self.freeze_found or harmless_so_far):
+            self.freeze_found = True
+            if freeze_steps[name] < self._forecast_covers_from:
+                freeze = self._describe_freeze(name, freeze_steps[name])
+                self._report(f"{freeze} So far, {headline}", name, result)
+        elif ended and self._at_risk and result.harm != Harm.NONE and not self._warned:
+            self._report(f"result of the finished run: {headline}", name, result)
 
-    def _lost(self, frozen: float, idle: float) -> bool:
-        """Idle weights, such as unused embeddings, count as frozen but have nothing to lose."""
+    def _describe_freeze(self, name: str, step: int) -> str:
+        share = words.percent(self._threshold)
+        verb = "has left" if self._at_risk else "would have left"
+        return (
+            f"since step {step:,}, rounding to {name} {verb} at least {share} of the weights "
+            "unchanged at every step."
+        )
+
+    def _reaches_threshold(self, frozen: float, idle: float) -> bool:
+        """Leave out idle weights, such as unused embeddings: they have no update to lose."""
         return frozen - idle >= self._threshold * (1 - idle)
 
     def _report(self, message: str, name: str, result: FormatResult) -> None:
         if not self._is_main:
             return
+        text = f"ulpfreeze: {message}"
         if self._at_risk and result.harm != Harm.NONE:
             self._warned = True
-            text = f"ulpfreeze: {message} {_AT_RISK.format(name)}"
+            text += f" {_AT_RISK.format(name)}"
             warnings.warn(printable(text), RuntimeWarning, stacklevel=2)
-        else:
-            what_if = (
-                "" if self._at_risk else f" {_WHAT_IF.format(name)}{words.on_export([result])}"
-            )
-            _LOG.info("%s", printable(f"ulpfreeze: {message}{what_if}"))
+            return
+        if not self._at_risk:
+            text += f" {_NOT_AT_RISK.format(name)}{words.on_export([result])}"
+        _LOG.info("%s", printable(text))

@@ -1,6 +1,5 @@
-"""What the callbacks share: one run's recording, its figures and its forecast."""
+"""What the callbacks have in common: recording a run, its metrics, and its forecast."""
 
-import itertools
 import math
 import os
 import warnings
@@ -20,7 +19,7 @@ from ulpfreeze.api.preflight import preflight
 from ulpfreeze.callbacks.alarm import Alarm
 from ulpfreeze.errors import InputError
 from ulpfreeze.live.optimizers import as_optimizers, live_groups, peak_lr, recorded_parameters
-from ulpfreeze.live.recording import Recording, record
+from ulpfreeze.live.recording import Recording, record, recorded_formats
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
@@ -33,23 +32,41 @@ from ulpfreeze.stream.trace import is_trace
 from ulpfreeze.support.arrays import StateDict
 
 _STATE_VERSION = 1
-_STEM = "_ulpfreeze"  # Trainer's push_to_hub leaves out what starts with an underscore
-_TRUSTED_AFTER = 3  # steps whose rates agree with the plan
+_TRACE_STEM = "_ulpfreeze"  # Trainer's push_to_hub skips files whose name starts with an underscore
+_STEPS_TO_CONFIRM = 3  # steps that must use the planned learning rate before a forecast
 # The end of each callback's docstring.
-ARGUMENTS = """
-    formats, sample, seed, include, exclude, method, rounding, master: as for `record`.
-    path: the trace; by default, a new one in the trainer's folder.
-    trace: False writes none.
-    threshold: the frozen share that counts as a freeze.
-    preflight: False makes no forecast.
-    `result()` gives the run. Raises InputError for an option out of range.
+SHARED_DOCSTRING = """
+    It logs the frozen share (the share of the weights whose update is rounded away) beside the
+    loss, and warns if low-precision weights harm the run. `result()` returns the whole result.
+
+    Args:
+        formats: the storage formats to evaluate, if the run keeps fp32 weights.
+        path: the trace file. By default it is a new file in the trainer's output folder.
+        trace: False writes no trace file.
+        threshold: the frozen share that counts as a freeze.
+        preflight: False turns off the forecast that is made after the first steps.
+        sample: the number of weights recorded in each tensor (more in the largest); None for all.
+        seed: fixes that sample, and stochastic rounding.
+        include: glob patterns of the tensors to record. By default all are.
+        exclude: glob patterns of the tensors to leave out.
+        method: "projected" or "carried", as for `predict`.
+        rounding: "nearest", "stochastic" or "kahan", as for `predict`.
+        master: True evaluates the formats as a copy of fp32 master weights, as for `predict`.
+
+    Attributes:
+        forecast: the `preflight` result for the rest of the run, or None.
+        path: the trace file, once training has begun.
+        recording: the `Recording`, once training has begun.
+
+    Raises:
+        InputError: if an option is out of range, or `path` is given with `trace=False`.
     """
 
 
 class RunMonitor:
-    """Records a trainer's run, logs its shares, and warns once of harm."""
+    """Records a trainer's run, provides the metrics to log, and warns once if it is harmed."""
 
-    _TRAINER: str  # as `Prediction.trainer`
+    _TRAINER: str  # the value for `Prediction.trainer`
 
     def __init__(
         self,
@@ -69,8 +86,9 @@ class RunMonitor:
     ) -> None:
         self._options = Options.of(formats, method, rounding, threshold, seed, master=master)
         if path is not None and not trace:
-            raise InputError(f"path is {str(path)!r}, but trace=False writes none: drop one")
-        self._given, self._trace, self._preflight, self._sample = path, trace, preflight, sample
+            raise InputError(f"path is {str(path)!r}, but trace=False writes no trace: remove one")
+        self._given = path  # the user's choice; `self.path` is the file in use
+        self._trace, self._preflight, self._sample = trace, preflight, sample
         self._include, self._exclude = as_patterns(include), as_patterns(exclude)
         self._saved: object = None  # the state in the checkpoint that the run resumes from
         self._running = False
@@ -80,9 +98,14 @@ class RunMonitor:
         self.forecast: Prediction | None = None
 
     def result(self) -> Prediction:
-        """The run so far: an audit if it stores its weights short, or else a what-if.
+        """Return the result for the run so far, during training or afterwards.
 
-        Raises InputError before the first step, or if the run has diverged.
+        Returns:
+            An audit if the run stores its weights in low precision. Otherwise, a prediction of
+            what storing them in each of `formats` would do.
+
+        Raises:
+            InputError: before the first step, or if the run has diverged.
         """
         if self.recording is None:
             raise InputError("the callback has seen no run: pass it to a trainer, and train first")
@@ -93,8 +116,8 @@ class RunMonitor:
     def _start_recording(
         self, model: Module, optimizer: object, step: Callable[[], int], folder: Path, root: Path
     ) -> None:
-        """`folder` gets a new trace. A resumed one is continued if it lies within `root`."""
-        self._stop()  # a run that raised never ended
+        """Write a new trace in `folder`, or continue a resumed run's if it lies within `root`."""
+        self._stop()  # in case an earlier run ended with an exception
         self._result = self.forecast = self.recording = None
         self._root, options = root.absolute(), self._options
         self.path = self._choose_path(folder, resumed=step() > 1) if self._trace else None
@@ -113,19 +136,19 @@ class RunMonitor:
             step=step,
             master=options.master,
         )
-        self._optimizer, self._storage = (
-            self._optimizers[0],
-            recorded_parameters(model, self._optimizers).storage,
-        )
+        self._optimizer = self._optimizers[0]
+        self._storage = recorded_parameters(model, self._optimizers).storage
 
     def _start_alarm(self, scheduler: LRScheduler | None, cadence: Cadence, is_main: bool) -> None:
-        self._plan = planned_schedule(scheduler, self._optimizer.param_groups[0], cadence)
-        self._taken, self._agreed = cadence.taken, 0
-        self._lr: Any = None  # of the last step that the optimizer took
-        self._looks_every = int(np.clip(cadence.total / 100, 1, 50))
-        self._is_main, self._next_look = is_main, 0
+        self._schedule = planned_schedule(scheduler, self._optimizer.param_groups[0], cadence)
+        self._steps_before, self._steps_confirmed = cadence.taken, 0
+        self._last_lr: Any = None  # None until the optimizer has taken a step
+        self._check_every = int(np.clip(cadence.total / 100, 1, 50))
+        self._is_main, self._next_check = is_main, 0
         self._alarm = Alarm(self._options.threshold, self._storage is not None, is_main)
-        self._hook = self._optimizer.register_step_post_hook(torch.compiler.disable(self._note_lr))
+        self._hook = self._optimizer.register_step_post_hook(
+            torch.compiler.disable(self._remember_lr)
+        )
         self._running = True
 
     def _choose_path(self, folder: Path, resumed: bool) -> Path:
@@ -133,80 +156,94 @@ class RunMonitor:
             return Path(self._given).absolute()
         saved = self._saved if resumed and isinstance(self._saved, dict) else {}
         path = Path(os.path.normpath(self._root / str(saved.get("trace"))))
-        ours = saved.get("version") == _STATE_VERSION and self._root in path.parents
-        if not (ours and is_trace(path)):
-            names = (f"{_STEM}{f'-{n}' if n > 1 else ''}.ulptrace" for n in itertools.count(1))
-            path = next(folder.absolute() / name for name in names if not (folder / name).exists())
+        is_resumable = saved.get("version") == _STATE_VERSION and self._root in path.parents
+        if not (is_resumable and is_trace(path)):
+            path = _unused_trace_path(folder.absolute())
         chosen = [path]
         if dist.is_available() and dist.is_initialized():
             dist.broadcast_object_list(chosen)
         return chosen[0]
 
-    def _state(self) -> StateDict:
-        """What a checkpoint keeps, so that a resumed run finds its trace."""
-        inside = self.path is not None and self._root in self.path.parents
-        trace = self.path.relative_to(self._root).as_posix() if self.path and inside else None
+    def _checkpoint_state(self) -> StateDict:
+        """Return the state to save in a checkpoint, so that a resumed run finds its trace."""
+        trace = None
+        if self.path is not None and self._root in self.path.parents:
+            trace = self.path.relative_to(self._root).as_posix()
         return {"version": _STATE_VERSION, "trace": trace}
 
-    def _note_lr(self, optimizer: Optimizer, *_: object) -> None:
+    def _remember_lr(self, optimizer: Optimizer, *_: object) -> None:
         lr = optimizer.param_groups[0].get("lr") or 0.0
-        self._lr = lr.clone() if torch.is_tensor(lr) else lr  # a scheduler changes it in place
+        # A scheduler changes a tensor's value in place.
+        self._last_lr = lr.clone() if torch.is_tensor(lr) else lr
 
-    def _watch(self, step: int) -> None:
-        """After each of the trainer's steps, on every rank."""
-        if self._plan is not None and self._agreed < _TRUSTED_AFTER:
-            self._check_plan(step, self._plan)
-        if step >= self._next_look and self._warns and not self._alarm.begun:
-            self._next_look = step + self._looks_every
-            if figures := self._latest(step):
-                self._alarm.look(figures, float(self._lr), self._plan, self.result)
+    def _after_step(self, step: int) -> None:
+        """Check for a freeze from time to time. Call it on every rank, after each trainer step."""
+        if self._schedule is not None and self._steps_confirmed < _STEPS_TO_CONFIRM:
+            self._confirm_schedule(step, self._schedule)
+        if step >= self._next_check and self._can_freeze and not self._alarm.freeze_found:
+            self._next_check = step + self._check_every
+            if metrics := self._latest_metrics(step):
+                self._alarm.observe(
+                    int(metrics["step"]),
+                    self._frozen_shares(metrics),
+                    metrics["idle_share"],
+                    float(self._last_lr),
+                    self._schedule,
+                    self.result,
+                )
 
-    def _to_log(self, step: int) -> dict[str, float]:
-        """The figures of a step that the trainer logs, on every rank."""
-        figures = self._latest(step).items()
-        return {f"ulpfreeze/{k}": v for k, v in figures if k != "step" and math.isfinite(v)}
+    def _frozen_shares(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Return the frozen share by format. An audit has one only under rounding to nearest."""
+        assert self.recording is not None
+        keys = {name: f"{name}/frozen_share" for name in recorded_formats(self.recording)}
+        return {name: metrics[key] for name, key in keys.items() if key in metrics}
 
-    def _latest(self, step: int) -> dict[str, float]:
-        figures = self.recording.latest() if self.recording else None
-        # A step that the gradient scaler skipped has none.
-        return figures if figures and figures["step"] >= step else {}
+    def _metrics_to_log(self, step: int) -> dict[str, float]:
+        """Return the metrics for a step that the trainer logs. Call it on every rank."""
+        metrics = self._latest_metrics(step).items()
+        return {f"ulpfreeze/{k}": v for k, v in metrics if k != "step" and math.isfinite(v)}
+
+    def _latest_metrics(self, step: int) -> dict[str, float]:
+        metrics = self.recording.latest() if self.recording else None
+        # A step that the gradient scaler skipped has no metrics.
+        return metrics if metrics and metrics["step"] >= step else {}
 
     @property
-    def _warns(self) -> bool:
-        has_master = self._options.master and not self._storage
-        return (self._storage or self._options).rounding == "nearest" and not has_master
+    def _can_freeze(self) -> bool:
+        """True if the weights, real or simulated, are rounded to nearest with no master copy."""
+        if self._storage is not None:
+            return self._storage.rounding == "nearest"
+        return self._options.rounding == "nearest" and not self._options.master
 
-    def _check_plan(self, step: int, plan: Schedule) -> None:
-        """Other code may set the rates too, so check the plan against the first steps' rates."""
-        if self._lr is None:
-            return  # the gradient scaler has let no step through
-        # After a step that the scaler skips, Trainer's scheduler lags.
-        planned = plan.rates(np.arange(self._taken + 1, step + 1))
-        if not np.isclose(planned, float(self._lr), rtol=1e-4, atol=0).any():
-            self._plan = None
+    def _confirm_schedule(self, step: int, schedule: Schedule) -> None:
+        """Check the schedule against the first steps, since other code may set the lr too."""
+        if self._last_lr is None:
+            return  # the gradient scaler has skipped every step so far
+        # Trainer's scheduler falls behind when the scaler skips a step, so earlier steps match too.
+        planned = schedule.rates(np.arange(self._steps_before + 1, step + 1))
+        if not np.isclose(planned, float(self._last_lr), rtol=1e-4, atol=0).any():
+            self._schedule = None
             return
-        self._agreed += 1
-        if self._agreed == _TRUSTED_AFTER:
-            self._make_forecast(step, plan)
+        self._steps_confirmed += 1
+        if self._steps_confirmed == _STEPS_TO_CONFIRM:
+            self._make_forecast(step, schedule)
 
-    def _make_forecast(self, step: int, plan: Schedule) -> None:
-        if not (self._preflight and self._warns and self._is_main and step < plan.steps):
+    def _make_forecast(self, step: int, schedule: Schedule) -> None:
+        if not (self._preflight and self._can_freeze and self._is_main and step < schedule.steps):
             return
-        storage, rules = (
-            self._storage,
-            [rule_for(group) for group, _ in live_groups(self._optimizers)],
-        )
+        rules = [rule_for(group) for group, _ in live_groups(self._optimizers)]
+        normalizes_updates = all(rule.scale is UpdateScale.NORMALIZED for rule in rules)
         # One rank cannot read a sharded model.
-        whole = not any(map(shards.is_sharded, self._model.parameters()))
+        is_sharded = any(map(shards.is_sharded, self._model.parameters()))
         first = self._optimizer.param_groups[0]
-        own_peak = float(first.get("initial_lr", first["lr"]))
-        if not (whole and own_peak and all(rule.scale is UpdateScale.NORMALIZED for rule in rules)):
+        first_group_peak = float(first.get("initial_lr", first["lr"]))
+        if is_sharded or not first_group_peak or not normalizes_updates:
             return
         try:
             self.forecast = preflight(
                 self._model,
-                scaled(plan, peak_lr(self._optimizers) / own_peak),
-                [storage.format] if storage else self._options.formats,
+                scaled(schedule, peak_lr(self._optimizers) / first_group_peak),
+                [self._storage.format] if self._storage else self._options.formats,
                 threshold=self._options.threshold,
                 include=self._include,
                 exclude=self._exclude,
@@ -214,14 +251,17 @@ class RunMonitor:
                 from_step=step,
             )
         except Exception as error:  # a failed forecast must not stop the training
-            message = f"ulpfreeze: no forecast ({error}); the recording goes on."
+            message = (
+                f"ulpfreeze: could not forecast whether the weights will stop changing ({error}). "
+                "Training and its recording go on."
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         else:
             self.forecast.trainer, self.forecast.setup = self._TRAINER, None
-            self._alarm.forecast(self.forecast)
+            self._alarm.report_forecast(self.forecast)
 
-    def _end(self) -> None:
-        """On every rank, while they can still reach each other."""
+    def _finish(self) -> None:
+        """Compute the final result. Call it on every rank, while the process group still exists."""
         if not self._running:
             return
         try:
@@ -230,7 +270,7 @@ class RunMonitor:
             pass
         finally:
             self._stop()
-        if self._result is not None and self._warns:
+        if self._result is not None and self._can_freeze:
             self._alarm.check(self._result, ended=True)
 
     def _stop(self) -> None:
@@ -239,3 +279,11 @@ class RunMonitor:
             self._hook.remove()
             self.recording.close()
             del self._model, self._optimizer, self._optimizers
+
+
+def _unused_trace_path(folder: Path) -> Path:
+    path, number = folder / f"{_TRACE_STEM}.ulptrace", 1
+    while path.exists():
+        number += 1
+        path = folder / f"{_TRACE_STEM}-{number}.ulptrace"
+    return path

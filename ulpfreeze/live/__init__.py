@@ -1,1 +1,1 @@
-"""Following a run as it trains: optimizer hooks and recordings."""
+"""Recording a run while it trains, through hooks on its optimizers."""

@@ -1,4 +1,4 @@
-"""One live optimizer or several: their groups, and the model's tensors that they step."""
+"""Inspecting a running job's optimizers: their groups, and the parameters that they update."""
 
 from typing import NamedTuple
 
@@ -17,30 +17,37 @@ from ulpfreeze.support.arrays import StateDict
 
 
 def as_optimizers(given: object) -> list[Optimizer]:
-    """Each by its outermost wrapper, which is the one that is stepped."""
-    each = list(given) if isinstance(given, list | tuple) else [given]
-    if not each:
+    """Return the outermost wrapper of each optimizer given: the one that the loop steps."""
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    if not optimizers:
         raise InputError("the list of optimizers is empty: pass those that train the model")
-    return list({id(outer): outer for outer in (chain(item)[0] for item in each)}.values())
+    outermost = [chain(optimizer)[0] for optimizer in optimizers]
+    return list({id(outer): outer for outer in outermost}.values())
 
 
 def live_groups(optimizers: list[Optimizer]) -> list[tuple[ParamGroup, list[Tensor]]]:
-    """Each group that has parameters, with them."""
+    """Return each non-empty parameter group, paired with its parameters."""
     groups = []
     for optimizer in (chain(outer)[-1] for outer in optimizers):
         by_key = {str(id(p)): p for p in parameters_of(optimizer)}
         state = {key: optimizer.state.get(p, {}) for key, p in by_key.items()}
-        whole = [
+        all_groups = [
             ParamGroup(
-                _plain(group), [str(id(p)) for p in group["params"]], optimizer_type=type(optimizer)
+                _python_options(group),
+                [str(id(p)) for p in group["params"]],
+                optimizer_type=type(optimizer),
             )
             for group in optimizer.param_groups
         ]
-        groups += [(g, [by_key[key] for key in g.keys]) for g in with_state(whole, state) if g.keys]
+        for group in with_state(all_groups, state):
+            if group.keys:
+                groups.append((group, [by_key[key] for key in group.keys]))
     return groups
 
 
-def _plain(options: StateDict) -> StateDict:
+def _python_options(options: StateDict) -> StateDict:
+    """Return a group's options, with one-element tensors as Python numbers."""
+
     def plain(value: object) -> object:
         if isinstance(value, tuple):
             return tuple(map(plain, value))
@@ -53,39 +60,47 @@ def peak_lr(optimizers: list[Optimizer]) -> float:
     return max(g.number("initial_lr") or g.number("lr") for g, _ in live_groups(optimizers))
 
 
-class Followed(NamedTuple):
-    parameters: dict[str, Tensor]  # by the model's names
-    left_out: dict[str, str]
-    storage: Storage | None
+class RecordedParameters(NamedTuple):
+    parameters: dict[str, Tensor]  # by their names in the model
+    left_out: dict[str, str]  # the reason, by name
+    storage: Storage | None  # None for full-precision weights
 
 
-def recorded_parameters(model: torch.nn.Module, optimizers: list[Optimizer]) -> Followed:
-    """Where the optimizers round differently, it is those that can freeze."""
+def recorded_parameters(model: torch.nn.Module, optimizers: list[Optimizer]) -> RecordedParameters:
+    """Choose the parameters to record, and find how they are stored.
+
+    If the optimizers round differently, one that rounds to nearest is chosen, since its weights can
+    freeze. Parameters with another low-precision storage are left out.
+    """
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"expected a torch module, not {type(model).__name__}: pass the model first"
         )
     storages = [storage_of(optimizer, parameters_of(optimizer)) for optimizer in optimizers]
-    storage = min(filter(None, storages), key=lambda each: each.rounding != "nearest", default=None)
-    stepped = {
-        p: own for o, own in zip(optimizers, storages, strict=True) for p in parameters_of(o)
+    low_precision = [storage for storage in storages if storage is not None]
+    storage = min(low_precision, key=lambda storage: storage.rounding != "nearest", default=None)
+    storage_by_parameter = {
+        p: its_storage
+        for optimizer, its_storage in zip(optimizers, storages, strict=True)
+        for p in parameters_of(optimizer)
     }
-    parameters, left_out = module_weights(model, stepped.__contains__)
+    parameters, left_out = module_weights(model, storage_by_parameter.__contains__)
     if not parameters:
         raise InputError(
             "the optimizer holds none of the model's parameters: pass the model that it trains"
         )
-    plain = module_names(model)
+    plain_names = module_names(model)
     for name, p in model.named_parameters():
-        if p.requires_grad and left_out.get(plain[name]) is Reason.NOT_TRAINED:
-            left_out[plain[name]] = Reason.NO_OPTIMIZER
-    in_fp32 = set().union(*(kept_in_fp32(optimizer) or () for optimizer in optimizers))
+        if p.requires_grad and left_out.get(plain_names[name]) is Reason.NOT_TRAINED:
+            left_out[plain_names[name]] = Reason.NO_OPTIMIZER
+    in_fp32 = set().union(*(kept_in_fp32(optimizer) for optimizer in optimizers))
     if not in_fp32.issuperset(parameters.values()):  # a rounded copy would look frozen
         left_out |= {name: Reason.KEPT_IN_FP32 for name, p in parameters.items() if p in in_fp32}
     for name, parameter in parameters.items():
-        if (own := stepped[parameter]) and own != storage:
-            left_out[name] = Reason.OTHER_STORAGE.format(f"{own.format}, {own.rounding}")
+        other = storage_by_parameter[parameter]
+        if other is not None and other != storage:
+            left_out[name] = Reason.OTHER_STORAGE.format(f"{other.format}, {other.rounding}")
     in_model = set(model.parameters())
-    outside = {f"optimizer.{i}": p for i, p in enumerate(stepped) if p not in in_model}
+    outside = {f"optimizer.{i}": p for i, p in enumerate(storage_by_parameter) if p not in in_model}
     parameters = {name: p for name, p in parameters.items() if name not in left_out}
-    return Followed(parameters | outside, left_out, storage)
+    return RecordedParameters(parameters | outside, left_out, storage)

@@ -1,4 +1,4 @@
-"""Optimizers: AdamW for bf16, low-precision storage, Gradient Agreement Filtering, zero-order."""
+"""Optimizers for low-precision weights, Gradient Agreement Filtering and zero-order training."""
 
 from ulpfreeze.optim.adamw import AdamW
 from ulpfreeze.optim.cdrge import CDRGE

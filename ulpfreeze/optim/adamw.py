@@ -1,4 +1,4 @@
-"""`AdamW`: torch's, for weights and moments that are stored in bf16."""
+"""`AdamW`: a replacement for torch's AdamW, for weights and moments that are stored in bf16."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.optim import widening
+from ulpfreeze.optim import state_dicts
 from ulpfreeze.optim.adamw_batch import MOMENTS, Batch, Plan, complete_states
-from ulpfreeze.optim.scaling import SkipsOverflows
-from ulpfreeze.optim.scheduler_link import SchedulerLink
+from ulpfreeze.optim.scaling import UnscalesGradients
 from ulpfreeze.ranks import shards
 from ulpfreeze.rules.adam import VERSION_KEY
 from ulpfreeze.support.arrays import StateDict, dtype_name
@@ -21,24 +20,45 @@ from ulpfreeze.support.frames import in_dcp_state_dict
 from ulpfreeze.support.uncompiled import uncompiled
 
 STATE_VERSION = 1
-_NOT_ADAMS = {"momentum", "alpha", "beta2_decay", "clip_threshold", "momentum_decay", "lr_decay"}
+_OTHER_OPTIMIZERS_OPTIONS = {
+    "momentum",
+    "alpha",
+    "beta2_decay",
+    "clip_threshold",
+    "momentum_decay",
+    "lr_decay",
+}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_Kind = tuple[int, torch.device, torch.dtype]  # with the group's index: what a batch has in common
+_SCHEDULED_OPTIONS = ("lr", "betas")  # OneCycleLR and CyclicLR also set the betas
+_BatchKey = tuple[int, torch.device, torch.dtype]  # the int is the index of the parameter group
 
 
-class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
-    """torch's AdamW in 8 bytes a weight, without the freeze.
+class AdamW(UnscalesGradients, torch.optim.AdamW):  # type: ignore[override]
+    """AdamW for bf16 weights that does not lose small updates, in 8 bytes a weight.
 
-    For bfloat16 and float16 parameters, one pass computes in float32 and rounds the weight and
-    both bfloat16 moments stochastically. Other parameters take torch's own fused step.
+    For bfloat16 and float16 parameters, one kernel computes the update in float32, and rounds the
+    weight and both bfloat16 moments stochastically. Other parameters use torch's fused AdamW.
 
-    params, lr, betas, eps, weight_decay, maximize: as torch's. `params` may be the `param_groups`
-        of torch's AdamW; a scheduler that was made for that one then drives this one too.
-    rounding: `stochastic`; or `kahan`, which keeps what rounding drops, in 2 more bytes.
-    seed: fixes the random bits, with each tensor's place and step. Give every rank the same one,
-        and every other optimizer in a process its own.
-    foreach, fused, capturable: accepted, and of no effect.
-    Raises InputError for amsgrad, differentiable, or an option out of range.
+    Args:
+        params: the parameters or parameter groups. They may be the `param_groups` of torch's
+            AdamW; a scheduler that was created for that optimizer then drives this one too.
+        lr: the learning rate.
+        betas: the decay factors of the first and second moment.
+        eps: added to the denominator of the update.
+        weight_decay: the decoupled weight decay.
+        rounding: "stochastic", or "kahan", which keeps the rounding error of each weight in 2 more
+            bytes and adds it to later updates.
+        seed: fixes the random bits, together with each tensor's index and step. Give every rank
+            the same seed, and each optimizer in one process a different one.
+        amsgrad: must be False.
+        maximize: True maximizes the objective.
+        foreach: accepted for compatibility, and ignored.
+        capturable: accepted for compatibility, and ignored.
+        differentiable: must be False.
+        fused: accepted for compatibility, and ignored.
+
+    Raises:
+        InputError: if `amsgrad` or `differentiable` is set, or an option is out of range.
     """
 
     def __init__(
@@ -60,29 +80,48 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
     ) -> None:
         if isinstance(rounding, bool):
             raise InputError(
-                "the sixth argument is rounding, and amsgrad is not supported: drop it"
+                "AdamW's sixth argument is rounding, not amsgrad, which is unsupported: remove it"
             )
         defaults = {
-            **{"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay},
-            **{"amsgrad": amsgrad, "maximize": maximize, "foreach": None, "capturable": False},
-            **{"differentiable": differentiable, "fused": None, "decoupled_weight_decay": True},
-            # With the groups, which is all that torch.distributed.checkpoint keeps of the options.
-            **{"rounding": rounding, "seed": seed, VERSION_KEY: STATE_VERSION},
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": None,
+            "capturable": False,
+            "differentiable": differentiable,
+            "fused": None,
+            "decoupled_weight_decay": True,
+            # These go into the groups, since torch.distributed.checkpoint saves no other options.
+            "rounding": rounding,
+            "seed": seed,
+            VERSION_KEY: STATE_VERSION,
         }
         _check_options(defaults)
-        self._plans: dict[_Kind, Plan] = {}
-        self._links: dict[int, SchedulerLink] = {}  # by the group's index
+        self._plans: dict[_BatchKey, Plan] = {}
+        self._links: dict[int, _SchedulerLink] = {}  # by the index of the parameter group
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
         self._plans = {}
-        vars(self).setdefault("_links", {})  # a copy has none
+        vars(self).setdefault("_links", {})  # a copied or unpickled optimizer has none
 
     def add_param_group(self, param_group: StateDict) -> None:
-        if foreign := param_group.keys() & _NOT_ADAMS:
+        """Add a parameter group.
+
+        Args:
+            param_group: the parameters under "params", and their options.
+
+        Raises:
+            InputError: if an option, a dtype or a sharding is unsupported. The group is not added.
+        """
+        if foreign := param_group.keys() & _OTHER_OPTIMIZERS_OPTIONS:
             raise InputError(
-                f"AdamW has no option {min(foreign)}: for that optimizer, use LowPrecision"
+                f"AdamW has no option {min(foreign)}: to use the optimizer that has it, wrap that "
+                "one in ulpfreeze.optim.LowPrecision"
             )
         _check_options(self.defaults | param_group)
         super().add_param_group(dict(param_group))  # a copy, since it may be another optimizer's
@@ -91,14 +130,14 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
                 shards.check_layout(p, "a parameter")
                 if p.dtype not in _DTYPES:
                     raise InputError(
-                        f"AdamW cannot step a {dtype_name(p)} parameter: use bfloat16, float16, "
+                        f"AdamW cannot update a {dtype_name(p)} parameter: use bfloat16, float16, "
                         "float32 or float64"
                     )
         except InputError:
             self.param_groups.pop()
             raise
-        if "amsgrad" in param_group:  # only an optimizer's own group has every option
-            self._links[len(self.param_groups) - 1] = SchedulerLink(param_group)
+        if "amsgrad" in param_group:  # only a group from another optimizer has every option
+            self._links[len(self.param_groups) - 1] = _SchedulerLink(param_group)
 
     def _follow_scheduler(self) -> None:
         for g, group in enumerate(self.param_groups):
@@ -107,70 +146,122 @@ class AdamW(SkipsOverflows, torch.optim.AdamW):  # type: ignore[override]
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Returns what `closure` does.
+        """Update the parameters that have a gradient.
 
-        A sparse gradient, or a shape that no longer fits, raises InputError and changes no weight.
+        Args:
+            closure: recomputes the loss, as for torch's optimizers.
+
+        Returns:
+            What `closure` returns, if there is one.
+
+        Raises:
+            InputError: if a gradient is sparse, or a parameter no longer matches its gradient or
+                its state. No weight is changed then.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if (scale := self._unscaling()) is None:
+        gradient_factor = self._gradient_factor()
+        if gradient_factor is None:
             return loss
         self._follow_scheduler()
         with torch.no_grad():
             batches = {
-                kind: Batch(self.param_groups[kind[0]], places, self.state, self._plans.get(kind))
-                for kind, places in self._by_kind(_has_gradient).items()
+                key: Batch(self.param_groups[key[0]], indices, self.state, self._plans.get(key))
+                for key, indices in self._group_into_batches(_has_gradient).items()
             }
-            self._plans = {kind: batch.plan for kind, batch in batches.items()}
-            if not in_dcp_state_dict():  # which takes a step only so that the state exists
+            self._plans = {key: batch.plan for key, batch in batches.items()}
+            if not in_dcp_state_dict():  # DCP calls step() only to create the state
                 for batch in batches.values():
-                    batch.step(scale)
+                    batch.step(gradient_factor)
         return loss
 
-    def _by_kind(self, wanted: Callable[[Tensor, int], object]) -> dict[_Kind, dict[Tensor, int]]:
-        """The parameters that one launch can take, each with its place among all of them."""
-        kinds: dict[_Kind, dict[Tensor, int]] = defaultdict(dict)
+    def _group_into_batches(
+        self, is_included: Callable[[Tensor, int], object]
+    ) -> dict[_BatchKey, dict[Tensor, int]]:
+        """Group the parameters that one kernel launch can update, each with its overall index."""
+        batches: dict[_BatchKey, dict[Tensor, int]] = defaultdict(dict)
         first = 0
         for g, group in enumerate(self.param_groups):
-            for place, p in enumerate(group["params"], first):
-                if wanted(p, place):
-                    kinds[g, p.device, p.dtype][p] = place
+            for index, p in enumerate(group["params"], first):
+                if is_included(p, index):
+                    batches[g, p.device, p.dtype][p] = index
             first += len(group["params"])
-        return kinds
+        return batches
 
     def state_dict(self) -> StateDict:
+        """Return everything that a resumed run needs, apart from the model's weights.
+
+        Returns:
+            A state dict in the layout of torch's AdamW, with `rounding` and `seed` in its groups.
+        """
         self._follow_scheduler()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load this class's state or torch's AdamW's, or raise InputError and change nothing."""
-        widening.check_fits(self, state_dict)
+        """Resume from a saved state.
+
+        Args:
+            state_dict: what `state_dict()` of this class, or of torch's AdamW, returned.
+
+        Raises:
+            InputError: if it is another optimizer's, has other parameters or unsupported options,
+                or was saved by a newer ulpfreeze. Nothing is changed then.
+        """
+        state_dicts.check_fits(self, state_dict)
         groups = [
-            {key: ours[key] for key in self.defaults} | saved
-            for ours, saved in zip(self.param_groups, state_dict["param_groups"], strict=True)
+            {key: current[key] for key in self.defaults} | saved
+            for current, saved in zip(self.param_groups, state_dict["param_groups"], strict=True)
         ]
         for group in groups:
             _check_options(group)
         for state in filter(None, state_dict["state"].values()):
             if missing := {"step", *MOMENTS} - state.keys():
                 raise InputError(
-                    f"this is no state of AdamW's: it lacks {', '.join(sorted(missing))}"
+                    f"this is not a state dict of AdamW: it lacks {', '.join(sorted(missing))}"
                 )
-        # A cast to float16, as torch's own would be, takes most second moments to 0.
-        widening.load_state(
+        # torch would cast the moments to a float16 parameter's dtype, and most second moments to 0.
+        state_dicts.load_without_downcast(
             self, {"state": state_dict["state"], "param_groups": groups}, torch.bfloat16
         )
-        for (g, _, _), places in self._by_kind(lambda p, _: self.state.get(p)).items():
-            complete_states(self.param_groups[g], {p: self.state[p] for p in places})
+        for (g, _, _), indices in self._group_into_batches(lambda p, _: self.state.get(p)).items():
+            complete_states(self.param_groups[g], {p: self.state[p] for p in indices})
         for g, group in enumerate(self.param_groups):
             if g in self._links:
                 self._links[g].push(group)
 
 
-def _has_gradient(p: Tensor, place: int) -> bool:
-    if (grad := p.grad) is not None and grad.layout is not torch.strided:
+class _SchedulerLink:
+    """Keeps a copied parameter group in step with its source, to which a scheduler still writes.
+
+    The two optimizers cannot share one dict, since our options in it would mark the other
+    optimizer's checkpoints as stochastically rounded.
+    """
+
+    def __init__(self, source: StateDict) -> None:
+        self._source = source
+        self._last_in_source = {key: source[key] for key in _SCHEDULED_OPTIONS if key in source}
+        self._last_in_copy = dict(self._last_in_source)
+
+    def pull(self, group: StateDict) -> None:
+        """Copy each option that was set in the source since the last call, but not in `group`."""
+        source = self._source
+        for key in self._last_in_source:
+            set_in_source = source[key] is not self._last_in_source[key]
+            if set_in_source and group[key] is self._last_in_copy[key]:
+                group[key] = source[key]
+            self._last_in_source[key], self._last_in_copy[key] = source[key], group[key]
+
+    def push(self, group: StateDict) -> None:
+        """Copy resumed options to the source, as many schedulers derive each lr from the last."""
+        for key in self._last_in_source:
+            self._source[key] = self._last_in_source[key] = self._last_in_copy[key] = group[key]
+
+
+def _has_gradient(p: Tensor, index: int) -> bool:
+    grad = p.grad
+    if grad is not None and grad.layout is not torch.strided:
         raise InputError(
-            f"parameter {place} has a sparse gradient, which AdamW does not support: "
+            f"parameter {index} has a sparse gradient, which AdamW does not support: "
             "use sparse=False in its embedding, or torch's SparseAdam for it"
         )
     return grad is not None
@@ -179,12 +270,18 @@ def _has_gradient(p: Tensor, place: int) -> bool:
 def _check_options(group: StateDict) -> None:
     for option in ("amsgrad", "differentiable"):
         if group[option]:
-            raise InputError(f"AdamW does not support {option}: drop it, or use optim.LowPrecision")
+            raise InputError(
+                f"AdamW does not support {option}: remove it, or wrap torch's AdamW in "
+                "ulpfreeze.optim.LowPrecision"
+            )
     if group["weight_decay"] and not group["decoupled_weight_decay"]:
-        raise InputError("this is Adam's coupled weight_decay, not AdamW's: use optim.LowPrecision")
+        raise InputError(
+            "AdamW has only decoupled weight_decay, and this group has Adam's coupled one: wrap "
+            "torch's Adam in ulpfreeze.optim.LowPrecision"
+        )
     if group[VERSION_KEY] > STATE_VERSION:
         raise InputError(
-            f"the state has version {group[VERSION_KEY]}: upgrade ulpfreeze to load it"
+            f"the state dict has version {group[VERSION_KEY]}: upgrade ulpfreeze to load it"
         )
     for option in ("lr", "eps", "weight_decay"):
         check_number(option, group[option])

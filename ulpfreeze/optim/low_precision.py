@@ -1,4 +1,4 @@
-"""`LowPrecision`: training with the weights stored in a short format."""
+"""`LowPrecision`: training with weights that are stored in a low-precision format."""
 
 import warnings
 from collections import defaultdict
@@ -16,10 +16,18 @@ from ulpfreeze.kernels.device.passes import Stored
 from ulpfreeze.kernels.quantize import check_holds
 from ulpfreeze.kernels.tensors import copy_all
 from ulpfreeze.kernels.types import Key, check_rounding, kahan_format
-from ulpfreeze.optim import dcp_state, widening
-from ulpfreeze.optim.batches import copies, in_batches
-from ulpfreeze.optim.history import History
-from ulpfreeze.optim.scaling import SkipsOverflows, capturing
+from ulpfreeze.optim import low_precision_state, state_dicts
+from ulpfreeze.optim.history import History, idle_sums
+from ulpfreeze.optim.low_precision_state import DCP_KEYS, STATE_KEY
+from ulpfreeze.optim.scaling import UnscalesGradients, is_capturing_cuda_graph
+from ulpfreeze.optim.tensor_batches import contiguous_copies, in_batches
+from ulpfreeze.optim.widening import (
+    Float32Stepper,
+    is_low_precision,
+    upcast_copies,
+    upcast_dtype,
+    widen,
+)
 from ulpfreeze.optim.wrapper import Wrapper, chain, parameters_of
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.tally import summarize
@@ -32,35 +40,43 @@ from ulpfreeze.support.checks import check_seed, check_threshold
 from ulpfreeze.support.frames import in_dcp_state_dict
 from ulpfreeze.support.uncompiled import uncompiled
 
-STATE_KEY = "low_precision"
-STATE_VERSION = 1
-_PER_PARAMETER = _SETTINGS, _KAHAN, _MASTER = STATE_KEY, f"{STATE_KEY}_kahan", f"{STATE_KEY}_master"
 _FP32, _FP64 = get_format("fp32"), get_format("e11m52")
 _INNER_STATE_ONLY = (
-    "ulpfreeze: this state has nothing of LowPrecision's, so its buffers and step count are not "
-    "restored. If it is a flattened state of LowPrecision's, call get_state_dict before loading it."
+    "ulpfreeze: this state dict holds only the inner optimizer's state, so LowPrecision's buffers "
+    "and step count are not restored. If it was saved from LowPrecision with "
+    "flatten_optimizer_state_dict=True, call get_state_dict on this optimizer before loading it."
 )
-_POOLS = (
-    "ulpfreeze: {} pools statistics across tensors, but short parameters are stepped a few at a "
-    "time, so its steps are wrong. Use float32 parameters, on which the format is emulated."
+_POOLS_STATISTICS = (
+    "ulpfreeze: {} pools statistics across tensors, but LowPrecision updates bfloat16 and float16 "
+    "parameters a few at a time, so these updates are wrong. Keep the parameters in float32; "
+    "LowPrecision then emulates the format on them."
 )
-_MODE_PLACE = 1 << 31  # added to a tensor's index, so that a change of mode draws bits of its own
+# Added to a tensor's index, so that train() and eval() round with other random bits than a step.
+_MODE_INDEX_OFFSET = 1 << 31
 
 
-class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
-    """Keeps an optimizer's weights on a format's grid, with no master copy.
+class LowPrecision(UnscalesGradients, Wrapper):  # type: ignore[misc]
+    """Wraps an optimizer so that its weights are stored in a low-precision format.
 
-    The whole step, weight decay included, is formed in float32 and rounded once. float32
-    parameters emulate the format. bfloat16 and float16 ones are stepped a few at a time.
+    There is no fp32 master copy. The whole update, weight decay included, is computed in float32,
+    and the new weight is rounded once. float32 parameters emulate the format: they only take
+    values that it can represent. bfloat16 and float16 parameters are updated a few at a time.
 
-    rounding: `nearest`, `stochastic` (its bits fixed by `seed`, which should differ between two
-        wrappers in one process) or `kahan`.
-    keep_fp32: glob patterns of tensors that keep full precision.
-    master_from: the step from which all of them do.
-    model: gives the tensors their names, if the optimizer was not given named parameters.
+    Under DDP and FSDP2, give every rank the same arguments.
 
-    Under DDP and FSDP2, give every rank the same arguments. Raises InputError if a parameter's
-    dtype cannot hold the `format`, or a pattern matches no tensor.
+    Args:
+        optimizer: the torch optimizer to wrap.
+        format: the format that the weights are stored in.
+        rounding: "nearest", "stochastic" or "kahan" (Kahan summation).
+        seed: fixes the random bits of stochastic rounding. Two wrappers in one process should
+            have different seeds.
+        keep_fp32: glob patterns of the names of tensors that keep full precision.
+        master_from: the step from which every tensor keeps full precision.
+        model: supplies the tensors' names, if `optimizer` was not given named parameters.
+
+    Raises:
+        InputError: if an option is out of range, a parameter's dtype cannot hold the format, or a
+            pattern matches no tensor.
     """
 
     def __init__(
@@ -76,346 +92,399 @@ class LowPrecision(SkipsOverflows, Wrapper):  # type: ignore[misc]
     ) -> None:
         check_rounding(rounding)
         if master_from is not None and (not isinstance(master_from, int) or master_from < 1):
-            raise InputError(f"master_from must be a step from 1, not {master_from!r}")
-        self.format, self.rounding, self._seed = get_format(format), rounding, check_seed(seed)
-        self._patterns, self._master_from = as_patterns(keep_fp32), master_from
+            raise InputError(f"master_from must be a step number, 1 or more, not {master_from!r}")
+        # Pickles hold these attributes by name, and the method `_round` too: do not rename them.
+        self.format = get_format(format)
+        self.rounding = rounding
+        self._seed = check_seed(seed)
+        self._patterns = as_patterns(keep_fp32)
+        self._master_from = master_from
         super().__init__(optimizer)
-        if model is not None and any(map(shards.is_sharded, parameters_of(self))):
-            shards.reshard(model)
-        named = model.named_parameters() if model is not None else ()
-        self._names: dict[Tensor, str] = {p: name for name, p in named}
-        self._kept: set[Tensor] = set()
-        self._kahan: dict[Tensor, Tensor] = {}
-        self._masters: dict[Tensor, Tensor] = {}
-        self._history, self._attached = History(), False
-        self._adopt(self.param_groups, every_pattern=True)
-        self._on_grid = False  # weights may yet be loaded into the model
+        self._names: dict[Tensor, str] = {}
+        if model is not None:
+            if any(map(shards.is_sharded, parameters_of(self))):
+                shards.reshard(model)
+            self._names = {p: name for name, p in model.named_parameters()}
+        self._kept: set[Tensor] = set()  # the parameters that `keep_fp32` matches
+        self._kahan: dict[Tensor, Tensor] = {}  # each parameter's compensation buffer
+        self._masters: dict[Tensor, Tensor] = {}  # fp32 master copies of 16-bit parameters
+        self._history = History()
+        self._attached = False  # True while the live state holds placeholders for DCP
+        self._register_groups(self.param_groups, check_patterns=True)
+        self._on_grid = False  # the first step rounds again, as weights may be loaded before it
         if hasattr(optimizer, "set_grid"):
             optimizer.set_grid(self._round)
 
     @property
     def frozen_share(self) -> float | None:
-        """The share of coordinates that lost their update at the last step; None before one."""
+        """The share of the weights that lost their update at the last step, or None before one."""
+        if not self._history:
+            return None
         sizes = [p.numel() for p in parameters_of(self)]
-        return self._history.frozen_share(sizes, self._counted()) if self._history else None
+        return self._history.frozen_share(sizes, self._measured_indices())
 
     def measured(self, threshold: float = 0.5) -> FormatResult:
-        """Every step's real shares, in the shape of `predict(...)[format]`.
+        """Return what rounding did to the updates at every step so far.
 
-        Like `frozen_share`, it leaves out the tensors of `keep_fp32`, as `exclude` would.
-        `threshold` is the frozen share that counts as a freeze. Raises InputError before the first
-        step, or if no weight has had an update.
+        Like `frozen_share`, it leaves out the tensors that `keep_fp32` matches.
+
+        Args:
+            threshold: the frozen share that counts as a freeze.
+
+        Returns:
+            The measured shares, as the same type that `predict(...)[format]` has.
+
+        Raises:
+            InputError: before the first step, or if no weight has had an update.
         """
         threshold = check_threshold(threshold)
         if not self._history:
             raise InputError("nothing is measured yet: call step() first")
         parameters = parameters_of(self)
-        names, sizes = [self._names[p] for p in parameters], [p.numel() for p in parameters]
-        sums = self._history.sums(names, sizes, self._counted(), self.format)
+        names = [self._names[p] for p in parameters]
+        sizes = [p.numel() for p in parameters]
+        sums = self._history.sums(names, sizes, self._measured_indices(), self.format)
         trained, _ = sums.without_untrained(Reason.NOT_TRAINED)
         return summarize(trained, self.format.name, self.rounding, threshold)
 
-    def _counted(self) -> list[int]:
-        """The indices of the parameters outside `keep_fp32`, or of all if it takes them all."""
-        parameters = parameters_of(self)
-        short = [i for i, p in enumerate(parameters) if p not in self._kept]
-        return short or list(range(len(parameters)))
-
-    def _skip_step(self) -> None:
-        """Count a step that a wrapper did not take, so that the steps keep the loop's numbers."""
-        self._measure(parameters_of(self), {})
-
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        """Step the inner optimizer, and round. Returns what `closure` does, if there is one."""
+        """Step the inner optimizer, and round the new weights to the format.
+
+        Args:
+            closure: recomputes the loss, as for torch's optimizers.
+
+        Returns:
+            What `closure` returns, if there is one.
+
+        Raises:
+            InputError: if a CUDA graph is being captured, or the inner optimizer cannot update
+                bfloat16 or float16 parameters a few at a time.
+        """
         parameters = parameters_of(self)
-        self._detach()
+        self._remove_dcp_placeholders()
         if in_dcp_state_dict():
-            return self._make_state(parameters)
-        if any(map(capturing, parameters)):
+            return self._initialize_state(parameters)
+        if any(map(is_capturing_cuda_graph, parameters)):
             raise InputError(
-                "LowPrecision counts its steps on the host, so a CUDA graph would replay the same "
-                "random bits: step it outside the graph, or use ulpfreeze.optim.AdamW"
+                "LowPrecision counts its steps on the CPU, so a CUDA graph would replay the same "
+                "random bits: call step() outside the graph, or use ulpfreeze.optim.AdamW"
             )
-        if (unscaling := self._unscaling()) is None:
+        gradient_factor = self._gradient_factor()
+        if gradient_factor is None:
             return None
         if not self._on_grid:
             self._round_in_place(parameters)
             self._on_grid = True
-        if not any(map(widening.is_low_precision, parameters)):
-            with torch.no_grad():
-                old = widening.wide_copies(list(map(shards.local, parameters)))
-            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
-            with torch.no_grad():
-                sums = self._store(dict(enumerate(parameters)), old, parameters)
+        if any(map(is_low_precision, parameters)):
+            loss, sums = self._step_in_batches(parameters, closure, gradient_factor)
         else:
-            self._check_native()
-            with torch.enable_grad():
-                loss = None if closure is None else closure()
-            with torch.no_grad(), widening.Float32Stepper(self.optimizer, unscaling) as stepper:
-                stepped = {i: p for i, p in enumerate(parameters) if p.grad is not None}
-                sums = self._move(stepped, stepper.step)
-            if stepper.pools:
-                name = type(self.optimizer).__name__
-                warnings.warn(_POOLS.format(name), RuntimeWarning, stacklevel=1)
-        self._measure(parameters, sums)
+            loss, sums = self._step_emulated(parameters, closure)
+        self._add_to_history(parameters, sums)
         return loss
 
-    @torch.no_grad()
-    def _measure(self, parameters: list[Tensor], sums: dict[int, Tensor]) -> None:
-        """Those that have no sums were idle."""
-        rows = [
-            sums[i] if i in sums else History.idle(shards.local(p))
-            for i, p in enumerate(parameters)
-        ]
-        self._history.add(shards.all_reduce_sum(parameters, rows))
+    def _step_emulated(
+        self, parameters: list[Tensor], closure: Callable[[], Any] | None
+    ) -> tuple[Any, dict[int, Tensor]]:
+        """Update full-precision parameters in place, and round them. Returns the loss and sums."""
+        with torch.no_grad():
+            old = upcast_copies(list(map(shards.local, parameters)))
+        loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        with torch.no_grad():
+            return loss, self._store(dict(enumerate(parameters)), old, parameters)
+
+    def _step_in_batches(
+        self, parameters: list[Tensor], closure: Callable[[], Any] | None, gradient_factor: float
+    ) -> tuple[Any, dict[int, Tensor]]:
+        """Update 16-bit parameters through float32 copies. Returns the loss and the sums."""
+        self._check_can_step_in_batches()
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad(), Float32Stepper(self.optimizer, gradient_factor) as stepper:
+            with_gradient = {i: p for i, p in enumerate(parameters) if p.grad is not None}
+            sums = self._update_in_batches(with_gradient, stepper.step)
+        if stepper.pools_statistics:
+            message = _POOLS_STATISTICS.format(type(self.optimizer).__name__)
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return loss, sums
+
+    def _skip_step(self) -> None:
+        """Count a step that an outer wrapper skipped, so that step numbers match the loop's."""
+        self._add_to_history(parameters_of(self), {})
 
     @torch.no_grad()
-    def _make_state(self, parameters: list[Tensor]) -> None:
-        """torch.distributed.checkpoint takes an idle step, only so that the state exists."""
-        if not any(map(widening.is_low_precision, parameters)):
+    def _initialize_state(self, parameters: list[Tensor]) -> None:
+        """Take the step with an lr of 0 by which torch.distributed.checkpoint creates the state."""
+        if not any(map(is_low_precision, parameters)):
             self.optimizer.step()
             return
-        with widening.Float32Stepper(self.optimizer) as stepper:
+        with Float32Stepper(self.optimizer) as stepper:
             for p in parameters:
                 if p.grad is not None:
-                    stepper.step({p: widening.wide_copies([p])[0]})
+                    stepper.step({p: upcast_copies([p])[0]})
 
-    def _mode(self, mode: str) -> Callable[[], object]:
-        super()._mode(mode)  # which raises AttributeError if the inner optimizer has none
-        return partial(self._switch, mode)
+    def _mode_method(self, mode: str) -> Callable[[], object]:
+        super()._mode_method(mode)  # raises AttributeError if the inner optimizer has no modes
+        return partial(self._switch_mode, mode)
 
     @uncompiled
     @torch.no_grad()
-    def _switch(self, mode: str) -> None:
-        """It moves the weights, so it is rounded as a step is."""
+    def _switch_mode(self, mode: str) -> None:
+        """Call a schedule-free optimizer's `train` or `eval`, and round the weights it moves."""
         if all(group.get("train_mode") == (mode == "train") for group in self.param_groups):
             return
-        with widening.Float32Stepper(self.optimizer) as stepper:
-            placed = dict(enumerate(parameters_of(self), _MODE_PLACE))
-            self._move(placed, partial(stepper.call, mode))
+        with Float32Stepper(self.optimizer) as stepper:
+            parameters = dict(enumerate(parameters_of(self), _MODE_INDEX_OFFSET))
+            self._update_in_batches(parameters, partial(stepper.call, mode))
 
-    def _move(
-        self, parameters: dict[int, Tensor], move: Callable[[dict[Tensor, Tensor]], None]
+    def _update_in_batches(
+        self, parameters: dict[int, Tensor], update: Callable[[dict[Tensor, Tensor]], None]
     ) -> dict[int, Tensor]:
-        """`move` changes a float32 stand-in for each. Only a batch of them exists at a time."""
+        """Let `update` change a float32 copy of each parameter, and store the results.
+
+        Only one batch of copies exists at a time. Returns the sums that `_store` measures.
+        """
         sums: dict[int, Tensor] = {}
         for indices in in_batches(parameters, parameters.__getitem__):
             batch = {i: parameters[i] for i in indices}
-            old = widening.wide_copies([self._masters.get(p, p) for p in batch.values()])
-            new = widening.wide_copies(old)
-            move(stand_ins := dict(zip(batch.values(), new, strict=True)))
-            self._masters |= {
-                p: x
-                for p, x in stand_ins.items()
-                if self._is_kept(p) and widening.is_low_precision(p)
-            }
+            old = upcast_copies([self._masters.get(p, p) for p in batch.values()])
+            new = upcast_copies(old)
+            fp32_copies = dict(zip(batch.values(), new, strict=True))
+            update(fp32_copies)
+            for p, copy in fp32_copies.items():
+                if self._keeps_full_precision(p) and is_low_precision(p):
+                    self._masters[p] = copy
             sums |= self._store(batch, old, new)
         return sums
 
     def _store(
         self, parameters: dict[int, Tensor], old: list[Tensor], new: list[Tensor]
     ) -> dict[int, Tensor]:
-        """Round each step into its parameter. Gives the sums, by index."""
+        """Round the `new` values, and write them into the parameters.
+
+        Returns the measured STORE_SUMS of each parameter, by its index.
+        """
         new = [shards.local(x).detach().contiguous() for x in new]
-        buffers = self._wide_buffers(dict(zip(parameters.values(), new, strict=True)))
+        buffers = self._upcast_kahan_buffers(dict(zip(parameters.values(), new, strict=True)))
+
         by_format: dict[Format, dict[int, Stored]] = defaultdict(dict)
         for (i, p), before, after in zip(parameters.items(), old, new, strict=True):
-            step = Stored(after, after, shards.local(before), buffers.get(p))
-            if self._is_kept(p):
+            fmt, key = self.format, None
+            if self._keeps_full_precision(p):
                 self._kahan.pop(p, None)
-                by_format[_FP64 if after.dtype == torch.float64 else _FP32][i] = step
-            else:
-                stochastic = self.rounding == "stochastic"
-                key = Key(self._seed, self._history.steps + 1, i) if stochastic else None
-                by_format[self.format][i] = step._replace(key=key)
+                fmt = _FP64 if after.dtype == torch.float64 else _FP32
+            elif self.rounding == "stochastic":
+                key = Key(self._seed, self._history.steps + 1, i)
+            by_format[fmt][i] = Stored(after, after, shards.local(before), buffers.get(p), key)
         sums: dict[int, Tensor] = {}
-        for fmt, steps in by_format.items():
-            rows = shards.store_all([parameters[i] for i in steps], list(steps.values()), fmt)
-            sums |= zip(steps, rows, strict=True)
-        narrow = copies(list(buffers.values()), lambda x: self._buffer_dtype(x.dtype))
-        self._kahan |= {p: shards.like(p, x) for p, x in zip(buffers, narrow, strict=True)}
-        pairs = zip(map(shards.local, parameters.values()), new, strict=True)
-        apart = {
-            shard: x
-            for shard, x in pairs
-            if (x.data_ptr(), x.dtype) != (shard.data_ptr(), shard.dtype)
-        }
-        copy_all(list(apart), list(apart.values()))
+        for fmt, updates in by_format.items():
+            rows = shards.store_all([parameters[i] for i in updates], list(updates.values()), fmt)
+            sums |= zip(updates, rows, strict=True)
+
+        downcast = contiguous_copies(list(buffers.values()), lambda x: self._kahan_dtype(x.dtype))
+        self._kahan |= {p: shards.like(p, x) for p, x in zip(buffers, downcast, strict=True)}
+
+        to_copy = {}
+        for p, rounded in zip(parameters.values(), new, strict=True):
+            shard = shards.local(p)
+            if (rounded.data_ptr(), rounded.dtype) != (shard.data_ptr(), shard.dtype):
+                to_copy[shard] = rounded  # it was not rounded in the parameter's own memory
+        copy_all(list(to_copy), list(to_copy.values()))
         return sums
 
-    def _wide_buffers(self, new: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        """Kahan's, in the dtype of each parameter's `new` values."""
-        wanted = [p for p in new if self.rounding == "kahan" and not self._is_kept(p)]
-        held = [p for p in wanted if p in self._kahan]
-        wide = {
-            p: (torch.empty_like if p in self._kahan else torch.zeros_like)(new[p]) for p in wanted
+    def _upcast_kahan_buffers(self, new: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """Return a copy of each parameter's Kahan buffer, in the dtype of its `new` values."""
+        if self.rounding != "kahan":
+            return {}
+        buffers = {
+            p: torch.empty_like(values) if p in self._kahan else torch.zeros_like(values)
+            for p, values in new.items()
+            if not self._keeps_full_precision(p)
         }
-        copy_all([wide[p] for p in held], [shards.local(self._kahan[p]) for p in held])
-        return wide
+        existing = [p for p in buffers if p in self._kahan]
+        copy_all([buffers[p] for p in existing], [shards.local(self._kahan[p]) for p in existing])
+        return buffers
 
-    def _buffer_dtype(self, wide: torch.dtype) -> torch.dtype:
+    def _kahan_dtype(self, emulating_dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype of the Kahan buffer's format, or `emulating_dtype` if torch has none."""
         dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
-        return dtypes.get(kahan_format(self.format).name, wide)
+        return dtypes.get(kahan_format(self.format).name, emulating_dtype)
 
-    def _is_kept(self, p: Tensor) -> bool:
-        late = self._master_from is not None and self._history.steps + 1 >= self._master_from
-        return late or p in self._kept
+    def _keeps_full_precision(self, p: Tensor) -> bool:
+        if self._master_from is not None and self._history.steps + 1 >= self._master_from:
+            return True
+        return p in self._kept
 
     def _round(self, p: Tensor, values: Tensor) -> Tensor:
-        return values if self._is_kept(p) else shards.round_like(p, values, self.format)
+        if self._keeps_full_precision(p):
+            return values
+        return shards.round_like(p, values, self.format)
 
     @torch.no_grad()
     def _round_in_place(self, parameters: Iterable[Tensor]) -> None:
         for p in parameters:
             p.copy_(self._round(p, p.detach()))
 
-    def _check_native(self) -> None:
+    @torch.no_grad()
+    def _add_to_history(self, parameters: list[Tensor], sums: dict[int, Tensor]) -> None:
+        """Add one step. A parameter that is missing from `sums` had no update."""
+        rows = [
+            sums[i] if i in sums else idle_sums(shards.local(p)) for i, p in enumerate(parameters)
+        ]
+        self._history.add(shards.all_reduce_sum(parameters, rows))
+
+    def _measured_indices(self) -> list[int]:
+        """Return the indices of the parameters outside `keep_fp32`, or all if it matches all."""
+        parameters = parameters_of(self)
+        rounded = [i for i, p in enumerate(parameters) if p not in self._kept]
+        return rounded or list(range(len(parameters)))
+
+    def _check_can_step_in_batches(self) -> None:
         inner = self.optimizer
         if isinstance(inner, Wrapper | torch.optim.LBFGS) or hasattr(inner, "set_grid"):
             raise InputError(
-                f"{type(inner).__name__} needs all the tensors at once, but bfloat16 and float16 "
-                "parameters are stepped a few at a time: use float32 parameters, or put "
-                "LowPrecision innermost"
+                f"{type(inner).__name__} needs all the tensors at once, but LowPrecision updates "
+                "bfloat16 and float16 parameters a few at a time: use float32 parameters, or make "
+                "LowPrecision the innermost wrapper"
             )
 
-    def _adopt(self, groups: list[StateDict], every_pattern: bool = False) -> None:
-        """Check new parameters, and only then put them on the grid."""
-        numbers = {p: i for i, p in enumerate(parameters_of(self))}
+    def _register_groups(self, groups: list[StateDict], check_patterns: bool = False) -> None:
+        """Name and check the parameters of new groups, and only then round them to the format."""
+        indices = {p: i for i, p in enumerate(parameters_of(self))}
         parameters = [p for group in groups for p in group["params"]]
         for group in groups:
             self._names |= dict(zip(group["params"], group.get("param_names", ()), strict=False))
-        unnamed = {p: f"parameter.{numbers[p]}" for p in parameters if p not in self._names}
+        unnamed = {p: f"parameter.{indices[p]}" for p in parameters if p not in self._names}
         self._names |= unnamed
-        for pattern in self._patterns if every_pattern else ():
-            if not any(matches(self._names[p], [pattern]) for p in parameters):
-                remedy = "pass model= to name them" if unnamed else "check it against their names"
-                raise InputError(f"keep_fp32 pattern {pattern!r} matches no tensor: {remedy}")
+        if check_patterns:
+            for pattern in self._patterns:
+                if not any(matches(self._names[p], [pattern]) for p in parameters):
+                    fix = "pass model= to name them" if unnamed else "check it against their names"
+                    raise InputError(
+                        f"keep_fp32 pattern {pattern!r} matches no tensor of the optimizer: {fix}"
+                    )
         for p in parameters:
             shards.check_layout(p, self._names[p])
             if not p.is_floating_point():
-                raise InputError(f"{self._names[p]!r} is {dtype_name(p)}: pass real float weights")
+                raise InputError(
+                    f"{self._names[p]!r} is {dtype_name(p)}: pass only real floating-point weights"
+                )
             if matches(self._names[p], self._patterns):
                 self._kept.add(p)
             else:
                 check_holds(dtype_name(p), self.format)
-        if any(map(widening.is_low_precision, parameters)):
-            self._check_native()
+        if any(map(is_low_precision, parameters)):
+            self._check_can_step_in_batches()
         self._round_in_place(parameters)
 
     def add_param_group(self, param_group: StateDict) -> None:
+        """Add a parameter group to the inner optimizer, and round its weights to the format.
+
+        Args:
+            param_group: the parameters under "params", and their options.
+
+        Raises:
+            InputError: if a parameter cannot be stored in the format. The group is not added.
+        """
         super().add_param_group(param_group)
         try:
-            self._adopt(self.param_groups[-1:])
+            self._register_groups(self.param_groups[-1:])
         except InputError:
             self.param_groups.pop()
             raise
 
     def state_dict(self) -> StateDict:
-        """The inner optimizer's state, with this one's under `low_precision`."""
-        self._detach()
+        """Return everything that a resumed run needs, apart from the model's weights.
+
+        Returns:
+            The inner optimizer's state dict, with this wrapper's state under "low_precision".
+        """
+        self._remove_dcp_placeholders()
         parameters = parameters_of(self)
-        settings = {
-            "version": STATE_VERSION,
-            "format": self.format.name,
-            "rounding": self.rounding,
-            "seed": str(self._seed),  # not every store takes 64-bit integers
-        }
         if in_dcp_state_dict():
             self._attached = True
-            extras = {p: self._extras(p, settings) for p in parameters if p.requires_grad}
-            return dcp_state.attach(self, super().state_dict(), extras)
-        state = {
-            **settings,
-            "shapes": [list(p.shape) for p in parameters],
-            "history": self._history.table(),
-            "missed": self._history.missed,
-        }
-        for key, buffers in (("kahan", self._kahan), ("masters", self._masters)):
-            state[key] = {i: buffers[p] for i, p in enumerate(parameters) if p in buffers}
-        return {**super().state_dict(), STATE_KEY: state}
-
-    def _extras(self, p: Tensor, settings: StateDict) -> dict[str, Tensor]:
-        """What `p` has or may come to have, for torch.distributed.checkpoint."""
-        fields = {**settings, "missed": self._history.steps, "mastered": p in self._masters}
-        extras = {_SETTINGS: dcp_state.to_tensor(fields, p.device)}
-        if self.rounding == "kahan" and p not in self._kept:
-            dtype = self._buffer_dtype(widening.wide_dtype(p))
-            live = self._kahan.get(p)
-            extras[_KAHAN] = torch.zeros_like(p, dtype=dtype).contiguous() if live is None else live
-        if widening.is_low_precision(p) and (p in self._kept or self._master_from is not None):
-            live = self._masters.get(p)
-            extras[_MASTER] = widening.widen(p).contiguous() if live is None else live
-        return extras
-
-    def _from_extras(self, extras: dict[Tensor, StateDict]) -> StateDict:
-        state: StateDict = {"shapes": [], "history": None, "kahan": {}, "masters": {}}
-        for i, p in enumerate(parameters_of(self)):
-            extra = extras.get(p, {})
-            saved = next((extra[name] for name in (_KAHAN, _MASTER) if name in extra), p)
-            state["shapes"].append(list(saved.shape))
-            state |= dcp_state.from_tensor(extra[_SETTINGS]) if extra else {"mastered": False}
-            if _KAHAN in extra:
-                state["kahan"][i] = extra[_KAHAN]
-            if state["mastered"] and _MASTER in extra:
-                state["masters"][i] = extra[_MASTER]
-        return state
-
-    def _detach(self) -> None:
-        if self._attached:
-            dcp_state.forget(self, _PER_PARAMETER)
-            self._attached = False
+            extras = {p: self._dcp_entries(p) for p in parameters if p.requires_grad}
+            return state_dicts.add_extras(self, super().state_dict(), extras)
+        entry = low_precision_state.plain_entry(
+            self._settings(), parameters, self._history, self._kahan, self._masters
+        )
+        return {**super().state_dict(), STATE_KEY: entry}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load this class's `state_dict` or a plain one, or raise InputError and change nothing."""
-        parameters, state = parameters_of(self), state_dict.get(STATE_KEY)
+        """Resume from a saved state.
+
+        Args:
+            state_dict: what `state_dict()` of this class, or of the inner optimizer, returned.
+
+        Raises:
+            InputError: if it was saved with another format, rounding or parameters, or by a newer
+                ulpfreeze. Nothing is changed then.
+        """
+        parameters = parameters_of(self)
+        saved = state_dict.get(STATE_KEY)
         inner = {key: value for key, value in state_dict.items() if key != STATE_KEY}
-        widening.check_fits(self.optimizer, inner)
-        inner, extras = dcp_state.detach(self, inner, _PER_PARAMETER)
-        state = self._from_extras(extras) if extras else state
-        if state is None:
+        state_dicts.check_fits(self.optimizer, inner)
+        inner, extras = state_dicts.split_extras(self, inner, DCP_KEYS)
+        if extras:
+            saved = low_precision_state.plain_entry_from_dcp(parameters, extras)
+        if saved is None:
             if in_dcp_state_dict():
                 warnings.warn(_INNER_STATE_ONLY, RuntimeWarning, stacklevel=2)
-            widening.load_state(self.optimizer, inner)
+            state_dicts.load_without_downcast(self.optimizer, inner)
             self._on_grid = False
             return
-        self._check_state(state, [list(p.shape) for p in parameters])
-        kahan, masters = (
-            {parameters[i]: value.to(parameters[i].device, copy=True) for i, value in part.items()}
-            for part in (state["kahan"], state["masters"])
-        )
-        seed, history = int(state["seed"]), History(state["history"], state.get("missed", 0))
-        widening.load_state(self.optimizer, inner)
+        # Read everything first, so that a bad state dict changes nothing.
+        low_precision_state.check_entry(saved, self._settings(), parameters)
+        kahan = low_precision_state.load_buffers(saved["kahan"], parameters)
+        masters = low_precision_state.load_buffers(saved["masters"], parameters)
+        seed = int(saved["seed"])
+        history = History(saved["history"], saved.get("missed", 0))
+        state_dicts.load_without_downcast(self.optimizer, inner)
         self._kahan, self._masters, self._seed, self._history = kahan, masters, seed, history
         self._on_grid = True
 
-    def _check_state(self, state: StateDict, shapes: list[list[int]]) -> None:
-        if (version := state["version"]) > STATE_VERSION:
-            raise InputError(f"the state has version {version}: upgrade ulpfreeze to load it")
-        for what, ours in (("format", self.format.name), ("rounding", self.rounding)):
-            if state[what] != ours:
-                raise InputError(
-                    f"the state was saved with {what} {state[what]}, not {ours}: use the same, or "
-                    f"delete its {STATE_KEY!r} key to take the inner optimizer's state alone"
-                )
-        if state["shapes"] != shapes:
-            raise InputError("the state was saved for other shapes: load it into the same model")
+    def _settings(self) -> StateDict:
+        return low_precision_state.saved_settings(self.format.name, self.rounding, self._seed)
 
+    def _dcp_entries(self, p: Tensor) -> StateDict:
+        """Include the buffers that `p` does not have yet, so that DCP can load into them."""
+        kahan = master = None
+        if self.rounding == "kahan" and p not in self._kept:
+            kahan = self._kahan.get(p)
+            if kahan is None:
+                kahan = torch.zeros_like(p, dtype=self._kahan_dtype(upcast_dtype(p))).contiguous()
+        if is_low_precision(p) and (p in self._kept or self._master_from is not None):
+            master = self._masters.get(p)
+            if master is None:
+                master = widen(p).contiguous()
+        return low_precision_state.dcp_entries(
+            self._settings(), p, self._history.steps, kahan, master, p in self._masters
+        )
 
-def _low_precision(optimizer: Optimizer) -> LowPrecision | None:
-    return next((link for link in chain(optimizer) if isinstance(link, LowPrecision)), None)
+    def _remove_dcp_placeholders(self) -> None:
+        if self._attached:
+            state_dicts.remove_placeholders(self, DCP_KEYS)
+            self._attached = False
 
 
 def storage_of(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Storage | None:
-    """None for a run whose weights are in full precision, which can serve as a reference."""
-    if wrapper := _low_precision(optimizer):
-        late_masters = wrapper._master_from is not None and wrapper.rounding == "nearest"
-        return Storage(wrapper.format.name, "master" if late_masters else wrapper.rounding)
-    short = [p for p in parameters if p.requires_grad and p.dtype.itemsize < 4]
+    """Return the format and rounding of a low-precision run, or None for full-precision weights."""
+    wrapper = _find_low_precision(optimizer)
+    if wrapper is not None:
+        gets_masters = wrapper._master_from is not None and wrapper.rounding == "nearest"
+        return Storage(wrapper.format.name, "master" if gets_masters else wrapper.rounding)
+    low_precision = [p for p in parameters if p.requires_grad and p.dtype.itemsize < 4]
+    if not low_precision:
+        return None
     options = [*map(vars, chain(optimizer)), *optimizer.param_groups]
-    return Storage(get_format(short[0].dtype).name, rounding_in(options)) if short else None
+    return Storage(get_format(low_precision[0].dtype).name, rounding_in(options))
 
 
-def kept_in_fp32(optimizer: Optimizer) -> set[Tensor] | None:
-    """The parameters that LowPrecision's `keep_fp32` names; None with no LowPrecision."""
-    return wrapper._kept if (wrapper := _low_precision(optimizer)) else None
+def kept_in_fp32(optimizer: Optimizer) -> set[Tensor]:
+    """Return the parameters that LowPrecision's `keep_fp32` matches; none without LowPrecision."""
+    wrapper = _find_low_precision(optimizer)
+    return set() if wrapper is None else wrapper._kept
+
+
+def _find_low_precision(optimizer: Optimizer) -> LowPrecision | None:
+    return next((x for x in chain(optimizer) if isinstance(x, LowPrecision)), None)

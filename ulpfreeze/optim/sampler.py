@@ -1,4 +1,4 @@
-"""Micro-batches with the same classes in each."""
+"""`MatchedBatchSampler`: micro-batches that have the same mix of classes, for GAF to compare."""
 
 from collections.abc import Iterator
 
@@ -12,15 +12,23 @@ from ulpfreeze.support.checks import check_count
 
 
 class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
-    """A `batch_sampler` in which each run of `micro_batches` batches has the same composition.
+    """A `batch_sampler` whose micro-batches within one step all have the same mix of classes.
 
-    labels: each example's class or task, as numbers or strings.
-    micro_batches: the micro-batches of one step, over all ranks.
-    rank, world_size: yield only this rank's micro-batches of each step.
+    That mix is close to the whole data set's, and no example comes twice in an epoch. Each pass
+    over the sampler is a new epoch, unless `set_epoch` chooses it. Examples that do not fill a
+    whole step are left out of that epoch.
 
-    Each batch has nearly the data's own mix, and no example comes twice in an epoch. Each pass is a
-    new epoch, unless `set_epoch` names it. What does not fill a step is left out of that epoch.
-    `seed` fixes the order. Raises InputError if a class is too rare, or `batch_size` too large.
+    Args:
+        labels: each example's class or task, as numbers or strings.
+        batch_size: the number of examples in a micro-batch.
+        micro_batches: the number of micro-batches in one step, over all ranks.
+        seed: fixes the order of the examples.
+        rank: this process's rank. Only its own micro-batches of each step are yielded.
+        world_size: the number of ranks. It must divide `micro_batches`.
+
+    Raises:
+        InputError: if an option is out of range, a class has fewer examples than `micro_batches`,
+            or `batch_size` is too large to fill one step.
     """
 
     def __init__(
@@ -41,7 +49,8 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
         if rank >= world_size or micro_batches % world_size:
             raise InputError(
                 f"rank {rank} of world_size {world_size} cannot share {micro_batches} "
-                "micro-batches: give a rank below world_size, and a multiple of it as micro_batches"
+                "micro-batches: rank must be below world_size, and micro_batches a multiple of "
+                "world_size"
             )
         labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
         if labels.ndim != 1 or not len(labels):
@@ -53,6 +62,7 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
                 f"too few to give one to each of {micro_batches} micro-batches: "
                 "merge or drop the class, or use fewer micro-batches"
             )
+        # The indices of each class's examples.
         self._members = np.split(np.argsort(classes, kind="stable"), np.cumsum(counts)[:-1])
         largest = int((counts // micro_batches).sum())
         self._steps = largest // batch_size
@@ -63,6 +73,14 @@ class MatchedBatchSampler(torch.utils.data.Sampler[list[int]]):
             )
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass, as when resuming.
+
+        Args:
+            epoch: its number, from 0.
+
+        Raises:
+            InputError: if `epoch` is not a whole number, 0 or more.
+        """
         self.epoch = check_count("epoch", epoch, 0)
 
     def __len__(self) -> int:

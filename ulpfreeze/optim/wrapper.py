@@ -1,4 +1,4 @@
-"""The base of optimizers that wrap another."""
+"""The base class of optimizers that wrap another optimizer."""
 
 import weakref
 from collections.abc import Callable
@@ -14,29 +14,35 @@ _WRAPPED_BY = weakref.WeakKeyDictionary[Optimizer, "weakref.ref[Wrapper]"]()
 
 
 def chain(optimizer: object) -> list[Optimizer]:
-    """From the optimizer whose `step()` the loop calls to the innermost, given any of them.
+    """Return the nested optimizers, from the outermost to the innermost, given any one of them.
 
-    Accelerate's and Lightning's proxies have no hooks of their own, and are passed over.
+    The training loop calls `step()` on the first. Accelerate's and Lightning's proxies have no
+    step hooks of their own, and are skipped.
     """
-    links: list[Any] = [optimizer]
-    while (inner := getattr(links[-1], "optimizer", None)) is not None:
-        links.append(inner)
-    real = [link for link in links if "_optimizer_step_pre_hooks" in getattr(link, "__dict__", {})]
-    if not real:
+    nested: list[Any] = [optimizer]
+    while (inner := getattr(nested[-1], "optimizer", None)) is not None:
+        nested.append(inner)
+    optimizers = [x for x in nested if "_optimizer_step_pre_hooks" in getattr(x, "__dict__", {})]
+    if not optimizers:
         raise InputError(
-            f"expected a torch optimizer, not {type(links[-1]).__name__}: "
-            "pass the one whose step() the loop calls"
+            f"expected a torch optimizer, not {type(nested[-1]).__name__}: "
+            "pass the one whose step() the training loop calls"
         )
-    while (reference := _WRAPPED_BY.get(real[0])) and (outer := reference()) is not None:
-        real.insert(0, outer)
-    return real
+    while (outer := _wrapper_of(optimizers[0])) is not None:
+        optimizers.insert(0, outer)
+    return optimizers
+
+
+def _wrapper_of(optimizer: Optimizer) -> "Wrapper | None":
+    reference = _WRAPPED_BY.get(optimizer)
+    return None if reference is None else reference()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def _shared(name: str) -> Any:
+def _inner_attribute(name: str) -> Any:
     # Looked up each time, because load_state_dict replaces the inner optimizer's objects.
     return property(
         lambda self: getattr(self.optimizer, name),
@@ -45,12 +51,12 @@ def _shared(name: str) -> Any:
 
 
 class Wrapper(Optimizer):
-    """An optimizer around `.optimizer`, with the same groups and state and its own step hooks."""
+    """An optimizer that shares the groups and state of `.optimizer`, and has its own step hooks."""
 
     optimizer: Optimizer
-    param_groups = _shared("param_groups")
-    state = _shared("state")
-    defaults = _shared("defaults")
+    param_groups = _inner_attribute("param_groups")
+    state = _inner_attribute("state")
+    defaults = _inner_attribute("defaults")
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -61,28 +67,38 @@ class Wrapper(Optimizer):
         self.__setstate__({"optimizer": optimizer})
 
     def __getstate__(self) -> StateDict:
-        # Hooks, and the step that a scheduler patches in, belong to this object alone.
+        # A copy must not inherit the hooks, or the `step` that a scheduler patches in.
         state = vars(self).items()
         return {k: v for k, v in state if not k.startswith("_optimizer_") and k != "step"}
 
     def __setstate__(self, state: StateDict) -> None:
-        had_key = "differentiable" in state["optimizer"].defaults
+        had_differentiable = "differentiable" in state["optimizer"].defaults
         super().__setstate__(state)  # sets up the hooks without making new groups
-        if not had_key:
+        if not had_differentiable:  # torch has just added it to the inner optimizer's defaults
             del self.defaults["differentiable"]
         _WRAPPED_BY[self.optimizer] = weakref.ref(self)
 
-    # A schedule-free optimizer has modes, and trainers look for them with `hasattr`.
-    train = property(lambda self: self._mode("train"))
-    eval = property(lambda self: self._mode("eval"))
+    # Schedule-free optimizers have `train()` and `eval()`, which trainers look for with `hasattr`.
+    train = property(lambda self: self._mode_method("train"))
+    eval = property(lambda self: self._mode_method("eval"))
 
-    def _mode(self, mode: str) -> Callable[[], object]:
+    def _mode_method(self, mode: str) -> Callable[[], object]:
         return getattr(self.optimizer, mode)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, as the inner optimizer does.
+
+        Args:
+            set_to_none: True sets each gradient to None, and False fills it with zeros.
+        """
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: StateDict) -> None:
+        """Add a parameter group to the inner optimizer.
+
+        Args:
+            param_group: the parameters under "params", and their options.
+        """
         self.optimizer.add_param_group(param_group)
 
     def state_dict(self) -> StateDict:

@@ -1,1 +1,1 @@
-"""Several processes: shards, collectives, and work divided by torchrun."""
+"""Running on several processes: shards, collectives, and work divided under torchrun."""

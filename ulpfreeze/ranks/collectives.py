@@ -1,4 +1,4 @@
-"""What ranks exchange, through torch.distributed."""
+"""Exchanging values between ranks, through torch.distributed."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _HOST_GROUPS = WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], "HostG
 
 @dataclass(frozen=True)
 class Ranks:
-    """The training's own ranks, whose tensors are on `device`."""
+    """The process group that the training itself uses, whose tensors are on `device`."""
 
     group: dist.ProcessGroup | None
     rank: int
@@ -29,39 +29,39 @@ class Ranks:
     device: torch.device
 
     def all_reduce_sum(self, table: np.ndarray) -> np.ndarray:
-        """The sum of a small table over the ranks."""
+        """Return the sum of a small table over all the ranks, in float64."""
         total = torch.tensor(table, dtype=torch.float64, device=self.device)
         dist.all_reduce(total, group=self.group)
         return total.cpu().numpy()
 
     def all_gather_rows(self, row: list[float]) -> np.ndarray:
-        """Every rank's `row`, in the order of the ranks."""
+        """Return a table of every rank's `row`, in rank order."""
         table = np.zeros((self.size, len(row)))
         table[self.rank] = row
         return self.all_reduce_sum(table)
 
     def span(self, size: int) -> range:
-        """This rank's share of a tensor of `size` coordinates."""
+        """Return this rank's equal slice of a flat tensor of `size` elements."""
         width = -(-size // self.size)
         return range(min(size, self.rank * width), min(size, (self.rank + 1) * width))
 
     def all_to_all(self, flat: Tensor) -> Tensor:
-        """This rank's share of every rank's `flat`, a row each, padded with zeros."""
+        """Return this rank's `span` of every rank's `flat`, one row each, padded with zeros."""
         padding = -flat.numel() % self.size
         sent = F.pad(flat, (0, padding)) if padding else flat
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self.group)
         return received.view(self.size, -1)
 
-    def all_gather(self, share: Tensor, size: int) -> Tensor:
-        """The whole tensor, from each rank's share of it."""
-        whole = share.new_empty(self.size, share.numel())
-        dist.all_gather(list(whole.unbind()), share, group=self.group)
+    def all_gather(self, shard: Tensor, size: int) -> Tensor:
+        """Return the whole tensor of `size` elements, given each rank's padded `span` of it."""
+        whole = shard.new_empty(self.size, shard.numel())
+        dist.all_gather(list(whole.unbind()), shard, group=self.group)
         return whole.view(-1)[:size]
 
 
 def find_ranks(distributed: bool | dist.ProcessGroup, device: torch.device) -> Ranks | None:
-    """The ranks of a process group, or of the default one for True; None for a lone process."""
+    """Return the ranks of a process group (the default one for True), or None for one process."""
     if distributed is False or not (dist.is_available() and dist.is_initialized()):
         return None
     group = None if distributed is True else distributed
@@ -70,7 +70,7 @@ def find_ranks(distributed: bool | dist.ProcessGroup, device: torch.device) -> R
 
 
 class HostGroup:
-    """A gloo group for a recording: no GPU waits for it, and its calls are not the training's."""
+    """A separate gloo group for recordings, so that no GPU or training collective waits for it."""
 
     def __init__(self, ranks: tuple[int, ...]) -> None:
         is_subset = len(ranks) < dist.get_world_size()
@@ -93,8 +93,8 @@ class HostGroup:
     def group(self) -> dist.ProcessGroup:
         if not self.connected:
             raise InputError(
-                "the ranks of this recording have parted: close it, and ask for other formats, "
-                "before destroy_process_group()"
+                "this recording's process group has been destroyed: close the recording, and "
+                "predict any other formats, before destroy_process_group()"
             )
         return cast(dist.ProcessGroup, self._group())
 
@@ -104,29 +104,33 @@ class HostGroup:
         return total.numpy()
 
     def run_on_first(self, work: Callable[[], T]) -> T:
-        """What `work` gives on rank 0. An InputError there is raised again on every rank."""
-        answer: list[Any] = [None, None]
+        """Run `work` on the first rank, and return its result or raise its InputError on all."""
+        answer: list[Any] = [None, None]  # the result, and the error's message
         if self.is_first:
             try:
                 answer[0] = work()
             except InputError as error:
                 answer[1] = str(error)
         dist.broadcast_object_list(answer, group=self.group, group_src=0)
-        if answer[1] is not None:
-            raise InputError(answer[1])
-        return answer[0]
+        result, message = answer
+        if message is not None:
+            raise InputError(message)
+        return result
 
 
 def timed_barrier(group: dist.ProcessGroup, key: str, seconds: float) -> bool:
-    """Whether every rank arrived in time. All that arrive, even late, get the same answer.
+    """Return True if every rank arrived in time. All ranks, even late ones, get the same answer.
 
-    It goes through the store, since a collective that a rank never joins cannot be cancelled.
+    It uses the group's key-value store, since a collective that some rank never joins cannot be
+    cancelled.
     """
-    store, verdict, deadline = group.get_group_store(), f"{key}/verdict", time.monotonic() + seconds
-    everyone = store.add(key, 1) == group.size()
-    while not (everyone or store.check([verdict]) or time.monotonic() > deadline):
+    store = group.get_group_store()
+    result_key = f"{key}/verdict"
+    deadline = time.monotonic() + seconds
+    all_arrived = store.add(key, 1) == group.size()
+    while not (all_arrived or store.check([result_key]) or time.monotonic() > deadline):
         time.sleep(0.005)
-    return store.compare_set(verdict, "", "met" if everyone else "missed") == b"met"
+    return store.compare_set(result_key, "", "met" if all_arrived else "missed") == b"met"
 
 
 def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:
@@ -136,7 +140,7 @@ def all_gather(value: T, group: dist.ProcessGroup) -> list[T]:
 
 
 def gather(value: T, group: dist.ProcessGroup) -> list[T]:
-    """Every rank's `value` on the group's rank 0, and an empty list on the others."""
+    """Return every rank's `value` on the group's rank 0, and an empty list on the others."""
     values = [] if group.rank() else [value] * group.size()
     dist.gather_object(value, values or None, group=group, group_dst=0)
     return values

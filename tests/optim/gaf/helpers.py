@@ -22,7 +22,7 @@ def offer(gaf, params, vector):
 
 
 def filtered(vectors, dtype=torch.float32, **options):
-    """The gradient that one step used, whether it stepped, and the optimizer."""
+    """Take one step, and return the gradient that it used, whether it stepped, and the GAF."""
     w = torch.zeros(len(vectors[0]), dtype=dtype, requires_grad=True)
     gaf = GAF(torch.optim.SGD([w], lr=1), **options)
     for vector in vectors:

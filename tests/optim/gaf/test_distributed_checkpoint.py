@@ -9,7 +9,7 @@ from ulpfreeze.optim import GAF, LowPrecision
 
 
 @pytest.mark.parametrize("wrap", [lambda inner: inner, lambda o: LowPrecision(o, "bf16", "kahan")])
-def test_a_run_resumes_and_is_told_what_was_left_out(wrap):
+def test_a_run_resumes_with_a_warning_of_what_was_not_saved(wrap):
     def start():
         model = network()
         return model, GAF(wrap(torch.optim.AdamW(model.parameters())), threshold=2)

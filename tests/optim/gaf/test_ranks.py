@@ -20,21 +20,23 @@ VARIANTS = [
 
 
 def train(rank, size, rounds, options):
-    """As `rank` under DDP, or with None as one process that sees every micro-batch."""
+    """Train as `rank` under DDP, or for None as one process that sees every micro-batch."""
     model = network()
     wrapped = model if rank is None else DistributedDataParallel(model)
     gaf = GAF(torch.optim.AdamW(model.parameters(), 0.01), model=wrapped, **options)
     steps = batches(12, size * rounds)
     steps[3][0][0].fill_(math.nan)
-    took = [gaf_step(wrapped, gaf, micro if rank is None else micro[rank::size]) for micro in steps]
-    return flat(model.parameters()), took, gaf.history
+    stepped = [
+        gaf_step(wrapped, gaf, micro if rank is None else micro[rank::size]) for micro in steps
+    ]
+    return flat(model.parameters()), stepped, gaf.history
 
 
 def uneven(rank):
-    """Gradients that one rank has, or none; then a pivot drawn from seeds that differ."""
-    shared, own, _ = params = [torch.zeros(n, requires_grad=True) for n in (3, 1, 3)]
+    """Use gradients that only one rank has, or no rank; then random pivots with unequal seeds."""
+    shared, on_one_rank, _ = params = [torch.zeros(n, requires_grad=True) for n in (3, 1, 3)]
     gaf = GAF(torch.optim.SGD(params, lr=1), pivot="random", seed=rank)
-    (shared * 4 + own * 3 if rank == 1 else shared).sum().backward()
+    (shared * 4 + on_one_rank * 3 if rank == 1 else shared).sum().backward()
     gaf.accumulate()
     gaf.combine()
     grads, distances = [None if p.grad is None else p.grad.tolist() for p in params], set()
@@ -50,7 +52,7 @@ def uneven(rank):
 def averaged_by_ddp(rank, size):
     model = DistributedDataParallel(network())
     gaf, micro = GAF(torch.optim.SGD(model.parameters(), 1)), batches(1, size)[0][rank]
-    with pytest.raises(InputError, match="very same gradient"):
+    with pytest.raises(InputError, match="exactly the same gradient"):
         gaf_step(model, gaf, [micro])
     return torch.equal(flat(model.parameters()), flat(network().parameters()))
 
@@ -69,9 +71,9 @@ def test_every_rank_equals_one_process(ranks):
     alone = [train(None, len(ranks), rounds, options) for options in VARIANTS for rounds in (1, 2)]
     assert set(alone[0][1]) == {True, False}
     for rank in ranks:
-        for (weights, took, history), expected in zip(rank["runs"], alone, strict=True):
+        for (weights, stepped, history), expected in zip(rank["runs"], alone, strict=True):
             assert torch.equal(weights, expected[0])
-            assert took == expected[1]
+            assert stepped == expected[1]
             np.testing.assert_allclose(history, expected[2], atol=1e-6)
 
 

@@ -14,7 +14,7 @@ from ulpfreeze.optim import GAF, agreement
     ("blocks", "edges"), [(1, []), (3, [11, 22]), ("tensor", [15, 16, 23])], ids=str
 )
 def test_matches_brute_force(metric, blocks, edges, monkeypatch):
-    monkeypatch.setattr(agreement, "PIECE", 4)
+    monkeypatch.setattr(agreement, "MAX_PIECE_SIZE", 4)
     rng, outcomes = np.random.default_rng(0), set()
     for _ in range(30):
         vectors, params = rng.normal(size=(rng.integers(2, 7), 31)), zeros(torch.float64)
@@ -31,7 +31,7 @@ def test_matches_brute_force(metric, blocks, edges, monkeypatch):
     assert outcomes == {True, False}
 
 
-def test_each_is_compared_with_the_running_sum_and_the_mean_is_true():
+def test_each_gradient_is_compared_with_the_running_sum():
     # The third is at a right angle to the first, and agrees only with the sum of two.
     mean, _, _ = filtered([[3.0, 0.0], [3.0, 3.0], [0.0, 6.0], [-9.0, -9.0]], threshold=0.6)
     assert mean == [2.0, 3.0]
@@ -131,7 +131,7 @@ def test_a_step_too_early_is_refused_and_loses_nothing():
     w = torch.zeros(1, requires_grad=True)
     gaf = GAF(torch.optim.SGD([w], lr=1))
     for count in (0, 1):
-        with pytest.raises(InputError, match=f"has {count} micro-gradient"):
+        with pytest.raises(InputError, match=f"has {count} micro-batch gradient"):
             gaf.step()
         offer(gaf, [w], [3.0])
     w.grad = torch.tensor([6.0])
@@ -152,7 +152,7 @@ def test_sparse_gradients_are_refused_and_kept():
     assert embedding.weight.grad is not None
 
 
-def test_a_long_distance_is_accurate_under_autocast():
+def test_the_distance_of_large_gradients_is_accurate_under_autocast():
     rng = np.random.default_rng(0)
     vectors = (rng.normal(size=(2, 3_000_000)) + 0.2).astype(np.float32)
     w = torch.zeros(vectors.shape[1], requires_grad=True)

@@ -24,9 +24,9 @@ def test_equals_the_authors_package_on_two_micro_batches(make):
     gaf, optimizer = GAF(make(ours), 0.97), make(theirs)
     for micro in batches(40, 2):
         sets = [TensorDataset(*batch) for batch in micro]
-        said = authors.step_GAF(theirs, optimizer, cross_entropy, sets, False, False, 0.97)
-        assert gaf_step(ours, gaf, micro) == bool(said["agreed_count"])
-        assert gaf.history[-1] == pytest.approx(said["cosine_distance"], abs=1e-6)
+        reported = authors.step_GAF(theirs, optimizer, cross_entropy, sets, False, False, 0.97)
+        assert gaf_step(ours, gaf, micro) == bool(reported["agreed_count"])
+        assert gaf.history[-1] == pytest.approx(reported["cosine_distance"], abs=1e-6)
     assert 0.2 < gaf.skip_rate < 0.8
     assert torch.equal(flat(ours.parameters()), flat(theirs.parameters()))
 
@@ -34,7 +34,7 @@ def test_equals_the_authors_package_on_two_micro_batches(make):
 @pytest.mark.parametrize("make", OPTIMIZERS)
 @pytest.mark.parametrize("count", [2, 3, 8])
 @pytest.mark.parametrize("clip", [None, 0.05])
-def test_tau_two_is_plain_averaging(make, count, clip):
+def test_a_threshold_of_two_is_plain_averaging(make, count, clip):
     ours, plain = network(), network()
     gaf, optimizer = GAF(make(ours), 2, max_norm=clip), make(plain)
     for micro in batches(5, count):
@@ -93,19 +93,19 @@ def test_a_scheduler_goes_on_through_skipped_steps():
 
 
 def test_a_saved_state_resumes_the_same_run():
-    steps, whole, resumed = batches(20, 3), network(), network(seed=1)
-    first = GAF(OPTIMIZERS[1](whole), pivot="random", seed=5)
+    steps, unbroken, resumed = batches(20, 3), network(), network(seed=1)
+    first = GAF(OPTIMIZERS[1](unbroken), pivot="random", seed=5)
     second = GAF(OPTIMIZERS[1](resumed), pivot="random")
     for micro in steps[:10]:
-        gaf_step(whole, first, first.order(micro))
-    torch.save([whole.state_dict(), first.state_dict()], file := io.BytesIO())
+        gaf_step(unbroken, first, first.order(micro))
+    torch.save([unbroken.state_dict(), first.state_dict()], file := io.BytesIO())
     weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     resumed.load_state_dict(weights)
     second.load_state_dict(state)
     for micro in steps[10:]:
-        gaf_step(whole, first, first.order(micro))
+        gaf_step(unbroken, first, first.order(micro))
         gaf_step(resumed, second, second.order(micro))
-    assert torch.equal(flat(whole.parameters()), flat(resumed.parameters()))
+    assert torch.equal(flat(unbroken.parameters()), flat(resumed.parameters()))
     assert (second.history, second.skipped) == (first.history, first.skipped)
     with pytest.raises(InputError, match="version 9"):
         second.load_state_dict({**state, "gaf": {"version": 9}})
@@ -114,7 +114,7 @@ def test_a_saved_state_resumes_the_same_run():
 
 
 def test_peak_memory_is_one_buffer_beside_the_gradient(monkeypatch):
-    monkeypatch.setattr(agreement, "PIECE", 2**10)
+    monkeypatch.setattr(agreement, "MAX_PIECE_SIZE", 2**10)
     params = [torch.zeros(2**14, requires_grad=True) for _ in range(4)]
     gaf, gradient_bytes = GAF(torch.optim.SGD(params, lr=1)), 4 * 4 * 2**14
     cpu = [torch.profiler.ProfilerActivity.CPU]

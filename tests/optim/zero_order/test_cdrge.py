@@ -52,7 +52,7 @@ def test_the_step_is_the_formula_on_the_points_that_the_closure_saw(at_once, mon
     assert mean == pytest.approx(losses.mean())
 
 
-def test_a_tied_epsilon_follows_the_schedule_from_zero():
+def test_the_default_epsilon_follows_the_lr_from_zero():
     w, seen = torch.zeros(1, requires_grad=True), []
     optimizer = CDRGE([w], lr=1, probes=1)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 4)
@@ -64,7 +64,7 @@ def test_a_tied_epsilon_follows_the_schedule_from_zero():
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("ending", [1.0, math.nan, math.inf, KeyboardInterrupt])
-def test_weights_come_back_exactly(dtype, ending):
+def test_weights_are_restored_exactly_after_probing(dtype, ending):
     model, calls = network().to(dtype), []
     before, optimizer = flat(model.parameters()), CDRGE(model.parameters(), 1, 0.37, 4)
 
@@ -85,7 +85,7 @@ def test_weights_come_back_exactly(dtype, ending):
 
 
 def test_a_bf16_update_is_rounded_once():
-    # Decay and gradient each take 0.0025 from 1.5: under half a gap alone, over it together.
+    # Decay and gradient each take 0.0025 from 1.5: under half a ULP alone, over it together.
     w = torch.tensor([1.5], dtype=torch.bfloat16, requires_grad=True)
     CDRGE([w], lr=0.0025, epsilon=0.25, probes=8, weight_decay=2 / 3).step(lambda: w.float())
     assert w == 1.5 - 2**-7
@@ -116,7 +116,7 @@ def test_one_step_sees_one_dropout_mask_and_untrained_weights_stay():
     assert (w.item(), fixed.item()) == (pytest.approx(-0.2), 0)
 
 
-def test_a_saved_state_or_a_copy_goes_on_with_the_same_probes():
+def test_a_saved_state_or_a_copy_continues_with_the_same_probes():
     model = network()
     optimizer = CDRGE(model.parameters(), 0.1, probes=4, seed=3)
     optimizer.step(closure_of(model))

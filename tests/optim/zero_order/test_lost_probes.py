@@ -20,16 +20,16 @@ def lost(fmt, epsilon):
 def test_it_predicts_what_a_native_bf16_closure_sees(epsilon):
     w, seen = WEIGHTS.bfloat16().requires_grad_(), []
     CDRGE([w], 1, epsilon, probes=1).step(lambda: seen.append(w.double()) or 0.0)
-    still = (torch.stack(seen) == w).sum(0)
+    unchanged_sides = (torch.stack(seen) == w).sum(0)
     found = probe_freeze(WEIGHTS, "bf16", epsilon)
-    assert 0 < found.lost_share == (still == 2).double().mean()
-    assert found.one_sided_share == (still == 1).double().mean()
+    assert 0 < found.lost_share == (unchanged_sides == 2).double().mean()
+    assert found.one_sided_share == (unchanged_sides == 1).double().mean()
     assert found.delivered == pytest.approx((seen[0] - seen[1]).abs().mean().item() / 2 / epsilon)
 
 
 @pytest.mark.parametrize("fmt", TYPES)
 @pytest.mark.parametrize("share", [0, 0.01, 0.5])
-def test_the_smallest_epsilon_is_the_very_float(fmt, share):
+def test_the_smallest_epsilon_is_exact_to_the_last_bit(fmt, share):
     epsilon = np.float32(smallest_epsilon(WEIGHTS, fmt, lost_share=share))
     assert lost(fmt, epsilon) <= share < lost(fmt, np.nextafter(epsilon, np.float32(0)))
 

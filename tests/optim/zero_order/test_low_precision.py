@@ -7,7 +7,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.optim import CDRGE, LowPrecision, probe_freeze
 
 
-def test_an_emulated_grid_gives_the_probes_and_weights_of_native_bf16():
+def test_emulated_bf16_gives_the_probes_and_weights_of_native_bf16():
     start = torch.randn(500, generator=torch.Generator().manual_seed(0))
 
     def run(native):
@@ -26,7 +26,7 @@ def test_an_emulated_grid_gives_the_probes_and_weights_of_native_bf16():
 
 @pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize(("kept", "moves"), [([], False), (["*.bias"], True)])
-def test_probes_that_all_round_away_teach_nothing(batch, kept, moves):
+def test_probes_that_all_round_away_give_no_update(batch, kept, moves):
     model, (inputs, _) = network(), batches(1, 1)[0][0]
     inner = CDRGE(model.parameters(), 1.0, 1e-6, probes=8, batch=batch, model=model)
     optimizer = LowPrecision(inner, "bf16", keep_fp32=kept, model=model)

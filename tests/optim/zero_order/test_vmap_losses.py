@@ -38,9 +38,9 @@ def test_batched_recurrent_layers_equal_the_fused_ones(layer, options):
     torch.testing.assert_close(run(3), run(1), rtol=0, atol=1e-12)
 
 
-def test_a_closure_that_vmap_cannot_run_is_told_the_remedy():
+def test_the_error_from_a_closure_that_vmap_cannot_run_names_the_fix():
     model = nn.Linear(1, 1)
     before, optimizer = flat(model.parameters()), CDRGE(model.parameters(), 1, batch=2, model=model)
-    with pytest.raises(RuntimeError, match="batch=1 does not"):
+    with pytest.raises(RuntimeError, match="pass batch=1"):
         optimizer.step(lambda: model(torch.ones(1)).item())
     assert torch.equal(flat(model.parameters()), before)

@@ -1,6 +1,7 @@
 """Recording never loses a trace, never ends the training, and can be read from threads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -18,13 +19,13 @@ def recorded(path, lr, steps=20, kind=torch.optim.AdamW):
     return recording
 
 
-def figures(source, *formats):
+def format_results(source, *formats):
     return predict(source, *formats).to_dict()["formats"]
 
 
 @pytest.mark.parametrize("path", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_storage_is_judged_at_the_first_step(tmp_path, dtype, path):
+def test_the_storage_format_is_detected_at_the_first_step(tmp_path, dtype, path):
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), 2e-5)
     with record(model, optimizer, path=tmp_path / "t" if path else None) as recording:
@@ -39,10 +40,10 @@ def test_storage_is_judged_at_the_first_step(tmp_path, dtype, path):
 def test_a_new_run_at_the_same_path_loses_nothing(tmp_path, again):
     path, runs = tmp_path / "run.ulptrace", []
     for index, options in enumerate([{"lr": 1e-3}, again, {"lr": 3e-4}]):
-        with pytest.warns(RuntimeWarning, match="earlier") if index else torch.enable_grad():
-            runs.append(figures(recorded(path, **options)))
+        with pytest.warns(RuntimeWarning, match="earlier") if index else nullcontext():
+            runs.append(format_results(recorded(path, **options)))
     kept = [tmp_path / f"run.earlier-{n}.ulptrace" for n in (1, 2)]
-    assert [figures(each) for each in (*kept, path)] == runs
+    assert [format_results(trace) for trace in (*kept, path)] == runs
 
 
 @pytest.mark.parametrize("cut", [1, 100, 9000])
@@ -85,12 +86,12 @@ def test_a_resized_parameter_does_not_end_the_training(size, sample):
     assert predict(recording)["bf16"].steps[-1] == 2
 
 
-def test_lazy_layers_are_followed_once_they_exist():
+def test_lazy_layers_are_recorded_once_they_exist():
     def run(watched):
         torch.manual_seed(0)
         model = nn.Sequential(nn.LazyLinear(8), nn.Linear(8, 40))
         optimizer = torch.optim.AdamW(model.parameters())
-        recording = watched and record(model, optimizer)
+        recording = record(model, optimizer) if watched else None
         for step in range(5):
             backward(model, step)
             optimizer.step()
@@ -106,8 +107,8 @@ def test_threads_get_the_same_result(tmp_path, path):
     recording = recorded(tmp_path / "t" if path else None, 1e-3, 60)
     formats = ["e5m2", "m5", "bf16", "e5m2"] * 2
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda fmt: figures(recording, fmt), formats))
-    assert results == [figures(recording, fmt) for fmt in formats]
+        results = list(pool.map(lambda fmt: format_results(recording, fmt), formats))
+    assert results == [format_results(recording, fmt) for fmt in formats]
 
 
 def test_a_thread_may_read_while_the_run_goes_on():
@@ -119,7 +120,7 @@ def test_a_thread_may_read_while_the_run_goes_on():
         while not training.done():
             predict(recording, "m5"), recording.latest()
         training.result()
-    assert figures(recording) == figures(recorded(None, 1e-3, 60))
+    assert format_results(recording) == format_results(recorded(None, 1e-3, 60))
 
 
 def test_an_offloaded_parameter_stops_the_recording_and_is_never_read():

@@ -1,4 +1,4 @@
-"""A closure evaluated at many sets of weights at once."""
+"""Evaluating CDRGE's closure at many sets of weights at once, with `torch.vmap`."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,28 +14,31 @@ from ulpfreeze.support.arrays import StateDict
 
 State = tuple[Tensor, ...]
 Bias = Tensor | None
-Cell = Callable[[Tensor, Tensor, State], State]  # W_ih x + b_ih, W_hh h + b_hh and the old state
+# Takes W_ih x + b_ih, W_hh h + b_hh and the old state, and returns the new state.
+Cell = Callable[[Tensor, Tensor, State], State]
 
 
 def losses_at(
     model: nn.Module, closure: Callable[[], Tensor], weights: dict[str, Tensor]
 ) -> Tensor:
-    """`closure()` with `model` holding each row of `weights` in turn, in one pass."""
-    call = partial(torch.func.functional_call, _Holder(model, closure))
+    """Return `closure()` for each row of `weights` as the model's weights, from one call."""
+    call = partial(torch.func.functional_call, _ClosureModule(model, closure))
     prefixed = {f"model.{name}": rows for name, rows in weights.items()}
     with ExitStack() as stack:
         if any(isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in model.modules()):
             # With cuDNN on, a recurrent layer would try to repack the batched weights.
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-            stack.enter_context(_PlainRecurrence())
+            stack.enter_context(_UnfusedRecurrence())
         try:
             return torch.vmap(call, randomness="same")(prefixed)
         except RuntimeError as error:
-            error.add_note("CDRGE ran the closure under torch.vmap; batch=1 does not.")
+            error.add_note(
+                "CDRGE ran the closure under torch.vmap: pass batch=1 to run it normally."
+            )
             raise
 
 
-class _Holder(nn.Module):
+class _ClosureModule(nn.Module):
     """Lets `functional_call` swap the model's weights while the user's own closure runs."""
 
     def __init__(self, model: nn.Module, closure: Callable[[], Tensor]) -> None:
@@ -46,8 +49,8 @@ class _Holder(nn.Module):
         return self.closure()
 
 
-class _PlainRecurrence(TorchFunctionMode):
-    """torch's recurrent layers in plain operations, since vmap has no rule for the fused ones."""
+class _UnfusedRecurrence(TorchFunctionMode):
+    """Runs torch's recurrent layers as plain operations, since vmap cannot run the fused ones."""
 
     def __torch_function__(
         self,
@@ -57,12 +60,13 @@ class _PlainRecurrence(TorchFunctionMode):
         kwargs: StateDict | None = None,
     ) -> object:
         name = getattr(func, "__name__", "")
-        if (cell := _CELLS.get(name.removesuffix("_cell"))) and not kwargs:
+        cell = _CELLS.get(name.removesuffix("_cell"))
+        if cell is not None and not kwargs:
             if name.endswith("_cell"):
-                state = _advance(cell, args[0], _as_state(args[1]), *args[2:])
+                state = _run_cell(cell, args[0], _as_state(args[1]), *args[2:])
                 return state if cell is _lstm else state[0]
-            if isinstance(args[3], bool):  # a packed sequence has its weights here
-                return _layers(cell, *args)
+            if isinstance(args[3], bool):  # not a packed sequence, whose weights are args[3]
+                return _run_layers(cell, *args)
         return func(*args, **kwargs or {})
 
 
@@ -70,7 +74,7 @@ def _as_state(state: Tensor | Sequence[Tensor]) -> State:
     return (state,) if isinstance(state, Tensor) else tuple(state)
 
 
-def _advance(
+def _run_cell(
     cell: Cell, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, b_ih: Bias, b_hh: Bias
 ) -> State:
     return cell(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
@@ -96,33 +100,38 @@ _CELLS: dict[str, Cell] = {
 }
 
 
-def _layers(
+def _run_layers(
     cell: Cell,
     x: Tensor,
     initial: Tensor | Sequence[Tensor],
     weights: list[Tensor],
-    biased: bool,
+    has_biases: bool,
     layers: int,
     dropout: float,
     training: bool,
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    directions, time, finals = 1 + bidirectional, int(batch_first), []
-    each = len(weights) // (layers * directions)
+    directions = 2 if bidirectional else 1
+    time_axis = 1 if batch_first else 0
+    final_states = []
+    weights_per_cell = len(weights) // (layers * directions)
     for layer in range(layers):
-        inputs, sides = (F.dropout(x, dropout, training) if layer else x).unbind(time), []
+        if layer > 0:
+            x = F.dropout(x, dropout, training)
+        inputs, by_direction = x.unbind(time_axis), []
         for direction in range(directions):
-            index, order = layer * directions + direction, -1 if direction else 1
-            w_ih, w_hh, *rest = weights[index * each : (index + 1) * each]
-            b_ih, b_hh, *projection = rest if biased else (None, None, *rest)
-            state, outputs = tuple(part[index] for part in _as_state(initial)), []
+            index = layer * directions + direction
+            order = 1 if direction == 0 else -1
+            w_ih, w_hh, *rest = weights[index * weights_per_cell : (index + 1) * weights_per_cell]
+            b_ih, b_hh, *projection = rest if has_biases else (None, None, *rest)
+            state, outputs = tuple(tensor[index] for tensor in _as_state(initial)), []
             for item in inputs[::order]:
-                state = _advance(cell, item, state, w_ih, w_hh, b_ih, b_hh)
+                state = _run_cell(cell, item, state, w_ih, w_hh, b_ih, b_hh)
                 if projection:
                     state = (F.linear(state[0], projection[0]), *state[1:])  # type: ignore[arg-type]
                 outputs.append(state[0])
-            sides.append(torch.stack(outputs[::order], time))
-            finals.append(state)
-        x = torch.cat(sides, -1)
-    return x, *(torch.stack(parts) for parts in zip(*finals, strict=True))
+            by_direction.append(torch.stack(outputs[::order], time_axis))
+            final_states.append(state)
+        x = torch.cat(by_direction, -1)
+    return x, *(torch.stack(tensors) for tensors in zip(*final_states, strict=True))
