@@ -52,7 +52,7 @@ MODELS = {
 
 
 def save_base(name, folder):
-    """In bf16, with what the real model's files have of their own."""
+    """Save a tiny model in bf16, with the quirks of the real model's files."""
     torch.manual_seed(0)
     model = nudged(MODELS[name](), 0.05)  # Gemma 3's projector begins at 0
     if name == "gpt2":  # in fp32, and without the prefix `transformer.`
@@ -68,15 +68,15 @@ def save_base(name, folder):
 
 
 def load(folder, auto=None, **options):
-    """As the class that its config names. Only `auto` may leave a weight at random."""
-    kind = auto or getattr(hf, hf.AutoConfig.from_pretrained(folder).architectures[0])
-    model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    """Load the class that the config names. A weight may be missing only with `auto`."""
+    model_class = auto or getattr(hf, hf.AutoConfig.from_pretrained(folder).architectures[0])
+    model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
     assert auto or not report["missing_keys"]
     return model
 
 
-def load_wide(folder, auto=None, **options):
-    """In fp32, and apart from its files."""
+def load_fp32(folder, auto=None, **options):
+    """Load in fp32, sharing no memory with the files."""
     return copy.deepcopy(load(folder, auto, dtype=torch.float32, **options))
 
 

@@ -26,7 +26,7 @@ def load(folder, **options):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """In bf16, and in several shards."""
+    """A Llama in bf16, saved in several shards."""
     folder = tiny_llama(tmp_path_factory.mktemp("base"), "bfloat16")
     model = copy.deepcopy(load(folder))
     os.remove(f"{folder}/model.safetensors")
@@ -36,19 +36,19 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tuned(base, tmp_path_factory):
-    nudged(load(base, dtype=torch.float32)).save_pretrained(
-        folder := tmp_path_factory.mktemp("tuned")
-    )
+    folder = tmp_path_factory.mktemp("tuned")
+    nudged(load(base, dtype=torch.float32)).save_pretrained(folder)
     return folder
 
 
 @pytest.fixture(scope="module")
 def gpt2(tmp_path_factory):
-    """As on the Hub: in fp32, tied, with a mask, and without the prefix `transformer.`."""
+    """A GPT-2 as on the Hub: in fp32, tied, with a mask, and without the prefix `transformer.`."""
     sizes = {"vocab_size": 64, "n_positions": 8, "n_embd": 32, "n_layer": 2, "n_head": 2}
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-    model.config.save_pretrained(folder := tmp_path_factory.mktemp("gpt2"))
+    folder = tmp_path_factory.mktemp("gpt2")
+    model.config.save_pretrained(folder)
     mask = {"h.0.attn.bias": torch.ones(1, 1, 8, 8).tril()}
     save_file(model.transformer.state_dict() | mask, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -61,15 +61,21 @@ def adapter(base, folder, config):
 
 
 def assert_is_the_cast(result, out, before, after, dtype=torch.bfloat16):
-    written, want, began = (m.state_dict() for m in (load(out), after.to(dtype), before.to(dtype)))
-    torch.testing.assert_close(written, want, rtol=0, atol=0)
+    written, expected, cast_base = (
+        m.state_dict() for m in (load(out), after.to(dtype), before.to(dtype))
+    )
+    torch.testing.assert_close(written, expected, rtol=0, atol=0)
     for name, tensor in next(iter(result.values())).tensors.items():
-        name = name if name in want else f"transformer.{name}"
-        assert tensor.changed_share == (want[name] != began[name]).sum().item() / tensor.size
+        name = name if name in expected else f"transformer.{name}"
+        assert (
+            tensor.changed_share == (expected[name] != cast_base[name]).sum().item() / tensor.size
+        )
 
 
 @pytest.mark.parametrize(("fmt", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_a_full_model_is_torchs_cast_in_the_bases_shards(base, tuned, tmp_path, fmt, dtype):
+def test_a_full_model_equals_the_torch_cast_and_keeps_the_base_shards(
+    base, tuned, tmp_path, fmt, dtype
+):
     result = export(base, tuned, fmt, out=tmp_path / "out")
     assert_is_the_cast(result, tmp_path / "out", load(base), load(tuned), dtype)
     assert sorted(os.listdir(tmp_path / "out")) == sorted(os.listdir(base))
@@ -86,7 +92,7 @@ def test_a_full_model_is_torchs_cast_in_the_bases_shards(base, tuned, tmp_path, 
         {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["lm_head"]},
     ],
 )
-def test_an_adapter_is_pefts_merge(base, tmp_path, options):
+def test_an_adapter_equals_the_peft_merge(base, tmp_path, options):
     folder = adapter(base, tmp_path / "lora", LoraConfig(**options))
     merged = PeftModel.from_pretrained(load(base, dtype=torch.float32), folder).merge_and_unload()
     assert_is_the_cast(
@@ -111,11 +117,11 @@ def test_stochastic_rounding_keeps_what_nearest_loses(base, tuned, tmp_path):
         torch.cat([p.flatten() for p in load(f).parameters()]).double()
         for f in (base, tuned, tmp_path / "out")
     ]
-    way, kept = flat[1] - flat[0], flat[2] - flat[0]
-    progress, cast = (kept @ way / (way @ way)).item(), result["bf16"]
+    change, kept = flat[1] - flat[0], flat[2] - flat[0]
+    progress, cast = (kept @ change / (change @ change)).item(), result["bf16"]
     assert cast.delivered_progress == pytest.approx(progress) == pytest.approx(1, abs=0.05)
     assert cast.noise_to_signal == pytest.approx(
-        ((kept - progress * way).norm() / way.norm()).item()
+        ((kept - progress * change).norm() / change.norm()).item()
     )
     assert cast.nearest.delivered_progress < 0.8 and cast.recommended == "stochastic"
     assert (
@@ -146,10 +152,10 @@ def test_the_command_writes_nothing_unless_asked(base, tuned, tmp_path, monkeypa
     assert Export.load("result.json").to_dict() == json.loads(printed)
 
 
-def test_what_is_not_one_model_is_refused_by_name(base, tuned, gpt2, tmp_path):
+def test_mismatched_or_unsupported_models_are_refused_with_the_cause(base, tuned, gpt2, tmp_path):
     state = load_file(tuned / "model.safetensors")
-    twin = nudged(load(base, dtype=torch.float32), 0.02)
-    twin.save_pretrained(tmp_path / "twin")
+    other_base = nudged(load(base, dtype=torch.float32), 0.02)
+    other_base.save_pretrained(tmp_path / "other")
     cases = [
         (
             base,
@@ -163,10 +169,10 @@ def test_what_is_not_one_model_is_refused_by_name(base, tuned, gpt2, tmp_path):
             "'model.norm.weight' holds NaN",
         ),
         (gpt2, tuned, "lacks h.0"),
-        (base, base, "already gone"),
+        (base, base, "can no longer be measured"),
         (tuned, tuned, "nothing was tuned"),
         (gpt2, adapter(base, tmp_path / "a", LoraConfig()), "q_proj.*another base"),
-        (tmp_path / "twin", tmp_path / "a", "was trained on"),
+        (tmp_path / "other", tmp_path / "a", "was trained on"),
         (base, adapter(base, tmp_path / "b", LoraConfig(use_dora=True)), "use_dora"),
         (base, adapter(base, tmp_path / "c", IA3Config()), "IA3"),
     ]
@@ -204,7 +210,7 @@ def test_the_working_folder_is_written_in_place(base, tuned, tmp_path, monkeypat
     assert os.path.samefile(".", tmp_path)
 
 
-def test_what_a_kill_left_within_the_folder_is_named(base, tuned, tmp_path):
+def test_a_killed_exports_leftover_in_the_folder_is_named(base, tuned, tmp_path):
     (tmp_path / ".out.0123abcd.unfinished").mkdir()
     with pytest.raises(InputError, match=r"0123abcd\.unfinished was left by an export"):
         export(base, tuned, out=tmp_path)

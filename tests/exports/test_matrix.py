@@ -13,7 +13,7 @@ from tests.exports.models import (
     VOCABULARY,
     assert_same_logits,
     load,
-    load_wide,
+    load_fp32,
     logits,
     nudged,
     save_base,
@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 ATTENTION = {"gpt2": ["c_attn", "c_proj"], "neox": ["query_key_value"], "t5": ["q", "v"]}
 ATTENTION |= {"deepseek": ["q_b_proj", "o_proj"], "bert": ["value"], "classifier": ["value"]}
-# The modules of `ends` that each kind saves whole, those that get a LoRA, and other options.
+# For each kind: its modules_to_save, its extra LoRA targets, and its other LoraConfig options.
 ADAPTERS = {
     "lora": ((), (), {}),
     "all-linear": ((), (), {"target_modules": "all-linear", "use_rslora": True, "r": 3}),
@@ -49,9 +49,9 @@ REFUSED |= {
     # PEFT saves none of these, so the trained model is not in the files.
     ("gemma3", "resized, saved embedding"): "lm_head.weight.*resized a tensor",
     ("llava", "resized, saved embedding"): "lm_head.weight.*resized a tensor",
-    ("t5", "new head, lora"): "needs classification_head.*random start is lost",
-    ("bart", "new head, lora"): "needs classification_head.*random start is lost",
-    ("bert", "new head, lora"): "needs bert.pooler.*random start is lost",
+    ("t5", "new head, lora"): "needs classification_head.*never saved",
+    ("bart", "new head, lora"): "needs classification_head.*never saved",
+    ("bert", "new head, lora"): "needs bert.pooler.*never saved",
 }
 # transformers has no LLaVA that classifies.
 CELLS = [(n, kind) for n in MODELS for kind in KINDS if n != "llava" or "new head" not in kind]
@@ -66,21 +66,21 @@ def train(name, kind, base):
     torch.manual_seed(0)
     if "new head" in kind:
         options = {"num_labels": 3, "ignore_mismatched_sizes": True}
-        model = load_wide(base, hf.AutoModelForSequenceClassification, **options)
+        model = load_fp32(base, hf.AutoModelForSequenceClassification, **options)
     else:
-        model = load_wide(base)
+        model = load_fp32(base)
     if "resized" in kind:
         model.resize_token_embeddings(VOCABULARY + 5, mean_resizing=False)
     if "full" in kind:
         return nudged(model, 0.05)
     names = {module: name for name, module in model.named_modules()}
     head = model.get_output_embeddings() or getattr(model, "classifier", None)
-    ends = {"embedding": names[model.get_input_embeddings()], "head": names.get(head)}
+    embeddings = {"embedding": names[model.get_input_embeddings()], "head": names.get(head)}
     saved, adapted, options = ADAPTERS[kind]
     targets = ATTENTION.get(name, ["q_proj", "v_proj"])
-    targets = targets + [ends[end].rpartition(".")[2] for end in adapted]
-    usual = {"target_modules": targets, "modules_to_save": [ends[end] for end in saved]}
-    return nudged(get_peft_model(model, LoraConfig(**usual | options)), 0.05)
+    targets = targets + [embeddings[role].rpartition(".")[2] for role in adapted]
+    defaults = {"target_modules": targets, "modules_to_save": [embeddings[role] for role in saved]}
+    return nudged(get_peft_model(model, LoraConfig(**defaults | options)), 0.05)
 
 
 @pytest.mark.parametrize(("name", "kind"), CELLS)
@@ -96,14 +96,16 @@ def test_the_written_model_is_the_trained_one(bases, name, kind, tmp_path):
             export(base, tuned, out=out)
         assert not out.exists()
         return
-    export(base, tuned, "fp32", out=out)  # nothing is rounded, so any difference is a fault
+    export(base, tuned, "fp32", out=out)  # nothing is rounded, so any difference is a bug
     written = load(out)
     assert_same_logits(written, trained)
     if not written.config.is_encoder_decoder and written.get_output_embeddings():
-        ends = written.get_input_embeddings(), written.get_output_embeddings()
-        assert written.config.tie_word_embeddings == torch.equal(ends[0].weight, ends[1].weight)
+        embeddings = written.get_input_embeddings(), written.get_output_embeddings()
+        assert written.config.tie_word_embeddings == torch.equal(
+            embeddings[0].weight, embeddings[1].weight
+        )
     if kind in ("full", "lora"):
-        assert not torch.allclose(logits(load_wide(base)), logits(trained), atol=1e-3)
+        assert not torch.allclose(logits(load_fp32(base)), logits(trained), atol=1e-3)
         export(base, tuned, "bf16", out=tmp_path / "bf16")
         assert torch.equal(logits(load(tmp_path / "bf16")), logits(load(out, dtype=torch.bfloat16)))
         assert stored(tmp_path / "bf16").keys() == stored(base).keys()

@@ -1,4 +1,4 @@
-"""The written folder is the trained model: its files, its ties, its wide tensors, its last save."""
+"""The written folder is the trained model: its files, ties, fp32 tensors and final weights."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ from tests.exports.models import (
     TEXT,
     assert_same_logits,
     load,
-    load_wide,
+    load_fp32,
     nudged,
     save_base,
     stored,
@@ -31,7 +31,7 @@ ROUTER = "model.layers.0.mlp.gate.e_score_correction_bias"
 
 def lora(base, folder, size=0.05, **options):
     torch.manual_seed(0)
-    model = nudged(get_peft_model(load_wide(base), LoraConfig(**options)), size)
+    model = nudged(get_peft_model(load_fp32(base), LoraConfig(**options)), size)
     model.save_pretrained(folder)
     return model
 
@@ -49,7 +49,7 @@ def chat_base(tmp_path):
 
 def test_the_config_tokenizer_and_generation_settings_are_the_tuned_ones(chat_base, tmp_path):
     tuned, out = tmp_path / "tuned", tmp_path / "out"
-    model = nudged(load_wide(chat_base))
+    model = nudged(load_fp32(chat_base))
     model.config.rope_parameters["rope_theta"] = 5e5
     model.generation_config.eos_token_id = 65
     model.save_pretrained(tuned)
@@ -84,8 +84,8 @@ def test_a_checkpoint_takes_its_runs_tokenizer_before_the_bases(chat_base, tmp_p
     assert any("no rows for the tuned tokenizer's <end>" in note for note in result.notes)
 
 
-def test_stray_files_beside_the_weights_are_no_tokenizer(chat_base, tmp_path):
-    torch.save(nudged(load_wide(chat_base)).state_dict(), tmp_path / "tuned.pt")
+def test_stray_files_beside_the_weights_are_not_taken_for_a_tokenizer(chat_base, tmp_path):
+    torch.save(nudged(load_fp32(chat_base)).state_dict(), tmp_path / "tuned.pt")
     (tmp_path / "vocab.txt").write_text("words")
     (tmp_path / "config.json").write_text('{"lr": 0.1}')
     result = export(chat_base, tmp_path / "tuned.pt", out=tmp_path / "out")
@@ -117,7 +117,7 @@ def test_a_head_that_the_bases_config_does_not_name_is_untied_too(tmp_path, clas
 
 def test_a_tie_that_full_training_broke_is_measured_from_the_embedding(tmp_path):
     base = save_base("tied", tmp_path / "base")
-    model = load_wide(base)
+    model = load_fp32(base)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     nudged(model, 1e-3).save_pretrained(tmp_path / "tuned")  # its config still says tied
     changed = model.lm_head.weight.bfloat16() != load(base).lm_head.weight
@@ -135,7 +135,7 @@ def test_a_tie_that_the_base_stores_twice_is_rounded_once(tmp_path):
     tensors = stored(base)
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    model = load_wide(base)
+    model = load_fp32(base)
     model.lm_head.weight = model.model.embed_tokens.weight  # transformers 5.0 loads them apart
     nudged(model, 1e-4).save_pretrained(tmp_path / "tuned")
     export(base, tmp_path / "tuned", rounding="stochastic", out=tmp_path / "out")
@@ -155,16 +155,16 @@ def test_a_router_bias_stays_in_fp32(tmp_path, fmt):
     assert ROUTER in str(result).partition("Left in fp32")[2]
 
 
-def test_what_transformers_keeps_in_fp32_stays_so_from_an_fp32_base(tmp_path):
-    model = load_wide(save_base("deepseek", tmp_path / "bf16"))
+def test_what_transformers_keeps_in_fp32_stays_in_fp32_from_an_fp32_base(tmp_path):
+    model = load_fp32(save_base("deepseek", tmp_path / "bf16"))
     model.save_pretrained(tmp_path / "base")
     export(tmp_path / "base", nudged(model), out=tmp_path / "out")
-    wide = {name for name, t in stored(tmp_path / "out").items() if t.dtype == torch.float32}
+    in_fp32 = {name for name, t in stored(tmp_path / "out").items() if t.dtype == torch.float32}
     loaded = load(tmp_path / "base", dtype=torch.bfloat16).state_dict()
-    assert ROUTER in wide and wide == {n for n in loaded if loaded[n].dtype == torch.float32}
+    assert ROUTER in in_fp32 and in_fp32 == {n for n in loaded if loaded[n].dtype == torch.float32}
 
 
-def test_any_model_keeps_its_wide_tensors_and_its_trained_buffers(tmp_path):
+def test_any_model_keeps_its_fp32_tensors_and_its_trained_buffers(tmp_path):
     torch.manual_seed(0)
     base = torch.nn.Sequential(torch.nn.Linear(8, 8).bfloat16(), torch.nn.BatchNorm1d(8))
     tuned = nudged(copy.deepcopy(base).float(), 1e-3)
@@ -177,7 +177,7 @@ def test_any_model_keeps_its_wide_tensors_and_its_trained_buffers(tmp_path):
 @pytest.mark.parametrize("name", ["gemma3", "deepseek", "gpt2", "t5"])
 def test_a_module_is_written_as_it_is(tmp_path, name):
     base = save_base(name, tmp_path / "base")
-    model = nudged(load_wide(base), 0.05)
+    model = nudged(load_fp32(base), 0.05)
     model.generation_config.max_new_tokens = 7
     export(load(base) if name == "t5" else base, model, "fp32", out=tmp_path / "out")
     written = load(tmp_path / "out")
@@ -187,13 +187,13 @@ def test_a_module_is_written_as_it_is(tmp_path, name):
 
 def test_new_tensors_and_rows_do_not_count_as_change(tmp_path):
     base = save_base("llama", tmp_path / "base")
-    model = nudged(load_wide(base), 1e-4)
+    model = nudged(load_fp32(base), 1e-4)
     before = export(base, model)["bf16"]
     model.resize_token_embeddings(60, mean_resizing=False)
     assert vars(export(base, model)["bf16"].nearest) == vars(before.nearest)
     assert before.recommended == "stochastic"
 
-    probe = load_wide(base, hf.AutoModelForSequenceClassification)
+    probe = load_fp32(base, hf.AutoModelForSequenceClassification)
     result = export(base, probe, out=tmp_path / "out")
     assert result.left_out["score.weight"] == "new" and result["bf16"].delivered_progress is None
     assert "no change to measure" in str(result).replace("\n", " ")
@@ -204,7 +204,7 @@ def test_new_tensors_and_rows_do_not_count_as_change(tmp_path):
 @pytest.mark.parametrize("shard", ["3kB", "1GB"])
 def test_the_final_model_comes_before_the_checkpoints(tmp_path, final, shard):
     base, run = save_base("llama", tmp_path / "base"), tmp_path / "run"
-    model = load_wide(base)
+    model = load_fp32(base)
     nudged(model, 0.05).save_pretrained(run / "checkpoint-500")
     assert "last checkpoint is taken: checkpoint-500" in export(base, run).notes[0]
     nudged(model, 0.05).save_pretrained(run / final, max_shard_size=shard)
@@ -213,9 +213,9 @@ def test_the_final_model_comes_before_the_checkpoints(tmp_path, final, shard):
     assert "final model" in result.notes[0] and "checkpoint-500" not in result.source
 
 
-def test_a_final_model_that_the_run_went_past_is_not_taken(tmp_path):
+def test_a_final_model_older_than_the_last_checkpoint_is_not_used(tmp_path):
     base, run = save_base("llama", tmp_path / "base"), tmp_path / "run"
-    model = load_wide(base)
+    model = load_fp32(base)
     nudged(model).save_pretrained(run)
     (run / "trainer_state.json").write_text('{"global_step": 300}')
     nudged(model).save_pretrained(run / "checkpoint-500")
@@ -266,7 +266,7 @@ def test_what_cannot_be_reproduced_is_refused_for_its_cause(tmp_path):
     with pytest.raises(InputError, match="LoRA matrices and no adapter_config"):
         export(base, lora(base, tmp_path / "lora", modules_to_save=["embed_tokens"]))
     edit(base / "config.json", model_type="own", architectures=["OwnModel"])
-    with pytest.raises(InputError, match=r"a head may be tied.*own code is never run"):
+    with pytest.raises(InputError, match=r"a head may be tied.*custom code is never run"):
         export(base, tmp_path / "lora")
 
     deep = hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT | {"num_hidden_layers": 2}))
@@ -274,14 +274,14 @@ def test_what_cannot_be_reproduced_is_refused_for_its_cause(tmp_path):
         export(deep, MODELS["llama"]())
 
     experts = save_base("deepseek", tmp_path / "experts")
-    with pytest.raises(InputError, match="as transformers converts them on load"):
-        export(experts, nudged(load_wide(experts)).state_dict())
+    with pytest.raises(InputError, match="the layout that transformers uses in memory"):
+        export(experts, nudged(load_fp32(experts)).state_dict())
     lora(experts, tmp_path / "whole", target_modules=["o_proj"], modules_to_save=["mlp.experts"])
     with pytest.raises(InputError, match="fuses, splits or permutes"):
         export(experts, tmp_path / "whole")
 
 
-def test_a_base_whose_name_only_begins_alike_is_questioned(tmp_path):
+def test_a_base_whose_name_only_shares_a_prefix_gets_a_note(tmp_path):
     base = save_base("llama", tmp_path / "Small-Instruct")
     lora(base, tmp_path / "lora")
     for named, is_noted in (("maker/Small", True), ("maker/Small-Instruct", False)):
@@ -303,10 +303,10 @@ def test_the_plain_models_need_nothing_of_transformers():
 
 @pytest.mark.slow
 def test_gpt2_is_exported_without_importing_torch_or_transformers(tmp_path):
-    """They take 400 MB. A checkpoint's optimizer state must not bring them in."""
+    """Those imports take 400 MB. A checkpoint's optimizer state must not bring them in."""
     base, checkpoint = save_base("gpt2", tmp_path / "base"), tmp_path / "run" / "checkpoint-1"
     lora(base, tmp_path / "lora")
-    model = nudged(load_wide(base))
+    model = nudged(load_fp32(base))
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.arange(4)[None]).logits.sum().backward()
     optimizer.step()

@@ -33,7 +33,7 @@ def trainer_run(tmp_path_factory):
     return folder
 
 
-GAINS = {
+NORM_WEIGHTS = {
     "model.layers.1.input_layernorm.weight",
     "model.layers.1.post_attention_layernorm.weight",
     "model.norm.weight",
@@ -45,22 +45,23 @@ def with_cause(result, cause):
 
 
 @pytest.mark.slow
-def test_a_trainer_run_names_its_gains_and_not_the_frozen_layer(trainer_run, tmp_path):
+def test_a_trainer_run_names_its_norm_weights_and_not_the_frozen_layer(trainer_run, tmp_path):
     result = audit(trainer_run)
-    assert with_cause(result, "rounded away") == GAINS
-    assert {result["bf16"].tensors[name].unchanged_since for name in GAINS} == {5}
+    assert with_cause(result, "rounded away") == NORM_WEIGHTS
+    assert {result["bf16"].tensors[name].unchanged_since for name in NORM_WEIGHTS} == {5}
     assert len(result.left_out) == 9
     assert all(
-        ".0." in name and why.startswith("not trained") for name, why in result.left_out.items()
+        ".0." in name and reason.startswith("not trained")
+        for name, reason in result.left_out.items()
     )
-    assert all(name in str(result) for name in GAINS)
+    assert all(name in str(result) for name in NORM_WEIGHTS)
     result.save(tmp_path / "audit.json")
     assert str(Prediction.load(tmp_path / "audit.json")) == str(result)
 
 
 def test_one_checkpoint_cannot_tell_which_layer_the_state_is_for(trainer_run):
     result = audit(trainer_run / "checkpoint-15")
-    assert with_cause(result, "undetermined") > GAINS
+    assert with_cause(result, "undetermined") > NORM_WEIGHTS
     assert not with_cause(result, "rounded away")
 
 
@@ -70,16 +71,16 @@ def test_without_state_the_cause_is_undetermined(trainer_run, tmp_path):
         (tmp_path / f"step_{step}.safetensors").write_bytes(weights.read_bytes())
     result = audit(tmp_path)
     assert not with_cause(result, "rounded away")
-    assert with_cause(result, "undetermined") > GAINS
+    assert with_cause(result, "undetermined") > NORM_WEIGHTS
     assert "Cause undetermined" in str(result)
 
 
-def test_each_way_of_not_training_is_told_from_rounding(tmp_path):
+def test_untrained_tensors_are_distinguished_from_rounding(tmp_path):
     model = network().bfloat16()
     model[0].bias.register_hook(torch.zeros_like)
     named = dict(model.named_parameters())
-    held = {"params": [("3.bias", named.pop("3.bias"))], "lr": 0.0}
-    optimizer = torch.optim.Adam([{"params": list(named.items())}, held], 1e-3)
+    zero_lr_group = {"params": [("3.bias", named.pop("3.bias"))], "lr": 0.0}
+    optimizer = torch.optim.Adam([{"params": list(named.items())}, zero_lr_group], 1e-3)
     saved = []
     for step in range(1, 41):
         model[3].weight.requires_grad_(step <= 20)
@@ -100,12 +101,12 @@ def test_each_way_of_not_training_is_told_from_rounding(tmp_path):
     np.testing.assert_array_equal(tensors["0.weight"].frozen_share, same.double().mean((1, 2)))
 
 
-@pytest.mark.parametrize("remedy", [{"rounding": "kahan"}, {"keep_fp32": "1.weight"}])
+@pytest.mark.parametrize("fix", [{"rounding": "kahan"}, {"keep_fp32": "1.weight"}])
 @pytest.mark.parametrize("distributed", [False, True])
 @pytest.mark.filterwarnings("ignore:torch.distributed")
-def test_a_remedy_in_the_saved_state_is_no_freeze(remedy, distributed, tmp_path):
+def test_a_fix_in_the_saved_state_is_not_reported_as_a_freeze(fix, distributed, tmp_path):
     model = network().bfloat16()
-    optimizer = LowPrecision(torch.optim.Adam(model.named_parameters(), 1e-5), **remedy)
+    optimizer = LowPrecision(torch.optim.Adam(model.named_parameters(), 1e-5), **fix)
     for step in (2, 4):
         train(model, optimizer, [step - 1, step])
         if distributed:
@@ -120,7 +121,7 @@ def test_a_remedy_in_the_saved_state_is_no_freeze(remedy, distributed, tmp_path)
     assert "1.weight" not in with_cause(result, "rounded away")
 
 
-def test_states_in_memory_and_broken_ones():
+def test_state_dicts_in_memory_are_audited_and_nan_is_named():
     model = network().bfloat16()
     states = train(model, torch.optim.Adam(model.parameters(), 1e-3), range(3))
     assert audit(states)["bf16"].tensors["1.weight"].cause == "undetermined"

@@ -48,8 +48,8 @@ def test_projected_equals_brute_force():
     w = decaying_walk()
     prediction = predict(w, ["bf16", "FP16"])
     for name, dtype in (("bf16", ml_dtypes.bfloat16), ("float16", np.float16)):
-        want = frozen_mask(w[:-1], w[1:], dtype).mean(axis=1)
-        np.testing.assert_array_equal(prediction[name].frozen_share, want)
+        expected = frozen_mask(w[:-1], w[1:], dtype).mean(axis=1)
+        np.testing.assert_array_equal(prediction[name].frozen_share, expected)
         q, d = w[:-1].astype(dtype).astype(np.float32), np.diff(w, axis=0)
         applied = (q + d).astype(dtype).astype(float) - q
         progress = np.sum(applied * d) / np.sum(d.astype(float) ** 2)
@@ -120,7 +120,7 @@ SAVERS = {
 @pytest.mark.parametrize("method", ["projected", "carried"])
 @pytest.mark.parametrize("kind", [*SAVERS, "iterator", "small chunks"])
 def test_every_source_gives_the_same(states, kind, method, tmp_path, monkeypatch):
-    want = predict(states, method=method)["bf16"]
+    expected = predict(states, method=method)["bf16"]
     source = iter(states) if kind == "iterator" else states
     if kind in SAVERS:
         source = tmp_path
@@ -131,7 +131,7 @@ def test_every_source_gives_the_same(states, kind, method, tmp_path, monkeypatch
         monkeypatch.setattr("ulpfreeze.stream.chunks._LARGE", 2000)
     got = predict(source, method=method)["bf16"]
     assert got.steps.tolist() == list(range(1, 13))
-    for name, tensor in want.tensors.items():
+    for name, tensor in expected.tensors.items():
         np.testing.assert_array_equal(got.tensors[name].frozen_share, tensor.frozen_share)
         if method == "projected":
             np.testing.assert_array_equal(tensor.frozen_share, shares(states, name))
@@ -194,13 +194,13 @@ def test_memory_does_not_grow_with_the_steps():
     assert peak(120) < peak(12) + 4e6  # the steps between hold 216 MB
 
 
-def test_overflow_is_told():
+def test_overflow_gets_a_note():
     assert "too narrow" in predict(decaying_walk() * 1e4, "e4m3").notes[0]
 
 
 @pytest.mark.parametrize("step", [0, 7])
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
-def test_a_value_that_is_not_finite_names_its_place(step, value):
+def test_a_value_that_is_not_finite_is_reported_with_its_row(step, value):
     w = decaying_walk()
     w[step, 5] = value
     with pytest.raises(InputError, match=f"row {step} .*NaN or infinity"):

@@ -40,11 +40,11 @@ def test_many_curves_at_once_equal_a_plain_loop():
     rng, steps = np.random.default_rng(1), np.arange(3, 30, 5)
     share, active = rng.random((300, 6)) ** 0.5, rng.random((300, 6)) < 0.6
     curves = Curves(steps, active, 0.5)
-    for got, window, each, some in zip(
+    for got, window, curve, is_active in zip(
         curves.freeze_steps(share), curves.windows(share), share, active, strict=True
     ):
-        stays = [s for s in steps[some] if (each[some & (steps >= s)] >= 0.5).all()]
-        moving = steps[some & (each < 0.5)].tolist()
+        stays = [s for s in steps[is_active] if (curve[is_active & (steps >= s)] >= 0.5).all()]
+        moving = steps[is_active & (curve < 0.5)].tolist()
         assert got == min(stays, default=None)
         assert window == ((moving[0], moving[-1]) if moving else None)
 
@@ -59,10 +59,10 @@ def test_files_give_the_same_and_a_short_json(run, tmp_path):
     )
     assert short.keys() == whole.keys() and short["frozen_share"] == whole["frozen_share"]
     for name, tensor in whole["tensors"].items():
-        figures = {
+        scalars = {
             key: value for key, value in tensor.items() if "share" not in key and key != "progress"
         }
-        assert short["tensors"][name] == figures
+        assert short["tensors"][name] == scalars
     (path := tmp_path / "short.json").write_text(printed)
     with pytest.raises(InputError, match="short JSON"):
         Prediction.load(path)

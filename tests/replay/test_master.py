@@ -1,4 +1,4 @@
-"""The short copy of an fp32 master, against torch's own casts."""
+"""The low-precision copy of fp32 master weights, against torch's own casts."""
 
 import numpy as np
 import pytest
@@ -31,8 +31,8 @@ def run(tmp_path_factory):
 
 def counted(states, cast=lambda w: w.bfloat16().float()):
     copies = torch.stack([cast(w) for w in states]).double().flatten(1)
-    way = (states[-1] - states[0]).double().flatten()
-    shown = (copies[-1] - copies[0]) @ way / (way @ way)
+    displacement = (states[-1] - states[0]).double().flatten()
+    shown = (copies[-1] - copies[0]) @ displacement / (displacement @ displacement)
     return (copies[1:] != copies[:-1]).double().mean(1).numpy(), shown.item()
 
 
@@ -48,7 +48,7 @@ def test_every_step_is_counted_exactly(run, fmt):
         assert (result.harm, result.freeze_step) == ("none", None)
 
 
-def test_the_sync_the_log_and_the_text(run):
+def test_sync_bytes_logged_metrics_and_printed_text(run):
     states, recording, _ = run
     prediction, (changed, _) = predict(recording), counted(states)
     assert prediction["bf16"].sync_bytes == pytest.approx(changed.mean() * 256**2 * (2 + 4))
@@ -73,6 +73,6 @@ def test_forecasts_agree_with_the_count(run):
         assert len(result.changed_share) == len(result.steps)
 
 
-def test_a_master_has_no_rounding_of_its_own():
-    with pytest.raises(InputError, match="drop method and rounding"):
+def test_master_weights_refuse_a_rounding():
+    with pytest.raises(InputError, match="method and rounding do not apply"):
         predict(np.ones((3, 3)), master=True, rounding="kahan")

@@ -1,4 +1,4 @@
-"""Small cases after public bug reports, each named in its test."""
+"""Small reproductions of public bug reports. Each test is named after its report."""
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ def one_step(w, d, fmt="bf16"):
     return predict(np.stack([w, w + np.float32(d)]), fmt)[fmt]
 
 
-def test_flame_47_a_gain_never_trains_and_is_named():
+def test_flame_47_a_norm_weight_never_trains_and_is_named():
     def adamw(parameters):
         return torch.optim.AdamW(parameters, 3e-4, weight_decay=0)
 
@@ -52,7 +52,7 @@ def test_model_optimizer_2322_the_threshold_is_lopsided():
     assert one_step(np.float32([1]), +0.003).frozen_share == 1
 
 
-def test_model_optimizer_2322_a_gain_stops_as_the_rate_decays():
+def test_model_optimizer_2322_a_norm_weight_freezes_as_the_lr_decays():
     updates = -3e-3 * (1 - np.arange(100) / 100)
     result = predict(np.cumsum([1, *updates])[:, None], method="carried")["bf16"]
     assert (result.moving_window, result.freeze_step) == ((1, 35), 36)

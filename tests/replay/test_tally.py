@@ -3,7 +3,7 @@ import numpy as np
 from ulpfreeze.replay.tally import IDLE, Sums, Tally
 
 
-def test_merged_states_equal_the_whole_however_it_was_cut():
+def test_merged_states_equal_the_whole_however_it_was_split():
     rng, names, sizes = np.random.default_rng(0), ("a", "b", "c"), np.array([9, 9, 9])
     idle, sweeps = rng.integers(0, 9, (6, 3)).astype(float), rng.random((2, 6, 23))
     idle[:, 1], idle[-1, 0] = 9, 9  # b never trains, and a is idle at the last step

@@ -37,21 +37,21 @@ def task(steps=300, lr=2e-4, **changes):
     } | changes
 
 
-def real_run(parts, wrap=lambda optimizer: optimizer):
-    """The held-out loss after the whole run, by a plain loop."""
-    model, schedule = parts["model"], parts["schedule"]
-    optimizer = wrap(parts["make_optimizer"](model))
-    for step, batch in zip(range(1, schedule.steps + 1), parts["batches"], strict=False):
+def real_run(arguments, wrap=lambda optimizer: optimizer):
+    """Train for the whole run in a plain loop, and return the held-out loss."""
+    model, schedule = arguments["model"], arguments["schedule"]
+    optimizer = wrap(arguments["make_optimizer"](model))
+    for step, batch in zip(range(1, schedule.steps + 1), arguments["batches"], strict=False):
         optimizer.param_groups[0]["lr"] = float(schedule.rates(step))
         loss(model, batch).backward()
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
-        return torch.stack([loss(model, batch) for batch in parts["held_out"]]).mean().item()
+        return torch.stack([loss(model, batch) for batch in arguments["held_out"]]).mean().item()
 
 
 def real_gap(fmt, make=task, **options):
-    def short(optimizer):
+    def low_precision(optimizer):
         return ulpfreeze.optim.LowPrecision(optimizer, fmt, **options)
 
-    return real_run(make(), short) - real_run(make())
+    return real_run(make(), low_precision) - real_run(make())

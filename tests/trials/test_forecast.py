@@ -1,4 +1,4 @@
-"""A trial's figures, against whole runs under `LowPrecision`."""
+"""A trial's forecasts, against whole runs under `LowPrecision`."""
 
 from functools import partial
 
@@ -11,8 +11,8 @@ import ulpfreeze
 from tests.trials.helpers import loss, network, real_gap, stream, task
 from ulpfreeze import Schedule, trial
 from ulpfreeze.formats import get_format
-from ulpfreeze.trials.clock import Clock
-from ulpfreeze.trials.storage import ShortWeights, Variant
+from ulpfreeze.trials.compressed_schedule import CompressedSchedule
+from ulpfreeze.trials.storage import LowPrecisionWeights, Variant
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def test_a_trial_of_the_whole_run_measures_it(fmt):
     assert whole[fmt].loss_gap == pytest.approx(real_gap(fmt, make), rel=1e-3, abs=1e-6)
 
 
-def test_the_advices_own_fixes_can_be_tried():
+def test_the_fixes_from_a_prediction_can_be_tried():
     make = partial(task, 40, 1e-3)
     options = {"fp32-tensors": {"keep_fp32": ["parameter.2"]}, "master": {"master_from": 20}}
     advice = ulpfreeze.preflight(network(), make()["schedule"])["bf16"].advice
@@ -67,22 +67,22 @@ def test_the_advices_own_fixes_can_be_tried():
     assert tried.fixes["none"].loss_gap == tried.loss_gap
 
 
-@pytest.mark.parametrize("count", [1, 7, 16])
-def test_an_update_is_rounded_each_time_that_it_is_counted(count):
+@pytest.mark.parametrize("repeats", [1, 7, 16])
+def test_an_update_is_rounded_each_time_that_it_is_repeated(repeats):
     rng = np.random.default_rng(0)
-    want = rng.normal(0, 0.1, 4000).astype(ml_dtypes.float8_e5m2)
-    p = torch.tensor(want.astype(np.float32))
+    expected = rng.normal(0, 0.1, 4000).astype(ml_dtypes.float8_e5m2)
+    p = torch.tensor(expected.astype(np.float32))
     update = (rng.integers(-40, 40, 4000) / 4096).astype(np.float32)
-    weights = ShortWeights({"p": p}, Variant(get_format("e5m2")), seed=0)
-    p += count * torch.tensor(update)
-    weights.settle(count, 1)
-    for _ in range(count):
-        want = (want.astype(np.float32) + update).astype(want.dtype)
-    np.testing.assert_array_equal(p.numpy(), want.astype(np.float32))
+    weights = LowPrecisionWeights({"p": p}, Variant(get_format("e5m2")), seed=0)
+    p += repeats * torch.tensor(update)
+    weights.round_step(repeats, 1)
+    for _ in range(repeats):
+        expected = (expected.astype(np.float32) + update).astype(expected.dtype)
+    np.testing.assert_array_equal(p.numpy(), expected.astype(np.float32))
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_clock_covers_the_whole_run(seed):
+def test_a_compressed_schedule_covers_the_whole_run(seed):
     rng = np.random.default_rng(seed)
     total = int(10 ** rng.uniform(1, 6))
     kind, steps = (
@@ -90,16 +90,16 @@ def test_a_clock_covers_the_whole_run(seed):
         int(rng.integers(2, min(total, 500))),
     )
     schedule = Schedule(1e-3, total, kind, warmup=int(rng.integers(total // 3)))
-    clock = Clock.of(schedule, steps)
-    assert clock.reached[-1] == clock.counts.sum() == total
-    assert (np.diff(clock.reached) > 0).all()
-    assert clock.rates @ clock.counts == pytest.approx(
+    compressed = CompressedSchedule.of(schedule, steps)
+    assert compressed.real_steps[-1] == compressed.repeats.sum() == total
+    assert (np.diff(compressed.real_steps) > 0).all()
+    assert compressed.lrs @ compressed.repeats == pytest.approx(
         schedule.rates(np.arange(total) + 1).sum(), rel=1e-3
     )
-    assert (Clock.of(schedule, steps, 0).counts == 1).all()
+    assert (CompressedSchedule.of(schedule, steps, 0).repeats == 1).all()
 
 
-def test_a_short_run_that_cannot_keep_up_says_so_and_widens_its_interval(cost):
+def test_a_large_shortfall_gets_a_note_and_a_wider_interval(cost):
     long = trial(**task(300_000, 3e-3), trial_steps=50)
     assert not long.fair and long.shortfall > 8
     assert "times as far" in str(long)
@@ -109,7 +109,7 @@ def test_a_short_run_that_cannot_keep_up_says_so_and_widens_its_interval(cost):
 
 def test_many_epochs_are_noticed():
     batches = [batch for batch, _ in zip(stream(), range(50), strict=False)]
-    assert "6 passes over its data" in str(trial(**task(batches=batches)))
+    assert "trains for 6 epochs" in str(trial(**task(batches=batches)))
 
 
 def test_a_format_that_overflows_gets_no_number():
@@ -122,14 +122,14 @@ def test_a_format_that_overflows_gets_no_number():
     assert len(cost.plot().axes) == 2
 
 
-def two(model):
+def muon_and_adamw(model):
     matrices = [p for p in model.parameters() if p.ndim == 2]
     vectors = [p for p in model.parameters() if p.ndim < 2]
     return [torch.optim.Muon(matrices, 1e-3), torch.optim.AdamW(vectors, 1e-4)]
 
 
 OPTIMIZERS = {
-    "two": two,
+    "two": muon_and_adamw,
     "sgd": lambda model: torch.optim.SGD(model.parameters(), momentum=0.9),
     "adafactor": lambda model: torch.optim.Adafactor(model.parameters()),
     "tensor lr": lambda model: torch.optim.Adam(model.parameters(), torch.tensor(1.0)),
@@ -140,9 +140,9 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_any_optimizer_serves(name):
-    parts = task(120, 2e-3, make_optimizer=OPTIMIZERS[name])
-    cost = trial(**parts, formats=["m3", "m22"], micro_batches=2, max_grad_norm=1.0)
+def test_any_optimizer_works(name):
+    arguments = task(120, 2e-3, make_optimizer=OPTIMIZERS[name])
+    cost = trial(**arguments, formats=["m3", "m22"], micro_batches=2, max_grad_norm=1.0)
     assert cost["m3"].loss_gap > 0
     assert abs(cost["m22"].gain_lost) < cost["m3"].gain_lost / 3
 
@@ -151,7 +151,7 @@ def test_the_highest_group_follows_the_schedule():
     seen = []
 
     def make_optimizer(model):
-        optimizers = two(model)[::-1]
+        optimizers = muon_and_adamw(model)[::-1]
         groups = [optimizer.param_groups[0] for optimizer in optimizers]
         optimizers[1].register_step_pre_hook(
             lambda *_: seen.append([optimizer.param_groups[0]["lr"] for optimizer in optimizers])
@@ -159,7 +159,7 @@ def test_the_highest_group_follows_the_schedule():
         assert groups[0]["lr"] < groups[1]["lr"]
         return optimizers
 
-    parts = task(10, 5e-3, make_optimizer=make_optimizer, loss=loss)
-    trial(**parts)
-    want = parts["schedule"].rates(np.arange(1, 11))[:, None] * [0.1, 1]
-    np.testing.assert_allclose(seen[:10], want)
+    arguments = task(10, 5e-3, make_optimizer=make_optimizer, loss=loss)
+    trial(**arguments)
+    expected = arguments["schedule"].rates(np.arange(1, 11))[:, None] * [0.1, 1]
+    np.testing.assert_allclose(seen[:10], expected)

@@ -17,7 +17,7 @@ from ulpfreeze import InputError, Prediction, Trial, trial
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def everything(model, optimizer):
+def full_state(model, optimizer):
     on_device = next(model.parameters()).is_cuda
     return copy.deepcopy(
         {
@@ -37,7 +37,7 @@ def everything(model, optimizer):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt, RuntimeError])
-def test_everything_ends_as_it_began(error, dtype, device):
+def test_the_model_the_optimizer_and_the_random_state_are_restored(error, dtype, device):
     model = nn.Sequential(nn.BatchNorm1d(8), *network(dropout=0.1)).to(device, dtype)
     optimizer, calls = torch.optim.AdamW(model.parameters(), 1e-3), itertools.count()
 
@@ -50,14 +50,14 @@ def test_everything_ends_as_it_began(error, dtype, device):
     noisy(model, next(stream())).backward()
     optimizer.step()
     model[4].eval()
-    parts = task(120, 1e-3, model=model, make_optimizer=lambda _: optimizer, loss=noisy)
-    before, groups = everything(model, optimizer), optimizer.param_groups
+    arguments = task(120, 1e-3, model=model, make_optimizer=lambda _: optimizer, loss=noisy)
+    before, groups = full_state(model, optimizer), optimizer.param_groups
     if error:
         with pytest.raises(error):
-            trial(**parts)
+            trial(**arguments)
     else:
-        assert abs(trial(**parts, formats="m23")["m23"].gain_lost) < 1e-3  # the runs are paired
-    torch.testing.assert_close(everything(model, optimizer), before, rtol=0, atol=0)
+        assert abs(trial(**arguments, formats="m23")["m23"].gain_lost) < 1e-3  # the runs are paired
+    torch.testing.assert_close(full_state(model, optimizer), before, rtol=0, atol=0)
     assert optimizer.param_groups is groups
 
 
@@ -88,17 +88,17 @@ BAD = {
     "batches ran out after 30": lambda: {"batches": itertools.islice(stream(), 30)},
     "batches ran out after 0": lambda: {"batches": []},
     "held_out is empty": lambda: {"held_out": iter([])},
-    "not finite at step 7 of the fp32": lambda: {"batches": poisoned(7)},
-    "not finite on held_out": lambda: {"held_out": [next(poisoned(1))]},
+    "NaN or infinite at step 7 of the fp32": lambda: {"batches": poisoned(7)},
+    "NaN or infinite on held_out": lambda: {"held_out": [next(poisoned(1))]},
     "does not learn": lambda: {"loss": lambda model, batch: 0 * loss(model, batch) + 1},
-    "no clear fall": lambda: {"held_out": shuffled_targets()},
-    r"one number, not shape \(128, 4\)": lambda: {"loss": lambda model, batch: model(batch[0])},
-    "one number, not float": lambda: {"loss": lambda model, batch: loss(model, batch).item()},
+    "no clear improvement": lambda: {"held_out": shuffled_targets()},
+    r"scalar tensor, not shape \(128, 4\)": lambda: {"loss": lambda model, batch: model(batch[0])},
+    "scalar tensor, not float": lambda: {"loss": lambda model, batch: loss(model, batch).item()},
     "has no gradient": lambda: {"loss": lambda model, batch: loss(model, batch).detach()},
     "make_optimizer must be a function": lambda: {
         "make_optimizer": torch.optim.SGD(network().parameters())
     },
-    "the model does not: make it": lambda: {
+    "not in the model: build it": lambda: {
         "make_optimizer": lambda _: torch.optim.SGD(network().parameters())
     },
     "does the rounding itself": lambda: {

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.setups.helpers import tiny_llama
-from tests.trials.test_ways_in import trainer as plain_trainer
+from tests.trials.test_trainer_and_command import trainer as plain_trainer
 from ulpfreeze import InputError, preflight, trial
 
 transformers = pytest.importorskip("transformers")
@@ -42,7 +42,7 @@ def trl_trainer(name, llama, folder, columns, **keywords):
 
 def logs_of_training(trainer):
     trainer.train()
-    return trainer.state.log_history[:-1]  # the last has the time that it took
+    return trainer.state.log_history[:-1]  # the last entry holds the wall time
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def logs_of_training(trainer):
         ("DPO", {"prompt": WORDS, "chosen": [" yes"] * 8, "rejected": [" no"] * 8}),
     ],
 )
-def test_trls_metrics_hold_nothing_of_the_trial(name, columns, llama, tmp_path):
+def test_a_trial_leaves_nothing_in_trl_metrics(name, columns, llama, tmp_path):
     tried, fresh = (trl_trainer(name, llama, tmp_path, columns) for _ in range(2))
     trial(tried)
     assert tried._metrics == {"train": {}, "eval": {}}
@@ -95,9 +95,7 @@ class Noisy:
 
 
 @pytest.mark.parametrize("interrupt_at", [None, 20])
-def test_a_subclasss_state_its_collator_and_its_loggers_are_left_alone(
-    interrupt_at, tmp_path, capsys
-):
+def test_subclass_state_collator_and_loggers_are_unchanged(interrupt_at, tmp_path, capsys):
     trainer = plain_trainer(tmp_path, max_steps=12, learning_rate=1e-2)
     trainer.__class__, trainer.data_collator, trainer.interrupt_at = Counting, Noisy(), interrupt_at
     trainer.seen, trainer.total = {"losses": []}, torch.zeros(())

@@ -1,4 +1,4 @@
-"""Whatever a loss or a loader changes is as it was afterwards, and the same for every run."""
+"""Whatever a loss function or a loader changes is restored, after a trial and between its runs."""
 
 import copy
 import functools
@@ -17,14 +17,14 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from tests.trials.helpers import LOSS, loss, network, stream, task
 from ulpfreeze import InputError, trial
-from ulpfreeze.trials import saved_state
-from ulpfreeze.trials.batch_copy import copy_batch
+from ulpfreeze.trials import user_state
+from ulpfreeze.trials.user_state import copy_batch
 
 STEPS = 12
 ERRORS = [None, KeyboardInterrupt, RuntimeError]
 
 
-def short_trial(**changes):
+def quick_trial(**changes):
     return trial(**task(STEPS, 1e-2, **changes), formats="m23")
 
 
@@ -38,7 +38,7 @@ def assert_equal(now, before):
 
 
 def failing(loss, error):
-    """It raises `error` in the second run."""
+    """Wrap `loss` so that it raises `error` in the second run."""
     calls = itertools.count()
 
     def wrapped(model, batch):
@@ -70,7 +70,7 @@ class Distilled(nn.Module):
         self.center.lerp_(guess.detach().float().mean(0), 0.01)
         return LOSS(guess - self.center, y) + LOSS(guess, self.teacher(x)) / (9 + self.calls)
 
-    def everything(self):
+    def full_state(self):
         addresses = [p.data_ptr() for p in self.parameters()]
         state = [self.state_dict(), addresses, self.calls, self.center, self.noise.get_state()]
         return copy.deepcopy(state)
@@ -80,22 +80,22 @@ class Distilled(nn.Module):
 @pytest.mark.parametrize("error", ERRORS)
 def test_frozen_parameters_and_a_models_attributes_are_restored(error, dtype):
     model = Distilled().to(dtype)
-    before = model.everything()
-    parts = {"model": model, "loss": failing(lambda model, batch: model(*batch), error)}
+    before = model.full_state()
+    arguments = {"model": model, "loss": failing(lambda model, batch: model(*batch), error)}
     if error:
         with pytest.raises(error):
-            short_trial(**parts)
+            quick_trial(**arguments)
     else:
-        assert_paired(short_trial(**parts))
-    assert_equal(model.everything(), before)
+        assert_paired(quick_trial(**arguments))
+    assert_equal(model.full_state(), before)
 
 
 def test_frozen_weights_of_any_size_are_restored(monkeypatch):
-    monkeypatch.setattr(saved_state, "_MOST_ARRAY_BYTES", 0)
-    monkeypatch.setattr(saved_state, "_MOST_ITEMS", 0)
+    monkeypatch.setattr(user_state, "_MAX_ARRAY_BYTES", 0)
+    monkeypatch.setattr(user_state, "_MAX_ITEMS", 0)
     model = Distilled()
     before = copy.deepcopy(model.state_dict())
-    short_trial(model=model, loss=lambda model, batch: model(*batch))
+    quick_trial(model=model, loss=lambda model, batch: model(*batch))
     assert_equal(model.state_dict(), before)
 
 
@@ -124,7 +124,7 @@ class Distiller:
 def test_a_teacher_outside_the_model_is_restored(make_loss):
     teacher = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
     before = copy.deepcopy(teacher.state_dict())
-    assert_paired(short_trial(loss=make_loss(teacher)))
+    assert_paired(quick_trial(loss=make_loss(teacher)))
     assert_equal(teacher.state_dict(), before)
     assert all(p.grad is None for p in teacher.parameters())
 
@@ -161,10 +161,10 @@ def test_a_loss_that_works_in_place_changes_no_batch(nesting):
         x, y = unpack(batch)
         return LOSS(model(x.mul_(2)), y.add_(1))
 
-    result = short_trial(loss=in_place, batches=batches[:STEPS], held_out=batches[STEPS:])
+    result = quick_trial(loss=in_place, batches=batches[:STEPS], held_out=batches[STEPS:])
     assert_equal(pairs, before)
     changed = [(x * 2, y + 1) for x, y in before]
-    expected = short_trial(batches=changed[:STEPS], held_out=changed[STEPS:])
+    expected = quick_trial(batches=changed[:STEPS], held_out=changed[STEPS:])
     assert result.to_dict() == expected.to_dict()
 
 
@@ -175,11 +175,11 @@ def test_a_slice_is_copied_without_its_data_set():
 
 def test_a_batch_that_cannot_be_copied_is_named():
     with pytest.raises(InputError, match=r"cannot be copied .*memoryview"):
-        short_trial(batches=[(*batch, memoryview(b"")) for batch in task()["held_out"]] * 3)
+        quick_trial(batches=[(*batch, memoryview(b"")) for batch in task()["held_out"]] * 3)
 
 
 class Shuffler:
-    """A loader of one's own, which fills the same buffer for each batch."""
+    """A custom loader that reuses one buffer for every batch."""
 
     def __init__(self, data):
         self.data, self.buffer, self.epoch = data, torch.zeros(16, 8), 0
@@ -202,22 +202,22 @@ def seeded():
 LOADERS = {
     "generator": lambda data: DataLoader(data, 16, shuffle=True, generator=seeded()),
     "sampler": lambda data: DataLoader(data, 16, sampler=RandomSampler(data, generator=seeded())),
-    "own": Shuffler,
+    "custom": Shuffler,
 }
 
 
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("error", [None, InputError])
-def test_a_loader_goes_on_as_if_there_had_been_no_trial(kind, error):
+def test_a_loader_continues_as_if_there_had_been_no_trial(kind, error):
     data = TensorDataset(*next(stream(size=64 if error else 256)))
     batches, held_out, fresh = (LOADERS[kind](data) for _ in range(3))
     expected = [copy.deepcopy(batch) for batch in fresh]
     if error:
         with pytest.raises(error, match="ran out"):
-            short_trial(batches=batches, held_out=held_out)
+            quick_trial(batches=batches, held_out=held_out)
     else:
-        result = short_trial(batches=batches, held_out=held_out)
-        assert result.to_dict() == short_trial(batches=expected, held_out=expected).to_dict()
+        result = quick_trial(batches=batches, held_out=held_out)
+        assert result.to_dict() == quick_trial(batches=expected, held_out=expected).to_dict()
     for loader in (batches, held_out):
         assert_equal([copy.deepcopy(batch) for batch in loader], expected)
 
@@ -230,5 +230,5 @@ def test_what_another_thread_works_on_is_not_undone():
         model.client.sent += 1
         return loss(model, batch)
 
-    short_trial(model=model, loss=reporting)
+    quick_trial(model=model, loss=reporting)
     assert client.sent > 2 * STEPS

@@ -1,4 +1,4 @@
-"""`export`: what a cast or a merge leaves of a fine-tuning, and the model itself."""
+"""`export`: measure how much of a fine-tuning survives a cast or a merge, and write the model."""
 
 import os
 from pathlib import Path
@@ -6,14 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.exports import lora, out_folder, side_files
-from ulpfreeze.exports.cast_model import Measured, cast_model
-from ulpfreeze.exports.casting import ROUNDINGS, tensor_cast
-from ulpfreeze.exports.full import fine_tuned
-from ulpfreeze.exports.merging import merged
+from ulpfreeze.exports import lora, side_files, writer
+from ulpfreeze.exports.casting import (
+    ROUNDINGS,
+    SUM_COUNT,
+    CastMeasurements,
+    cast_model,
+    summarize_cast,
+)
+from ulpfreeze.exports.full import match_to_base
+from ulpfreeze.exports.merging import merge_adapter
 from ulpfreeze.exports.model import TrainedModel
 from ulpfreeze.exports.sources import ADAPTER_CONFIG, Source, open_source
-from ulpfreeze.exports.writer import holder_of
 from ulpfreeze.formats import Format, get_format, get_formats
 from ulpfreeze.results.export import Cast, Export, mean_kept
 from ulpfreeze.stream.precision import model_format
@@ -34,80 +38,97 @@ def export(
 ) -> Export:
     """Measure how much of a fine-tuning survives a cast to `format`, and write the model.
 
+    A weight that fine-tuning moved by less than half the gap between two values of the format is
+    rounded back to where it began. Stochastic rounding keeps such changes on average.
+
     Args:
-        base: The model that it began from: a path, a Hugging Face id, a module or a state dict.
-        tuned: The same for the fp32 result; or a PEFT LoRA adapter's folder, to merge in float32.
-            Of a run's folder the final model is taken, and else the last checkpoint.
-        format: One, or a list of them if nothing is written.
-        rounding: `nearest` or `stochastic`. Both are measured; this one is written.
-        out: A new or empty folder for the model. With None, nothing is written.
-        seed: Fixes the stochastic rounding.
+        base: The model before fine-tuning: a path, a Hugging Face id, a module or a state dict.
+        tuned: The fine-tuned fp32 model, in any of the same forms; or the folder of a PEFT LoRA
+            adapter, which is merged in float32. From a training run's folder, the final model is
+            used, or the last checkpoint if there is none.
+        format: The format to cast to. A list of formats is allowed if `out` is None.
+        rounding: `nearest` or `stochastic`. Both are measured, and this one is written.
+        out: A new or empty folder to write the model to. With None, nothing is written.
+        seed: The seed for stochastic rounding.
 
     Returns:
-        An `Export`.
+        An `Export`, with a result for each format, such as `result["bf16"].delivered_progress`.
 
     Raises:
-        InputError: If the two are not one model, the adapter is of a kind that is not merged, or
-            `out` has files.
+        InputError: If `tuned` was not fine-tuned from `base` or is already in the format, the
+            adapter is not a plain LoRA, or `out` is not empty or cannot be written.
     """
     formats, seed = list(get_formats(format)), check_seed(seed)
     check_choice("rounding", rounding, ROUNDINGS)
     if out is not None:
-        out_folder.check_out(Path(out).expanduser())
+        writer.check_new_or_empty(Path(out).expanduser())
         if len(formats) > 1:
-            raise InputError("a model is written in one format: give one, or write nothing")
+            raise InputError(
+                "a model can be written in only one format: give one format, or leave out the "
+                "output folder to compare several"
+            )
     if isinstance(tuned, str | os.PathLike) and Path(tuned, ADAPTER_CONFIG).exists():
-        lora.check_kind(Path(tuned))  # before the base is downloaded
-    start, end = open_source(base), open_source(tuned)
-    model = _trained(start, end, formats)
+        lora.check_plain_lora(Path(tuned))  # before the base is downloaded
+    base_source, tuned_source = open_source(base), open_source(tuned)
+    model = _trained_model(base_source, tuned_source, formats)
     notes, files = [], {}
     if out is None:
         measured = cast_model(model, formats, rounding, seed, None)
     else:
-        dtype, target = holder_of(formats[0]), Path(out).expanduser()
-        notes += out_folder.leftover_notes(target)
-        for source in (start, end):
+        dtype, target = writer.storage_dtype(formats[0]), Path(out).expanduser()
+        notes += writer.leftover_notes(target)
+        for source in (base_source, tuned_source):
             source.download(side_files.PATTERNS)
-        with out_folder.staged(target) as folder:
+        with writer.staging_folder(target) as folder:
             measured = cast_model(model, formats, rounding, seed, folder)
-            files = side_files.write_side_files(folder, model, end, dtype)
+            files = side_files.write_side_files(folder, model, tuned_source, dtype)
         if get_format(dtype) != formats[0]:
-            notes.append(f"The {formats[0].name} values are stored as {dtype}, which holds them.")
-    if model_format(start.saved.weights.values()) not in {fmt.name for fmt in formats}:
-        notes.append("The base is rounded too. What that alone costs is not counted here.")
+            notes.append(
+                f"The weights are rounded to {formats[0].name}, but stored as {dtype}, which "
+                "from_pretrained can load and which holds those values exactly."
+            )
+    if model_format(base_source.checkpoint.weights.values()) not in {fmt.name for fmt in formats}:
+        notes.append(
+            "The base model is not in the target format, so the cast also rounds the base's own "
+            "weights. These numbers cover only the change from fine-tuning, not that rounding."
+        )
     return Export(
         rounding=rounding,
-        formats={fmt.name: _cast(measured, i, rounding) for i, fmt in enumerate(formats)},
+        formats={fmt.name: _format_result(measured, i, rounding) for i, fmt in enumerate(formats)},
         out=None if out is None else os.fspath(out),
-        source=end.name,
+        source=tuned_source.name,
         files=files,
-        left_out={name: str(why) for name, why in sorted(measured.left_out.items())},
-        notes=[*start.notes, *end.notes, *model.notes, *notes],
+        left_out={name: str(reason) for name, reason in sorted(measured.left_out.items())},
+        notes=[*base_source.notes, *tuned_source.notes, *model.notes, *notes],
     )
 
 
-def _trained(base: Source, tuned: Source, formats: list[Format]) -> TrainedModel:
+def _trained_model(base: Source, tuned: Source, formats: list[Format]) -> TrainedModel:
     if tuned.is_adapter:
-        return merged(base, tuned)
-    model = fine_tuned(base, tuned)
+        return merge_adapter(base, tuned)
+    model = match_to_base(base, tuned)
     # Frozen tensors keep the base's values, so they cannot tell how the others were trained.
-    stored = model_format(model.changed() or tuned.saved.weights.values())
-    if stored in {fmt.name for fmt in formats}:
+    stored_format = model_format(model.changed_tensors() or tuned.checkpoint.weights.values())
+    if stored_format in {fmt.name for fmt in formats}:
         raise InputError(
-            f"{tuned} holds {stored} values, so what the cast lost is already gone: give the fp32 "
-            "weights (a DeepSpeed checkpoint's folder has them), or compare the two with "
-            "`ulpfreeze audit BASE TUNED`"
+            f"{tuned} already holds {stored_format} values, so what the cast lost can no longer be "
+            "measured: give the fp32 weights (a DeepSpeed checkpoint's folder has them), or "
+            "compare the two models with `ulpfreeze audit BASE TUNED`"
         )
     return model
 
 
-def _cast(measured: Measured, i: int, rounding: str) -> Cast:
-    sums = {name: each[i] for name, each in measured.sums.items()}
-    total = sum(sums.values(), np.zeros((len(ROUNDINGS), 4)))
-    whole = tensor_cast(sum(measured.sizes.values()), total, rounding)
-    tensors = {name: tensor_cast(measured.sizes[name], sums[name], rounding) for name in sums}
-    enough = not tensors or (
-        (whole.nearest.delivered_progress or 0) >= _NEARLY_ALL
+def _format_result(measured: CastMeasurements, format_index: int, rounding: str) -> Cast:
+    sums = {name: by_format[format_index] for name, by_format in measured.sums.items()}
+    total = sum(sums.values(), np.zeros((len(ROUNDINGS), SUM_COUNT)))
+    overall = summarize_cast(sum(measured.sizes.values()), total, rounding)
+    tensors = {name: summarize_cast(measured.sizes[name], sums[name], rounding) for name in sums}
+    nearest_suffices = not tensors or (
+        (overall.nearest.delivered_progress or 0) >= _NEARLY_ALL
         and mean_kept(tensors.values()) >= _MOST
     )
-    return Cast(**vars(whole), recommended="nearest" if enough else "stochastic", tensors=tensors)
+    return Cast(
+        **vars(overall),
+        recommended="nearest" if nearest_suffices else "stochastic",
+        tensors=tensors,
+    )

@@ -1,4 +1,4 @@
-"""`trial`: what short weights will cost in loss, from short paired runs."""
+"""`trial`: how much low-precision weights will raise the loss, from pairs of proxy runs."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,14 +13,25 @@ from ulpfreeze.stream.tensor_kinds import Kind, kinds_of
 from ulpfreeze.stream.tensor_names import module_weights
 from ulpfreeze.support.checks import check_choice, check_seed
 from ulpfreeze.trials.plan import run_trial
-from ulpfreeze.trials.sandbox import own_random_state
+from ulpfreeze.trials.sandbox import preserved_random_state
 from ulpfreeze.trials.storage import Variant
 from ulpfreeze.trials.task import Batch, Loss, MakeOptimizer, Task
-from ulpfreeze.trials.trainer import check_learns_from_data, is_trainer, saved_trainer, trainer_task
+from ulpfreeze.trials.trainer import (
+    check_trains_on_fixed_data,
+    is_trainer,
+    save_trainer,
+    trainer_task,
+)
 
 FIXES = ("stochastic", "kahan", "fp32-norms")
-_ROUNDINGS = dict.fromkeys(["stochastic", "adamw", "torchao-8bit"], "stochastic")
-_ROUNDINGS |= dict.fromkeys(["kahan", "adamw-kahan"], "kahan")
+# By `Fix.kind`. Every other fix rounds to nearest.
+_ROUNDING_OF_FIX = {
+    "stochastic": "stochastic",
+    "adamw": "stochastic",
+    "torchao-8bit": "stochastic",
+    "kahan": "kahan",
+    "adamw-kahan": "kahan",
+}
 Fixes = str | Fix | Iterable[str | Fix]
 
 
@@ -39,49 +50,67 @@ def trial(
     max_grad_norm: float | None = None,
     seed: int = 0,
 ) -> Trial:
-    """Forecast the held-out loss that storing the trained weights in `formats` will cost.
+    """Forecast how much storing the trained weights in `formats` will raise the held-out loss.
+
+    It trains the model for a few steps in fp32, and again in each format on the same batches. These
+    *proxy runs* follow a compressed copy of the schedule. Their difference in loss is extrapolated
+    to the real run. The model, the optimizer, the batches, their loaders, the trainer and the
+    random state are left as they were, also after an error.
 
     Args:
-        model: a torch module on any device; or a Hugging Face Trainer, which holds the next five.
-        make_optimizer: from the model to its optimizer, or a list of them. Each run calls it.
-        loss: from the model and a copy of a batch to a scalar tensor.
-        batches, held_out: iterables of batches. The first 32 of `held_out` are used.
-        schedule: the real run's. The group with the highest lr follows it, and the others keep
-            their ratio to that group.
-        formats: the formats to store the weights in.
-        trial_steps: the length of each short run. By default a sixth of the real one, up to 500.
-        fixes: any of `stochastic`, `kahan` and `fp32-norms`, or those of a prediction's advice.
-        micro_batches, max_grad_norm: the batches in one step, and the norm they are clipped to.
-        seed: for dropout, shuffling and stochastic rounding.
+        model: A torch module on any device, or a Hugging Face Trainer. A Trainer supplies
+            `make_optimizer`, `loss`, `batches`, `held_out`, `schedule`, `micro_batches` and
+            `max_grad_norm`, unless you pass them.
+        make_optimizer: A function that takes the model and returns its optimizer, or a list of
+            optimizers. It is called once for each proxy run.
+        loss: A function that takes the model and a copy of a batch, and returns a scalar tensor.
+        batches: The training batches, as a list, a DataLoader or any other iterable.
+        held_out: The evaluation batches. The first 32 are used.
+        schedule: The real run's learning rate schedule. The parameter group with the highest
+            learning rate follows it, and the other groups keep their ratio to that group.
+        formats: The format to store the weights in, or a list of formats.
+        trial_steps: The number of steps in each proxy run. The default is a sixth of the real
+            run's, up to 500, or the whole run if it has under 120 steps.
+        fixes: Fixes to try with each format: any of `stochastic`, `kahan` and `fp32-norms`, or
+            those in a prediction's `advice.fixes`.
+        micro_batches: The number of batches whose gradients are accumulated in one step. The
+            default is 1.
+        max_grad_norm: The norm to clip the gradients to. By default they are not clipped.
+        seed: The seed for dropout, shuffling and stochastic rounding.
 
     Returns:
-        A `Trial`. The model, the optimizer, the batches, their loaders, the trainer and the random
-        state end as they began, also after an error.
+        A `Trial`, with a forecast for each format and fix, such as `result["bf16"].loss_gap`.
 
     Raises:
-        InputError: if the batches run out, the loss is not finite, the model does not learn, or
-            the trainer generates its own data, as GRPOTrainer does.
+        InputError: If an argument is missing or invalid, the batches run out, the fp32 loss is NaN
+            or infinite, the model does not learn, or the trainer generates its own data, as
+            GRPOTrainer does.
     """
-    parts = {
+    required = {
         "make_optimizer": make_optimizer,
         "loss": loss,
         "batches": batches,
         "held_out": held_out,
     }
-    given: dict[str, Any] = parts | {"micro_batches": micro_batches, "max_grad_norm": max_grad_norm}
-    given = {name: value for name, value in given.items() if value is not None}
+    optional = {"micro_batches": micro_batches, "max_grad_norm": max_grad_norm}
+    given: dict[str, Any] = {
+        name: value for name, value in (required | optional).items() if value is not None
+    }
     if is_trainer(model):
         if loss is None:
-            check_learns_from_data(model)
-        with saved_trainer(model):
-            with own_random_state(model.model):  # Accelerate may draw a sampler's seed
+            check_trains_on_fixed_data(model)
+        with save_trainer(model):
+            with preserved_random_state(model.model):  # Accelerate may draw a sampler's seed
                 task = replace(trainer_task(model, schedule), **given)
             return trial_of(task, formats, fixes, trial_steps, seed)
-    missing = [name for name in parts if name not in given]
+    missing = [name for name in required if name not in given]
     if schedule is None:
         missing.append("schedule")
     if missing:
-        raise InputError(f"trial needs {', '.join(missing)}: give them, or a Trainer alone")
+        raise InputError(
+            f"trial needs {', '.join(missing)}: pass each, or pass a Hugging Face Trainer in place "
+            "of the model"
+        )
     assert schedule is not None
     return trial_of(Task(model, schedule=schedule, **given), formats, fixes, trial_steps, seed)
 
@@ -89,29 +118,38 @@ def trial(
 def trial_of(
     task: Task, formats: object, fixes: Fixes, trial_steps: int | None, seed: int
 ) -> Trial:
-    sizes = {name: p.numel() for name, p in module_weights(task.model, lambda _: True)[0].items()}
-    chosen = [fixes] if isinstance(fixes, str | Fix) else list(fixes)
+    """Run a trial of a task that is already built."""
+    weights, _ = module_weights(task.model, lambda _: True)
+    sizes = {name: p.numel() for name, p in weights.items()}
+    fix_list = [fixes] if isinstance(fixes, str | Fix) else list(fixes)
     variants = {
-        fmt.name: (Variant(fmt), dict(_fixed(fmt, fix, sizes) for fix in chosen))
+        fmt.name: (Variant(fmt), dict(_variant_with_fix(fmt, fix, sizes) for fix in fix_list))
         for fmt in get_formats(formats)
     }
     return run_trial(task, variants, trial_steps, check_seed(seed))
 
 
-def _fixed(fmt: Format, fix: str | Fix, sizes: dict[str, int]) -> tuple[str, Variant]:
+def _variant_with_fix(fmt: Format, fix: str | Fix, sizes: dict[str, int]) -> tuple[str, Variant]:
+    """Return the fix's name in the result, and how the weights are stored under it."""
     if isinstance(fix, Fix):
-        if unknown := [name for name in fix.tensors or () if name not in sizes]:
+        in_fp32 = fix.tensors or ()
+        unknown = [name for name in in_fp32 if name not in sizes]
+        if unknown:
             raise InputError(
-                f"the fix names {unknown[0]!r}, which the model lacks: use its own advice"
+                f"the fix names the tensor {unknown[0]!r}, which the model does not have: use the "
+                "fixes from a prediction for this same model"
             )
         return fix.kind, Variant(
             get_format(fix.format or fmt),
-            _ROUNDINGS.get(fix.kind, "nearest"),
-            frozenset(fix.tensors or ()),
-            fix.step or float("inf"),
-            fix.min_lr or 0.0,
+            rounding=_ROUNDING_OF_FIX.get(fix.kind, "nearest"),
+            in_fp32=frozenset(in_fp32),
+            master_from=fix.step or float("inf"),
+            min_lr=fix.min_lr or 0.0,
         )
-    if check_choice("a fix", fix, FIXES) != "fp32-norms":
-        return fix, Variant(fmt, fix)
-    small = (name for name, kind in kinds_of(sizes).items() if kind in (Kind.NORMS, Kind.BIASES))
-    return fix, Variant(fmt, in_fp32=frozenset(small))
+    check_choice("a fix", fix, FIXES)
+    if fix == "fp32-norms":
+        names = [
+            name for name, kind in kinds_of(sizes).items() if kind in (Kind.NORMS, Kind.BIASES)
+        ]
+        return fix, Variant(fmt, in_fp32=frozenset(names))
+    return fix, Variant(fmt, rounding=fix)

@@ -1,1 +1,1 @@
-"""What is lost on the way out: casting a tuned model, and merging an adapter into it."""
+"""Casting a fine-tuned model or a merged adapter to low precision, and measuring what is lost."""

@@ -1,147 +1,182 @@
-"""A full fine-tuning, matched to its base tensor by tensor."""
+"""Matching a fully fine-tuned model to its base, tensor by tensor."""
 
 from ulpfreeze.checkpoints.pairs import base_names
 from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.exports.architecture import PLAIN_MODELS, Architecture, describe
-from ulpfreeze.exports.model import LOGITS_BIAS, TrainedModel, is_resized
+from ulpfreeze.exports.architecture import PLAIN_MODELS, Architecture, build_architecture
+from ulpfreeze.exports.model import (
+    LOGITS_BIAS,
+    TIE_KEY,
+    TrainedModel,
+    is_resized,
+    record_tie_origins,
+    resolve_ties,
+    tie_groups,
+)
 from ulpfreeze.exports.sources import ADAPTER_CONFIG, Source, describes_a_model
-from ulpfreeze.exports.ties import TIE_KEY, note_starts, settle_ties, tie_groups
 from ulpfreeze.stream.tensor_names import Reason, family
-from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.arrays import Shape, StateDict
 
-_NO_PART = (Reason.AVERAGE, Reason.OPTIMIZER_STATE)
-_OTHER_BASE = "give the model that it was tuned from"
-_NO_CONFIG = f"{_OTHER_BASE}, or save it with its own config.json, as save_pretrained does"
+_NOT_PART_OF_MODEL = (Reason.AVERAGE, Reason.OPTIMIZER_STATE)
+_WRONG_BASE = "give the base model that was fine-tuned"
+_WRONG_BASE_OR_NO_CONFIG = (
+    f"{_WRONG_BASE}, or save the tuned model with its own config.json, as save_pretrained does"
+)
 
 
-def fine_tuned(base: Source, tuned: Source) -> TrainedModel:
-    stored = base.saved.tensors
-    if any(".lora_" in name and name not in stored for name in tuned.saved.tensors):
+def match_to_base(base: Source, tuned: Source) -> TrainedModel:
+    """Return the tuned model under the base's names. Raise InputError if they are not one model."""
+    base_tensors = base.checkpoint.tensors
+    if any(".lora_" in name and name not in base_tensors for name in tuned.checkpoint.tensors):
         raise InputError(
             f"{tuned} has LoRA matrices and no {ADAPTER_CONFIG}: give the folder that the PEFT "
             "model's save_pretrained writes"
         )
-    config = tuned.config if describes_a_model(tuned.config) else base.config
-    names = base_names(tuned.saved.tensors.keys() | tuned.saved.left_out.keys(), stored)
-    model = _matched(base, tuned, config, names)
-    if config.get("model_type") not in PLAIN_MODELS or _is_reshaped(model):
-        architecture = describe(config, stored)
+    has_config = describes_a_model(tuned.config)
+    config = tuned.config if has_config else base.config
+    tuned_names = tuned.checkpoint.tensors.keys() | tuned.checkpoint.left_out.keys()
+    names = base_names(tuned_names, base_tensors)  # each tuned name -> the base's name for it
+    model = _assemble(base, tuned, config, names)
+    if config.get("model_type") not in PLAIN_MODELS or _differs_in_structure(model):
+        architecture = build_architecture(config, base_tensors)
         if architecture:
             names |= _renamed_on_load(architecture, base, names)
-            model = _matched(base, tuned, config, names)
+            model = _assemble(base, tuned, config, names)
         model.architecture = architecture
-    _check(model, tuned, names)
-    if describes_a_model(tuned.config) and (
-        _is_reshaped(model) or config.get("architectures") != base.config.get("architectures")
-    ):
-        # Only its own names are sure to fit its own config.
-        model.renamed = {stored_name: name for name, stored_name in names.items()}
-    settle_ties(model, tie_groups(base, config, model.architecture))
+    _check_same_model(model, tuned, names)
+    is_other_class = config.get("architectures") != base.config.get("architectures")
+    if has_config and (_differs_in_structure(model) or is_other_class):
+        # Only the tuned model's own names are sure to fit its own config.
+        model.renamed = {base_name: name for name, base_name in names.items()}
+    resolve_ties(model, tie_groups(base, config, model.architecture))
     return model
 
 
 def _renamed_on_load(
     architecture: Architecture, base: Source, names: dict[str, str]
 ) -> dict[str, str]:
+    """Map the names that are still unmatched by transformers' own renaming rules."""
     return {
         name: architecture.stored_names.get(architecture.loaded_name(name), name)
         for name in names
-        if names[name] not in base.saved.tensors
+        if names[name] not in base.checkpoint.tensors
     }
 
 
-def _matched(base: Source, tuned: Source, config: StateDict, names: dict[str, str]) -> TrainedModel:
-    stored, base_ties, ties = base.saved.tensors, base.ties, tuned.ties
-    left_out = {names[name]: why for name, why in tuned.saved.left_out.items()}
+def _assemble(
+    base: Source, tuned: Source, config: StateDict, names: dict[str, str]
+) -> TrainedModel:
+    """Collect the tuned tensors under `names`, and fill in what only the base stores."""
+    base_tensors, base_ties, tuned_ties = base.checkpoint.tensors, base.ties, tuned.ties
+    left_out = {names[name]: reason for name, reason in tuned.checkpoint.left_out.items()}
     tensors = {
-        names[name]: tuned.saved.tensors.get(ties.get(name, name), tensor)
-        for name, tensor in tuned.saved.tensors.items()
-        if left_out.get(names[name]) not in _NO_PART
+        names[name]: tuned.checkpoint.tensors.get(tuned_ties.get(name, name), tensor)
+        for name, tensor in tuned.checkpoint.tensors.items()
+        if left_out.get(names[name]) not in _NOT_PART_OF_MODEL
     }
-    if config.get(TIE_KEY) is not False:  # each file may keep other names of a tied tensor
-        pairs = [*base_ties.items(), *((names[name], names[to]) for name, to in ties.items())]
-        for ours, theirs in (*pairs, *((owner, name) for name, owner in pairs)):
-            if ours in tensors and theirs in stored:
-                tensors.setdefault(theirs, tensors[ours])
-                if ours not in stored and tensors[theirs] is tensors[ours]:
-                    del tensors[ours]
-    for name, tensor in stored.items():  # what trainers do not save: frozen weights, and buffers
-        is_buffer = name not in base.saved.weights and name not in base_ties
+    if config.get(TIE_KEY) is not False:  # the two files may store a tied tensor under other names
+        ties = list(base_ties.items())
+        ties += [(names[name], names[owner]) for name, owner in tuned_ties.items()]
+        reversed_ties = [(owner, name) for name, owner in ties]
+        for tuned_name, base_name in ties + reversed_ties:
+            if tuned_name in tensors and base_name in base_tensors:
+                tensors.setdefault(base_name, tensors[tuned_name])
+                if tuned_name not in base_tensors and tensors[base_name] is tensors[tuned_name]:
+                    del tensors[tuned_name]
+    for name, tensor in base_tensors.items():  # trainers may not save frozen weights or buffers
+        is_buffer = name not in base.checkpoint.weights and name not in base_ties
         if left_out.get(name) == Reason.NOT_TRAINED or is_buffer:
             tensors.setdefault(name, tensor)
-    ordered = {name: tensors[name] for name in stored if name in tensors} | tensors
-    return TrainedModel(base, ordered, config, left_out=left_out | base.saved.left_out)
+    in_base_order = {name: tensors[name] for name in base_tensors if name in tensors} | tensors
+    return TrainedModel(base, in_base_order, config, left_out=left_out | base.checkpoint.left_out)
 
 
-def _lacking(model: TrainedModel) -> list[str]:
-    return [name for name in model.base.saved.weights if name not in model.tensors]
+def _missing_weights(model: TrainedModel) -> list[str]:
+    return [name for name in model.base.checkpoint.weights if name not in model.tensors]
 
 
-def _new(model: TrainedModel) -> list[str]:
-    return [name for name in model.tensors if model.start(name) is None]
+def _new_tensors(model: TrainedModel) -> list[str]:
+    return [name for name in model.tensors if model.base_tensor(name) is None]
 
 
-def _other_shapes(model: TrainedModel) -> list[str]:
-    tensors = model.tensors.items()
-    return [name for name, t in tensors if (model.start(name) or t).shape != t.shape]
+def _reshaped_tensors(model: TrainedModel) -> dict[str, Shape]:
+    """Return the base's shape of each tensor whose shape has changed."""
+    base_shapes = {}
+    for name, tensor in model.tensors.items():
+        base = model.base_tensor(name)
+        if base is not None and base.shape != tensor.shape:
+            base_shapes[name] = base.shape
+    return base_shapes
 
 
-def _is_reshaped(model: TrainedModel) -> bool:
-    added = model.tensors.keys() - model.base.saved.tensors.keys()
-    return bool(added or _lacking(model) or _other_shapes(model))
+def _differs_in_structure(model: TrainedModel) -> bool:
+    added = model.tensors.keys() - model.base.checkpoint.tensors.keys()
+    return bool(added or _missing_weights(model) or _reshaped_tensors(model))
 
 
-def _check(model: TrainedModel, tuned: Source, names: dict[str, str]) -> None:
-    """A head may come, go or change its rows, if the tuned model's own config says so."""
+def _check_same_model(model: TrainedModel, tuned: Source, names: dict[str, str]) -> None:
+    """Allow only a head to be added, removed or resized, and only if the tuned config says so."""
     base, has_config = model.base, describes_a_model(tuned.config)
-    before = None
-    if model.architecture and _is_reshaped(model):
-        before = describe(base.config, base.saved.tensors)
-        note_starts(model, tie_groups(base, base.config, before))
-    _check_lacking(model, tuned, before)
-    weights = {names[name] for name in tuned.saved.weights}
-    new = [name for name in _new(model) if name in weights]
+    base_architecture = None
+    if model.architecture and _differs_in_structure(model):
+        base_architecture = build_architecture(base.config, base.checkpoint.tensors)
+        record_tie_origins(model, tie_groups(base, base.config, base_architecture))
+    _check_missing_weights(model, tuned, base_architecture)
+    weights = {names[name] for name in tuned.checkpoint.weights}
+    new = [name for name in _new_tensors(model) if name in weights]
     if new and not has_config:
-        raise InputError(f"{base} lacks {abbreviate_names(new)} of {tuned}: {_NO_CONFIG}")
-    for name in _other_shapes(model):
-        shape, start = model.tensors[name].shape, (model.start(name) or model.tensors[name]).shape
+        raise InputError(
+            f"{base} lacks {abbreviate_names(new)}, which {tuned} has: {_WRONG_BASE_OR_NO_CONFIG}"
+        )
+    for name, base_shape in _reshaped_tensors(model).items():
+        shape = model.tensors[name].shape
         if has_config and name == LOGITS_BIAS:
             model.left_out[name] = Reason.BUFFER
-        elif not (has_config and is_resized(start, shape)):
+        elif not (has_config and is_resized(base_shape, shape)):
+            advice = _WRONG_BASE if has_config else _WRONG_BASE_OR_NO_CONFIG
             raise InputError(
-                f"{name!r} has shape {shape} in {tuned}, but {start} in {base}: "
-                f"{_OTHER_BASE if has_config else _NO_CONFIG}"
+                f"{name!r} has shape {shape} in {tuned}, but {base_shape} in {base}: {advice}"
             )
-    if model.architecture and _is_reshaped(model):
-        for name, wanted in model.architecture.misfits(model.tensors).items():
+    if model.architecture and _differs_in_structure(model):
+        for name, expected in model.architecture.shape_mismatches(model.tensors).items():
             raise InputError(
                 f"{name!r} has shape {model.tensors[name].shape} in {tuned}, but the config "
-                f"gives it {wanted}: put the trained model's config.json beside its weights"
+                f"gives it {expected}: put the trained model's config.json beside its weights"
             )
 
 
-def _check_lacking(model: TrainedModel, tuned: Source, before: Architecture | None) -> None:
-    """`before` is the base's architecture."""
-    if not (lacking := _lacking(model)):
+def _check_missing_weights(
+    model: TrainedModel, tuned: Source, base_architecture: Architecture | None
+) -> None:
+    """Refuse a tuned model that lacks weights of the base, unless its class has no use for them."""
+    missing = _missing_weights(model)
+    if not missing:
         return
     base, architecture = model.base, model.architecture
-    refusal = f"{tuned} lacks {abbreviate_names(lacking)} of {base}: {_OTHER_BASE}"
-    if architecture is None or before is None:
-        raise InputError(refusal)
-    new = _new(model)
-    if set(map(architecture.loaded_name, lacking)).intersection(new):
+    message = f"{tuned} lacks {abbreviate_names(missing)}, which {base} has: {_WRONG_BASE}"
+    if architecture is None or base_architecture is None:
+        raise InputError(message)
+    new = _new_tensors(model)
+    if set(map(architecture.loaded_name, missing)).intersection(new):
         raise InputError(
-            f"{tuned} has {abbreviate_names(new)} as transformers converts them on load, "
-            f"and {base} as they are saved: load it and write it again with save_pretrained"
+            f"{tuned} has {abbreviate_names(new)} in the layout that transformers uses in memory, "
+            f"but {base} is in the layout that it saves: load the tuned model, and write it again "
+            "with save_pretrained"
         )
-    matched = [name for name in base.saved.weights if name in model.tensors]
-    layers, needed = set(map(family, matched)), set(architecture.missing(model.tensors))
+    matched = [name for name in base.checkpoint.weights if name in model.tensors]
+    matched_families = set(map(family, matched))
+    required = set(architecture.missing(model.tensors))
     converted = architecture.shapes.keys() - architecture.stored_names.keys()
-    for name in lacking:
-        # With a layer gone, the later ones would be measured against the wrong start.
-        is_layer = family(name) in layers and before.loaded_name(name) in before.shapes
-        if name in needed or is_layer or architecture.loaded_name(name) in converted:
-            raise InputError(refusal)
+    for name in missing:
+        # With a layer removed, the later ones would be compared with the wrong layers of the base.
+        is_removed_layer = (
+            family(name) in matched_families
+            and base_architecture.loaded_name(name) in base_architecture.shapes
+        )
+        if name in required or is_removed_layer or architecture.loaded_name(name) in converted:
+            raise InputError(message)
     if len(matched) < len(new):
-        raise InputError(refusal)
-    model.notes.append(f"Not written, since the tuned model has none: {abbreviate_names(lacking)}.")
+        raise InputError(message)
+    model.notes.append(
+        "These tensors of the base are not written, since the tuned model does not have them: "
+        f"{abbreviate_names(missing)}."
+    )

@@ -1,47 +1,65 @@
-"""The model that a base and its adapter compute together, as one set of tensors."""
+"""Merging a LoRA adapter into its base model."""
 
 from ulpfreeze.checkpoints.pairs import base_names
 from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.exports.adapter_base import check_named_base, fit_config, trained_class
-from ulpfreeze.exports.architecture import PLAIN_MODELS, Architecture, why_unknown
-from ulpfreeze.exports.lora import MERGE_IT_YOURSELF, Adapter, read_adapter
-from ulpfreeze.exports.model import TrainedModel, is_resized, vocabulary_size
+from ulpfreeze.exports.adapter_base import (
+    check_base_matches,
+    find_trained_architecture,
+    update_config,
+)
+from ulpfreeze.exports.architecture import PLAIN_MODELS, Architecture, why_no_architecture
+from ulpfreeze.exports.lora import MERGE_WITH_PEFT, Adapter, read_adapter
+from ulpfreeze.exports.model import (
+    TIE_KEY,
+    TrainedModel,
+    is_resized,
+    record_tie_origins,
+    resolve_ties,
+    tie_groups,
+    vocabulary_size,
+)
 from ulpfreeze.exports.sources import Source
-from ulpfreeze.exports.ties import TIE_KEY, note_starts, settle_ties, tie_groups
 from ulpfreeze.support.arrays import StateDict
 
 
-def merged(base: Source, tuned: Source) -> TrainedModel:
-    adapter, stored, config = read_adapter(tuned), base.saved.tensors, _config(base, tuned)
-    names, architecture = base_names(adapter.names, stored), None
-    doubt = _needs_architecture(base, config, adapter, names)
-    if doubt or config.get("model_type") not in PLAIN_MODELS:
-        architecture = trained_class(base, config, adapter)
+def merge_adapter(base: Source, tuned: Source) -> TrainedModel:
+    """Return the base with the adapter in `tuned` merged into it, in float32."""
+    adapter = read_adapter(tuned)
+    stored = base.checkpoint.tensors
+    config = _merged_config(base, tuned)
+    names = base_names(adapter.names, stored)  # each of the adapter's names -> its stored name
+    architecture = None
+    complication = _why_architecture_is_needed(base, config, adapter, names)
+    if complication or config.get("model_type") not in PLAIN_MODELS:
+        architecture = find_trained_architecture(base, config, adapter)
     if architecture:
         names = _stored_names(base, architecture, adapter, names)
-    elif doubt:
+    elif complication:
         raise InputError(
-            f"the adapter in {adapter.path} {doubt}. Either it is for another base, or merging it "
-            f"needs the model's architecture, and {why_unknown(config)}"
+            f"the adapter in {adapter.path} {complication}. Either it is for another base model, "
+            f"or merging it needs the model's architecture, but {why_no_architecture(config)}"
         )
     ties = base.ties
     tensors = {name: stored[ties.get(name, name)] for name in stored}
-    model = TrainedModel(base, tensors, config, architecture, dict(base.saved.left_out))
+    model = TrainedModel(base, tensors, config, architecture, dict(base.checkpoint.left_out))
     groups = tie_groups(base, config, architecture)
-    note_starts(model, groups)
-    _apply(model, adapter, names, groups)
+    record_tie_origins(model, groups)
+    _apply_adapter(model, adapter, names, groups)
     if changed := [name for name in names.values() if name in stored]:
-        check_named_base(base, adapter, changed[0], model.notes)
-    settle_ties(model, groups)
+        check_base_matches(base, adapter, changed[0], model.notes)
+    resolve_ties(model, groups)
     if architecture:
-        fit_config(model, architecture, adapter)
-        if model.tensors.keys() - stored.keys():  # a head beside a base that has no prefix
+        update_config(model, architecture, adapter)
+        if model.tensors.keys() - stored.keys():  # a new head, and a base that may lack the prefix
             model.renamed = {name: architecture.with_prefix(name) for name in model.tensors}
     return model
 
 
-def _config(base: Source, tuned: Source) -> StateDict:
-    """Some trainers save one beside the adapter. Its ties and quantization are not the merge's."""
+def _merged_config(base: Source, tuned: Source) -> StateDict:
+    """Return the config that some trainers save beside the adapter, or else the base's.
+
+    The former's tying and quantization do not describe the merged model, so they are dropped.
+    """
     if (
         "model_type" not in base.config
         or tuned.config.get("model_type") != base.config["model_type"]
@@ -53,21 +71,21 @@ def _config(base: Source, tuned: Source) -> StateDict:
     return config
 
 
-def _needs_architecture(
+def _why_architecture_is_needed(
     base: Source, config: StateDict, adapter: Adapter, names: dict[str, str]
 ) -> str | None:
-    """What the adapter does that the files alone cannot settle."""
-    stored = base.saved.tensors
+    """Describe what the adapter does that cannot be merged from the files alone, if anything."""
+    stored = base.checkpoint.tensors
     if absent := [name for name in names if names[name] not in stored]:
         return f"changes {abbreviate_names(absent)}, which {base} does not store"
-    for name, tensor in (adapter.copies | adapter.originals).items():
+    for name, tensor in (adapter.saved_modules | adapter.originals).items():
         if tensor.shape != stored[names[name]].shape:
             return f"gives {name!r} the shape {tensor.shape}, which it does not have in {base}"
     vocabulary = vocabulary_size(config)
     if vocabulary != vocabulary_size(base.config):
         return "has a config.json with another vocab_size"
     if config.get("architectures") != base.config.get("architectures"):
-        return "has a config.json of another class"
+        return "has a config.json for another model class"
     if config.get(TIE_KEY) is False or "model_type" not in config:
         return None
     embeddings = [n for n, t in stored.items() if len(t.shape) == 2 and t.shape[0] == vocabulary]
@@ -77,69 +95,82 @@ def _needs_architecture(
 
 
 def _stored_names(
-    base: Source, architecture: Architecture, adapter: Adapter, direct: dict[str, str]
+    base: Source, architecture: Architecture, adapter: Adapter, by_prefix: dict[str, str]
 ) -> dict[str, str]:
-    """For each of the adapter's names. `direct` has them with at most another prefix."""
+    """Map each of the adapter's names to its stored name.
+
+    `by_prefix` is the same map from before the architecture was known, which only changes prefixes.
+    """
     names = {}
     for name in adapter.names:
         loaded = architecture.with_prefix(name)
-        if loaded not in architecture.shapes and direct[name] in base.saved.tensors:
-            names[name] = direct[name]  # trained before transformers began to rename it
+        if loaded not in architecture.shapes and by_prefix[name] in base.checkpoint.tensors:
+            names[name] = by_prefix[name]  # trained before transformers began to rename it
             continue
         if loaded not in architecture.shapes:
             loaded = architecture.loaded_name(name)
         if loaded not in architecture.shapes:
             raise InputError(
                 f"the adapter in {adapter.path} changes {name!r}, which a {architecture.name} "
-                "does not have: it is for another base, or for a class of your own"
+                "does not have: it is for another base model, or for a custom model class"
             )
         if loaded not in architecture.stored_names:
             raise InputError(
                 f"the adapter in {adapter.path} changes {name!r}, which transformers fuses, splits "
-                f"or permutes when it loads {base}: {MERGE_IT_YOURSELF}"
+                f"or permutes when it loads {base}: {MERGE_WITH_PEFT}"
             )
         names[name] = architecture.stored_names[loaded]
     return names
 
 
-def _apply(
+def _apply_adapter(
     model: TrainedModel, adapter: Adapter, names: dict[str, str], groups: list[list[str]]
 ) -> None:
-    """A LoRA acts on one module alone, so each name of a tied tensor gets a value of its own."""
+    """Replace the model's tensors by the adapter's saved ones, and add its LoRA products.
+
+    A LoRA acts on one module alone, so each name of a tied tensor gets a value of its own.
+    """
     tensors = model.tensors
     originals = {names[name]: tensor for name, tensor in adapter.originals.items()}
     for group in groups:
-        shared = [each[name] for each in (originals, tensors) for name in group if name in each]
+        shared = [
+            source[name] for source in (originals, tensors) for name in group if name in source
+        ]
         tensors |= dict.fromkeys(group, shared[0])
-    tensors |= originals | {names[name]: tensor for name, tensor in adapter.copies.items()}
-    for name, pair in adapter.pairs.items():
-        if (weight := tensors.get(names[name])) is None:
+    tensors |= originals | {names[name]: tensor for name, tensor in adapter.saved_modules.items()}
+    for name, lora in adapter.loras.items():
+        weight = tensors.get(names[name])
+        if weight is None:
             raise InputError(
                 f"the adapter in {adapter.path} adds to {name!r}, which neither it nor "
-                f"{model.base} holds: it is for another base, or that layer's random start is lost"
+                f"{model.base} holds: it is for another base model, or that layer was randomly "
+                "initialized and never saved"
             )
         transposed = _is_transposed(model, adapter, name, names)
-        shape = pair.shape[::-1] if transposed else pair.shape
+        shape = lora.shape[::-1] if transposed else lora.shape
         if shape != weight.shape:
-            cause = "it is for another base"
+            cause = "it is for another base model"
             if is_resized(weight.shape, shape):
                 cause += ", or for a resized vocabulary and saved without save_embedding_layers"
             raise InputError(
                 f"the adapter in {adapter.path} gives {name!r} the shape {shape}, and "
                 f"{model.base} has {weight.shape}: {cause}"
             )
-        tensors[names[name]] = pair.added_to(weight, transposed)
+        tensors[names[name]] = lora.added_to(weight, transposed)
 
 
 def _is_transposed(model: TrainedModel, adapter: Adapter, name: str, names: dict[str, str]) -> bool:
-    """PEFT saves one `fan_in_fan_out` for all layers, so whatever else can tell comes first."""
-    pair, architecture = adapter.pairs[name], model.architecture
-    if pair.is_embedding:
+    """True if the weight is stored as the transpose of the LoRA product.
+
+    PEFT saves one `fan_in_fan_out` for all layers, so that setting is the last resort.
+    """
+    lora, architecture = adapter.loras[name], model.architecture
+    if lora.is_embedding:
         return True
-    if len(pair.shape) > 2:
+    if len(lora.shape) > 2:
         return False
-    if pair.shape[0] != pair.shape[1]:
-        return model.tensors[names[name]].shape == pair.shape[::-1]
+    if lora.shape[0] != lora.shape[1]:
+        return model.tensors[names[name]].shape == lora.shape[::-1]
     if architecture and architecture.with_prefix(name) in architecture.shapes:
         return architecture.is_conv1d(architecture.with_prefix(name))
     if model.config.get("model_type") == "gpt2":

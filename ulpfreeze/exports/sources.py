@@ -1,4 +1,4 @@
-"""A base or a tuned model as it was given: in a folder, on the Hub or in memory."""
+"""Opening a base or a tuned model: from disk, from the Hugging Face Hub or from memory."""
 
 import json
 import os
@@ -27,12 +27,12 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 @dataclass
 class Source:
-    saved: Checkpoint
+    checkpoint: Checkpoint
     name: str | None = None  # the path or id of its weights; None if they are in memory
-    folders: list[Path] = field(default_factory=list)  # its own, then its run's
+    folders: list[Path] = field(default_factory=list)  # the model's folder, then its run's
     model_id: str | None = None
     config: StateDict = field(default_factory=dict)
-    generation_config: StateDict | None = None  # a module's; the others have it in `folders`
+    generation_config: StateDict | None = None  # only for a module; otherwise it is a file
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -40,11 +40,11 @@ class Source:
 
     @property
     def ties(self) -> dict[str, str]:
-        """Each name that repeats another's tensor, and that other name."""
+        """Map each tied name to the name under which its tensor is counted."""
         return {
-            name: why.removeprefix(Reason.TIED.format(""))
-            for name, why in self.saved.left_out.items()
-            if Reason.parse(why) is Reason.TIED
+            name: reason.removeprefix(Reason.TIED.format(""))
+            for name, reason in self.checkpoint.left_out.items()
+            if Reason.parse(reason) is Reason.TIED
         }
 
     @property
@@ -52,7 +52,7 @@ class Source:
         return bool(self.folders) and (self.folders[0] / ADAPTER_CONFIG).exists()
 
     def download(self, patterns: list[str]) -> None:
-        """Put these files of a model on the Hub into `folders`."""
+        """For a model on the Hub, download the matching files, and point `folders` at them."""
         if self.model_id:
             self.folders = [Repo(self.model_id).download_all(["config.json", *patterns])]
 
@@ -65,35 +65,41 @@ def open_source(given: object) -> Source:
             source.download([ADAPTER_CONFIG])
         return source
     if isinstance(given, str | os.PathLike):
-        return _on_disk(Path(given).expanduser())
-    return _in_memory(given)
+        return _open_on_disk(Path(given).expanduser())
+    return _open_in_memory(given)
 
 
-def _on_disk(path: Path) -> Source:
+def _open_on_disk(path: Path) -> Source:
     run = open_result(path)
-    saved = run.checkpoints[-1]
-    folder = saved.path if saved.path.is_dir() else saved.path.parent
-    source = Source(saved, str(saved.path), [folder], notes=run.file_notes)
-    if is_numbered(folder) or folder.parent == path:  # trainers keep some files once, for the run
+    checkpoint = run.checkpoints[-1]
+    folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
+    source = Source(checkpoint, str(checkpoint.path), [folder], notes=run.file_notes)
+    if is_numbered(folder) or folder.parent == path:  # trainers keep some files in the run folder
         source.folders.append(Path(os.path.abspath(folder)).parent)
-    own = folder / "config.json"
-    if own.exists() and (saved.path.is_dir() or saved.path == weights_file(folder)):
-        source.config = read_json(own)
+    config_path = folder / "config.json"
+    if config_path.exists() and (
+        checkpoint.path.is_dir() or checkpoint.path == weights_file(folder)
+    ):
+        source.config = read_json(config_path)
     else:
         source.config = _config_nearby(source.folders)
     if not source.is_adapter:
-        refuse_quantized_config(saved.path, own)
-    elif saved.path.is_dir() and (file := weights_file(folder)):
-        # PEFT's own file. DeepSpeed's masters beside it have other names.
-        source.saved = open_result(file).checkpoints[-1]
+        refuse_quantized_config(checkpoint.path, config_path)
+    elif checkpoint.path.is_dir() and (file := weights_file(folder)):
+        # Read PEFT's own file: DeepSpeed's master weights beside it have other tensor names.
+        source.checkpoint = open_result(file).checkpoints[-1]
     return source
 
 
 def _config_nearby(folders: list[Path]) -> StateDict:
-    """Beside a lone file or above a checkpoint, a config.json may be anything."""
+    """Return the first config.json in `folders` that is a model's.
+
+    Beside a single weights file or above a checkpoint, that file may be about anything.
+    """
     for folder in folders:
         with suppress(InputError):
-            if describes_a_model(config := read_json(folder / "config.json")):
+            config = read_json(folder / "config.json")
+            if describes_a_model(config):
                 return config
     return {}
 
@@ -103,19 +109,21 @@ def describes_a_model(config: StateDict) -> bool:
     return any(key in config for key in ("model_type", "architectures", "_class_name"))
 
 
-def _in_memory(given: Any) -> Source:
+def _open_in_memory(given: Any) -> Source:
     state = given.state_dict() if hasattr(given, "state_dict") else given
     is_transformers = hasattr(given, "save_pretrained") and hasattr(given, "can_generate")
     if is_transformers and not hasattr(given, "peft_config"):
-        state = _as_saved(given, state)
-    saved = open_weights(state).checkpoints[-1]
-    if hasattr(state, "items"):  # `open_weights` keeps the weights, and a model needs its buffers
+        state = _in_saved_layout(given, state)
+    checkpoint = open_weights(state).checkpoints[-1]
+    if hasattr(state, "items"):  # `open_weights` keeps only weights, but buffers are written too
         arrays = named_arrays(state)
-        plain = unwrapped(arrays)
-        tensors = {plain[name]: _lazy(x) for name, x in arrays.items()}
-        left_out = {plain.get(name, name): why for name, why in saved.left_out.items()}
-        saved = replace(saved, tensors=tensors, left_out=left_out)
-    source = Source(saved)
+        plain_names = unwrapped(arrays)
+        tensors = {plain_names[name]: _lazy(x) for name, x in arrays.items()}
+        left_out = {
+            plain_names.get(name, name): reason for name, reason in checkpoint.left_out.items()
+        }
+        checkpoint = replace(checkpoint, tensors=tensors, left_out=left_out)
+    source = Source(checkpoint)
     if is_transformers:
         source.config = json.loads(given.config.to_json_string())
         source.config["architectures"] = [type(given).__name__]
@@ -124,8 +132,8 @@ def _in_memory(given: Any) -> Source:
     return source
 
 
-def _as_saved(model: Any, state: StateDict) -> StateDict:
-    """In the names and the layout that `save_pretrained` gives it."""
+def _in_saved_layout(model: Any, state: StateDict) -> StateDict:
+    """Return the state dict with the names and the layout that `save_pretrained` would write."""
     try:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:  # before version 5, nothing was converted

@@ -1,4 +1,4 @@
-"""What really stopped in a low-precision run, and why: from its stream or its checkpoints."""
+"""Finding which weights stopped changing in a real low-precision run, and why."""
 
 import glob
 from collections.abc import Collection, Iterable, Iterator
@@ -18,24 +18,26 @@ from ulpfreeze.stream.precision import model_format
 from ulpfreeze.stream.tensor_names import Reason, Scope
 
 _FP32_NOTE = (
-    "These weights are in full precision, so short storage has lost nothing: "
-    "predict tells what it would lose."
+    "These weights are stored in full precision, so nothing was lost to low-precision storage. Use "
+    "predict to see what would be lost."
 )
 _MASTERS_NOTE = (
-    "If the trainer keeps fp32 master weights and saved a rounded copy, an unchanged value is no "
-    "freeze: the updates add up in the master."
+    "If the trainer keeps fp32 master weights and saved a rounded copy, an unchanged value does "
+    "not mean that the weight is frozen: its updates add up in the master copy."
 )
 _ROUNDING_NOTE = (
     "This optimizer's state does not say how it rounds. If it rounds stochastically, as torchao's "
-    "does with bf16_stochastic_round, an unchanged value is no freeze. record() can tell."
+    "does with bf16_stochastic_round, an unchanged value does not mean that the weight is frozen. "
+    "To find out, use ulpfreeze.record() during training."
 )
 
 
 class Audit:
-    """A low-precision run's counts so far, used as `Replay` is.
+    """Counts the unchanged weights of a low-precision run. It has the same interface as `Replay`.
 
-    `explained` names the tensors whose gradients are known; None for all. `start` is the step of
-    the first weights, where that is not the one before the first update's.
+    `explained` names the tensors for which it is known where the gradient was zero; None
+    means all. `start` is the step of the first weights, if that is not the step just before the
+    first update.
     """
 
     def __init__(
@@ -46,22 +48,27 @@ class Audit:
     ) -> None:
         assert trajectory.storage is not None
         self.trajectory, self.tally = trajectory, Tally()
-        self._explained, self._start = explained, start
+        self._gradients_known, self._start = explained, start
         self._format, self._rounding = trajectory.storage
         self._unmoved: dict[Group, np.ndarray] = {}
 
     def add(self, chunk: Chunk) -> None:
         group, after = chunk.group, chunk.updates.after
         before = weights_before(chunk.updates)
-        for w, back in ((after, 0), (before, 1)):
-            if (broken := group.spans.sums(~np.isfinite(w))).any():
-                t, i = np.argwhere(broken)[0]
+        for w, steps_back in ((after, 0), (before, 1)):
+            not_finite = group.spans.sums(~np.isfinite(w))
+            if not_finite.any():
+                t, i = np.argwhere(not_finite)[0]
+                where = self.trajectory.where(int(chunk.steps[t]) - steps_back)
                 raise InputError(
-                    f"{self.trajectory.where(int(chunk.steps[t]) - back)}: {group.names[i]!r} "
-                    "holds NaN or infinity; use the steps before the run diverged, or exclude it"
+                    f"{where}: {group.names[i]!r} holds NaN or infinity; use the steps before the "
+                    "run diverged, or exclude the tensor"
                 )
         unchanged = before == after
-        idle = unchanged & (False if chunk.has_gradient is None else ~chunk.has_gradient)
+        if chunk.has_gradient is None:
+            idle = np.zeros_like(unchanged)
+        else:
+            idle = unchanged & ~chunk.has_gradient
         if chunk.lr is not None:
             idle[chunk.lr == 0] = unchanged[chunk.lr == 0]
         unmoved = np.logical_and.accumulate(unchanged) if len(after) > 1 else unchanged.copy()
@@ -78,9 +85,13 @@ class Audit:
 
     def latest(self) -> dict[str, float]:
         step, size, sums = self.tally.latest()
-        kind = "frozen_share" if self._rounding == "nearest" else "unchanged_share"
+        metric = "frozen_share" if self._rounding == "nearest" else "unchanged_share"
         unchanged = sums[self._format, "frozen"] / size
-        return {"step": step, "idle_share": sums[IDLE] / size, f"{self._format}/{kind}": unchanged}
+        return {
+            "step": step,
+            "idle_share": sums[IDLE] / size,
+            f"{self._format}/{metric}": unchanged,
+        }
 
     def result(self, options: Options) -> Analysis:
         name, threshold = self._format, options.threshold
@@ -88,18 +99,21 @@ class Audit:
         totals, untrained = counted.without_untrained(Reason.NO_GRADIENT)
         # Column-major, since the layout decides the last bit of a sum over tensors.
         columns = {column: np.asfortranarray(values) for column, values in totals.columns.items()}
-        if self._rounding != "nearest":  # it keeps the updates that it does not apply at once
+        if self._rounding != "nearest":  # then an unchanged weight has not lost its update
             columns[name, "unchanged"] = columns[name, "frozen"]
             columns[name, "frozen"] = columns[IDLE]
         totals = replace(totals, columns=columns)
         result, steps = summarize(totals, name, self._rounding, threshold), totals.steps
-        earlier = np.append(steps[0] - 1 if self._start is None else self._start, steps[:-1])
+        start = steps[0] - 1 if self._start is None else self._start
+        previous_steps = np.append(start, steps[:-1])
         for tensor, shares in result.tensors.items():
-            explained = self._explained is None or tensor in self._explained
-            _explain(shares, steps, earlier, threshold, explained)
-        explained = all(t.cause != Cause.UNDETERMINED for t in result.tensors.values())
-        _explain(result, steps, earlier, threshold, explained)
-        prediction = _as_audit(name, result, threshold, self.trajectory.left_out | untrained)
+            gradients_known = self._gradients_known is None or tensor in self._gradients_known
+            _assign_cause(shares, steps, previous_steps, threshold, gradients_known)
+        gradients_known = all(t.cause != Cause.UNDETERMINED for t in result.tensors.values())
+        _assign_cause(result, steps, previous_steps, threshold, gradients_known)
+        prediction = _audit_prediction(
+            name, result, threshold, self.trajectory.left_out | untrained
+        )
         prediction.rounding, prediction.sampled = self._rounding, totals.sampled
         prediction.notes = list(self.trajectory.notes)
         if totals.lr is not None and np.isfinite(totals.lr).any():
@@ -107,7 +121,7 @@ class Audit:
         return Analysis(prediction, footprint=self.trajectory.footprint)
 
 
-def _as_audit(
+def _audit_prediction(
     fmt: str, result: FormatResult, threshold: float, left_out: dict[str, str]
 ) -> Prediction:
     return Prediction(
@@ -122,33 +136,42 @@ def _as_audit(
     )
 
 
-def _explain(
-    shares: Shares, steps: np.ndarray, earlier: np.ndarray, threshold: float, explained: bool
+def _assign_cause(
+    shares: Shares,
+    steps: np.ndarray,
+    previous_steps: np.ndarray,
+    threshold: float,
+    gradients_known: bool,
 ) -> None:
-    """`earlier` is the step with whose weights each of `steps` was compared."""
+    """Set `cause` and `unchanged_since`, and adjust the freeze step to them.
+
+    The weights at each of `steps` were compared with those at the matching `previous_steps`.
+    """
     assert shares.idle_share is not None
     unchanged = shares.frozen_share if shares.unchanged_share is None else shares.unchanged_share
     if unchanged[-1] >= 1:
         moved = np.flatnonzero(unchanged < 1)
-        shares.unchanged_since = int(earlier[moved[-1] + 1 if len(moved) else 0])
-    last = np.flatnonzero(shares.idle_share < 1)[-1]
-    idle, frozen = shares.idle_share[last], shares.frozen_share[last]
+        first_unchanged = moved[-1] + 1 if len(moved) else 0
+        shares.unchanged_since = int(previous_steps[first_unchanged])
+    last_active = np.flatnonzero(shares.idle_share < 1)[-1]
+    idle, frozen = shares.idle_share[last_active], shares.frozen_share[last_active]
     if frozen < threshold:
-        # Wholly idle to the end, after it had moved: training of this tensor was stopped.
-        stopped = shares.unchanged_since is not None and len(steps) - last > 2
+        # It moved, and then had no update until the end: the user stopped training this tensor.
+        stopped = shares.unchanged_since is not None and len(steps) - last_active > 2
         cause = Cause.NO_GRADIENT if stopped else Cause.MOVING
-    elif not explained:
+    elif not gradients_known:
         cause = Cause.UNDETERMINED
     else:
         cause = Cause.ROUNDED if frozen - idle >= idle else Cause.NO_GRADIENT
     shares.cause = cause.value
     if cause is Cause.NO_GRADIENT:
         shares.freeze_step = shares.freeze_interval = None
-    elif shares.freeze_step is not None and not np.array_equal(earlier + 1, steps):
-        # Between checkpoints, the stop may have come at any step of the last gap that moved.
-        at = int(np.searchsorted(steps, shares.freeze_step))
-        shares.freeze_interval = int(earlier[at - 1]) + 1 if at else 1, shares.freeze_step
-    if not explained:
+    elif shares.freeze_step is not None and not np.array_equal(previous_steps + 1, steps):
+        # The freeze may have begun at any step between the last two checkpoints that differ.
+        index = int(np.searchsorted(steps, shares.freeze_step))
+        earliest = int(previous_steps[index - 1]) + 1 if index > 0 else 1
+        shares.freeze_interval = earliest, shares.freeze_step
+    if not gradients_known:
         shares.idle_share = None
 
 
@@ -156,7 +179,10 @@ def audit_run(run: SavedRun, options: Options, scope: Scope) -> Prediction:
     last = run.checkpoints[-1]
     fmt = run.format or model_format(last.weights.values()) or "fp32"
     if run.mastered and run.mastered >= last.weights.keys():
-        raise InputError(f"{last.path} has fp32 masters of every tensor, so none can be frozen")
+        raise InputError(
+            f"{last.path} has an fp32 master copy of every tensor, so no weight can freeze "
+            "and there is nothing to audit"
+        )
     scope = replace(scope, exclude=[*scope.exclude, *map(glob.escape, run.mastered)])
     if len(run.checkpoints) == 1:
         result = _audit_one_checkpoint(run, fmt, scope, options)
@@ -169,29 +195,32 @@ def audit_run(run: SavedRun, options: Options, scope: Scope) -> Prediction:
     result.left_out |= dict.fromkeys(run.mastered, Reason.KEPT_IN_FP32.value)
     if last.has_gradient or not run.has_every_step:
         result.evidence = "optimizer-state" if last.has_gradient else "weights-only"
-    # What is said of the recipe matters only if it tells why saved state could not be used.
+    # Notes about the optimizer and the schedule matter only to explain why saved state was unused.
     unused_state = run.rule is not None and not last.has_gradient
     result.notes = run.notes if unused_state else list(dict.fromkeys(run.file_notes))
-    short_state = any(mask and mask.dtype != "float32" for mask in last.has_gradient.values())
+    low_precision_state = any(
+        mask and mask.dtype != "float32" for mask in last.has_gradient.values()
+    )
     if fmt == "fp32":
         result.notes.append(_FP32_NOTE)
-    elif not (run.format or short_state or run.fp32_state):
+    elif not (run.format or low_precision_state or run.fp32_state):
         result.notes.append(_MASTERS_NOTE)
-        _withdraw_causes(result[fmt])
+        _mark_undetermined(result[fmt])
     elif not run.rounding_known:
         result.notes.append(_ROUNDING_NOTE)
-        _withdraw_causes(result[fmt])
+        _mark_undetermined(result[fmt])
     return result
 
 
-def _withdraw_causes(result: FormatResult) -> None:
+def _mark_undetermined(result: FormatResult) -> None:
+    """Stop blaming rounding, where the files leave another explanation open."""
     for shares in (result, *result.tensors.values()):
         if shares.cause == Cause.ROUNDED:
             shares.cause = Cause.UNDETERMINED.value
 
 
 def _has_gradient(checkpoint: Checkpoint, name: str) -> np.ndarray:
-    """Where the optimizer wanted the tensor to move; everywhere, if it left no state."""
+    """Return a mask of the weights that had a gradient; all of them if there is no saved state."""
     if mask := checkpoint.has_gradient.get(name):
         return mask.read().ravel()
     return np.full(checkpoint.weights[name].size, name not in checkpoint.has_gradient)
@@ -208,7 +237,7 @@ def _with_gradients(chunks: Iterable[Chunk], run: SavedRun) -> Iterator[Chunk]:
 
 
 def _audit_one_checkpoint(run: SavedRun, fmt: str, scope: Scope, options: Options) -> Prediction:
-    """With no history, only a tensor that is still all ones or all zeros shows anything."""
+    """With nothing to compare to, only a tensor still all ones or all zeros shows as frozen."""
     (checkpoint,) = run.checkpoints
     path, left_out = checkpoint.path, dict(checkpoint.left_out)
     shapes = scope.select(checkpoint.shapes, left_out)
@@ -229,15 +258,16 @@ def _audit_one_checkpoint(run: SavedRun, fmt: str, scope: Scope, options: Option
     for name in shapes:
         w = checkpoint.weights[name].read().ravel()
         if not np.isfinite(w).all():
-            raise InputError(f"{path}: {name!r} holds NaN or infinity; use an earlier one")
+            raise InputError(f"{path}: {name!r} holds NaN or infinity; use an earlier checkpoint")
         cause = None
         if w[0] in (0, 1) and (w == w[0]).all():
             cause = Cause.UNDETERMINED
             if name in checkpoint.has_gradient and run.rounding == "nearest":
-                wanted = _has_gradient(checkpoint, name).mean() >= 0.5
-                cause = Cause.ROUNDED if wanted else Cause.NO_GRADIENT
+                had_gradient = _has_gradient(checkpoint, name).mean() >= 0.5
+                cause = Cause.ROUNDED if had_gradient else Cause.NO_GRADIENT
         tensors[name] = shares(w.size, cause)
     size = sum(tensor.size for tensor in tensors.values())
     steps = np.array([checkpoint.step or 0])
     model = FormatResult(**vars(shares(size)), steps=steps, tensors=tensors)
-    return replace(_as_audit(fmt, model, options.threshold, left_out), evidence="weights-only")
+    prediction = _audit_prediction(fmt, model, options.threshold, left_out)
+    return replace(prediction, evidence="weights-only")

@@ -1,4 +1,4 @@
-"""What a prediction is asked for, checked once."""
+"""The options of a prediction, validated once."""
 
 import math
 import re
@@ -12,6 +12,7 @@ from ulpfreeze.support.checks import check_seed, check_threshold
 
 METHODS = ("projected", "carried")
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?")
+_PREFIX_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Options:
     seed: int = 0
     device: str = "cpu"
     budget: float | None = None  # bytes to spend on keeping tensors in fp32
-    master: bool = False  # the formats hold a copy of an fp32 master
+    master: bool = False  # True if the formats hold a copy of fp32 master weights
 
     @classmethod
     def of(
@@ -41,29 +42,35 @@ class Options:
             raise InputError(f"unknown method {method!r}: choose {' or '.join(METHODS)}")
         check_rounding(rounding)
         if master and (method, rounding) != ("projected", "nearest"):
-            raise InputError("a master's copy is cast anew at each step: drop method and rounding")
-        threshold, formats = check_threshold(threshold), tuple(get_formats(formats))
-        seed, budget = check_seed(seed), None if budget is None else _bytes(budget)
+            raise InputError(
+                "with fp32 master weights, the low-precision copy is cast afresh at each step, so "
+                "method and rounding do not apply: leave them out"
+            )
         return cls(
-            formats,
-            method,
-            cast(Rounding, rounding),
-            threshold,
-            seed,
-            str(device),
-            budget,
-            bool(master),
+            threshold=check_threshold(threshold),
+            formats=tuple(get_formats(formats)),
+            method=method,
+            rounding=cast(Rounding, rounding),
+            seed=check_seed(seed),
+            device=str(device),
+            budget=None if budget is None else _parse_size(budget),
+            master=bool(master),
         )
 
     @property
     def carried(self) -> bool:
-        """The two remedies work across steps, so their replay is always carried."""
+        """True if the replay carries the rounded weights from step to step.
+
+        Stochastic rounding and Kahan summation work across steps, so they always need that.
+        """
         return self.method == "carried" or self.rounding != "nearest"
 
 
-def _bytes(size: float | str) -> float:
+def _parse_size(size: float | str) -> float:
     if match := _SIZE.fullmatch(str(size).strip().lower()):
-        count = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+        number, prefix, binary = match.groups()
+        base = 1024 if binary else 1000
+        count = float(number) * base ** _PREFIX_POWERS.get(prefix, 0)
         if math.isfinite(count):
             return count
     raise InputError(f"budget must be a size such as 200MB or 1.5GiB, not {size!r}")

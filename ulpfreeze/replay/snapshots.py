@@ -1,6 +1,5 @@
-"""A few weights and updates of each tensor at a few steps: enough to weigh any fix."""
+"""Samples of each tensor's weights and updates at a few steps, for estimating harm and fixes."""
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +7,12 @@ import numpy as np
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.stream.chunks import Chunk, Group
 
-_STEPS = 32  # at least this many are kept, and at most twice as many
+_MIN_STEPS = 32  # of a longer run, between this many and twice as many are kept
 
 
 @dataclass(frozen=True)
 class Snapshots:
-    """One tensor's sample at steps that are spread evenly over the run, wholly idle or not.
+    """One tensor's sample at steps that are spread evenly over the run, idle steps included.
 
     Arrays are (steps, coordinates). The coordinates come in whole blocks of the last axis, `row`
     at a time, so that block formats can be tried on them.
@@ -23,12 +22,12 @@ class Snapshots:
     before: np.ndarray
     after: np.ndarray
     row: int
-    largest: float  # magnitude in the whole tensor, for a tensor scale
+    largest: float  # the whole tensor's largest magnitude, which sets a per-tensor scale
 
 
 @dataclass(frozen=True)
 class GroupSnapshots:
-    """The same for the tensors of a group, side by side."""
+    """The `Snapshots` of several tensors, side by side in one array."""
 
     names: tuple[str, ...]
     blocks: list[tuple[np.ndarray, int]]  # as `Group.snapshot_blocks` gives them
@@ -36,12 +35,15 @@ class GroupSnapshots:
     weights: np.ndarray  # (2, steps, coordinates): before and after
 
     def by_tensor(self, largest: dict[str, float]) -> dict[str, Snapshots]:
-        (before, after), lengths = self.weights, (len(at) for at, _ in self.blocks)
-        spans = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(lengths)]))
-        return {
-            name: Snapshots(self.steps, before[:, span], after[:, span], row, largest[name])
-            for name, (_, row), span in zip(self.names, self.blocks, spans, strict=True)
-        }
+        before, after = self.weights
+        snapshots, start = {}, 0
+        for name, (positions, row) in zip(self.names, self.blocks, strict=True):
+            span = slice(start, start + len(positions))
+            snapshots[name] = Snapshots(
+                self.steps, before[:, span], after[:, span], row, largest[name]
+            )
+            start = span.stop
+        return snapshots
 
 
 class SnapshotTaker:
@@ -54,8 +56,9 @@ class SnapshotTaker:
         self._step_count, self._stride = 0, 1
 
     def add(self, chunk: Chunk) -> None:
-        start, self._step_count = self._step_count, self._step_count + len(chunk.steps)
-        while self._step_count > 2 * _STEPS * self._stride:
+        start = self._step_count
+        self._step_count += len(chunk.steps)
+        while self._step_count > 2 * _MIN_STEPS * self._stride:
             self._stride *= 2
             self._taken = {i: taken for i, taken in self._taken.items() if i % self._stride == 0}
         weights = weights_before(chunk.updates), chunk.updates.after
@@ -66,6 +69,7 @@ class SnapshotTaker:
     def state(self) -> GroupSnapshots:
         steps, pairs = zip(*self._taken.values(), strict=True)
         weights = np.stack(pairs, axis=1)
-        views = zip(steps, weights.swapaxes(0, 1), strict=True)  # so that there is one copy
+        # Keep views of the stacked array, so that the samples are in memory only once.
+        views = zip(steps, weights.swapaxes(0, 1), strict=True)
         self._taken = dict(zip(self._taken, views, strict=True))
         return GroupSnapshots(self._names, self._blocks, np.array(steps), weights)

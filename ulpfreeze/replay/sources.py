@@ -1,4 +1,4 @@
-"""Counting a whole trajectory, here or in tasks that ranks can share."""
+"""Replaying or auditing a whole run, in one process or as tasks that ranks can share."""
 
 import functools
 from dataclasses import replace
@@ -22,7 +22,7 @@ ReplayPart = tuple[list[Sums], list[GroupSnapshots]]
 
 
 def counter_for(trajectory: Trajectory, options: Options) -> Replay | Audit:
-    """A run that itself stores its weights short is no reference: it gets an audit."""
+    """Return a replay for an fp32 run, and an audit for one whose weights are in low precision."""
     return Audit(trajectory) if trajectory.storage else Replay(trajectory, options)
 
 
@@ -37,14 +37,15 @@ def analyse_trace(path: Path, options: Options, scope: Scope) -> Analysis:
         file = open(path, "rb", buffering=0)  # noqa: SIM115
     except OSError as error:
         raise InputError(
-            f"cannot read {path}: {error.strerror}; predict where the trace was written"
+            f"cannot read {path}: {error.strerror}; run predict on the machine where the trace "
+            "was written"
         ) from None
     with file:
         return analyse(Trace(file, str(path)).trajectory(scope), options)
 
 
 def replay_run(run: SavedRun, options: Options, scope: Scope) -> Work[ReplayPart, Analysis]:
-    """For checkpoints of every step. Each group of tensors is a task."""
+    """Replay a run that has a checkpoint at every step, with one task for each group of tensors."""
     trajectory = from_weights(run, scope)
     groups = weight_groups(run.checkpoints[-1], trajectory.shapes)
 
@@ -66,6 +67,9 @@ def replay_run(run: SavedRun, options: Options, scope: Scope) -> Work[ReplayPart
 
 
 def describe_inputs(run: SavedRun, shapes: dict[str, Shape], options: Options) -> str:
-    """All that decides a task's result. Paths and devices may differ from rank to rank."""
+    """Describe everything that decides a task's result, so that ranks can compare their inputs.
+
+    Paths and devices are left out, since they may differ from rank to rank.
+    """
     steps = [(checkpoint.step, len(checkpoint.last_updates)) for checkpoint in run.checkpoints]
     return repr((steps, shapes, replace(options, device="")))

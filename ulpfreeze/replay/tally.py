@@ -1,4 +1,4 @@
-"""The one tally: sums for each step and tensor, and the shares that they amount to."""
+"""Collecting sums for each step and tensor, and turning them into shares."""
 
 import functools
 import itertools
@@ -17,8 +17,9 @@ from ulpfreeze.rules.base import Footprint
 from ulpfreeze.stream.chunks import Chunk
 from ulpfreeze.stream.tensor_names import Reason
 
-# A format's name, or None for every format, and what is summed. A format's sums are the fields of
-# `Replayed`, where they are known, and `variance`: that of `frozen`, from sampling.
+# A column's key: a format's name (None if it holds for every format), and the quantity summed.
+# A format's quantities are those fields of `Replayed` that are known, and `variance`, which is the
+# sampling variance of `frozen`. A copy of master weights adds `changed` and the sums in `copies`.
 Column = tuple[str | None, str]
 IDLE: Column = None, "idle"
 INTENDED: Column = None, "intended"
@@ -27,43 +28,47 @@ LARGEST: Column = None, "largest"  # a maximum, not a sum
 
 @dataclass(frozen=True)
 class Sums:
-    """Some steps of some tensors. Columns are (steps, tensors), scaled up from any sample."""
+    """The sums of some tensors at some steps.
+
+    Each column is (steps, tensors). Sums over a sample are scaled up to the whole tensor.
+    """
 
     names: tuple[str, ...]
     sizes: np.ndarray
     steps: np.ndarray
     columns: dict[Column, np.ndarray]
     lr: np.ndarray | None = None
-    sweep: np.ndarray | None = None  # (steps, mantissas): frozen in all the tensors together
+    sweep: np.ndarray | None = None  # (steps, mantissa lengths): the frozen count of all tensors
     sampled_progress: bool = False  # `applied` comes from a sample, though `frozen` does not
 
     @classmethod
     def of(cls, chunk: Chunk, by_part: dict[Column, np.ndarray]) -> Self:
-        """From the kernels' sums, which are over the parts of the chunk's group."""
+        """Combine the kernels' sums, which are over each of `Group.parts`, into sums by tensor."""
         group, columns = chunk.group, {}
         for column, values in by_part.items():
             if column == LARGEST:
                 columns[column] = np.maximum.reduceat(values, group.first_part, axis=1)
             else:
                 columns[column] = group.by_tensor(values)
-            if column[1] == "frozen" and group.sampled:
-                columns[column[0], "variance"] = group.sampling_variance(values)
+            fmt, quantity = column
+            if quantity == "frozen" and group.sampled:
+                columns[fmt, "variance"] = group.sampling_variance(values)
         return cls(group.names, group.sizes, chunk.steps, columns, chunk.lr)
 
     @property
     def sampled(self) -> bool:
-        return any(what == "variance" for _, what in self.columns)
+        return any(quantity == "variance" for _, quantity in self.columns)
 
     def active(self) -> np.ndarray:
-        """Which steps are not wholly idle."""
+        """Return a mask of the steps at which some weight has a nonzero update."""
         return self.columns[IDLE].sum(axis=1) < self.sizes.sum()
 
     def trained(self) -> np.ndarray:
-        """Which tensors are not wholly idle at every step."""
+        """Return a mask of the tensors that have a nonzero update at some step."""
         return np.asarray((self.columns[IDLE] < self.sizes).any(axis=0))
 
     def largest(self) -> dict[str, float]:
-        """Each tensor's largest magnitude at any step."""
+        """Return each tensor's largest magnitude at any step."""
         return dict(zip(self.names, self.columns[LARGEST].max(axis=0).tolist(), strict=True))
 
     def take(self, tensors: list[int]) -> Self:
@@ -74,7 +79,7 @@ class Sums:
         return replace(self, names=names, sizes=self.sizes[tensors], columns=columns)
 
     def without_untrained(self, reason: Reason) -> tuple[Self, dict[str, str]]:
-        """The tensors that trained, and `reason` for each of the others."""
+        """Return the sums of the trained tensors, and `reason` for the name of each other one."""
         trained = self.trained()
         if not trained.any():
             raise InputError(
@@ -102,20 +107,20 @@ class Tally:
             self._trained[sums.names] = sums.trained() | self._trained.get(sums.names, False)
 
     def state(self) -> list[Sums]:
-        """All that it holds, as plain arrays for another tally to `merge`."""
+        """Return all the sums as plain arrays, which another tally can `merge`."""
         return [
             replace(
-                parts[0],
-                steps=_join([part.steps for part in parts], 0),
-                columns=_join_columns(parts, 0),
-                lr=_join_optional([part.lr for part in parts]),
-                sweep=_join_optional([part.sweep for part in parts]),
+                pieces[0],
+                steps=_join([piece.steps for piece in pieces], 0),
+                columns=_join_columns(pieces, 0),
+                lr=_join_optional([piece.lr for piece in pieces]),
+                sweep=_join_optional([piece.sweep for piece in pieces]),
             )
-            for parts in self._groups.values()
+            for pieces in self._groups.values()
         ]
 
     def totals(self, order: Iterable[str] | None = None) -> Sums:
-        """Every step of every tensor, with the tensors in `order`."""
+        """Return the sums of every step and tensor, with the tensors in `order`."""
         groups = self.state()
         sweeps = [group.sweep for group in groups if group.sweep is not None]
         totals = replace(
@@ -129,9 +134,12 @@ class Tally:
         return totals if order is None else totals.take([position[name] for name in order])
 
     def latest(self) -> tuple[int, int, dict[Column, float]]:
-        """The last step of a lone group: its number, and the size and sums of what has trained."""
-        ((names, parts),) = self._groups.items()
-        last, trained = parts[-1], self._trained[names]
+        """Return the last step, and the size and the sums of the tensors trained so far.
+
+        The tally must hold exactly one group.
+        """
+        ((names, pieces),) = self._groups.items()
+        last, trained = pieces[-1], self._trained[names]
         tensors = trained if trained.any() else slice(None)
         columns = {c: float(v[-1, tensors].sum()) for c, v in last.columns.items()}
         return int(last.steps[-1]), int(last.sizes[tensors].sum()), columns
@@ -146,35 +154,43 @@ def _join_optional(arrays: list[np.ndarray | None]) -> np.ndarray | None:
     return _join(present, 0) if present else None
 
 
-def _join_columns(parts: list[Sums], axis: int) -> dict[Column, np.ndarray]:
-    return {c: _join([part.columns[c] for part in parts], axis) for c in parts[0].columns}
+def _join_columns(pieces: list[Sums], axis: int) -> dict[Column, np.ndarray]:
+    return {c: _join([piece.columns[c] for piece in pieces], axis) for c in pieces[0].columns}
 
 
 class Analysis(NamedTuple):
-    """A result, and the samples from which its harm and its fixes are worked out, if it has any."""
+    """A prediction, with what is needed to estimate its harm and choose its fixes."""
 
     prediction: Prediction
     snapshots: dict[str, Snapshots] | None = None
-    log_sigma: tuple[float, float] = (0.0, 0.0)  # of a forecast's updates: if smaller, if larger
+    # The standard deviation of the log of a forecast's update size: downward, and upward.
+    log_sigma: tuple[float, float] = (0.0, 0.0)
     footprint: Footprint = Footprint()
 
 
 def summarize(
     totals: Sums, name: str, rounding: str, threshold: float, margin: float = 0.0
 ) -> FormatResult:
-    """One format's shares. `margin` is how far a real run's may lie from them; 0 if measured."""
-    sums = {what: values for (fmt, what), values in totals.columns.items() if fmt in (None, name)}
-    if rounding == "nearest":  # then it is `frozen`
+    """Return the shares of the format `name`, for the model and for each tensor.
+
+    `margin` is how far a real run's frozen share may be from these; 0 if they were measured.
+    """
+    sums = {
+        quantity: values
+        for (fmt, quantity), values in totals.columns.items()
+        if fmt in (None, name)
+    }
+    if rounding == "nearest":  # then it equals `frozen`
         sums.pop("unchanged", None)
-    by_tensor = {what: values.T for what, values in sums.items()}
-    each = _shares(totals.steps, totals.sizes, by_tensor, threshold, margin)
-    model = each[0]
-    if len(each) > 1:
-        model_sums = {what: values.sum(axis=1)[None] for what, values in sums.items()}
+    by_tensor = {quantity: values.T for quantity, values in sums.items()}
+    tensor_shares = _shares(totals.steps, totals.sizes, by_tensor, threshold, margin)
+    model = tensor_shares[0]
+    if len(tensor_shares) > 1:
+        model_sums = {quantity: values.sum(axis=1)[None] for quantity, values in sums.items()}
         (model,) = _shares(
             totals.steps, totals.sizes.sum(keepdims=True), model_sums, threshold, margin
         )
-    tensors = dict(zip(totals.names, each, strict=True))
+    tensors = dict(zip(totals.names, tensor_shares, strict=True))
     return FormatResult(**vars(model), steps=totals.steps, tensors=tensors)
 
 
@@ -186,16 +202,14 @@ def _shares(
     threshold: float,
     margin: float,
 ) -> list[Shares]:
-    """Sums are (tensors, steps)."""
+    """Return each tensor's shares. Each of `sums` is (tensors, steps)."""
     size = sizes[:, None]
-    frozen, idle = (
-        np.divide(sums["frozen"], size, order="C"),
-        np.divide(sums["idle"], size, order="C"),
-    )
+    frozen = np.divide(sums["frozen"], size, order="C")
+    idle = np.divide(sums["idle"], size, order="C")
     error = np.sqrt(sums["variance"]) / size if "variance" in sums else None
     width = margin if error is None else np.hypot(margin, freeze.Z90 * error)
     curves = freeze.Curves(steps, idle < 1, threshold)
-    fields: dict[str, Any] = {
+    fields: dict[str, Any] = {  # each has one entry for each tensor
         "size": sizes.tolist(),
         "freeze_step": curves.freeze_steps(frozen),
         "freeze_interval": curves.intervals(frozen - width, frozen + width),
@@ -204,30 +218,31 @@ def _shares(
         "frozen_share": frozen,
         "idle_share": idle,
     }
-    fields |= {
-        f"{what}_share": sums[what] / size for what in ("unchanged", "never_moved") if what in sums
-    }
+    for quantity in ("unchanged", "never_moved"):
+        if quantity in sums:
+            fields[f"{quantity}_share"] = sums[quantity] / size
 
-    def over_intended(what: str, power: float) -> list[float | None]:
+    def ratio_to_intended(quantity: str, power: float) -> list[float | None]:
         intended = sums["intended"].sum(axis=1)
-        shares = (sums[what].sum(axis=1) / intended) ** power
+        shares = (sums[quantity].sum(axis=1) / intended) ** power
         return [
-            share if some else None for share, some in zip(shares.tolist(), intended, strict=True)
+            share if total else None for share, total in zip(shares.tolist(), intended, strict=True)
         ]
 
     if error is not None:
         fields["sampling_error"] = error
     if "applied" in sums:
         fields["progress"] = sums["applied"] / sums["intended"]
-        fields["delivered_progress"] = over_intended("applied", 1)
+        fields["delivered_progress"] = ratio_to_intended("applied", 1)
     if "drift" in sums:
         fields["drift"] = np.sqrt(sums["drift"] / sums["norm"])
     if "noise" in sums:
-        fields["noise_to_signal"] = over_intended("noise", 0.5)
+        fields["noise_to_signal"] = ratio_to_intended("noise", 0.5)
     results = [
         Shares(**dict(zip(fields, row, strict=True))) for row in zip(*fields.values(), strict=True)
     ]
-    for i, result in enumerate(results) if "changed" in sums else ():
-        way = {what: sums[what][i, -1] for what in ("travel", "shown", "copy")}
-        add_copy(result, sums["changed"][i] / sizes[i], None, **way)
+    if "changed" in sums:
+        for i, result in enumerate(results):
+            at_end = {quantity: sums[quantity][i, -1] for quantity in ("travel", "shown", "copy")}
+            add_copy(result, sums["changed"][i] / sizes[i], None, **at_end)
     return results

@@ -1,1 +1,1 @@
-"""Short paired runs, which forecast what short weights cost in loss."""
+"""Trials: pairs of proxy runs that forecast how much low-precision weights raise the loss."""

@@ -1,6 +1,18 @@
-"""From a short pair's gap to the real run's, with its interval. docs/harm.md gives the method.
+"""Extrapolating the loss gap of a pair of proxy runs to the real run. See docs/harm.md.
 
-The constants were set on `validation.settings.TUNING`. Never tune on the settings that it reports.
+Gaps are worked out as shares of the *improvement*: how much the fp32 proxy run lowered the held-out
+loss. Such a share is the result's `gain_lost`.
+
+1. measured = (final loss with low-precision weights - final loss in fp32) / improvement.
+2. Two runs drift apart by chance, and this noise can hide a small gap. So `measured` is averaged
+   with the estimate from lost updates, each weighted by the inverse of its variance.
+3. The real run's weights move `shortfall` times as far. For that, the odds x / (1 - x) of the share
+   and the improvement itself are each adjusted in proportion to log(shortfall).
+4. The 90% interval covers the noise, the held-out batches' standard error, the error of step 3,
+   and overfitting.
+
+The constants were fitted on `validation.settings.TUNING`. Never tune them on the settings whose
+results the validation reports.
 """
 
 import math
@@ -10,118 +22,175 @@ import numpy as np
 
 from ulpfreeze.advice import harm
 from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio
+from ulpfreeze.replay.snapshots import Snapshots
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.results.harm import Harm, judge
 from ulpfreeze.results.trial import Cost
-from ulpfreeze.support.arrays import StateDict
-from ulpfreeze.trials.short_run import ShortRun
+from ulpfreeze.trials.proxy_run import ProxyRun
 from ulpfreeze.trials.storage import Variant
 
-# Each is for a factor of e in the shortfall.
-MORE_GAIN = 0.11  # of the short run's
-MORE_ODDS = (-0.35, 0.25)  # of losing the gain, as a log: where the loss nears 0, and far from it
-MORE_SIGMA = 0.15
-NEAR_ZERO, FAR_FROM_ZERO = 0.15, 0.7  # the loss that is left, over the gain
+# The final loss over the improvement, at which the loss counts as near 0, and as far from 0.
+_NEAR_ZERO, _FAR_FROM_ZERO = 0.15, 0.7
 
-SIGMA = (0.12, 0.25)  # of the log of the odds: far from the limit of stability, and near it
-CHAOS = (0.004, 0.035)  # of the gain, between two runs whose updates no longer agree; likewise
-FLOOR = 0.0005  # of the gain
-PRIOR_SIGMA = 0.7  # of the harm that is estimated from lost updates, over that harm
-OVERFITS_FROM, OVERFITTING = 2.0, 0.02  # epochs; of the gain, for each factor of e beyond
+# Slopes against log(shortfall).
+_IMPROVEMENT_SLOPE = 0.11  # of the improvement, relative to the proxy run's; half of it near 0
+_LOG_ODDS_SLOPES = (-0.35, 0.25)  # of the share's log odds: with the loss near 0, and far from 0
+_SIGMA_SLOPE = 0.15  # of the standard deviation of those log odds
+
+# The standard deviation of the log odds with no shortfall.
+_SIGMA_STABLE, _SIGMA_NEAR_LIMIT = 0.12, 0.25
+# The standard deviation of the share between two runs whose updates are uncorrelated.
+_NOISE_STABLE, _NOISE_NEAR_LIMIT = 0.004, 0.035
+_SIGMA_FLOOR = 0.0005  # of the share
+_ESTIMATE_RELATIVE_SIGMA = 0.7  # of the estimate from lost updates
+
+# Beyond this many epochs, the interval's low end falls by the slope against log(epochs).
+_OVERFITTING_EPOCHS, _OVERFITTING_SLOPE = 2.0, 0.02
 
 
 @dataclass(frozen=True)
 class Extrapolation:
-    reference: ShortRun  # in fp32
+    """Forecasts the real run's loss gap for any proxy run that is paired with `reference`."""
+
+    reference: ProxyRun  # in fp32
     shortfall: float
-    near_limit: bool
+    near_stability_limit: bool  # a higher amplification did not help the probes
     epochs: float  # of the real run; 0 if unknown
-    exact: bool  # the short runs are the real ones
+    is_whole_run: bool  # the proxy runs are as long as the real run, so gaps are measured
 
     @property
-    def gain(self) -> float:
-        return float(self.reference.held_out[0].mean()) - self.reference.final
+    def improvement(self) -> float:
+        return self.reference.initial_loss - self.reference.final_loss
 
-    def cost(self, run: ShortRun, variant: Variant) -> Cost:
-        curves: StateDict = {
-            "training_loss": np.array(run.training),
-            "held_out_loss": np.array([losses.mean() for losses in run.held_out.values()]),
-        }
+    def cost(self, run: ProxyRun, variant: Variant) -> Cost:
+        """Return the forecast for `variant`, given its proxy run."""
         if run.diverged_at is not None:
-            # Later on, the amplified rate may be to blame.
-            surely = self.exact or not self.near_limit or not run.diverged_at
-            unknown: StateDict = dict.fromkeys(["loss_gap", "loss_gap_interval", "short_gap"])
-            level = Harm.SEVERE if surely else Harm.UNDETERMINED
-            return Cost(
-                harm=level.value, gain_lost=None, gain_lost_interval=None, **unknown, **curves
-            )
+            return self._diverged_cost(run)
 
-        gaps = (run.last - self.reference.last) / self.gain
-        measured, noise = float(gaps.mean()), self._chaos(run)
-        estimate = self._estimate(variant)
-        # Where chaos drowns a small gap, the lost updates say more, within what was measured.
-        trust = noise**2 / (noise**2 + (PRIOR_SIGMA * estimate) ** 2 + FLOOR**2)
-        lost = measured + float(np.clip(trust * (estimate - measured), -2 * noise, 2 * noise))
+        # 1. The share of the improvement that is lost, on each held-out batch and on average.
+        by_batch = (run.final_batch_losses - self.reference.final_batch_losses) / self.improvement
+        measured = float(by_batch.mean())
 
-        farther, room = math.log(self.shortfall), self._room()
-        odds = farther * float(np.interp(room, (0, 1), MORE_ODDS))
-        gain = self.gain * (1 + MORE_GAIN * farther * (0.5 + room / 2))
-        sigma = 0 if self.exact else math.hypot(SIGMA[self.near_limit], MORE_SIGMA * farther)
-        noise = Z90 * math.hypot(noise, standard_error(gaps), FLOOR)
-        overfitting = OVERFITTING * math.log(max(self.epochs / OVERFITS_FROM, 1)) * (not self.exact)
+        # 2. Move it toward the estimate, by at most two standard deviations of the noise.
+        noise = self._run_to_run_noise(run)
+        estimate = self._estimate_from_lost_updates(variant)
+        weight = noise**2 / (
+            noise**2 + (_ESTIMATE_RELATIVE_SIGMA * estimate) ** 2 + _SIGMA_FLOOR**2
+        )
+        blended = measured + float(np.clip(weight * (estimate - measured), -2 * noise, 2 * noise))
+
+        # 3. Extrapolate over the shortfall.
+        log_shortfall = math.log(self.shortfall)
+        headroom = self._loss_headroom()
+        log_odds_shift = log_shortfall * float(np.interp(headroom, (0, 1), _LOG_ODDS_SLOPES))
+        lost = _shift_log_odds(blended, log_odds_shift)
+        growth = _IMPROVEMENT_SLOPE * log_shortfall * (0.5 + headroom / 2)
+        real_improvement = self.improvement * (1 + growth)
+
+        # 4. Take the interval of the proxy runs' share, and extrapolate both of its ends.
+        margin = Z90 * math.hypot(noise, standard_error(by_batch), _SIGMA_FLOOR)
+        proxy_low = min(measured - margin, blended) - self._overfitting_margin()
+        proxy_high = max(measured + margin, blended)
+        log_odds_margin = Z90 * self._log_odds_sigma()
+        # The last factor keeps the interval open near a share of 1, where odds have no effect.
         ends = [
-            _scaled(end, odds + shift) * math.exp(shift / 4)
-            for end in (min(measured - noise, lost) - overfitting, max(measured + noise, lost))
-            for shift in (-Z90 * sigma, Z90 * sigma)
+            _shift_log_odds(end, log_odds_shift + error) * math.exp(error / 4)
+            for end in (proxy_low, proxy_high)
+            for error in (-log_odds_margin, log_odds_margin)
         ]
-        lost, low, high = _scaled(lost, odds), min(ends), max(ends)
+        low, high = min(ends), max(ends)
+
         return Cost(
             harm=judge(lost, (low, high)),
-            loss_gap=lost * gain,
-            loss_gap_interval=(low * gain, high * gain),
+            loss_gap=lost * real_improvement,
+            loss_gap_interval=(low * real_improvement, high * real_improvement),
             gain_lost=lost,
             gain_lost_interval=(low, high),
-            short_gap=measured * self.gain,
-            **curves,
+            short_gap=measured * self.improvement,
+            training_loss=np.array(run.training_losses),
+            held_out_loss=run.held_out_curve,
         )
 
-    def _room(self) -> float:
-        """0 for a loss that nears 0, where every gap shrinks with it; 1 for one far from 0."""
-        left = abs(self.reference.final) / self.gain
-        return float(np.interp(left, (NEAR_ZERO, FAR_FROM_ZERO), (0, 1)))
+    def _diverged_cost(self, run: ProxyRun) -> Cost:
+        # Near the stability limit, the amplified learning rate may be the cause, not the format.
+        format_is_cause = self.is_whole_run or not self.near_stability_limit or run.diverged_at == 0
+        level = Harm.SEVERE if format_is_cause else Harm.UNDETERMINED
+        return Cost(
+            harm=level.value,
+            loss_gap=None,
+            loss_gap_interval=None,
+            gain_lost=None,
+            gain_lost_interval=None,
+            short_gap=None,
+            training_loss=np.array(run.training_losses),
+            held_out_loss=run.held_out_curve,
+        )
 
-    def _chaos(self, run: ShortRun) -> float:
-        """By how far the two runs' updates have ceased to agree in their second halves."""
-        if self.exact:
+    def _loss_headroom(self) -> float:
+        """Return from 0, for a loss near 0 where every gap shrinks with it, to 1 far from 0."""
+        remaining = abs(self.reference.final_loss) / self.improvement
+        return float(np.interp(remaining, (_NEAR_ZERO, _FAR_FROM_ZERO), (0, 1)))
+
+    def _run_to_run_noise(self, run: ProxyRun) -> float:
+        """Return the standard deviation that chance gives the measured share.
+
+        It grows as sqrt(1 - agreement), where the agreement is the mean cosine between the two
+        runs' updates in their second halves. Tensors count by the square root of their size.
+        """
+        if self.is_whole_run:
             return 0.0
         cosines = []
-        for name, ours in run.snapshots.items():
-            pair = ours, self.reference.snapshots[name]
-            a, b = ((s.after - s.before)[len(s.steps) // 2 :].astype(float) for s in pair)
+        for name, snapshots in run.snapshots.items():
+            a = _second_half_updates(snapshots)
+            b = _second_half_updates(self.reference.snapshots[name])
             norms = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
             cosines.append(ratio((a * b).sum(axis=1), norms).mean())
         agreement = np.average(cosines, weights=np.sqrt(list(run.sizes.values())))
-        return CHAOS[self.near_limit] * math.sqrt(np.clip(1 - agreement, 0, 1))
+        full_noise = _NOISE_NEAR_LIMIT if self.near_stability_limit else _NOISE_STABLE
+        return full_noise * math.sqrt(np.clip(1 - agreement, 0, 1))
 
-    def _estimate(self, variant: Variant) -> float:
-        """The gain lost that `predict` would estimate from the fp32 run's updates."""
+    def _estimate_from_lost_updates(self, variant: Variant) -> float:
+        """Return the `gain_lost` that `predict` would estimate from the fp32 run's updates."""
         if variant.rounding != "nearest":
             return 0.0
         sizes = self.reference.sizes
-        effects = SampledUpdates(
-            list(self.reference.snapshots.values()), np.array(list(sizes.values()))
-        )
-        parts = harm.importance(sizes) * [name not in variant.in_fp32 for name in sizes]
-        losses = effects.losses(variant.fmt)[effects.steps < variant.master_from]
-        return harm.gain_lost(losses.sum(axis=0) @ parts)
+        snapshots = list(self.reference.snapshots.values())
+        updates = SampledUpdates(snapshots, np.array(list(sizes.values())))
+        is_rounded = np.array([name not in variant.in_fp32 for name in sizes])
+        importance = harm.importance(sizes) * is_rounded
+        update_lost = updates.losses(variant.fmt)[updates.steps < variant.master_from]
+        return harm.gain_lost(update_lost.sum(axis=0) @ importance)
+
+    def _log_odds_sigma(self) -> float:
+        """Return the standard deviation of the extrapolation's error, in log odds."""
+        if self.is_whole_run:
+            return 0.0
+        sigma = _SIGMA_NEAR_LIMIT if self.near_stability_limit else _SIGMA_STABLE
+        return math.hypot(sigma, _SIGMA_SLOPE * math.log(self.shortfall))
+
+    def _overfitting_margin(self) -> float:
+        """Return how much smaller the share may be if the real fp32 run overfits."""
+        if self.is_whole_run:
+            return 0.0
+        return _OVERFITTING_SLOPE * math.log(max(self.epochs / _OVERFITTING_EPOCHS, 1))
 
 
-def _scaled(lost: float, log_odds: float) -> float:
-    """A share of the gain with its odds raised, so that it does not pass the whole."""
-    factor = math.exp(log_odds)
-    return factor * lost / (1 + (factor - 1) * min(max(lost, 0), 1))
+def _second_half_updates(snapshots: Snapshots) -> np.ndarray:
+    updates = snapshots.after - snapshots.before
+    return updates[len(snapshots.steps) // 2 :].astype(float)
+
+
+def _shift_log_odds(share: float, shift: float) -> float:
+    """Multiply the odds share / (1 - share) by exp(shift), so that a share under 1 stays under 1.
+
+    A negative share is multiplied by exp(shift), and one above 1 is left as it is.
+    """
+    factor = math.exp(shift)
+    return factor * share / (1 + (factor - 1) * min(max(share, 0), 1))
 
 
 def standard_error(values: np.ndarray) -> float:
-    """Of the mean over the held-out batches; 0 for a single one."""
-    return float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else 0.0
+    """Return the standard error of the mean, or 0 for a single value."""
+    if len(values) <= 1:
+        return 0.0
+    return float(values.std(ddof=1) / math.sqrt(len(values)))

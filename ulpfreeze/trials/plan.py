@@ -1,4 +1,11 @@
-"""A whole trial: probes for the amplification, the fp32 run, and a run for each way of storing."""
+"""The runs of a whole trial, in order. See docs/harm.md.
+
+1. Probes: very brief fp32 runs at rising amplifications (see `compressed_schedule`). The *knee* is
+   the smallest amplification that does about as well as the best. A knee below the largest one
+   tried shows that the learning rate is near its stability limit, and caps the other runs.
+2. The fp32 reference run.
+3. One run for each format, and for each of its fixes. `extrapolation` makes a forecast of each.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,153 +14,200 @@ import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.results.harm import Harm
-from ulpfreeze.results.trial import Trial
+from ulpfreeze.results.trial import Cost, Trial
 from ulpfreeze.support.checks import check_count
 from ulpfreeze.support.progress import progress_bar
-from ulpfreeze.trials.clock import Clock, full_amplification
+from ulpfreeze.trials.compressed_schedule import CompressedSchedule, full_amplification
 from ulpfreeze.trials.extrapolation import Extrapolation, standard_error
-from ulpfreeze.trials.sandbox import own_random_state, reseed, saved_for_runs, saved_without_weights
-from ulpfreeze.trials.short_run import Runner, ShortRun
+from ulpfreeze.trials.proxy_run import ProxyRun, Runner
+from ulpfreeze.trials.sandbox import preserved_random_state, reseed, save_for_runs, save_loaders
 from ulpfreeze.trials.storage import Variant
 from ulpfreeze.trials.task import Task
 
-_SHARE, _MOST, _FEWEST = 6, 500, 20  # by default a run has a sixth of the real steps, within these
-_PROBES, _MOST_PROBES = 4, 8  # the first few are together as long as one run
-_RUNG = 3  # the widest ratio of two probes' amplifications, while half of a real run allows it
-_AS_GOOD = 0.03  # of the best probe's gain
-_MARGIN = 2  # under the least amplification that does as well as any
-_EVALUATIONS = 4
-_FAIR_SHORTFALL, _FAIR_STEPS, _FAIR_EPOCHS = 8, 50, 4
-_LEAST_GAIN = 1e-4  # of the loss
+# By default a proxy run has a sixth of the real run's steps, up to the maximum. If that is under
+# the minimum, the whole run is made.
+_DEFAULT_COMPRESSION = 6
+_MIN_DEFAULT_STEPS, _MAX_DEFAULT_STEPS = 20, 500
+_EVALUATIONS = 4  # of the held-out loss in each run, besides the one at its start
 
-Variants = Mapping[str, tuple[Variant, Mapping[str, Variant]]]  # each format's, and its fixes'
+_PROBES_PER_RUN = 4  # this many probes are as long as one proxy run
+_MIN_PROBES, _MAX_PROBES = 4, 8
+_MAX_PROBE_RATIO = 3  # between neighbouring amplifications, as far as the budget of steps allows
+_KNEE_TOLERANCE = 0.03  # a probe within this share of the best one's improvement does as well
+_STABILITY_MARGIN = 2  # the runs' amplification is capped at the knee over this
+
+_MIN_IMPROVEMENT = 1e-4  # relative to the initial loss; with less, the model does not learn
+# Beyond these, the proxy runs are not a fair model of the real run.
+_MAX_FAIR_SHORTFALL, _MAX_FAIR_EPOCHS, _MIN_FAIR_STEPS = 8, 4, 50
+
+# A format's name -> its variant with no fix, and the variant of each fix by name.
+Variants = Mapping[str, tuple[Variant, Mapping[str, Variant]]]
 
 
 def run_trial(task: Task, variants: Variants, trial_steps: int | None, seed: int) -> Trial:
-    total = task.schedule.steps
-    if trial_steps is None:
-        steps = min(total // _SHARE, _MOST) if total // _SHARE >= _FEWEST else total
-    else:
-        steps = min(check_count("trial_steps", trial_steps, 2 * _PROBES), total)
-    ladder = _ladder(task, steps)
-    runs = 1 + sum(1 + len(fixes) for _, fixes in variants.values())
-    length = runs * steps + len(ladder) * (steps // _PROBES)
-    with own_random_state(task.model), progress_bar("Short runs", length) as advance:
-        reseed(task.model, seed)  # a DataLoader shuffles by it
-        with saved_without_weights(task.batches, task.held_out):
+    steps = _proxy_steps(task.schedule.steps, trial_steps)
+    probe_steps = steps // _PROBES_PER_RUN
+    amplifications = _probe_amplifications(task, steps)
+    run_count = 1 + sum(1 + len(fixes) for _, fixes in variants.values())
+    planned_steps = run_count * steps + len(amplifications) * probe_steps
+    evaluated_steps = np.unique(np.linspace(0, steps, _EVALUATIONS + 1).round().astype(int))
+
+    with preserved_random_state(task.model), progress_bar("Proxy runs", planned_steps) as advance:
+        reseed(task.model, seed)  # a DataLoader shuffles with the global generator
+        with save_loaders(task):
             batches, held_out = task.take_batches(steps), task.take_held_out()
-        runner = Runner(task, batches, held_out, saved_for_runs(task), seed, advance)
-        knee = _knee(runner, ladder, steps // _PROBES)
-        near_limit = bool(len(ladder) and knee < ladder[-1])
-        clock = Clock.of(task.schedule, steps, knee / _MARGIN if near_limit else math.inf)
-        evaluated = np.unique(np.linspace(0, steps, _EVALUATIONS + 1).round().astype(int))
-        reference = runner.run(clock, None, evaluated)
-        if (
-            reference.diverged_at and clock.counts.max() > 1
-        ):  # which the probes were too short to see
-            knee, near_limit, clock = 1.0, True, Clock.of(task.schedule, steps, 0)
-            reference = runner.run(clock, None, evaluated)
+        runner = Runner(task, batches, held_out, save_for_runs(task), seed, advance)
+
+        knee = _find_knee(runner, amplifications, probe_steps)
+        near_limit = len(amplifications) > 0 and bool(knee < amplifications[-1])
+        max_amplification = knee / _STABILITY_MARGIN if near_limit else math.inf
+        schedule = CompressedSchedule.of(task.schedule, steps, max_amplification)
+
+        reference = runner.run(schedule, None, evaluated_steps)
+        if reference.diverged_at and schedule.repeats.max() > 1:
+            # The probes were too brief to show this instability. Try again with no amplification.
+            knee, near_limit = 1.0, True
+            schedule = CompressedSchedule.of(task.schedule, steps, max_amplification=0)
+            reference = runner.run(schedule, None, evaluated_steps)
         _check_learns(reference)
 
-        epochs = task.epochs or 0.0
-        forecast = Extrapolation(reference, clock.shortfall, near_limit, epochs, steps == total)
-        costs = {}
-        for name, (plain, fixes) in variants.items():
-            cost, *fixed = (
-                forecast.cost(runner.run(clock, variant, evaluated), variant)
-                for variant in (plain, *fixes.values())
-            )
-            cost.fixes, costs[name] = dict(zip(fixes, fixed, strict=True)) or None, cost
+        extrapolation = Extrapolation(
+            reference,
+            schedule.shortfall,
+            near_stability_limit=near_limit,
+            epochs=task.epochs or 0.0,
+            is_whole_run=steps == task.schedule.steps,
+        )
 
-    drowned = any(c.harm == Harm.UNDETERMINED and c.loss_gap is not None for c in costs.values())
-    unstable = near_limit and (knee == 1 or drowned)
-    doubts = [] if forecast.exact else list(_doubts(forecast, steps, unstable))
+        def cost_of(variant: Variant) -> Cost:
+            return extrapolation.cost(runner.run(schedule, variant, evaluated_steps), variant)
+
+        costs = {}
+        for name, (unfixed, fixes) in variants.items():
+            costs[name] = cost_of(unfixed)
+            if fixes:
+                costs[name].fixes = {fix: cost_of(variant) for fix, variant in fixes.items()}
+
+    noise_hides_a_gap = any(
+        cost.harm == Harm.UNDETERMINED and cost.loss_gap is not None for cost in costs.values()
+    )
+    unstable = near_limit and (knee == 1 or noise_hides_a_gap)
+    caveats = list(_fairness_notes(extrapolation, steps, unstable))
     return Trial(
         formats=costs,
-        steps=total,
+        steps=task.schedule.steps,
         trial_steps=steps,
         steps_taken=runner.steps_taken,
-        fair=not doubts,
-        shortfall=clock.shortfall,
-        gain=forecast.gain,
-        real_steps=clock.reached,
-        evaluated_steps=evaluated,
-        training_loss=np.array(reference.training),
-        held_out_loss=np.array([losses.mean() for losses in reference.held_out.values()]),
-        notes=[*task.notes, *doubts, *_remarks(forecast, task)],
+        fair=not caveats,
+        shortfall=schedule.shortfall,
+        gain=extrapolation.improvement,
+        real_steps=schedule.real_steps,
+        evaluated_steps=evaluated_steps,
+        training_loss=np.array(reference.training_losses),
+        held_out_loss=reference.held_out_curve,
+        notes=[*task.notes, *caveats, *_other_notes(extrapolation, task)],
         trainer=task.trainer,
         is_adamw=reference.is_adamw,
     )
 
 
-def _ladder(task: Task, steps: int) -> np.ndarray:
-    """The amplifications to probe. There are none if the whole run is made."""
-    total = task.schedule.steps
-    if steps == total:
+def _proxy_steps(real_steps: int, trial_steps: int | None) -> int:
+    if trial_steps is not None:
+        # Each probe needs two steps.
+        return min(check_count("trial_steps", trial_steps, 2 * _PROBES_PER_RUN), real_steps)
+    steps = real_steps // _DEFAULT_COMPRESSION
+    if steps < _MIN_DEFAULT_STEPS:
+        return real_steps
+    return min(steps, _MAX_DEFAULT_STEPS)
+
+
+def _probe_amplifications(task: Task, steps: int) -> np.ndarray:
+    """Return the amplifications to probe, ascending. There are none if the whole run is made."""
+    real_steps = task.schedule.steps
+    if steps == real_steps:
         return np.zeros(0)
-    top = _MARGIN * max(full_amplification(task.schedule, steps), 1)
-    affordable = (total // 2 - 2 * steps) // (steps // _PROBES)
-    count = min(1 + math.ceil(math.log(top, _RUNG)), affordable, _MOST_PROBES)
-    return np.geomspace(1, top, max(count, _PROBES))
+    # If the knee is this high, the runs have no shortfall even with the margin.
+    highest = _STABILITY_MARGIN * max(full_amplification(task.schedule, steps), 1)
+    wanted = 1 + math.ceil(math.log(highest, _MAX_PROBE_RATIO))
+    # The probes and one pair of runs should together take at most half of the real run's steps.
+    affordable = (real_steps // 2 - 2 * steps) // (steps // _PROBES_PER_RUN)
+    count = max(min(wanted, affordable, _MAX_PROBES), _MIN_PROBES)
+    return np.geomspace(1, highest, count)
 
 
-def _knee(runner: Runner, ladder: np.ndarray, steps: int) -> float:
-    """The least amplification at which a very short fp32 run does about as well as at any."""
-    runs: list[ShortRun] = []
-    for amplification in ladder:
-        clock = Clock.of(runner.task.schedule, steps, amplification)
-        runs.append(runner.run(clock, None, [steps] if runs else [0, steps]))
-        if runs[0].diverged_at is not None:  # the fp32 run will tell if the real rate is to blame
-            return 1.0
-    if not runs:
+def _find_knee(runner: Runner, amplifications: np.ndarray, probe_steps: int) -> float:
+    """Return the smallest amplification whose probe ends with about the best held-out loss."""
+    if len(amplifications) == 0:
         return math.inf
-    losses = np.array([run.final for run in runs])
-    gain = max(runs[0].held_out[0].mean() - losses.min(), 0)
-    return float(ladder[np.argmax(losses <= losses.min() + _AS_GOOD * gain)])
+    probes: list[ProxyRun] = []
+    for amplification in amplifications:
+        schedule = CompressedSchedule.of(runner.task.schedule, probe_steps, amplification)
+        evaluate_at = [probe_steps] if probes else [0, probe_steps]  # they all start alike
+        probes.append(runner.run(schedule, None, evaluate_at))
+        if probes[0].diverged_at is not None:
+            return 1.0  # the reference run will show whether the real learning rate is the cause
+    losses = np.array([probe.final_loss for probe in probes])
+    best_improvement = max(probes[0].initial_loss - losses.min(), 0)
+    does_as_well = losses <= losses.min() + _KNEE_TOLERANCE * best_improvement
+    return float(amplifications[np.argmax(does_as_well)])
 
 
-def _check_learns(run: ShortRun) -> None:
-    if run.diverged_at is not None:
-        when = f"at step {run.diverged_at:,} of the fp32 run, at the real run's own rates"
+def _check_learns(reference: ProxyRun) -> None:
+    if reference.diverged_at is not None:
+        if reference.diverged_at == 0:
+            when = "on held_out, before any training"
+        else:
+            when = f"at step {reference.diverged_at:,} of the fp32 run, at your own learning rate"
         raise InputError(
-            f"the loss is not finite {when if run.diverged_at else 'on held_out, before any step'}"
-            ": check the batches for NaN, and that the run trains at this lr"
+            f"the loss is NaN or infinite {when}: check the batches for NaN, and check that the "
+            "model trains at this learning rate"
         )
-    start, falls = float(run.held_out[0].mean()), run.held_out[0] - run.last
-    if falls.mean() <= max(2 * standard_error(falls), _LEAST_GAIN * abs(start)):
+    improvements = reference.held_out_losses[0] - reference.final_batch_losses
+    noise = 2 * standard_error(improvements)
+    if improvements.mean() <= max(noise, _MIN_IMPROVEMENT * abs(reference.initial_loss)):
         raise InputError(
-            f"the model does not learn: in {len(run.training):,} steps in fp32, its held-out loss "
-            f"went from {start:.5g} to {run.final:.5g}, which is no clear fall. With no gain there "
-            "is no share of it to lose: check the lr and the data, or raise trial_steps"
+            f"the model does not learn: in {len(reference.training_losses):,} steps in fp32, its "
+            f"held-out loss went from {reference.initial_loss:.5g} to {reference.final_loss:.5g}, "
+            "which is no clear improvement. A trial measures how much of the improvement is lost "
+            "in low precision, so it needs one: check the learning rate and the data, or raise "
+            "trial_steps"
         )
 
 
-def _doubts(forecast: Extrapolation, steps: int, unstable: bool) -> Iterator[str]:
-    """Why the short runs are no fair model of the real one."""
+def _fairness_notes(extrapolation: Extrapolation, steps: int, unstable: bool) -> Iterator[str]:
+    """Yield each reason why the proxy runs are not a fair model of the real run."""
+    if extrapolation.is_whole_run:
+        return
     if unstable:
         yield (
-            "The real rate is about as high as so short a run can use, so chance moves its loss "
-            "more than a small gap would. The intervals allow for that."
+            "Your learning rate is about the highest that the trial's brief proxy runs can use, so "
+            "random variation in their loss can hide a small loss gap. The intervals include that "
+            "variation."
         )
-    if forecast.shortfall > _FAIR_SHORTFALL:
+    if extrapolation.shortfall > _MAX_FAIR_SHORTFALL:
         yield (
-            f"The real run travels {forecast.shortfall:,.0f} times as far as a short one stably "
-            "can. The gaps are extrapolated, with wide intervals: a longer trial narrows them."
+            f"The real run moves the weights {extrapolation.shortfall:,.0f} times as far as the "
+            "trial's proxy runs can while staying stable. The loss gaps are extrapolated, so their "
+            "intervals are wide: a longer trial narrows them."
         )
-    if forecast.epochs > _FAIR_EPOCHS:
+    if extrapolation.epochs > _MAX_FAIR_EPOCHS:
         yield (
-            f"The real run makes {forecast.epochs:,.0f} passes over its data, and a short one "
-            "cannot show overfitting. If fp32 overfits, the gap will be smaller, or even negative."
+            f"The real run trains for {extrapolation.epochs:,.0f} epochs, and the trial's proxy "
+            "runs are too brief to show overfitting. If the fp32 run overfits, the real loss gap "
+            "will be smaller, or even negative."
         )
-    if steps < _FAIR_STEPS:
-        yield f"Runs of {steps} steps show mostly the optimizer's start: {_FAIR_STEPS} are safer."
+    if steps < _MIN_FAIR_STEPS:
+        yield (
+            f"The trial's proxy runs have only {steps} steps, so they mostly show how the "
+            f"optimizer starts. Runs of {_MIN_FAIR_STEPS} steps or more are more reliable."
+        )
 
 
-def _remarks(forecast: Extrapolation, task: Task) -> Iterator[str]:
-    if forecast.exact:
-        yield "The trial made the whole run, so these gaps are measured."
+def _other_notes(extrapolation: Extrapolation, task: Task) -> Iterator[str]:
+    if extrapolation.is_whole_run:
+        yield "The trial trained for the whole run, so the loss gaps are measured, not forecast."
     if any(p.requires_grad and p.element_size() < 4 for p in task.model.parameters()):
         yield (
-            "The model was widened to float32 for the trial, so the gaps leave out what short "
-            "arithmetic and short moments cost."
+            "The model was upcast to float32 for the trial, so the loss gaps do not include the "
+            "cost of low-precision arithmetic or of low-precision optimizer state."
         )

@@ -1,4 +1,4 @@
-"""The text of `trial --text`: plain text, or JSON Lines whose rows have `text` or `messages`."""
+"""Reading `trial --text`: plain text, or JSON Lines whose rows have `text` or `messages`."""
 
 import io
 import json
@@ -10,18 +10,21 @@ from ulpfreeze.errors import InputError, abbreviate_names
 from ulpfreeze.support.files import open_input
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_PIECE = 1 << 16  # characters tokenized at a time, in whole lines
-_MOST_CHARACTERS = 1 << 27  # far more than a trial uses
+_PIECE_CHARACTERS = 1 << 16  # tokenized at a time, in whole lines
+_MAX_CHARACTERS = 1 << 27  # far more than a trial uses
 
 
 @dataclass(frozen=True)
 class Row:
-    place: str  # the file and the line
+    location: str  # the file and the line
     fields: dict[str, Any]
 
 
 def read_text_file(path: Path) -> list[str | Row]:
-    """Pieces of plain text, or the rows of JSON Lines. It needs no tokenizer, so it fails early."""
+    """Return pieces of plain text, or the rows of JSON Lines.
+
+    This needs no tokenizer, so a bad file is reported before the model is loaded.
+    """
     pieces = _read_pieces(path)
     if path.suffix.lower() not in _JSON_SUFFIXES:
         return list(pieces)
@@ -29,19 +32,19 @@ def read_text_file(path: Path) -> list[str | Row]:
     return [_parse_row(f"{path}, line {number}", line) for number, line in lines if line.strip()]
 
 
-def training_text(part: str | Row, tokenizer: Any) -> str:
-    if isinstance(part, str):
-        return part
-    text, end = part.fields.get("text"), tokenizer.eos_token or "\n"
+def training_text(item: str | Row, tokenizer: Any) -> str:
+    if isinstance(item, str):
+        return item
+    text, end = item.fields.get("text"), tokenizer.eos_token or "\n"
     if text is None:
-        text = _through_chat_template(part, tokenizer)
+        text = _apply_chat_template(item, tokenizer)
     elif not text.endswith(end):
         text += end
     try:
         text.encode()
     except UnicodeEncodeError:
         raise InputError(
-            f"{part.place} has half of a character (a lone \\u surrogate): mend or drop that row"
+            f"{item.location} has invalid Unicode (a lone \\u surrogate): fix or remove that row"
         ) from None
     return text
 
@@ -50,12 +53,17 @@ def _read_pieces(path: Path) -> list[str]:
     pieces: list[str] = []
     with open_input(path) as file, io.TextIOWrapper(file, "utf-8-sig") as text:
         try:
-            while len(pieces) * _PIECE < _MOST_CHARACTERS and (lines := text.readlines(_PIECE)):
+            while len(pieces) * _PIECE_CHARACTERS < _MAX_CHARACTERS:
+                lines = text.readlines(_PIECE_CHARACTERS)
+                if not lines:
+                    break
                 pieces.append("".join(lines))
         except UnicodeDecodeError:
-            pieces = ["\0"]
-    if any("\0" in piece for piece in pieces):  # as in UTF-16 with no byte-order mark
-        raise InputError(f"{path} is not UTF-8 text: save it as that")
+            is_utf8 = False
+        else:  # UTF-16 with no byte-order mark decodes, but has NULs
+            is_utf8 = not any("\0" in piece for piece in pieces)
+    if not is_utf8:
+        raise InputError(f"{path} is not UTF-8 text: convert it to UTF-8")
     if not any(map(str.strip, pieces)):
         raise InputError(
             f"{path} is empty: give the text that the real run trains on, or some of it"
@@ -63,36 +71,36 @@ def _read_pieces(path: Path) -> list[str]:
     return pieces
 
 
-def _parse_row(place: str, line: str) -> Row:
-    remedy = 'give JSON Lines, with one object such as {"text": "..."} on each line'
+def _parse_row(location: str, line: str) -> Row:
+    advice = 'give JSON Lines, with one object such as {"text": "..."} on each line'
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"{place} is not JSON ({getattr(error, 'msg', error)}): {remedy}"
+            f"{location} is not JSON ({getattr(error, 'msg', error)}): {advice}"
         ) from None
     if not isinstance(fields, dict):
-        raise InputError(f"{place} is not a JSON object: {remedy}")
+        raise InputError(f"{location} is not a JSON object: {advice}")
     if fields.get("text") is not None:
         if not isinstance(fields["text"], str):
-            raise InputError(f'{place} has a "text" that is not a string: make it one')
+            raise InputError(f'{location} has a "text" that is not a string: make it one')
     elif fields.get("messages") is not None:
-        _check_messages(place, fields["messages"])
+        _check_messages(location, fields["messages"])
     else:
         keys = abbreviate_names(repr(key) for key, value in fields.items() if value is not None)
         raise InputError(
-            f'{place} has no "text" and no "messages" (it has {keys or "nothing"}): put what the '
-            "real run trains on under one of those keys"
+            f'{location} has no "text" and no "messages" (it has {keys or "nothing"}): put what '
+            "the real run trains on under one of those keys"
         )
-    return Row(place, fields)
+    return Row(location, fields)
 
 
-def _check_messages(place: str, messages: object) -> None:
-    """A chat template would print a missing content as nothing, and a list as Python does."""
+def _check_messages(location: str, messages: object) -> None:
+    """Refuse what a chat template would garble: it prints no content as "", and a list by repr."""
     if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
         raise InputError(
-            f'{place} has "messages" of another form: give a list of objects, each with a "role" '
-            'and a "content" that are strings'
+            f'{location} has "messages" in an unsupported form: give a list of objects, each '
+            'with a "role" and a "content" that are strings'
         )
 
 
@@ -104,11 +112,11 @@ def _is_message(message: object) -> bool:
     return isinstance(message["content"], str)
 
 
-def _through_chat_template(row: Row, tokenizer: Any) -> str:
+def _apply_chat_template(row: Row, tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         raise InputError(
-            f'{row.place} has "messages", but the tokenizer has no chat template: use a model that '
-            'has one, or put each formatted conversation under "text"'
+            f'{row.location} has "messages", but the tokenizer has no chat template: use a model '
+            'that has one, or put each formatted conversation under "text"'
         )
     try:
         return tokenizer.apply_chat_template(
@@ -116,5 +124,6 @@ def _through_chat_template(row: Row, tokenizer: Any) -> str:
         )
     except Exception as error:  # a template can raise anything
         raise InputError(
-            f"the chat template refuses {row.place} ({str(error)[:200]}): mend or drop that row"
+            f"the chat template fails on {row.location} ({str(error)[:200]}): "
+            "fix or remove that row"
         ) from None

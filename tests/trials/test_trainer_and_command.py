@@ -52,9 +52,9 @@ def trainer(folder, wrap=None, held_out=True, **options):
     )
 
 
-def final_loss(each):
-    each.train()
-    return each.evaluate()["eval_loss"]
+def final_loss(hf_trainer):
+    hf_trainer.train()
+    return hf_trainer.evaluate()["eval_loss"]
 
 
 def test_a_trainers_gap_is_forecast_and_its_training_is_untouched(tmp_path):
@@ -63,16 +63,16 @@ def test_a_trainers_gap_is_forecast_and_its_training_is_untouched(tmp_path):
     assert tried.optimizer is tried.lr_scheduler is None
     fp32 = final_loss(tried)
     assert fp32 == final_loss(trainer(tmp_path, gradient_accumulation_steps=2))
-    short = trainer(tmp_path, ulpfreeze.optim.LowPrecision, gradient_accumulation_steps=2)
-    assert cost["bf16"].loss_gap == pytest.approx(final_loss(short) - fp32, rel=0.25)
+    low_precision = trainer(tmp_path, ulpfreeze.optim.LowPrecision, gradient_accumulation_steps=2)
+    assert cost["bf16"].loss_gap == pytest.approx(final_loss(low_precision) - fp32, rel=0.25)
 
 
 def test_a_trainers_length_and_own_optimizer_are_used(tmp_path):
-    own = trainer(
+    custom = trainer(
         tmp_path, lambda optimizer: optimizer, max_steps=-1, num_train_epochs=1.5, bf16=True
     )
-    assert trial(own).steps == 375
-    assert not own.optimizer.state and "initial_lr" not in own.optimizer.param_groups[0]
+    assert trial(custom).steps == 375
+    assert not custom.optimizer.state and "initial_lr" not in custom.optimizer.param_groups[0]
 
 
 @pytest.mark.parametrize(
@@ -90,12 +90,12 @@ def test_the_printed_fix_runs_in_that_trainer(optim, fixed, tmp_path):
 
 
 def test_a_trainer_that_was_given_its_scheduler_gets_a_fix_that_can_precede_it(tmp_path):
-    own = trainer(tmp_path, lambda optimizer: optimizer, max_steps=30)
-    own.lr_scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(own.optimizer, 30)
-    assert "    optimizer = ulpfreeze.optim.AdamW(optimizer.param_groups)" in str(trial(own))
+    custom = trainer(tmp_path, lambda optimizer: optimizer, max_steps=30)
+    custom.lr_scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(custom.optimizer, 30)
+    assert "    optimizer = ulpfreeze.optim.AdamW(optimizer.param_groups)" in str(trial(custom))
 
 
-def test_a_trainer_that_lacks_something_says_what(tmp_path):
+def test_a_missing_eval_dataset_or_unknown_schedule_is_named(tmp_path):
     with pytest.raises(InputError, match="eval_dataset"):
         trial(trainer(tmp_path, held_out=False))
     plateau = trainer(tmp_path, lr_scheduler_type="reduce_lr_on_plateau", eval_strategy="steps")
@@ -134,7 +134,7 @@ def command(language_model, tmp_path, monkeypatch, capsys):
 TEXT = topics["specialnames"][:20_000]
 
 
-def test_the_command_forecasts_and_gates(command, tmp_path):
+def test_the_command_forecasts_and_exits_by_fail_on(command, tmp_path):
     code, out, _ = command(TEXT.encode(), "--fail-on", "severe", "--plot", tmp_path / "p.png")
     assert (code, out.split(";")[0]) == (1, "bf16: severe harm")
     assert (tmp_path / "p.png").exists()
@@ -179,14 +179,14 @@ def chat_model(language_model, tmp_path_factory):
     return folder
 
 
-def said(content, role="user"):
+def chat_row(content, role="user"):
     return {"messages": [{"role": role, "content": content}]}
 
 
 def test_json_lines_train_as_their_text_and_their_formatted_messages_do(command, chat_model):
     rows, plain = [], ""
     for line in TEXT[:4000].splitlines():
-        rows += [{"id": 7, "text": line}, {"text": None} | said(line)]
+        rows += [{"id": 7, "text": line}, {"text": None} | chat_row(line)]
         plain += f"{line}~<user>{line}|"
     flags = ["--json", "--trial-steps", 8]
     code, out, _ = command(json_lines(*rows) + b"\n", *flags, model=chat_model, name="chat.jsonl")
@@ -199,22 +199,22 @@ BAD_ROWS = {
     "(it has 'question', 'answer')": json_lines({"question": "a", "answer": "b"}),
     '"text" that is not a string': json_lines({"text": ["a"]}),
     'each with a "role"': json_lines({"messages": [{"from": "human", "value": "a"}]}),
-    "that are strings": json_lines(said([{"type": "image"}])),
-    "line 2 (no system)": json_lines(said("a", "system")),
-    "half of a character": json_lines({"text": "\ud83d"}),
+    "that are strings": json_lines(chat_row([{"type": "image"}])),
+    "line 2 (no system)": json_lines(chat_row("a", "system")),
+    "invalid Unicode": json_lines({"text": "\ud83d"}),
 }
 
 
 @pytest.mark.parametrize("cause", BAD_ROWS)
 def test_a_bad_row_is_named(command, chat_model, cause):
-    content = json_lines(said("fine")) + BAD_ROWS[cause]
+    content = json_lines(chat_row("fine")) + BAD_ROWS[cause]
     code, out, error = command(content, model=chat_model, name="chat.jsonl")
     assert (code, out) == (2, "")
     assert cause in " ".join(error.split())
 
 
 def test_messages_need_a_chat_template(command):
-    code, _, error = command(json_lines(said("a")), name="chat.jsonl")
+    code, _, error = command(json_lines(chat_row("a")), name="chat.jsonl")
     assert code == 2 and "no chat template" in " ".join(error.split())
 
 
