@@ -192,7 +192,7 @@ def test_no_row_contradicts_itself_or_repeats_another():
         itertools.accumulate(steps, lambda w, d: {k: w[k] + d[k] for k in w}, initial=start)
     )
     text = predict(states).to_text(verbose=True)
-    assert re.search(r"table .* (99.\d|100)% +1 \(mostly idle\)", text)
+    assert re.search(r"table .* (99.\d|100)% +1 \(mostly zero updates\)", text)
     assert "never" not in text.split("worst tensors")[1].split("\n\n")[0]
 
     result = predict(states, include="dense", budget=0)["bf16"]

@@ -31,21 +31,21 @@ def cli(monkeypatch, capsys):
 def folder(tmp_path):
     (tmp_path / "run").mkdir()
     for step, w in enumerate(decaying_walk(12)):
-        gain = np.full(4, 1 + step * 1e-4, np.float32)
-        save_file({"w": w, HOSTILE: gain}, tmp_path / "run" / f"step_{step}.safetensors")
+        norm_weight = np.full(4, 1 + step * 1e-4, np.float32)
+        save_file({"w": w, HOSTILE: norm_weight}, tmp_path / "run" / f"step_{step}.safetensors")
     return tmp_path / "run"
 
 
-def test_json_alone_is_to_dict(cli, folder):
+def test_json_flag_prints_only_to_dict(cli, folder):
     code, out, _ = cli("predict", folder, "--format", "bf16", "--format", "E5M2", "--json")
     assert (code, json.loads(out)) == (0, predict(folder, ["bf16", "e5m2"]).to_dict())
     assert "NaN" not in out
 
 
-def test_the_verdict_leads_and_names_stay_text(cli, folder, tmp_path):
+def test_the_headline_comes_first_and_tensor_names_are_escaped(cli, folder, tmp_path):
     _, out, _ = cli("predict", folder, "--plot", tmp_path / "plot.png")
     step = predict(folder)["bf16"].freeze_step
-    assert re.match(rf"bf16: minor harm .* of the progress; freezes at step {step} of 12", out)
+    assert re.match(rf"bf16: minor harm .* gets through; freezes at step {step} of 12", out)
     assert "worst tensors" not in out and "worst tensors" in cli("predict", folder, "--verbose")[1]
     assert "[bold]gain\\x1b[2J:smile:" in out
     assert "\x1b" not in out
@@ -59,8 +59,8 @@ def test_fail_on_freeze(cli, folder):
 
 @pytest.mark.parametrize(("fmt", "codes"), [("m20", [0, 0]), ("bf16", [1, 0]), ("e5m2", [1, 1])])
 def test_fail_on_harm(cli, folder, fmt, codes):
-    gates = (["--fail-on", level, "--json"] for level in ("minor", "severe"))
-    assert [cli("predict", folder, "-f", fmt, *gate)[0] for gate in gates] == codes
+    flag_sets = (["--fail-on", level, "--json"] for level in ("minor", "severe"))
+    assert [cli("predict", folder, "-f", fmt, *flags)[0] for flags in flag_sets] == codes
 
 
 def test_formats_and_version(cli):
@@ -68,7 +68,11 @@ def test_formats_and_version(cli):
     assert cli("--version")[:2] == (0, f"ulpfreeze {__version__}\n")
 
 
-BREAKS = {
+def test_help_shows_each_commands_whole_summary(cli):
+    assert "..." not in cli("--help")[1].partition("Commands:")[2]
+
+
+CORRUPTIONS = {
     "truncated": (lambda p: p.write_bytes(p.read_bytes()[:-9]), "step_5"),
     "lfs": (lambda p: p.write_text("version https://git-lfs.github.com/spec/v1\noid x\n"), "LFS"),
     "shape": (lambda p: save_file({"w": np.ones(3, "f"), HOSTILE: np.ones(4, "f")}, p), "shape"),
@@ -79,9 +83,9 @@ BREAKS = {
 }
 
 
-@pytest.mark.parametrize("kind", BREAKS)
-def test_a_bad_file_is_one_message_that_names_it(cli, folder, kind):
-    damage, cause = BREAKS[kind]
+@pytest.mark.parametrize("kind", CORRUPTIONS)
+def test_a_corrupt_file_gives_one_error_line_that_names_it(cli, folder, kind):
+    damage, cause = CORRUPTIONS[kind]
     damage(folder / "step_5.safetensors")
     code, out, error = cli("predict", folder, "--json")
     assert (code, out, error.count("\n")) == (2, "", 1)
@@ -115,7 +119,7 @@ def test_missing_and_empty_folders(cli, tmp_path):
         assert str(path) in error
 
 
-def test_no_input_is_written_to(cli, folder):
+def test_an_output_cannot_overwrite_an_input(cli, folder):
     target = folder / "step_3.safetensors"
     content = target.read_bytes()
     assert cli("predict", folder, "--report", target)[0] == 2
@@ -123,7 +127,7 @@ def test_no_input_is_written_to(cli, folder):
 
 
 @pytest.mark.parametrize(("command", "heavy"), [("--help", "numpy"), ("predict", "torch")])
-def test_what_is_not_imported(folder, command, heavy):
+def test_slow_modules_are_not_imported_needlessly(folder, command, heavy):
     arguments = [sys.executable, "-X", "importtime", "-m", "ulpfreeze", command, os.fspath(folder)]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -135,22 +139,22 @@ def test_what_is_not_imported(folder, command, heavy):
 def test_the_demo_predicts_a_real_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, out, _ = cli("demo", "--json", "--steps", 100)
-    found = json.loads(out)
-    assert (code, found["steps"]) == (0, 100)
-    assert abs(found["predicted_freeze_step"] - found["measured_freeze_step"]) <= 1
-    assert 0 < found["rmse"] < 0.01
-    low, high = found["forecast_loss_gap_interval"]
-    assert low <= found["measured_loss_gap"] <= high
+    summary = json.loads(out)
+    assert (code, summary["steps"]) == (0, 100)
+    assert abs(summary["predicted_freeze_step"] - summary["measured_freeze_step"]) <= 1
+    assert 0 < summary["rmse"] < 0.01
+    low, high = summary["forecast_loss_gap_interval"]
+    assert low <= summary["measured_loss_gap"] <= high
     assert os.listdir() == ["ulpfreeze-demo.png"]
 
 
-def test_a_fault_of_its_own_is_no_gate(cli, folder, monkeypatch):
+def test_an_internal_error_exits_with_3_and_not_1(cli, folder, monkeypatch):
     monkeypatch.setattr("ulpfreeze.checkpoints.run._read", lambda *_: 1 / 0)
     code, _, message = cli("predict", folder, "--fail-on-freeze")
     assert code == 3 and "ZeroDivisionError" in message
 
 
-def test_formats_that_differ_from_their_namesakes_name_the_one_that_matches(cli, folder):
+def test_a_format_that_differs_from_torchs_or_nvidias_names_the_matching_variant(cli, folder):
     assert "nvfp4:scaled" in cli("predict", folder, "-f", "nvfp4")[1]
     assert all(name in cli("formats")[1] for name in ("e4m3:saturate", "nvfp4:scaled"))
     values = np.float32([470, -1e6, 448])

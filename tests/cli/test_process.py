@@ -1,4 +1,4 @@
-"""The command as a process: its pipes, its signals and a read-only install."""
+"""The command run as a real process: closed pipes, signals and a read-only installation."""
 
 import os
 import signal
@@ -23,29 +23,32 @@ def run(tmp_path_factory):
     return folder
 
 
-def finish(arguments, stdout):
+def run_command(arguments, stdout):
     done = subprocess.run([*COMMAND, *arguments], stdout=stdout, stderr=subprocess.PIPE, text=True)
     return done.returncode, done.stderr
 
 
 @pytest.mark.parametrize(("flag", "code"), [("--json", 0), ("--fail-on-freeze", 1), ("--help", 0)])
-def test_a_closed_pipe_leaves_the_gates_and_the_files(run, tmp_path, flag, code):
+def test_a_closed_pipe_does_not_change_the_exit_code_or_the_files(run, tmp_path, flag, code):
     reading, writing = os.pipe()
     os.close(reading)
-    assert finish(["predict", run, flag, "--report", tmp_path / "r.html"], writing) == (code, "")
+    assert run_command(["predict", run, flag, "--report", tmp_path / "r.html"], writing) == (
+        code,
+        "",
+    )
     os.close(writing)
     assert (tmp_path / "r.html").exists() == (flag != "--help")
 
 
 @pytest.mark.parametrize("flag", ["--json", "--fail-on-freeze"])
-def test_a_full_disk_is_no_gate(run, flag):
+def test_a_full_disk_exits_with_2_and_not_1(run, flag):
     with open("/dev/full", "w") as full:
-        code, message = finish(["predict", run, flag], full)
+        code, message = run_command(["predict", run, flag], full)
     assert (code, message) == (2, "ulpfreeze: cannot write the output: No space left on device\n")
 
 
 @pytest.mark.parametrize("module", ["typer", "numpy", "numba"])
-def test_ctrl_c_while_it_imports(run, module):
+def test_ctrl_c_during_an_import_exits_quietly(run, module):
     script = f"""
 import os, runpy, sys
 def interrupt(event, arguments):
@@ -59,13 +62,13 @@ runpy.run_module("ulpfreeze", run_name="__main__")
         [sys.executable, "-c", script],
         capture_output=True,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # & in a shell blocks it
     )
     assert (done.returncode, done.stderr) == (130, "")
 
 
-def test_it_works_where_no_kernel_can_be_cached():
-    # Root may write anywhere, so Numba's test of a folder is made to fail as it does for others.
+def test_kernels_run_without_a_writable_cache():
+    # Root can write anywhere, so make Numba's check of its cache folder fail as for other users.
     script = """
 from numba.core import caching
 def refuse(self):

@@ -53,7 +53,7 @@ def test_sync_bytes_logged_metrics_and_printed_text(run):
     prediction, (changed, _) = predict(recording), counted(states)
     assert prediction["bf16"].sync_bytes == pytest.approx(changed.mean() * 256**2 * (2 + 4))
     assert recording.latest()["bf16/changed_share"] == changed[-1]
-    assert str(prediction).startswith("The bf16 copy of an fp32 master: ")
+    assert str(prediction).startswith("The bf16 copy of the fp32 master weights: ")
     assert "ulpfreeze export" in str(prediction) and "ulpfreeze export" in str(predict(states))
     assert "ulpfreeze export" not in str(
         predict(states[0] + (states - states[0]) * 100, master=True)

@@ -18,19 +18,19 @@ if CHROMIUM is None:
     pytest.skip("no chromium on PATH", allow_module_level=True)
 playwright = pytest.importorskip("playwright.sync_api")
 
-QUIET = "gpu quic background-networking component-update sync"
+DISABLED_FEATURES = "gpu quic background-networking component-update sync"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    flags = ["--no-first-run", *(f"--disable-{what}" for what in QUIET.split())]
+    flags = ["--no-first-run", *(f"--disable-{feature}" for feature in DISABLED_FEATURES.split())]
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=CHROMIUM, args=flags)
 
 
 @pytest.fixture
 def opened(browser, tmp_path):
-    """Opens a report, and at the end demands that it fetched nothing and logged nothing."""
+    """Open a report, and afterwards assert that it fetched nothing and logged nothing."""
 
     @contextmanager
     def open_report(prediction, width=1100, quiet=True, **options):
@@ -52,15 +52,15 @@ def opened(browser, tmp_path):
 
 
 def column(page, title):
-    place = page.locator("#tensors th").all_text_contents().index(title) + 1
-    return page.locator(f"#tensors td:nth-child({place})").all_text_contents()
+    index = page.locator("#tensors th").all_text_contents().index(title) + 1
+    return page.locator(f"#tensors td:nth-child({index})").all_text_contents()
 
 
 def steps_shown(page):
-    return [cell.split()[0] for cell in column(page, "freezes at")]
+    return [cell.split()[0] for cell in column(page, "freezes at step")]
 
 
-def test_the_keyboard_sorts_by_value_with_the_missing_last(opened):
+def test_the_keyboard_sorts_by_value_with_missing_values_last(opened):
     prediction = replayed([f"layer.{i}" for i in range(12)], ["m10"])
     steps = [tensor.freeze_step for tensor in prediction["m10"].tensors.values()]
     known = sorted(filter(None, steps))
@@ -68,20 +68,20 @@ def test_the_keyboard_sorts_by_value_with_the_missing_last(opened):
     assert never
     with opened(prediction) as page:
         worst_first = column(page, "tensor")
-        page.get_by_role("button", name="freezes at").focus()
+        page.get_by_role("button", name="freezes at step").focus()
         for order, expected in (("ascending", known), ("descending", known[::-1])):
             page.keyboard.press("Enter")
             assert steps_shown(page) == [*map(str, expected), *never]
-            assert page.locator(f"th[aria-sort={order}]").text_content() == "freezes at"
+            assert page.locator(f"th[aria-sort={order}]").text_content() == "freezes at step"
         page.keyboard.press("Enter")
         assert column(page, "tensor") == worst_first
-        page.locator("#tensors").get_by_role("button", name="size").click()
-        assert column(page, "size") == [str(16 * n) for n in range(1, 13)]
+        page.locator("#tensors").get_by_role("button", name="weights").click()
+        assert column(page, "weights") == [str(16 * n) for n in range(1, 13)]
         page.locator("#tensors").get_by_role("button", name="tensor").click()
         assert column(page, "tensor") == [f"layer.{i}" for i in range(12)]
 
 
-def test_hostile_names_stay_text_on_a_dark_phone(opened):
+def test_hostile_names_are_escaped_on_a_phone_in_dark_mode(opened):
     with opened(hostile(), width=360, color_scheme="dark") as page:
         names = [printable(name) for name in HOSTILE]
         assert sorted(column(page, "tensor")) == sorted(names)
@@ -109,14 +109,14 @@ def test_the_policy_refuses_other_scripts_and_files(opened, tmp_path):
         assert page.evaluate("window.broken") is None
 
 
-def test_choosing_a_format_changes_every_part(opened):
+def test_choosing_a_format_updates_every_section(opened):
     prediction = replayed()
     with opened(prediction) as page:
         for name in ("fp16", "bf16"):
             result = prediction[name]
             page.locator("#legend").get_by_role("button", name=name, exact=True).click()
             assert page.locator("#format").input_value() == name
-            assert f"freezes at {result.freeze_step}" in page.locator("#curves").text_content()
+            assert f"freezes at step {result.freeze_step}" in page.locator("#curves").text_content()
             assert page.locator("#fixes h2:visible").all_text_contents() == [f"Fixes for {name}"]
             shown = dict(zip(column(page, "tensor"), steps_shown(page), strict=True))
             assert shown == {n: str(t.freeze_step or "-") for n, t in result.tensors.items()}
@@ -126,7 +126,7 @@ def test_choosing_a_format_changes_every_part(opened):
         assert page.locator("#mantissas circle").count() == 23
 
 
-def test_one_step_of_one_tensor_shows_among_100_000_of_1000_in_23_formats(opened):
+def test_a_one_step_spike_is_visible_with_100_000_steps_1000_tensors_and_23_formats(opened):
     prediction = built(100_000, 1000, 23)
     result = prediction["m7"]
     quiet = shares_of(result.steps, np.zeros(100_000))
@@ -176,5 +176,5 @@ def test_without_scripts_the_verdict_and_the_fixes_remain(opened):
     prediction = replayed()
     with opened(prediction, java_script_enabled=False) as page:
         text = page.locator("main").inner_text()
-    for part in (verdict.headline(prediction, "bf16"), "Fixes for fp16", "need JavaScript"):
-        assert part in text
+    for expected in (verdict.headline(prediction, "bf16"), "Fixes for fp16", "need JavaScript"):
+        assert expected in text

@@ -25,14 +25,14 @@ class Parsed(HTMLParser):
 
 
 @pytest.mark.parametrize(("show", "scripts"), [(as_page, 2), (Prediction._repr_html_, 0)])
-def test_users_text_makes_no_element(show, scripts):
+def test_users_text_is_escaped_and_creates_no_element(show, scripts):
     prediction = hostile()
     parsed = Parsed(show(prediction))
     assert "img" not in parsed.tags
     assert parsed.tags.count("script") == scripts
     for sentence in (
         verdict.headline(prediction, "fp16"),
-        words.modelled(prediction),
+        words.no_master_assumption(prediction),
         *HOSTILE[:11],
     ):
         assert sentence in parsed.text
@@ -46,19 +46,19 @@ def test_a_notebook_display_stays_small():
         assert all(verdict.headline(prediction, name) in html for name in prediction)
 
 
-def test_thinning_keeps_every_lone_spike_and_invents_no_point():
+def test_downsampling_keeps_every_spike_and_adds_no_point():
     rng = np.random.default_rng(0)
     steps = np.cumsum(rng.integers(1, 4, 100_000))
     values = rng.uniform(0.4, 0.6, len(steps))
     spikes = np.arange(500, 100_000, 1000) + rng.integers(0, 100, 100)
     values[spikes], values[spikes[:9] + 1] = np.resize([0.0, 1.0], 100), np.nan
-    x, y = page_data.extremes(steps, values, 1200)
+    x, y = page_data.downsample(steps, values, 1200)
     assert len(x) <= 1200
     assert {steps[0], *steps[spikes], steps[-1]} <= set(x)
     assert (values[steps.searchsorted(x)] == y).all()
 
 
-def test_a_cell_is_0_or_100_only_when_it_is_exactly_so():
+def test_a_cell_is_0_or_100_only_for_a_share_of_exactly_0_or_1():
     shares = np.array([0, 1e-4, 0.9999, 1, np.nan, np.nan, 0.3, 0.1])
     assert page_data.highest_percent(shares, np.arange(6)).tolist() == [
         0,

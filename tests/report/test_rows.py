@@ -35,7 +35,7 @@ def test_the_frame_by_step_holds_each_curve():
             assert (rows[key] == getattr(prediction[fmt].tensors[name], key)).all()
 
 
-def test_a_forecast_is_kept_apart_from_the_steps_shown():
+def test_the_forecast_and_the_reported_steps_have_separate_columns():
     prediction = replayed(["w"], ["bf16"], steps=3)
     prediction.forecast_steps, prediction.forecast_lr = np.array([2, 9]), np.array([0.2, 0.1])
     prediction["bf16"].tensors["w"].forecast_share = np.array([0.25, 0.75])
@@ -55,7 +55,7 @@ def test_csv_equals_the_frame_and_survives_saving(tmp_path):
     pd.testing.assert_frame_equal(loaded.to_frame(), frame)
 
 
-def test_names_stay_text_in_csv_and_exact_in_the_frame():
+def test_names_are_escaped_in_csv_and_unchanged_in_the_frame():
     prediction = replayed(HOSTILE, ["bf16"])
     names = [row["tensor"] for row in csv.DictReader(io.StringIO(as_csv(prediction)))]
     assert names[:3] == HOSTILE[:3]

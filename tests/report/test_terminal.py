@@ -1,4 +1,4 @@
-"""The default text fits one screen, and leads with the harm."""
+"""The default text fits one screen, starts with the harm, and explains its terms."""
 
 import re
 
@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from tests.report.helpers import KINDS, built, hostile, replayed
-from ulpfreeze import Schedule, preflight
+from ulpfreeze import Prediction, Schedule, preflight
+from ulpfreeze.report import words
 from ulpfreeze.report.page import as_page
+from ulpfreeze.results.prediction import Advice, Fix
 
 
 def assert_fits(prediction):
     lines = str(prediction).splitlines()
-    assert len(lines) <= 28  # with the command and the next prompt
+    assert len(lines) <= 30
     assert max(map(len, lines)) <= 100
     assert re.match(r"[^:]+: ((no|minor|severe) harm \(estimated\)|harm undetermined); ", lines[0])
 
@@ -27,33 +29,89 @@ def test_many_formats_tensors_and_notes_fit(formats):
     prediction = built(100, 300, formats)
     prediction.notes = [f"{i} {'words ' * 30}" for i in range(20)]
     assert_fits(prediction)
-    hidden = 20 - str(prediction).count("Note:") + ("This models" not in str(prediction))
-    assert f"and {hidden} more notes" in str(prediction)
+    text = str(prediction)
+    missing = [start for start in ("This assumes", "Harm: ", "Freeze: ") if start not in text]
+    omitted = 20 - text.count("Note:") + len(missing)
+    assert f"and {omitted} more notes" in text
     assert prediction.to_text(verbose=True).count("Note:") == 20
 
 
-def test_users_text_cannot_steer_the_terminal():
+def test_control_characters_in_users_text_are_escaped():
     assert not {"\x1b", "\u202e"} & set(str(hostile()) + hostile().to_text(verbose=True))
 
 
-def test_tiny_gains_do_not_hide_the_large_tensors():
+def test_tiny_norm_weights_do_not_hide_the_large_tensors():
     rng = np.random.default_rng(0)
     weights = {f"layers.{i}.norm.weight": np.ones(8) for i in range(9)}
     weights["layers.0.mlp.up.weight"] = rng.normal(0, 0.1, (300, 300))
     first, action, *rest = str(preflight(weights, Schedule(1e-5, 500))).splitlines()
     assert re.fullmatch(
-        r"bf16: severe harm .*; \d% of the progress; freezes at step 1 of 500.", first
+        r"bf16: severe harm .*; \d% of the update gets through; freezes at step 1 of 500.", first
     )
-    assert action.startswith("To do: use ulpfreeze's AdamW") and "ulpfreeze.optim.AdamW(" in rest[1]
+    assert re.match("To do: use .*AdamW", action)
+    assert any("ulpfreeze.optim.AdamW(" in line for line in rest)
     assert [line.split()[:3] for line in rest if line.startswith(("MLP", "norms"))] == [
         ["MLP", "1", "90,000"],
         ["norms", "9", "72"],
     ]
 
 
-def test_a_harmless_freeze_is_green_and_needs_nothing():
+def test_a_harmless_freeze_is_green_and_needs_no_fix():
     prediction = preflight({"w": np.full((64, 64), 0.01)}, Schedule(1e-2, 1000), "fp16")
     assert prediction["fp16"].freeze_step is not None
     assert str(prediction).splitlines()[1].startswith("Nothing to change.")
     assert 'class="verdict good"' in as_page(prediction)
     assert 'class="verdict bad"' in as_page(replayed(formats=["e5m2"]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_result_prints_as_a_fresh_one_does(kind, tmp_path):
+    prediction = KINDS[kind](tmp_path)
+    prediction.save(tmp_path / "saved.json")
+    loaded = Prediction.load(tmp_path / "saved.json")
+    for verbose in (False, True):
+        assert loaded.to_text(verbose) == prediction.to_text(verbose)
+
+
+def text_with_a_fix(bytes_after, left_out):
+    """Print a 7B model that takes 8 bytes per weight, with a fix that takes `bytes_after`."""
+    prediction = replayed(formats=["e5m2"])
+    prediction.parameters, prediction.left_out = 7_000_000_000, left_out
+    fix = Fix(
+        kind="master",
+        description="master weights",
+        bytes_per_parameter=6,
+        total_bytes_per_parameter=bytes_after,
+        delivered_progress=1,
+        worst_tensor_progress=1,
+        suffices=True,
+        code="",
+    )
+    prediction["e5m2"].advice = Advice(
+        recommended="master", fixes=[fix], current_bytes_per_parameter=8
+    )
+    return " ".join(str(prediction).split())
+
+
+@pytest.mark.parametrize(
+    ("bytes_after", "sentence"),
+    [
+        (8, r"This needs no extra memory\."),
+        (16, r"This doubles the memory for the 7,000,000,000 weights [^.]* from 56 GB to 112 GB\."),
+        (12, r"This raises the memory [^.]* from 56 GB to 84 GB\."),
+        (6, r"This lowers the memory [^.]* from 56 GB to 42 GB\."),
+    ],
+)
+def test_the_memory_of_a_fix_is_given_as_a_total(bytes_after, sentence):
+    assert re.search(sentence, text_with_a_fix(bytes_after, {"head": "tied to embedding"}))
+
+
+@pytest.mark.parametrize("reason", ["excluded", "not trained", "kept in fp32"])
+def test_the_memory_is_given_per_weight_if_the_result_covers_only_part_of_the_model(reason):
+    text = text_with_a_fix(16, {"other": reason})
+    assert "from 8 to 16 bytes" in text and "GB" not in text
+
+
+def test_a_size_that_rounds_up_to_1000_takes_the_next_unit():
+    sizes = [0, 999, 999.6e6, 1.5e12]
+    assert list(map(words.byte_size, sizes)) == ["0 bytes", "999 bytes", "1 GB", "1.5 TB"]

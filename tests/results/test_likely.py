@@ -1,3 +1,5 @@
+"""`likely_freeze_step`: the best guess for a real run's freeze step."""
+
 import numpy as np
 import pytest
 from scipy.signal import lfilter
@@ -9,7 +11,7 @@ SIZE = 2000
 
 
 def with_shares(shares):
-    """A trajectory with these frozen shares in bf16. NaN is a wholly idle step."""
+    """Build a trajectory with these frozen shares in bf16. NaN gives a step with no update."""
     w = np.full((len(shares) + 1, SIZE), 1.1, np.float32)
     for t, share in enumerate(shares):
         w[t + 1] = w[t]
@@ -19,15 +21,15 @@ def with_shares(shares):
     return w
 
 
-def wander(rng, memory, shape):
-    """Stationary AR(1) noise of variance 1, along the last axis."""
+def ar1_noise(rng, correlation, shape):
+    """Return stationary AR(1) noise with variance 1, along the last axis."""
     *rest, length = shape
     shocks = rng.normal(size=(*rest, length + 50))
-    return lfilter([np.sqrt(1 - memory**2)], [1, -memory], shocks)[..., 50:]
+    return lfilter([np.sqrt(1 - correlation**2)], [1, -correlation], shocks)[..., 50:]
 
 
 def rising(rng, noise=0.013):
-    return np.linspace(0.35, 0.65, 400) + noise * wander(rng, 0.7, (400,))
+    return np.linspace(0.35, 0.65, 400) + noise * ar1_noise(rng, 0.7, (400,))
 
 
 def freeze_steps(curves):
@@ -35,30 +37,34 @@ def freeze_steps(curves):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_it_is_the_median_of_simulated_real_runs(seed):
+def test_the_likely_step_is_the_median_of_simulated_real_runs(seed):
     rng = np.random.default_rng(seed)
     result = predict(with_shares(rising(rng)))["bf16"]
     near = result.frozen_share[result.freeze_step - 51 : result.freeze_step + 49]
-    gaps = freeze.GAP * np.diff(near).std() * wander(rng, freeze.MEMORY, (8000, 400))
+    gaps = (
+        freeze.GAP_SCALE * np.diff(near).std() * ar1_noise(rng, freeze.GAP_CORRELATION, (8000, 400))
+    )
     low, high = np.quantile(freeze_steps(result.frozen_share + gaps), [0.47, 0.53])
     assert low <= result.likely_freeze_step <= high
 
 
-def grazing(dips):
-    """Frozen from step 101, but for dips that stay just over the threshold."""
+def with_near_misses(dips):
+    """Return shares that are frozen from step 101, with dips to just above the threshold."""
     shares = np.where(np.arange(200) < 100, 0.45, 0.55) + 0.005 * (-1) ** np.arange(200)
     shares[[step - 1 for step in dips]] = 0.501
     return shares
 
 
-def test_one_near_miss_is_passed_over_but_not_three():
-    one, three = (predict(with_shares(grazing(d)))["bf16"] for d in ([130], [110, 120, 130]))
+def test_one_near_miss_is_ignored_but_three_are_not():
+    one, three = (
+        predict(with_shares(with_near_misses(d)))["bf16"] for d in ([130], [110, 120, 130])
+    )
     assert (one.freeze_step, one.likely_freeze_step) == (101, 101)
     assert (three.freeze_step, three.likely_freeze_step) == (101, 121)
 
 
-def test_idle_steps_shift_it_and_no_more():
-    shares = np.insert(grazing([110, 120, 130]), [50, 50, 115, 125], np.nan)
+def test_idle_steps_only_shift_the_likely_step():
+    shares = np.insert(with_near_misses([110, 120, 130]), [50, 50, 115, 125], np.nan)
     assert predict(with_shares(shares))["bf16"].likely_freeze_step == 121 + 3
 
 
@@ -71,22 +77,22 @@ def test_a_smooth_or_short_curve_keeps_its_freeze_step(shares):
     assert "best guess" not in str(prediction)
 
 
-def test_it_stays_within_the_interval():
+def test_the_likely_step_stays_within_the_interval():
     shares = np.r_[np.full(50, 0.3), 0.566 + 0.05 * (-1) ** np.arange(600)]
     result = predict(with_shares(shares))["bf16"]
     assert result.freeze_interval == (51, 51)
     assert result.likely_freeze_step == 51
 
 
-def test_it_is_saved_and_shown(tmp_path):
-    predict(with_shares(grazing([110, 120, 130]))).save(tmp_path / "result.json")
+def test_the_likely_step_is_saved_and_printed(tmp_path):
+    predict(with_shares(with_near_misses([110, 120, 130]))).save(tmp_path / "result.json")
     loaded = Prediction.load(tmp_path / "result.json")
     assert loaded.to_dict()["formats"]["bf16"]["likely_freeze_step"] == 121
-    assert "at best guess 121" in " ".join(str(loaded).split())
+    assert "the best guess is step 121" in " ".join(str(loaded).split())
 
 
-def test_only_a_predicted_freeze_has_one():
-    w = with_shares(grazing([110]))
+def test_only_a_predicted_freeze_has_a_likely_step():
+    w = with_shares(with_near_misses([110]))
     for prediction in (predict(w, "m20"), predict(w, rounding="kahan"), audit(w)):
         (result,) = prediction.to_dict()["formats"].values()
         assert "likely_freeze_step" not in result

@@ -1,4 +1,4 @@
-"""The commands."""
+"""The commands. Each imports its slow modules only when it runs, so that --help is fast."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 import ulpfreeze
 from ulpfreeze.cli import flags
-from ulpfreeze.cli.flags import Outputs, takes
+from ulpfreeze.cli.flags import option
+from ulpfreeze.cli.outputs import Outputs
 
 app = typer.Typer(
     add_completion=False,
@@ -20,8 +21,8 @@ app = typer.Typer(
 )
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _version(requested: bool) -> None:
+    if requested:
         print(f"ulpfreeze {ulpfreeze.__version__}")
         raise typer.Exit
 
@@ -32,21 +33,33 @@ def _root(
         bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Predict when weights stored in bf16, fp8 or any short format stop changing."""
+    """Predict when weights stored in bf16, fp8 or another low-precision format stop changing.
+
+    Without an fp32 master copy, an update is rounded away if it is less than half of the gap
+    between the weight and the next representable value. The weight is then frozen.
+
+    Start with `ulpfreeze preflight CONFIG` on your training config, or with `ulpfreeze demo`.
+    """
 
 
 @app.command()
 def demo(
     as_json: flags.Json = False,
-    plot: Annotated[Path, takes("FILE", "Where the plot goes.")] = Path("ulpfreeze-demo.png"),
+    plot: Annotated[Path, option("FILE", "The file to save the plot in.")] = Path(
+        "ulpfreeze-demo.png"
+    ),
     steps: Annotated[
-        int, Option(metavar="N", min=2, max=10**6, help="The length of each run.")
+        int, Option(metavar="N", min=2, max=10**6, help="The number of training steps in each run.")
     ] = 1500,
     seed: Annotated[
-        int, Option(metavar="N", min=0, max=2**63 - 1, help="For the weights and the batches.")
+        int, Option(metavar="N", min=0, max=2**63 - 1, help="The seed for the weights and batches.")
     ] = 0,
 ) -> None:
-    """Predict a small GPT's freeze and its cost, then measure both in bf16."""
+    """Predict, and then measure, a weight freeze in a small GPT.
+
+    It trains the model in fp32, predicts when bf16 weights would freeze and what that would cost
+    in loss, and then trains it in bf16 to measure both.
+    """
     Outputs(as_json, plot=plot).check([])
     from ulpfreeze.demo.run import run_demo
 
@@ -55,7 +68,7 @@ def demo(
 
 @app.command()
 def formats() -> None:
-    """List the storage formats."""
+    """List the number formats that weights can be stored in."""
     from ulpfreeze.report.terminal import show_formats
 
     show_formats()
@@ -68,9 +81,18 @@ def predict(
     paths: flags.Paths,
     *,
     formats: flags.Formats = None,
-    method: Annotated[str, takes("M", "projected or carried.")] = "projected",
-    rounding: Annotated[str, takes("R", "nearest, stochastic or kahan.")] = "nearest",
-    seed: Annotated[int, takes("N", "For stochastic rounding.")] = 0,
+    method: Annotated[
+        str,
+        option(
+            "M",
+            "projected applies each update to the rounded fp32 weights. carried lets "
+            "rounding errors add up, and needs the weights at every step.",
+        ),
+    ] = "projected",
+    rounding: Annotated[
+        str, option("R", "How updates are rounded: nearest, stochastic or kahan.")
+    ] = "nearest",
+    seed: Annotated[int, option("N", "The seed for stochastic rounding.")] = 0,
     selection: flags.Selection,
     schedule_flags: flags.ScheduleFlags,
     betas: flags.Betas = None,
@@ -81,14 +103,19 @@ def predict(
     master: flags.Master = False,
     outputs: Outputs,
 ) -> None:
-    """Predict the freeze from an fp32 run's files."""
+    """Predict a low-precision freeze from fp32 checkpoints.
+
+    It reports how much of the update would get through if the weights were stored in low
+    precision, and from which step they would stop changing. The learning rate flags are needed
+    only if the files do not include the schedule.
+    """
     from ulpfreeze.api.predict import predict_files
     from ulpfreeze.replay.options import Options
     from ulpfreeze.spec.flags import OptimizerFlags
     from ulpfreeze.stream.tensor_names import Scope
 
     job, threshold = context.obj, selection.threshold
-    if not (job and job.rank):  # only rank 0 writes, perhaps on another machine
+    if job is None or job.rank == 0:  # only rank 0 writes, and it may be on another machine
         outputs.check([*paths, schedule_flags.lr_file])
     schedule = schedule_flags.read()
     device = job.device(device) if job else device
@@ -99,7 +126,8 @@ def predict(
     work = predict_files(
         paths, options, scope, schedule, OptimizerFlags(betas, weight_decay), skip_broken
     )
-    if (prediction := job.divide(work) if job else work.run()) is not None:
+    prediction = job.divide(work) if job else work.run()
+    if prediction is not None:
         outputs.emit(prediction)
 
 
@@ -110,44 +138,71 @@ def preflight(
         str,
         Argument(
             metavar="CONFIG_OR_WEIGHTS",
-            help="A trainer's YAML or JSON; or a file, a folder or a Hugging Face model id.",
+            help="A training config (YAML or JSON), or a model's weights: a file, a folder or a "
+            "Hugging Face model id.",
         ),
     ],
     *,
     launcher: Annotated[
-        str | None, takes("FILE", "The config's Accelerate or DeepSpeed file, or none.")
+        str | None,
+        option(
+            "FILE",
+            "The Accelerate or DeepSpeed config that launches the run. Give `none` "
+            "for plain python or torchrun.",
+        ),
     ] = None,
-    weights: Annotated[str | None, takes("PATH", "In place of the config's model.")] = None,
+    weights: Annotated[
+        str | None, option("PATH", "Use these weights instead of the config's model.")
+    ] = None,
     trainer: Annotated[
-        str | None, takes("NAME", "trl, trainer, axolotl, llama-factory or torchtune.")
+        str | None,
+        option(
+            "NAME",
+            "The framework that the config is for: trl, trainer (Hugging Face), "
+            "axolotl, llama-factory or torchtune.",
+        ),
     ] = None,
-    revision: Annotated[str | None, takes("REV", "Of a model id.")] = None,
+    revision: Annotated[
+        str | None, option("REV", "The branch, tag or commit of a Hugging Face model.")
+    ] = None,
     optimizer: Annotated[
-        str | None, takes("NAME", "adamw (default), sgd, lion, adafactor, muon and others.")
+        str | None,
+        option("NAME", "The optimizer: adamw (default), sgd, lion, adafactor, muon and others."),
     ] = None,
-    adamw_lr: Annotated[float | None, takes("X", "The peak rate of the AdamW beside Muon.")] = None,
-    grad_norm: Annotated[float | None, takes("X", "The gradients' usual norm, for SGD.")] = None,
+    adamw_lr: Annotated[
+        float | None,
+        option("X", "With Muon: the peak learning rate of the tensors that AdamW trains."),
+    ] = None,
+    grad_norm: Annotated[float | None, option("X", "With SGD: the typical gradient norm.")] = None,
     master: flags.Master = False,
     formats: flags.Formats = None,
     selection: flags.Selection,
     schedule_flags: flags.ScheduleFlags,
     betas: flags.Betas = None,
     weight_decay: flags.WeightDecay = None,
-    ema_decay: Annotated[float | None, takes("X", "Check an EMA too.")] = None,
+    ema_decay: Annotated[
+        float | None,
+        option("X", "Also check whether an EMA of the weights with this decay would stall."),
+    ] = None,
     from_step: Annotated[
-        int, takes("N", "The steps of the schedule that the weights have had.")
+        int, option("N", "The step of the schedule at which these weights were saved.")
     ] = 0,
     budget: flags.Budget = None,
     outputs: Outputs,
 ) -> None:
-    """Check a training config, or weights and a recipe, before the run."""
+    """Check before training whether rounding will erase your updates.
+
+    Give a training config, whose settings the flags override. Or give a model's weights with --lr
+    and --steps. Nothing is trained.
+    """
     from ulpfreeze.setups.config import is_config
 
-    named = [Path(path) for path in (source, launcher, weights) if path]
-    outputs.check([*named, schedule_flags.lr_file])
-    schedule = (
-        schedule_flags.overrides() if is_config(source) else schedule_flags.required("preflight")
-    )
+    inputs = [Path(path) for path in (source, launcher, weights) if path]
+    outputs.check([*inputs, schedule_flags.lr_file])
+    if is_config(source):
+        schedule = schedule_flags.overrides()
+    else:
+        schedule = schedule_flags.required("preflight")
     prediction = ulpfreeze.preflight(
         source,
         schedule,  # type: ignore[arg-type]
@@ -179,7 +234,10 @@ def audit(
     skip_broken: flags.SkipBroken = False,
     outputs: Outputs,
 ) -> None:
-    """Find the tensors that stopped in a low-precision run."""
+    """Find the tensors that stopped changing in a low-precision run.
+
+    It compares each checkpoint with the one before, or a base model with its fine-tuned version.
+    """
     outputs.check(paths)
     outputs.emit(ulpfreeze.audit(paths, **vars(selection), skip_broken=skip_broken))
 
@@ -192,30 +250,48 @@ def trial(
     ],
     *,
     text: Annotated[
-        Path, takes("FILE", "UTF-8 text, or .jsonl rows of text or messages. Its end is held out.")
+        Path,
+        option(
+            "FILE",
+            "The training data: UTF-8 text, or .jsonl rows with `text` or `messages`. The "
+            "last tenth is held out.",
+        ),
     ],
     formats: flags.Formats = None,
     fixes: Annotated[
         list[str] | None,
-        Option("--fix", metavar="FIX", help="Try stochastic, kahan or fp32-norms too; repeatable."),
+        Option(
+            "--fix",
+            metavar="FIX",
+            help="Also test a fix: stochastic, kahan or fp32-norms. Repeat for more.",
+        ),
     ] = None,
     trial_steps: Annotated[
-        int | None, takes("N", "Of each short run. Default: a sixth of --steps, up to 500.")
+        int | None,
+        option("N", "The length of each proxy run. Default: a sixth of --steps, up to 500."),
     ] = None,
     schedule_flags: flags.ScheduleFlags,
     betas: flags.Betas = None,
     weight_decay: flags.WeightDecay = None,
-    batch_size: Annotated[int, takes("N", "Windows of text in a batch.")] = 8,
-    context: Annotated[int | None, takes("N", "Tokens in a window. Default: up to 256.")] = None,
-    micro_batches: Annotated[int, takes("N", "Batches in a step.")] = 1,
-    seed: Annotated[int, takes("N", "For shuffling, dropout and stochastic rounding.")] = 0,
+    batch_size: Annotated[int, option("N", "The number of sequences in a batch.")] = 8,
+    context: Annotated[
+        int | None, option("N", "The sequence length in tokens. Default: up to 256.")
+    ] = None,
+    micro_batches: Annotated[int, option("N", "The number of gradient accumulation steps.")] = 1,
+    seed: Annotated[
+        int, option("N", "The seed for shuffling, dropout and stochastic rounding.")
+    ] = 0,
     device: flags.Device = "cpu",
     as_json: flags.Json = False,
     plot: flags.Plot = None,
     fail_on: flags.FailOn = None,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Forecast the loss that short weights cost, from short paired runs."""
+    """Measure what low-precision weights cost in held-out loss.
+
+    It trains the model for a fraction of --steps on the same batches, in fp32 and in each format.
+    From these proxy runs it forecasts the difference in held-out loss for the real run.
+    """
     outputs = Outputs(as_json, plot=plot, fail_on=fail_on, verbose=verbose)
     outputs.check([Path(model), text, schedule_flags.lr_file])
     schedule = schedule_flags.required("trial")
@@ -224,25 +300,38 @@ def trial(
     from ulpfreeze.spec.flags import OptimizerFlags
     from ulpfreeze.trials.causal_lm import Batching, causal_lm_task
 
-    chosen, batching = get_formats(formats or "bf16"), Batching(batch_size, context, micro_batches)
+    chosen_formats = get_formats(formats or "bf16")
+    batching = Batching(batch_size, context, micro_batches)
     task = causal_lm_task(
         model, text, schedule, OptimizerFlags(betas, weight_decay), batching, device
     )
-    outputs.emit_trial(trial_of(task, chosen, fixes or (), trial_steps, seed))
+    outputs.emit_trial(trial_of(task, chosen_formats, fixes or (), trial_steps, seed))
 
 
 @app.command()
 def export(
-    base: Annotated[str, Argument(help="The model that was tuned: a path or a Hugging Face id.")],
-    tuned: Annotated[str, Argument(help="The fp32 result, a run's folder, or a LoRA adapter.")],
+    base: Annotated[
+        str, Argument(help="The model before fine-tuning: a path or a Hugging Face id.")
+    ],
+    tuned: Annotated[
+        str, Argument(help="The fine-tuned fp32 model, the run's output folder, or a LoRA adapter.")
+    ],
     formats: flags.Formats = None,
-    rounding: Annotated[str, takes("R", "nearest or stochastic: the one to write.")] = "nearest",
-    out: Annotated[Path | None, takes("FOLDER", "Write the model here, in a new folder.")] = None,
-    seed: Annotated[int, takes("N", "For stochastic rounding.")] = 0,
+    rounding: Annotated[
+        str, option("R", "The rounding for --out: nearest or stochastic. Both are measured.")
+    ] = "nearest",
+    out: Annotated[
+        Path | None, option("FOLDER", "Write the cast model to this new or empty folder.")
+    ] = None,
+    seed: Annotated[int, option("N", "The seed for stochastic rounding.")] = 0,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Measure what a cast or a merge loses of a fine-tuning, and write the model."""
+    """Cast a fine-tuned model, and measure what the cast loses.
+
+    It reports how much of the weight change from BASE to TUNED survives the cast. A LoRA adapter
+    is merged first. The model is written only with --out.
+    """
     result = ulpfreeze.export(base, tuned, formats or "bf16", rounding, out, seed=seed)
     if as_json:
         print(json.dumps(result.to_dict()))

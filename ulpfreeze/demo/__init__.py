@@ -1,1 +1,1 @@
-"""A small character GPT: its freeze predicted from fp32, then measured."""
+"""The demo: a small GPT's freeze is predicted from an fp32 run, and then measured in bf16."""

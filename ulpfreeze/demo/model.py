@@ -1,4 +1,4 @@
-"""A small character GPT."""
+"""A small character-level GPT."""
 
 import torch
 from torch import nn
@@ -25,7 +25,7 @@ class Block(nn.Module):
 
 
 class CharGPT(nn.Module):
-    """Pre-norm blocks, learned positions, and an output layer tied to the embedding."""
+    """A GPT with pre-norm blocks, learned positions, and an output layer tied to the embedding."""
 
     def __init__(
         self, vocab: int, width: int = 64, layers: int = 2, heads: int = 4, context: int = 32

@@ -1,4 +1,4 @@
-"""The demo's two training runs, the prediction and the trial between them, and what it shows."""
+"""The demo's steps: an fp32 run, a prediction and a trial, and then the real bf16 run."""
 
 import json
 import math
@@ -16,10 +16,10 @@ from ulpfreeze.errors import printable
 from ulpfreeze.live.recording import record
 from ulpfreeze.optim.low_precision import LowPrecision
 from ulpfreeze.report import plot, screen, terminal
-from ulpfreeze.report.trial import interval, signed
+from ulpfreeze.report.trial import format_gap, format_gap_interval
 from ulpfreeze.report.trial import show as show_trial
-from ulpfreeze.results.plain import SCHEMA
 from ulpfreeze.results.prediction import FormatResult, Prediction
+from ulpfreeze.results.serialization import SCHEMA
 from ulpfreeze.results.trial import Trial
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.support.progress import progress_bar
@@ -37,18 +37,19 @@ def _make_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
 
 
 class Training:
-    """One run. The same seed gives the same initial weights and the same batches."""
+    """One training run. The same seed gives the same initial weights and the same batches."""
 
     def __init__(self, steps: int, seed: int) -> None:
+        # The training text is Python's own help, which needs no download.
         text = "".join(topics[name] for name in sorted(topics)).encode("ascii", "ignore")
-        letters, codes = np.unique(np.frombuffer(text, np.uint8), return_inverse=True)
+        alphabet, codes = np.unique(np.frombuffer(text, np.uint8), return_inverse=True)
         windows = torch.from_numpy(codes).unfold(0, CONTEXT + 1, 1)
         split = len(windows) * 9 // 10
         self._train, self._held_out = windows[:split], windows[split + CONTEXT :: CONTEXT]
-        self._steps, self._order = steps, torch.Generator().manual_seed(seed)
+        self._steps, self._batch_generator = steps, torch.Generator().manual_seed(seed)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            self.model = CharGPT(len(letters), context=CONTEXT)
+            self.model = CharGPT(len(alphabet), context=CONTEXT)
         self.optimizer = _make_optimizer(self.model)
 
     def lr(self, step: int) -> float:
@@ -62,10 +63,11 @@ class Training:
         return F.cross_entropy(self.model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
     def _batch(self) -> torch.Tensor:
-        return self._train[torch.randint(len(self._train), (BATCH,), generator=self._order)]
+        indices = torch.randint(len(self._train), (BATCH,), generator=self._batch_generator)
+        return self._train[indices]
 
     def trial(self) -> Trial:
-        """In place of `run`, whose batches it uses up."""
+        """Run a trial instead of `run`. It consumes the batches that `run` would use."""
         steps = range(1, self._steps + 1)
         return trial(
             self.model,
@@ -98,37 +100,43 @@ def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
     out = screen.console()
     out.quiet = as_json
     out.print(
-        f"1. Training a character GPT in fp32 for {steps:,} steps, on Python's own help text.\n"
+        f"1. Training a small GPT in fp32 for {steps:,} steps, to predict what bf16 would do.\n"
     )
     reference = Training(steps, seed)
     with record(reference.model, reference.optimizer, ["bf16"], sample=None) as recording:
         fp32_loss = reference.run("Training in fp32")
     prediction = predict(recording)
-    if not as_json:  # showing it works out the advice, which takes time
+    if not as_json:  # printing computes the advice, which takes time
         terminal.show(prediction, out)
 
-    out.print("\n2. Forecasting the loss gap from short runs, which see neither long one.\n")
-    tried = Training(steps, seed).trial()
-    show_trial(tried, out)
+    out.print(
+        "\n2. Forecasting the cost in loss from short proxy runs alone (`ulpfreeze trial`).\n"
+    )
+    trial_result = Training(steps, seed).trial()
+    show_trial(trial_result, out)
 
-    out.print("\n3. Training it again from the same start, with the weights stored in bf16.\n")
-    real = Training(steps, seed)
-    real.optimizer = optimizer = LowPrecision(real.optimizer, "bf16", model=real.model)
-    bf16_loss = real.run("Training in bf16")
+    out.print(
+        "\n3. Training again from the same start with bf16 weights, to check both forecasts.\n"
+    )
+    bf16_run = Training(steps, seed)
+    optimizer = LowPrecision(bf16_run.optimizer, "bf16", model=bf16_run.model)
+    bf16_run.optimizer = optimizer
+    bf16_loss = bf16_run.run("Training in bf16")
 
     predicted, measured = prediction["bf16"], optimizer.measured()
     rmse = float(np.sqrt(np.mean((predicted.frozen_share - measured.frozen_share) ** 2)))
     _plot(prediction, measured, plot_path)
     out.print(f"Predicted freeze step: {predicted.freeze_step or 'none'}", style="bold")
     out.print(f"Measured freeze step:  {measured.freeze_step or 'none'}", style="bold")
-    out.print(f"The two share curves differ by an RMSE of {rmse:.4f}.")
-    cost, gap = tried["bf16"], bf16_loss - fp32_loss
-    out.print(f"Forecast loss gap: {signed(cost.loss_gap)} ({interval(cost)})", style="bold")
-    out.print(f"Measured loss gap: {signed(gap)}", style="bold")
+    out.print(f"The predicted and measured shares of frozen weights differ by {rmse:.4f} (RMSE).")
+    cost, gap = trial_result["bf16"], bf16_loss - fp32_loss
+    forecast = f"{format_gap(cost.loss_gap)} (90% interval: {format_gap_interval(cost)})"
+    out.print(f"Forecast loss gap, bf16 minus fp32: {forecast}", style="bold")
+    out.print(f"Measured loss gap, bf16 minus fp32: {format_gap(gap)}", style="bold")
     out.print(f"Held-out loss: {fp32_loss:.3f} in fp32, {bf16_loss:.3f} in bf16.")
-    out.print(f"The plot is in {printable(str(plot_path))}.")
+    out.print(f"Saved the plot as {printable(str(plot_path))}.")
     if as_json:
-        figures = {
+        summary = {
             "schema": SCHEMA,
             "steps": len(predicted.steps),
             "predicted_freeze_step": predicted.freeze_step,
@@ -141,14 +149,14 @@ def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
             "predicted_share": predicted.frozen_share.tolist(),
             "measured_share": measured.frozen_share.tolist(),
         }
-        print(json.dumps(figures))
+        print(json.dumps(summary))
 
 
 def _plot(prediction: Prediction, measured: FormatResult, path: Path) -> None:
-    figure, (shares, rates) = plot.share_axes(prediction.threshold, with_lr=True)
-    plot.draw(shares, measured, "measured in bf16", "C1")
-    plot.draw(shares, prediction["bf16"], "predicted from fp32", "C0")
-    shares.set_title("A small GPT with its weights stored in bf16")
+    figure, (share_axes, lr_axes) = plot.frozen_share_figure(prediction.threshold, with_lr=True)
+    plot.draw_frozen_share(share_axes, measured, "measured in bf16", "C1")
+    plot.draw_frozen_share(share_axes, prediction["bf16"], "predicted from fp32", "C0")
+    share_axes.set_title("A small GPT with its weights stored in bf16")
     if prediction.lr is not None:
-        rates.plot(measured.steps, prediction.lr, color="0.3")
-    plot.finish(figure, path)
+        lr_axes.plot(measured.steps, prediction.lr, color="0.3")
+    plot.add_legend_and_save(figure, path)

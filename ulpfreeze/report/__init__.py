@@ -1,1 +1,1 @@
-"""Results as a table, a plot or a page."""
+"""Results as terminal text, tables, plots and HTML. What they conclude comes from `results`."""

@@ -1,28 +1,19 @@
-"""HTML: what the page and the notebook share, and the notebook's. Every plain string stays text."""
+"""HTML for a notebook, and the pieces that the page shares. Every plain string is escaped."""
 
 from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
 from ulpfreeze.errors import printable
-from ulpfreeze.report import verdict, words
-from ulpfreeze.report.page_data import active, curve, forecast_of, measure
-from ulpfreeze.report.setup import found, opening
-from ulpfreeze.report.tables import (
-    DETAILED,
-    WORST,
-    Table,
-    columns,
-    fixes_table,
-    kinds_table,
-    tensor_table,
-)
+from ulpfreeze.report import page_data, tables, verdict, words
+from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, MAX_TENSOR_ROWS, Table
 from ulpfreeze.report.verdict import Action
-from ulpfreeze.report.words import percent
+from ulpfreeze.results import findings
 from ulpfreeze.results.prediction import FormatResult, Prediction
 
-_TONES = {"none": "good", "minor": "mixed", "severe": "bad", "undetermined": "unknown"}
-_STYLE = Markup(
+_CHART_POINTS = 400
+_HARM_CLASSES = {"none": "good", "minor": "mixed", "severe": "bad", "undetermined": "unknown"}
+_NOTEBOOK_STYLE = Markup(
     ".ulpfreeze .verdict{border-left:4px solid #2e9e5b;padding-left:.8em;margin:.8em 0}"
     ".ulpfreeze .bad{border-color:#d9482b}.ulpfreeze .mixed{border-color:#c98a00}"
     ".ulpfreeze .unknown{border-color:#888}"
@@ -33,110 +24,127 @@ _STYLE = Markup(
 
 
 def join(children: Iterable[str | None]) -> Markup:
-    return Markup().join(c if isinstance(c, Markup) else printable(c) for c in children if c)
+    """Concatenate markup and plain text. The text is escaped, and None is skipped."""
+    return Markup().join(
+        child if isinstance(child, Markup) else printable(child) for child in children if child
+    )
 
 
 def tag(name: str, /, *children: str | None, **attributes: str | None) -> Markup:
-    """`class_="x"` gives `class="x"`, and `aria_label` gives `aria-label`."""
-    named = {key.rstrip("_").replace("_", "-"): value for key, value in attributes.items()}
-    pairs = [Markup(' {}="{}"').format(k, v) for k, v in named.items() if v is not None]
+    """Build an element. `class_="x"` gives `class="x"`, and `aria_label` gives `aria-label`."""
+    pairs = [
+        Markup(' {}="{}"').format(key.rstrip("_").replace("_", "-"), value)
+        for key, value in attributes.items()
+        if value is not None
+    ]
     return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), join(children))
 
 
 def html_table(table: Table) -> Markup:
-    def line(cell: str, texts: Sequence[str], strong: bool = False) -> Markup:
-        texts = [tag("strong", texts[0]) if strong else texts[0], *texts[1:]]
-        kinds = ["text" if i < table.text_columns else None for i in range(len(texts))]
-        return tag("tr", *(tag(cell, t, class_=k) for t, k in zip(texts, kinds, strict=True)))
+    def row(cell_tag: str, texts: Sequence[str], bold: bool = False) -> Markup:
+        cells = []
+        for i, text in enumerate(texts):
+            content = tag("strong", text) if bold and i == 0 else text
+            cells.append(tag(cell_tag, content, class_="text" if i < table.text_columns else None))
+        return tag("tr", *cells)
 
-    rows = (line("td", row, i in table.strong_rows) for i, row in enumerate(table.rows))
-    return tag("table", tag("thead", line("th", table.header)), tag("tbody", *rows))
+    rows = (row("td", texts, i in table.bold_rows) for i, texts in enumerate(table.rows))
+    return tag("table", tag("thead", row("th", table.header)), tag("tbody", *rows))
 
 
-def code(text: str) -> Markup:
-    return tag("pre", Markup("\n").join(map(printable, text.splitlines())), tabindex="0")
+def code_block(code: str) -> Markup:
+    return tag("pre", Markup("\n").join(map(printable, code.splitlines())), tabindex="0")
 
 
 def verdict_box(harm: str, headline: str, action: Action, *details: str | None) -> Markup:
-    parts = [tag("p", tag("strong", headline), class_="headline"), tag("p", action.sentence)]
-    parts += [code(action.code)] * bool(action.code)
-    return tag(
-        "div",
-        *parts,
-        *(tag("p", text) for text in details if text),
-        class_=f"verdict {_TONES[harm]}",
-    )
+    """Build a box in the colour of the harm, with the headline, what to do, and any details."""
+    children = [tag("p", tag("strong", headline), class_="headline"), tag("p", action.instruction)]
+    if action.code:
+        children.append(code_block(action.code))
+    children += [tag("p", text) for text in (action.remarks, *details) if text]
+    return tag("div", *children, class_=f"verdict {_HARM_CLASSES[harm]}")
 
 
 def format_verdict(prediction: Prediction, name: str) -> Markup:
-    result, setup, safe = prediction[name], prediction.setup, opening(prediction)
+    """Build the verdict box for one format."""
+    result, setup = prediction[name], prediction.setup
+    has_master = verdict.master_copy_verdict(prediction)
     return verdict_box(
-        "none" if safe else result.harm,
-        " ".join(filter(None, [safe, verdict.headline(prediction, name)])),
+        "none" if has_master else result.harm,
+        words.join_sentences(has_master, verdict.headline(prediction, name)),
         verdict.action(prediction, name),
-        found(setup) if setup else None,
-        verdict.cost(prediction, name),
-        verdict.details(prediction, name),
+        verdict.setup_summary(setup) if setup else None,
+        *verdict.explanations(prediction, name),
+        *verdict.details(prediction, name),
         *(stall.description for stall in (result.stalls or {}).values()),
     )
 
 
 def formats_table(prediction: Prediction) -> Markup:
-    rows = []
-    for name, result in prediction.items():
-        frozen = sum(tensor.freeze_step is not None for tensor in result.tensors.values())
-        figures = [percent(words.at_end(result))]
-        rows.append((verdict.headline(prediction, name), f"{frozen:,}", *figures))
-    return html_table(Table(("verdict", "tensors that freeze", "frozen at end"), rows))
+    """Build a table with one row for each format."""
+    rows = [
+        (
+            verdict.headline(prediction, name),
+            f"{findings.count_frozen_tensors(result):,}",
+            words.percent(findings.at_end(result)),
+        )
+        for name, result in prediction.items()
+    ]
+    return html_table(Table(("verdict", "tensors that freeze", "weights frozen at end"), rows))
 
 
-def basis(prediction: Prediction) -> Markup:
-    """What the result rests on, which no display leaves out."""
+def notes_and_evidence(prediction: Prediction) -> Markup:
+    """Build the paragraphs on what the result is based on and what it assumes."""
     sentences = (
-        words.basis(prediction),
-        words.modelled(prediction),
-        words.left_out_sentence(prediction),
+        words.evidence_in_detail(prediction),
+        words.no_master_assumption(prediction),
+        words.left_out_tensors(prediction),
     )
     notes = join(tag("p", f"Note: {note}", class_="note") for note in prediction.notes)
     return notes + join(tag("p", sentence, class_="quiet") for sentence in sentences if sentence)
 
 
 def as_html(prediction: Prediction) -> str:
-    """A result in a notebook: no script, and a style that reaches nothing else."""
-    if len(prediction) > DETAILED:
-        parts = [formats_table(prediction)]
+    """Return the result for display in a notebook."""
+    if len(prediction) > MAX_DETAILED_FORMATS:
+        blocks = [formats_table(prediction)]
+        blocks += [tag("p", line) for line in verdict.definitions(prediction)]
     else:
-        parts = [_format(prediction, name) for name in prediction]
-    if sentence := words.mantissa_sentence(prediction):
-        parts.append(tag("p", sentence))
-    return for_notebook(*parts, basis(prediction))
+        blocks = [_format_details(prediction, name) for name in prediction]
+    if mantissa_summary := words.mantissa_summary(prediction):
+        blocks.append(tag("p", mantissa_summary))
+    return notebook_block(*blocks, notes_and_evidence(prediction))
 
 
-def for_notebook(*parts: Markup) -> str:
-    classes = "ulpfreeze tex2jax_ignore mathjax_ignore"  # a name with two $ is no formula
-    block = tag("div", tag("style", _STYLE), *parts, class_=classes)
+def notebook_block(*children: Markup) -> str:
+    """Wrap markup for a notebook. It has no script, and its style affects nothing outside it."""
+    # Without these classes, MathJax would read a tensor name with two $ signs as a formula.
+    classes = "ulpfreeze tex2jax_ignore mathjax_ignore"
+    block = tag("div", tag("style", _NOTEBOOK_STYLE), *children, class_=classes)
     return str(block)  # a plain str, which any notebook can store
 
 
-def _format(prediction: Prediction, name: str) -> Markup:
+def _format_details(prediction: Prediction, name: str) -> Markup:
     result = prediction[name]
-    parts = [format_verdict(prediction, name), _chart(prediction, result)]
-    if kinds := kinds_table(prediction, [name]):
-        parts.append(html_table(kinds))
+    blocks = [format_verdict(prediction, name), _chart(prediction, result)]
+    if kinds := tables.kinds_table(prediction, [name]):
+        blocks.append(html_table(kinds))
     if len(result.tensors) > 1:
-        shown = columns(prediction, result)
-        parts.append(html_table(tensor_table(prediction, result, shown, "worst tensors")))
-    if (more := len(result.tensors) - WORST) > 0:
-        parts.append(tag("p", f"and {more:,} more; to_frame() lists them all", class_="quiet"))
+        columns = tables.tensor_columns(prediction, result)
+        blocks.append(html_table(tables.worst_tensors_table(prediction, result, columns)))
+    unlisted = len(result.tensors) - MAX_TENSOR_ROWS
+    if unlisted > 0:
+        more = words.count(unlisted, "more tensor")
+        blocks.append(tag("p", f"... and {more}. to_frame() lists them all.", class_="quiet"))
     if result.advice and len(result.advice.fixes) > 1:
-        parts.append(html_table(fixes_table(result)))
-    return join(parts)
+        blocks.append(html_table(tables.fixes_table(result)))
+    return join(blocks)
 
 
 def _chart(prediction: Prediction, result: FormatResult) -> Markup:
-    """The model's share against the step, in the notebook's own text colour."""
-    forecast = curve(prediction.forecast_steps, forecast_of(prediction, result), 400)
-    points = forecast or curve(result.steps, active(result, result.frozen_share), 400)
+    """Draw the model's frozen share at each step as SVG, labelled in the notebook's text colour."""
+    forecast = page_data.forecast_curve(prediction, result, _CHART_POINTS)
+    points = forecast or page_data.reported_curve(result, result.frozen_share, _CHART_POINTS)
     if points is None or len(points["x"]) < 2:
         return Markup()
     start, end = points["x"][0], points["x"][-1]
@@ -151,12 +159,14 @@ def _chart(prediction: Prediction, result: FormatResult) -> Markup:
     def label(text: str, x: float, y: float, anchor: str = "end") -> Markup:
         return tag("text", text, x=str(x), y=str(y), text_anchor=anchor, fill="currentColor")
 
-    title = f"{'forecast ' if forecast else ''}{measure(prediction)} by step"
-    level = prediction.threshold
+    title = f"{page_data.share_label(prediction)} by step"
+    if forecast:
+        title += " (forecast)"
+    threshold = prediction.threshold
     return tag(
         "svg",
         line([start, start, end], [1, 0, 0], stroke="#888"),
-        line([start, end], [level, level], stroke="#888", stroke_dasharray="2 3"),
+        line([start, end], [threshold, threshold], stroke="#888", stroke_dasharray="2 3"),
         line(points["x"], points["y"], stroke="#2f7ed8", stroke_width="1.5"),
         *(label(f"{share:.0%}", 39, 114 - 100 * share) for share in (0, 0.5, 1)),
         label(f"{start:,}", 44, 126, "start"),

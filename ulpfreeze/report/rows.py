@@ -9,25 +9,36 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ulpfreeze.errors import printable
-from ulpfreeze.report.words import at_end, optional_at_end
-from ulpfreeze.results.plain import SCHEMA
+from ulpfreeze.results.findings import at_end, optional_at_end
 from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.results.serialization import SCHEMA
 
 if TYPE_CHECKING:
     import pandas
 
-# Every result has every column, so that the rows of several can be joined.
+# The columns and their pandas dtypes. Every result has them all, so results can be concatenated.
 _COLUMNS = {
-    **dict.fromkeys(["format", "tensor"], "string"),
+    "format": "string",
+    "tensor": "string",
     "size": "int64",
-    **dict.fromkeys(["freeze_step", "freeze_earliest", "freeze_latest"], "Int64"),
-    **dict.fromkeys(["moves_from", "moves_to"], "Int64"),
-    **{f"{share}_share_at_end": "float64" for share in ("frozen", "idle", "unchanged")},
-    **dict.fromkeys(["never_moved_share", "delivered_progress", "noise_to_signal"], "float64"),
-    **dict.fromkeys(["critical_lr", "equivalent_lr"], "float64"),
+    "freeze_step": "Int64",
+    "freeze_earliest": "Int64",
+    "freeze_latest": "Int64",
+    "moves_from": "Int64",
+    "moves_to": "Int64",
+    "frozen_share_at_end": "float64",
+    "idle_share_at_end": "float64",
+    "unchanged_share_at_end": "float64",
+    "never_moved_share": "float64",
+    "delivered_progress": "float64",
+    "noise_to_signal": "float64",
+    "critical_lr": "float64",
+    "equivalent_lr": "float64",
     "cause": "string",
     "unchanged_since": "Int64",
-    **dict.fromkeys(["kind", "evidence", "rounding"], "string"),
+    "kind": "string",
+    "evidence": "string",
+    "rounding": "string",
     "schema": "int64",
 }
 _CURVES = (
@@ -39,14 +50,16 @@ _CURVES = (
     "never_moved_share",
     "drift",
 )
-_FORMULA = ("=", "+", "-", "@", "'")  # a quote too, so that taking one off gives the name back
+# A spreadsheet runs a cell that starts with one of the first four, so such text gets a leading
+# quote. Text that starts with a quote gets one too, so that removing one always restores the text.
+_QUOTED_PREFIXES = ("=", "+", "-", "@", "'")
 
 
 def as_csv(prediction: Prediction) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_COLUMNS)
-    writer.writerows(map(_cell, row) for row in _rows(prediction))
+    writer.writerows(map(_csv_cell, row) for row in _rows(prediction))
     return text.getvalue()
 
 
@@ -57,35 +70,58 @@ def as_frame(prediction: Prediction, per_step: bool = False) -> "pandas.DataFram
         raise ImportError(
             'to_frame() needs pandas: install ulpfreeze with its "frame" extra, or pandas itself'
         ) from error
-    if not per_step:
-        frame = pd.DataFrame(list(_rows(prediction)), columns=list(_COLUMNS), dtype=object)
-        return frame.astype(_COLUMNS)
+    if per_step:
+        return pd.DataFrame(_per_step_columns(prediction), copy=False)
+    frame = pd.DataFrame(list(_rows(prediction)), columns=list(_COLUMNS), dtype=object)
+    return frame.astype(_COLUMNS)
 
-    shown, forecast = next(iter(prediction.values())).steps, prediction.forecast_steps
-    steps = shown if forecast is None else np.union1d(shown, forecast)
-    entries = [(f, name, s) for f, r in prediction.items() for name, s in r.tensors.items()]
+
+def _per_step_columns(prediction: Prediction) -> dict[str, object]:
+    """Return the columns of a frame with a row for each format, tensor and step."""
+    import pandas as pd
+
+    reported_steps = next(iter(prediction.values())).steps
+    forecast_steps = prediction.forecast_steps
+    steps = reported_steps if forecast_steps is None else np.union1d(reported_steps, forecast_steps)
+    format_names, tensor_names, tensors = [], [], []
+    for format_name, result in prediction.items():
+        for tensor_name, shares in result.tensors.items():
+            format_names.append(format_name)
+            tensor_names.append(tensor_name)
+            tensors.append(shares)
+
     columns: dict[str, object] = {}
-    for key, labels in ("format", [e[0] for e in entries]), ("tensor", [e[1] for e in entries]):
-        columns[key] = pd.Categorical(labels, list(dict.fromkeys(labels))).repeat(len(steps))
-    columns["step"] = np.tile(steps, len(entries))
+    for column, labels in (("format", format_names), ("tensor", tensor_names)):
+        columns[column] = pd.Categorical(labels, list(dict.fromkeys(labels))).repeat(len(steps))
+    columns["step"] = np.tile(steps, len(tensors))
+
     lr = np.full(len(steps), np.nan)
-    for at, rates in ((forecast, prediction.forecast_lr), (shown, prediction.lr)):
-        if at is not None and rates is not None:
-            lr[np.searchsorted(steps, at)] = rates
+    if forecast_steps is not None and prediction.forecast_lr is not None:
+        lr[steps.searchsorted(forecast_steps)] = prediction.forecast_lr
+    if prediction.lr is not None:
+        lr[steps.searchsorted(reported_steps)] = prediction.lr
     if np.isfinite(lr).any():
-        columns["lr"] = np.tile(lr, len(entries))
-    for key, at in (*((key, shown) for key in _CURVES), ("forecast_share", forecast)):
-        curves = {i: c for i, e in enumerate(entries) if (c := getattr(e[2], key)) is not None}
-        if curves and at is not None:
-            values, places = np.full((len(entries), len(steps)), np.nan), steps.searchsorted(at)
-            for i, curve in curves.items():
-                values[i, places] = curve
-            columns[key] = values.ravel()
-    return pd.DataFrame(columns, copy=False)
+        columns["lr"] = np.tile(lr, len(tensors))
+
+    for field in (*_CURVES, "forecast_share"):
+        curve_steps = forecast_steps if field == "forecast_share" else reported_steps
+        curves = [getattr(shares, field) for shares in tensors]
+        if curve_steps is None or all(curve is None for curve in curves):
+            continue
+        values = np.full((len(tensors), len(steps)), np.nan)
+        positions = steps.searchsorted(curve_steps)
+        for i, curve in enumerate(curves):
+            if curve is not None:
+                values[i, positions] = curve
+        columns[field] = values.ravel()
+    return columns
 
 
 def _rows(prediction: Prediction) -> Iterator[list[str | float | None]]:
-    """A column that is not set here is the field of that name, of the result or of the tensor."""
+    """Yield the values of `_COLUMNS` for each format and tensor.
+
+    A column that is not set here takes the tensor's or the prediction's field of that name.
+    """
     for fmt, result in prediction.items():
         for name, shares in result.tensors.items():
             row = dict(vars(prediction) | vars(shares), format=fmt, tensor=name, schema=SCHEMA)
@@ -99,9 +135,9 @@ def _rows(prediction: Prediction) -> Iterator[list[str | float | None]]:
             yield [row[column] for column in _COLUMNS]
 
 
-def _cell(value: str | float | None) -> str | float | None:
-    """Text that no spreadsheet runs and no terminal obeys; an empty cell for what is unknown."""
+def _csv_cell(value: str | float | None) -> str | float | None:
+    """Escape spreadsheet formulas and control characters, and leave missing numbers empty."""
     if isinstance(value, str):
         text = printable(value)
-        return "'" + text if text.lstrip().startswith(_FORMULA) else text
+        return "'" + text if text.lstrip().startswith(_QUOTED_PREFIXES) else text
     return None if value is None or math.isnan(value) else value

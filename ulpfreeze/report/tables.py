@@ -1,194 +1,189 @@
-"""The one table model, and the tables that the terminal, the notebook and the page share."""
+"""The table type, and the tables that the terminal, the notebook and the page share."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ulpfreeze.errors import printable
 from ulpfreeze.report import words
-from ulpfreeze.report.words import at_end, optional_at_end, percent, usually_idle
-from ulpfreeze.results.freeze import freeze_step
-from ulpfreeze.results.prediction import Fix, FormatResult, Prediction, Shares, tensor_sizes
-from ulpfreeze.stream.tensor_kinds import Kind, kinds_of
+from ulpfreeze.report.words import percent
+from ulpfreeze.results import findings
+from ulpfreeze.results.findings import optional_at_end
+from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 
-WORST = 8  # tensors in a short table
-_NEARLY_ALL = 0.95  # of the progress
-DETAILED = 3  # formats; more get one row each
+MAX_TENSOR_ROWS = 8  # in the table of the worst tensors
+MAX_DETAILED_FORMATS = 3  # with more formats, each gets only its headline
 
 
 class Table(NamedTuple):
     header: Sequence[str]
     rows: Iterable[Sequence[str]]
-    text_columns: int = 1  # the first ones; the others hold numbers
-    strong_rows: Sequence[int] = ()
+    text_columns: int = 1  # this many leading columns hold text, and the others hold numbers
+    bold_rows: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column of a table whose rows are tensors, or kinds of tensor."""
+
     title: str
     value: Callable[[Shares], Any]
-    text: Callable[[Any], str]
+    format: Callable[[Any], str]
     missing: str = "-"
     remark: Callable[[Shares], str] = lambda _: ""
 
     def cell(self, shares: Shares) -> tuple[str | float | None, str]:
-        """The value to sort by, and the text to show."""
+        """Return the value to sort by, which is None if it is missing, and the text to show."""
         value = self.value(shares)
         if value is None or (isinstance(value, float) and not math.isfinite(value)):
             return None, self.missing
-        key = value[1] if isinstance(value, tuple) else value
-        return key if isinstance(key, str) else float(key), self.text(value) + self.remark(shares)
+        text = self.format(value) + self.remark(shares)
+        if isinstance(value, str):
+            return value, text
+        if isinstance(value, tuple):  # a range of steps
+            return float(value[1]), text
+        return float(value), text
+
+    def text(self, shares: Shares) -> str:
+        return self.cell(shares)[1]
 
 
-def _why_harmless(shares: Shares) -> str:
-    """Beside a progress that would seem to contradict a freeze."""
-    if (shares.delivered_progress or 0) < _NEARLY_ALL:
+def _freeze_remark(shares: Shares) -> str:
+    """Explain a freeze step that seems to contradict nearly all of the update getting through."""
+    if not findings.nearly_all_gets_through(shares):
         return ""
-    return " (mostly idle)" if usually_idle(shares) >= 0.5 else " (little lost)"
+    return " (mostly zero updates)" if findings.is_mostly_idle(shares) else " (little lost)"
 
 
-_WHOLE = "{:,}".format
-_SIZE = Column("size", lambda t: t.size, _WHOLE)
-_FREEZES = Column("freezes at", lambda t: t.freeze_step, _WHOLE, remark=_why_harmless)
-_MOVES = Column("moves in steps", lambda t: t.moving_window, words.span)
-_FROZEN = Column("frozen at end", at_end, percent)
-_IDLE = Column("idle", lambda t: optional_at_end(t, t.idle_share), percent)
-_USUALLY_IDLE = Column("idle", lambda t: None if t.idle_share is None else usually_idle(t), percent)
-_NOT_LOST = Column("unchanged, not lost", lambda t: optional_at_end(t, t.unchanged_share), percent)
-_PROGRESS = Column("progress", lambda t: t.delivered_progress, percent)
-_CRITICAL = Column("frozen below lr", lambda t: t.critical_lr, "{:.2g}".format)
-_CAUSE = Column("cause", lambda t: t.cause, printable)
-_UNCHANGED = Column("unchanged at end", words.unchanged_at_end, percent)
+def _median_idle(shares: Shares) -> float | None:
+    return None if shares.idle_share is None else findings.median_idle_share(shares)
+
+
+_integer = "{:,}".format
+_SIZE = Column("weights", lambda t: t.size, _integer)
+_FREEZE_STEP = Column("freezes at step", lambda t: t.freeze_step, _integer, remark=_freeze_remark)
+_MOVING_WINDOW = Column("not frozen in steps", lambda t: t.moving_window, words.step_range)
+_FROZEN = Column("frozen at end", findings.at_end, percent)
+_IDLE = Column("idle (zero update)", lambda t: optional_at_end(t, t.idle_share), percent)
+_MEDIAN_IDLE = Column("zero update", _median_idle, percent)
+_NOT_LOST = Column(
+    "unchanged, but update not lost", lambda t: optional_at_end(t, t.unchanged_share), percent
+)
+_PROGRESS = Column("update that gets through", lambda t: t.delivered_progress, percent)
+_NARROW_PROGRESS = replace(_PROGRESS, title="gets through")
+_CRITICAL_LR = Column("frozen below lr", lambda t: t.critical_lr, "{:.2g}".format)
+_CAUSE = Column("status", lambda t: t.cause, printable)
+_UNCHANGED = Column("unchanged at end", findings.unchanged_at_end, percent)
 _NEVER_MOVED = Column("never changed", lambda t: optional_at_end(t, t.never_moved_share), percent)
-_SINCE = Column("wholly since step", lambda t: t.unchanged_since, _WHOLE)
-_CHANGED = Column("changes at a step", lambda t: t.mean_changed_share, words.small_percent)
-_SHOWN = Column("movement shown", lambda t: t.shown_share, percent)
+_UNCHANGED_SINCE = Column("no change since step", lambda t: t.unchanged_since, _integer)
+_CHANGED = Column("values changed per step", lambda t: t.mean_changed_share, words.small_percent)
+_FOLLOWED = Column("master's change followed", lambda t: t.shown_share, percent)
 
-COPIED = (_SIZE, _CHANGED, _SHOWN)
-_PREDICTED = (_SIZE, _FREEZES, _MOVES, _FROZEN, _IDLE, _NOT_LOST, _PROGRESS, _CRITICAL)
-_AUDITED = (_CAUSE, _SIZE, replace(_FREEZES, title="frozen by step"), _UNCHANGED, _IDLE, _SINCE)
-# A terminal has room for fewer.
-NARROW_PREDICTED = (_SIZE, _PROGRESS, _FREEZES, _FROZEN, _USUALLY_IDLE)
-_NARROW_CAUSE = replace(_CAUSE, missing="")
-NARROW_AUDITED = (_NARROW_CAUSE, _SIZE, replace(_UNCHANGED, title="unchanged"), _SINCE)
+_COPY_COLUMNS = (_SIZE, _CHANGED, _FOLLOWED)
+_PREDICTION_COLUMNS = (
+    _SIZE,
+    _FREEZE_STEP,
+    _MOVING_WINDOW,
+    _FROZEN,
+    _IDLE,
+    _NOT_LOST,
+    _PROGRESS,
+    _CRITICAL_LR,
+)
+_AUDIT_COLUMNS = (
+    _CAUSE,
+    _SIZE,
+    replace(_FREEZE_STEP, title="frozen by step"),
+    _UNCHANGED,
+    _IDLE,
+    _UNCHANGED_SINCE,
+)
 
 
-def columns(prediction: Prediction, result: FormatResult) -> list[Column]:
-    """Those that say something about this result."""
+def tensor_columns(prediction: Prediction, result: FormatResult) -> list[Column]:
+    """Return the columns for the notebook and the page, without those that would be empty."""
     if prediction.master:
-        return list(COPIED)
-    return [
-        column
-        for column in (_AUDITED if prediction.kind == "audit" else _PREDICTED)
-        if column is _FREEZES or any(column.cell(t)[0] is not None for t in result.tensors.values())
-    ]
+        return list(_COPY_COLUMNS)
+    columns = []
+    for column in _AUDIT_COLUMNS if prediction.kind == "audit" else _PREDICTION_COLUMNS:
+        has_values = any(column.cell(tensor)[0] is not None for tensor in result.tensors.values())
+        if has_values or column is _FREEZE_STEP:
+            columns.append(column)
+    return columns
 
 
-def worst_first(prediction: Prediction, result: FormatResult) -> list[tuple[str, Shares]]:
-    return (words.stillest_tensors if prediction.kind == "audit" else words.worst_tensors)(result)
-
-
-def tensor_table(
-    prediction: Prediction, result: FormatResult, shown: Sequence[Column], title: str
+def worst_tensors_table(
+    prediction: Prediction, result: FormatResult, columns: Sequence[Column]
 ) -> Table:
-    worst = worst_first(prediction, result)[:WORST]
-    rows = [(name, *(column.cell(shares)[1] for column in shown)) for name, shares in worst]
-    return Table((title, *(column.title for column in shown)), rows)
+    worst = list(findings.tensors_worst_first(prediction, result).items())[:MAX_TENSOR_ROWS]
+    rows = [(name, *(column.text(shares) for column in columns)) for name, shares in worst]
+    return Table(("worst tensors", *(column.title for column in columns)), rows)
 
 
-def by_kind(prediction: Prediction, result: FormatResult) -> dict[Kind, Shares]:
-    """Each kind of tensor as one, the largest first. A mean is over the weights."""
-    kinds = kinds_of(tensor_sizes(result))
-    groups: dict[Kind, list[Shares]] = {}
-    for name, kind in kinds.items():
-        groups.setdefault(kind, []).append(result.tensors[name])
-    merged = {kind: _merged(prediction, result, group) for kind, group in groups.items()}
-    return dict(sorted(merged.items(), key=lambda item: -item[1].size))
-
-
-def _merged(prediction: Prediction, result: FormatResult, group: list[Shares]) -> Shares:
-    def mean(values: Iterable[Any]) -> Any:
-        pairs = [(v, t.size) for v, t in zip(values, group, strict=True) if v is not None]
-        if len({np.shape(value) for value, _ in pairs}) != 1:
-            return None
-        return sum(value * size for value, size in pairs) / sum(size for _, size in pairs)
-
-    frozen, idle = mean(t.frozen_share for t in group), mean(t.idle_share for t in group)
-    forecast = mean(t.forecast_share for t in group)
-    steps, share, active = result.steps, frozen, slice(None) if idle is None else idle < 1
-    if forecast is not None and prediction.forecast_steps is not None:
-        steps, share, rates = prediction.forecast_steps, forecast, prediction.forecast_lr
-        active = slice(None) if rates is None else rates > 0
-    step = freeze_step(steps[active], share[active], prediction.threshold)
-    # A forecast's own steps are finer than its curve's, and must not be contradicted.
-    own = [t.freeze_step for t in group if t.freeze_step is not None]
-    return Shares(
-        size=sum(t.size for t in group),
-        freeze_step=int(np.clip(step, min(own), max(own)))
-        if step and len(own) == len(group)
-        else step,
-        freeze_interval=None,
-        moving_window=None,
-        delivered_progress=mean(t.delivered_progress for t in group),
-        frozen_share=frozen,
-        idle_share=idle,
-        mean_changed_share=mean(t.mean_changed_share for t in group),
-        shown_share=mean(t.shown_share for t in group),
-        unchanged_share=mean(t.unchanged_share for t in group),
-        never_moved_share=mean(t.never_moved_share for t in group),
-    )
+def narrow_worst_tensors_table(prediction: Prediction, result: FormatResult) -> Table:
+    """Return the worst tensors with few enough columns for a terminal."""
+    if prediction.master:
+        return worst_tensors_table(prediction, result, _COPY_COLUMNS)
+    if prediction.kind == "audit":
+        columns = [replace(_CAUSE, missing=""), _SIZE, _UNCHANGED, _UNCHANGED_SINCE]
+        return worst_tensors_table(prediction, result, columns)._replace(text_columns=2)
+    columns = [_SIZE, _NARROW_PROGRESS, _FREEZE_STEP, _FROZEN, _MEDIAN_IDLE]
+    return worst_tensors_table(prediction, result, columns)
 
 
 def kinds_table(prediction: Prediction, names: Sequence[str]) -> Table | None:
-    """For one format or a few. None if the tensors are all of one kind."""
-    lead = prediction[names[0]]
-    results = {name: by_kind(prediction, prediction[name]) for name in names}
-    if len(kinds := results[names[0]]) < 2:
+    """Return a row for each kind of tensor, in the named formats. None if there is just one."""
+    summaries = {name: findings.summarize_by_kind(prediction, prediction[name]) for name in names}
+    kinds = summaries[names[0]]
+    if len(kinds) < 2:
         return None
-    shown: Sequence[Column] = (_PROGRESS, _FREEZES) if len(names) < DETAILED else (_PROGRESS,)
-    if prediction.kind == "audit":
-        shown = (_UNCHANGED, _NEVER_MOVED)
+    columns = _kind_columns(prediction, len(names))
+    if len(names) == 1:
+        header = ["tensor type", "tensors", "weights", *(column.title for column in columns)]
+    else:
+        # To fit the terminal, the tensor count is omitted and a wide header takes two lines.
+        separator = "\n" if len(columns) > 1 else " "
+        header = ["tensor type", "weights"]
+        header += [f"{name}:{separator}{column.title}" for name in names for column in columns]
+    rows = []
+    for kind, summary in kinds.items():
+        row = [kind.value]
+        if len(names) == 1:
+            row.append(f"{summary.tensor_count:,}")
+        row.append(f"{summary.shares.size:,}")
+        for name in names:
+            row += [column.text(summaries[name][kind].shares) for column in columns]
+        rows.append(row)
+    return Table(header, rows)
+
+
+def _kind_columns(prediction: Prediction, format_count: int) -> list[Column]:
+    """Return the columns for each format. More formats get fewer columns, so that they fit."""
     if prediction.master:
-        shown = (_CHANGED, _SHOWN)
-    counts = Counter(kinds_of(tensor_sizes(lead)).values())
-    titles = [f"{name} {c.title}" if len(names) > 1 else c.title for name in names for c in shown]
-    rows = [
-        (
-            kind.value,
-            f"{counts[kind]:,}",
-            f"{shares.size:,}",
-            *(column.cell(results[name][kind])[1] for name in names for column in shown),
-        )
-        for kind, shares in kinds.items()
-    ]
-    return Table(("kind", "tensors", "weights", *titles), rows)
-
-
-def distinct_fixes(result: FormatResult) -> list[Fix]:
-    """No tensors in fp32 repeats no change, and all of them repeats master weights."""
-    assert result.advice is not None
-    seen, fixes = [[], list(result.tensors)], []
-    for fix in result.advice.fixes:
-        if fix.tensors not in seen or fix.kind == result.advice.recommended:
-            fixes.append(fix)
-            seen += [] if fix.tensors is None else [fix.tensors]
-    return fixes
+        return [_CHANGED, _FOLLOWED]
+    if prediction.kind == "audit":
+        return [_UNCHANGED, _NEVER_MOVED]
+    if format_count == 1:
+        return [_PROGRESS, _FREEZE_STEP]
+    if format_count < MAX_DETAILED_FORMATS:
+        return [_NARROW_PROGRESS, _FREEZE_STEP]
+    return [_NARROW_PROGRESS]
 
 
 def fixes_table(result: FormatResult) -> Table:
-    assert result.advice is not None
-    fixes, rows = distinct_fixes(result), []
+    advice = result.advice
+    assert advice is not None
+    fixes = findings.distinct_fixes(result)
+    rows = []
     for fix in fixes:
-        harm = fix.harm or ("none" if fix.suffices else "-")  # an older result has no `harm`
-        total, now = fix.total_bytes_per_parameter, result.advice.current_bytes_per_parameter
-        cost = (
-            ("-", "-") if total is None or now is None else (f"{total:.3g}", f"{total - now:+.3g}")
-        )
-        rows.append((fix.description, *cost, percent(fix.delivered_progress), harm))
-    recommended = [i for i, fix in enumerate(fixes) if fix.kind == result.advice.recommended]
-    header = ("fix", "bytes/weight with state", "against now", "progress", "harm left")
-    return Table(header, rows, strong_rows=recommended)
+        # A result saved by an older release has neither the harm nor the total memory of a fix.
+        harm = fix.harm or ("none" if fix.suffices else "-")
+        extra = findings.extra_bytes_per_parameter(fix, advice)
+        memory = ("-", "-")
+        if extra is not None:
+            memory = (f"{fix.total_bytes_per_parameter:.3g}", f"{extra:+.3g}")
+        rows.append((fix.description, *memory, percent(fix.delivered_progress), harm))
+    header = ("fix", "bytes/weight incl. optimizer", "extra", "gets through", "remaining harm")
+    recommended = [i for i, fix in enumerate(fixes) if fix.kind == advice.recommended]
+    return Table(header, rows, bold_rows=recommended)

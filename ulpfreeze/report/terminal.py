@@ -1,98 +1,141 @@
-"""A prediction as terminal text: one screen, or with `verbose` all of it."""
+"""A prediction, and the list of formats, as terminal text."""
 
 from rich.console import Console
 
 from ulpfreeze.formats import FORMATS
 from ulpfreeze.report import tables, verdict, words
-from ulpfreeze.report.screen import COLOURS, Screen, console, draw
-from ulpfreeze.report.setup import found, opening
-from ulpfreeze.report.tables import DETAILED, WORST, Table, fixes_table, tensor_table
-from ulpfreeze.results.prediction import FormatResult, Prediction
+from ulpfreeze.report.screen import HARM_COLOURS, Screen, console, rich_table
+from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, MAX_TENSOR_ROWS, Table
+from ulpfreeze.results.prediction import Prediction
 
-_MORE_FORMATS = """
+_OTHER_FORMATS = """
+In a block format, each block of that many values shares one scale. Its largest and smallest
+positive values are those of one element, before scaling.
+
+--format also accepts these, where F is any format:
 m1 to m23    float32's exponent with that many mantissa bits
-eXmY         any other IEEE-style format: 2 to 11 exponent bits, 1 to 52 mantissa bits
-F:scaled     with a power-of-two scale for each tensor, as in e4m3:scaled
-F:saturate   overflow gives the largest value; F:nan and F:inf choose those instead
-F:nosub      without subnormals
+eXmY         any other IEEE-style format, with X = 2 to 11 exponent and Y = 1 to 52 mantissa bits
+F:scaled     F with a power-of-two scale for each tensor, as in e4m3:scaled
+F:saturate   F where overflow gives the largest value; with F:nan or F:inf it gives NaN or infinity
+F:nosub      F without subnormal numbers
 
-A block format's limits are an element's, before its block's scale.
-e4m3 overflows to NaN; torch 2.13's cast saturates, as e4m3:saturate does.
-nvfp4 has no scale for the tensor; NVIDIA's has one, and nvfp4:scaled is nearest to it.
-torch's and ml_dtypes' names are aliases, and case does not matter."""
+e4m3 overflows to NaN. The cast in torch 2.13 saturates instead, which is e4m3:saturate.
+nvfp4 here has no per-tensor scale. NVIDIA's has one, so nvfp4:scaled is closest to it.
+The dtype names of torch and ml_dtypes work too, and case does not matter."""
 
 
 def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
-    screen, names = Screen(out, verbose), list(prediction)
-    few = len(names) <= DETAILED
-    screen.say(opening(prediction), "bold green")
-    for name in names:
-        screen.say(verdict.headline(prediction, name), f"bold {COLOURS[prediction[name].harm]}")
-        if few:
-            sentence, code = verdict.action(prediction, name)
-            screen.say(sentence, "bold")
-            screen.code(code)
-        if few and verbose:
-            _everything(screen, prediction, name)
-    if not (few or prediction.master):
-        screen.say(verdict.choice({name: prediction[name].harm for name in names}), "bold")
+    """Print the result within one screen, or with `verbose` print every table and note."""
+    screen = Screen(out, verbose)
+    names = list(prediction)
+    detailed = len(names) <= MAX_DETAILED_FORMATS
+
+    screen.add_text(verdict.master_copy_verdict(prediction), "bold green")
+    for name, result in prediction.items():
+        screen.add_text(verdict.headline(prediction, name), f"bold {HARM_COLOURS[result.harm]}")
+        if detailed:
+            add_action(screen, verdict.action(prediction, name))
+            if verbose:
+                _add_format_details(screen, prediction, name)
+    if not detailed and not prediction.master:
+        harms = {name: result.harm for name, result in prediction.items()}
+        screen.add_text(verdict.format_choice(harms), "bold")
     if prediction.setup:
-        screen.say(found(prediction.setup))
-    if few and not verbose:
-        screen.table(tables.kinds_table(prediction, names))
-    screen.gap()
-    screen.say(words.modelled(prediction), "dim", optional=not few)
+        screen.add_text(verdict.setup_summary(prediction.setup))
+    if detailed and not verbose:
+        screen.add_table(tables.kinds_table(prediction, names))
+    screen.add_blank_line()
+
+    assumption = words.no_master_assumption(prediction)
     if len(names) == 1 and not verbose:
-        screen.say(verdict.cost(prediction, names[0]))
+        for line in verdict.explanations(prediction, names[0]):
+            screen.add_text(line)
+        screen.add_text(assumption, "dim")
         if prediction.kind == "audit":
-            screen.say(verdict.details(prediction, names[0]), optional=True)
+            for paragraph in verdict.details(prediction, names[0]):
+                screen.add_text(paragraph, optional=True)
         else:
-            screen.say(verdict.culprits(prediction[names[0]]), optional=True)
-    for note in prediction.notes:
-        screen.say(f"Note: {note}", "yellow", optional=True)
-    if verbose:
-        screen.say(words.mantissa_sentence(prediction))
-        screen.say(words.basis(prediction))
-        screen.say(words.left_out_sentence(prediction), "dim")
+            screen.add_text(verdict.badly_frozen_tensors(prediction, names[0]), optional=True)
     else:
-        stalls = (s for result in prediction.values() for s in (result.stalls or {}).values())
-        for text in dict.fromkeys(stall.description for stall in stalls if stall.stalls):
-            screen.say(text, "yellow", optional=True)
-        more = f", and {words.count(screen.dropped, 'more note')}" if screen.dropped else ""
-        screen.say(f"Evidence: {prediction.evidence}. --verbose shows the details{more}.", "dim")
+        screen.add_text(assumption, "dim", optional=not detailed)
+        if not (detailed and verbose):  # otherwise each format's details explain the terms
+            for line in verdict.definitions(prediction):
+                screen.add_text(line, optional=True)
+    for note in prediction.notes:
+        screen.add_text(f"Note: {note}", "yellow", optional=True)
+
+    if verbose:
+        screen.add_text(words.mantissa_summary(prediction))
+        screen.add_text(words.evidence_in_detail(prediction))
+        screen.add_text(words.left_out_tensors(prediction), "dim")
+    else:
+        for warning in _stall_warnings(prediction):
+            screen.add_text(warning, "yellow", optional=True)
+        screen.add_text(words.evidence(prediction), "dim")
+        omitted = f", and {words.count(screen.omitted, 'more note')}" if screen.omitted else ""
+        screen.add_text(f"--verbose shows the details{omitted}.", "dim")
     screen.print()
 
 
-def _everything(screen: Screen, prediction: Prediction, name: str) -> None:
+def add_action(screen: Screen, action: verdict.Action) -> None:
+    screen.add_text(action.instruction, "bold")
+    screen.add_code(action.code)
+    screen.add_text(action.remarks)
+
+
+def _stall_warnings(prediction: Prediction) -> list[str]:
+    """Return the description of each stall that occurs, without repeats."""
+    warnings = []
+    for result in prediction.values():
+        for stall in (result.stalls or {}).values():
+            if stall.stalls and stall.description not in warnings:
+                warnings.append(stall.description)
+    return warnings
+
+
+def _add_format_details(screen: Screen, prediction: Prediction, name: str) -> None:
     result = prediction[name]
-    screen.table(tables.kinds_table(prediction, [name]))
-    screen.say(verdict.cost(prediction, name))
-    screen.say(verdict.details(prediction, name))
+    screen.add_table(tables.kinds_table(prediction, [name]))
+    for line in verdict.explanations(prediction, name):
+        screen.add_text(line)
+    for paragraph in verdict.details(prediction, name):
+        screen.add_text(paragraph)
     if len(result.tensors) > 1:
-        screen.table(_tensors(prediction, result))
-        if (more := len(result.tensors) - WORST) > 0:
-            screen.say(f"and {more:,} more; --json, --csv and --report list them all", "dim")
+        screen.add_table(tables.narrow_worst_tensors_table(prediction, result))
+    unlisted = len(result.tensors) - MAX_TENSOR_ROWS
+    if unlisted > 0:
+        more = words.count(unlisted, "more tensor")
+        screen.add_text(f"... and {more}. --json, --csv and --report list them all.", "dim")
     for stall in (result.stalls or {}).values():
-        screen.say(stall.description, "yellow" if stall.stalls else "")
+        screen.add_text(stall.description, "yellow" if stall.stalls else "")
     if result.advice and len(result.advice.fixes) > 1:
-        screen.table(fixes_table(result))
-    screen.gap()
-
-
-def _tensors(prediction: Prediction, result: FormatResult) -> Table:
-    if prediction.master:
-        return tensor_table(prediction, result, tables.COPIED, "tensors")
-    if prediction.kind != "audit":
-        return tensor_table(prediction, result, tables.NARROW_PREDICTED, "worst tensors")
-    table = tensor_table(prediction, result, tables.NARROW_AUDITED, "stillest tensors")
-    return table._replace(text_columns=2)
+        screen.add_table(tables.fixes_table(result))
+    screen.add_blank_line()
 
 
 def show_formats() -> None:
-    rows = []
-    for f in FORMATS.values():
-        bits = f"{f.bits:g}", str(f.exponent_bits), str(f.mantissa_bits)
-        largest = f"{f.largest:.5g}" if f.largest < 1e5 else f"{f.largest:.2g}"
-        rows.append((f.name, f.overflow, *bits, largest, f"{f.smallest:.3g}", str(f.block or "-")))
-    header = ("format", "overflow", "bits", "exponent", "mantissa", "largest", "smallest", "block")
-    console().print(draw(Table(header, rows, 2)), _MORE_FORMATS, sep="\n")
+    """Print the table of storage formats, and the syntax for further ones."""
+    header = (
+        "format",
+        "on overflow",
+        "bits",
+        "exponent bits",
+        "mantissa bits",
+        "largest",
+        "smallest",
+        "block",
+    )
+    rows = [
+        (
+            fmt.name,
+            fmt.overflow,
+            f"{fmt.bits:g}",
+            str(fmt.exponent_bits),
+            str(fmt.mantissa_bits),
+            f"{fmt.largest:.5g}" if fmt.largest < 1e5 else f"{fmt.largest:.2g}",
+            f"{fmt.smallest:.3g}",
+            str(fmt.block or "-"),
+        )
+        for fmt in FORMATS.values()
+    ]
+    console().print(rich_table(Table(header, rows, text_columns=2)), _OTHER_FORMATS, sep="\n")

@@ -1,127 +1,144 @@
-"""A trial's result in words: for the terminal, and for a notebook."""
+"""A trial's result as terminal text, and as HTML for a notebook."""
 
 from collections.abc import Iterator
 
 from rich.console import Console
 
-from ulpfreeze.advice import snippets
-from ulpfreeze.report import html, words
-from ulpfreeze.report.screen import COLOURS, Screen
-from ulpfreeze.report.tables import DETAILED, Table
-from ulpfreeze.report.verdict import HARMS, Action, choice, code_for_trainer, other_classes
-from ulpfreeze.results.harm import Harm
+from ulpfreeze.advice.trial_advice import NextStep, advise_trial
+from ulpfreeze.report import html, verdict, words
+from ulpfreeze.report.screen import HARM_COLOURS, Screen
+from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, Table
+from ulpfreeze.report.terminal import add_action
+from ulpfreeze.report.verdict import HARM_LABELS, ROUNDING_NAMES, Action
+from ulpfreeze.results.harm import Harm, other_possible_levels
 from ulpfreeze.results.trial import Cost, Trial
 
-_FIXES = {"stochastic": "stochastic rounding", "kahan": "Kahan summation"}
+_INSTRUCTIONS = {
+    NextStep.NOTHING: "Nothing to change.",
+    NextStep.WIDER_RANGE: "To do: use a format with a wider range, or a scaled one such as "
+    "e4m3:scaled.",
+    NextStep.LONGER_TRIAL: "To do: run a longer trial, or keep fp32 master weights to be safe.",
+    NextStep.UNTESTED_FIX: "To do: use {fix}.",
+    NextStep.TESTED_FIX: "To do: use {fix}, which removed the harm in this trial.",
+    NextStep.MASTER_WEIGHTS: "To do: keep fp32 master weights, since none of the fixes tried "
+    "clearly removed the harm.",
+}
 
 
-def signed(value: float | None) -> str:
-    return "-" if value is None else f"{value:+.3f}" if abs(value) >= 0.01 else f"{value:+.4f}"
+def format_gap(gap: float | None) -> str:
+    """Format a difference in loss, with its sign."""
+    if gap is None:
+        return "-"
+    return f"{gap:+.3f}" if abs(gap) >= 0.01 else f"{gap:+.4f}"
 
 
-def interval(cost: Cost) -> str:
-    return " to ".join(map(signed, cost.loss_gap_interval or (None,)))
+def format_gap_interval(cost: Cost) -> str:
+    if cost.loss_gap_interval is None:
+        return "-"
+    return " to ".join(map(format_gap, cost.loss_gap_interval))
 
 
-def headline(name: str, cost: Cost) -> str:
-    start = f"{name}: {HARMS[Harm(cost.harm)]}"
-    if cost.gain_lost is None:
-        return f"{start}; its loss was not finite, so there is no forecast."
-    gap = f"held-out loss {signed(cost.loss_gap)} ({interval(cost)})"
-    return f"{start}; {gap}; {words.lost(cost.gain_lost)} of the gain lost."
-
-
-def action(trial: Trial, name: str) -> Action:
-    cost = trial[name]
-    others = other_classes(cost.harm, cost.gain_lost_interval) if cost.gain_lost_interval else ""
-    doubt = f" The harm may be {others}: a longer trial would narrow it." if others else ""
-    if cost.harm == Harm.NONE:
-        return Action(f"Nothing to change.{doubt}")
-    if cost.gain_lost is None:
-        return Action("To do: use a format with a wider range, or one with a scale.")
-    if cost.harm == Harm.UNDETERMINED:
-        return Action("To do: run a longer trial, or keep fp32 master weights to be safe.")
-    if not cost.fixes:
-        test = 'To test it first, add --fix stochastic (fixes=["stochastic"] in Python).'
-        return Action(
-            f"To do: use stochastic rounding. {test}{doubt}", _code(trial, name, "stochastic")
-        )
-    enough = [fix for fix, left in cost.fixes.items() if left.harm == Harm.NONE]
-    if not enough:
-        return Action(
-            "To do: keep fp32 master weights, since no fix that was tried surely suffices."
-        )
-    description = _FIXES.get(enough[0], f"the fix {enough[0]}")
-    return Action(f"To do: use {description}, which left no harm.", _code(trial, name, enough[0]))
-
-
-def _code(trial: Trial, name: str, fix: str) -> str:
-    if fix not in _FIXES:
-        return ""
-    if trial.is_adamw and name in ("bf16", "fp16"):
-        code = snippets.adamw(fix)
-    else:
-        code = snippets.rounded(name, fix)
-    return code_for_trainer(code, trial.trainer, formats=len(trial))
-
-
-def costs(trial: Trial) -> Iterator[tuple[str, Cost]]:
-    """Each format, and after it each of its fixes."""
+def labelled_costs(trial: Trial) -> Iterator[tuple[str, Cost]]:
+    """Yield a label and a cost for each format, followed by those for each of its fixes."""
     for name, cost in trial.items():
         yield name, cost
-        yield from ((f"{name}, {fix}", left) for fix, left in (cost.fixes or {}).items())
+        for fix, remaining in (cost.fixes or {}).items():
+            yield f"{name}, {fix}", remaining
+
+
+def _headline(name: str, cost: Cost) -> str:
+    start = f"{name}: {HARM_LABELS[Harm(cost.harm)]}"
+    if cost.gain_lost is None:
+        return f"{start}; its loss was not finite, so there is no forecast."
+    return (
+        f"{start}; held-out loss {format_gap(cost.loss_gap)} compared with fp32 (90% interval: "
+        f"{format_gap_interval(cost)}), which gives up {words.harm_percent(cost.gain_lost)} of "
+        "the loss improvement."
+    )
+
+
+def _action(trial: Trial, name: str) -> Action:
+    cost = trial[name]
+    next_step, fix, code_for = advise_trial(trial, name)
+    description = ROUNDING_NAMES.get(fix or "", f"the fix {fix}")
+    code = verdict.select_code(code_for, trial.trainer, len(trial)) if code_for else ""
+    remarks = []
+    if next_step is NextStep.UNTESTED_FIX:
+        remarks.append(f'To test this fix first, add --fix {fix} (in Python, fixes=["{fix}"]).')
+    if next_step in (NextStep.NOTHING, NextStep.UNTESTED_FIX) and cost.gain_lost_interval:
+        other_levels = other_possible_levels(cost.harm, cost.gain_lost_interval)
+        remarks.append(verdict.harm_doubt(other_levels, "a longer trial would narrow it down"))
+    instruction = _INSTRUCTIONS[next_step].format(fix=description)
+    return Action(instruction, code, words.join_sentences(*remarks))
 
 
 def _table(trial: Trial) -> Table:
+    header = (
+        "format, fix",
+        "harm",
+        "loss vs fp32",
+        "90% interval",
+        "improvement lost",
+        "in proxy runs",
+    )
     rows = [
         (
             label,
             cost.harm,
-            signed(cost.loss_gap),
-            interval(cost),
-            "-" if cost.gain_lost is None else words.lost(cost.gain_lost),
-            signed(cost.short_gap),
+            format_gap(cost.loss_gap),
+            format_gap_interval(cost),
+            "-" if cost.gain_lost is None else words.harm_percent(cost.gain_lost),
+            format_gap(cost.short_gap),
         )
-        for label, cost in costs(trial)
+        for label, cost in labelled_costs(trial)
     ]
-    header = ("weights", "harm", "loss gap", "90% interval", "gain lost", "in the short runs")
     return Table(header, rows, text_columns=2)
 
 
-def _basis(trial: Trial) -> str:
+def _evidence(trial: Trial) -> str:
+    """Say which runs the forecast comes from."""
     start, end = trial.held_out_loss[[0, -1]]
     return (
-        f"A forecast for {words.count(trial.steps, 'step')} with no fp32 master copy, from runs of "
-        f"{trial.trial_steps:,} ({trial.steps_taken:,} in all). In fp32, the held-out loss fell "
-        f"from {start:.4g} to {end:.4g}."
+        f"This is a forecast for {words.count(trial.steps, 'step')} with no fp32 master copy, from "
+        f"proxy runs of {words.count(trial.trial_steps, 'step')} each "
+        f"({words.count(trial.steps_taken, 'step')} in total). In the fp32 proxy run, the held-out "
+        f"loss fell from {start:.4g} to {end:.4g}."
     )
 
 
 def show(trial: Trial, out: Console, verbose: bool = False) -> None:
-    screen, few = Screen(out, verbose), len(trial) <= DETAILED
+    """Print the result within one screen, or with `verbose` print the table and every note."""
+    screen = Screen(out, verbose)
+    detailed = len(trial) <= MAX_DETAILED_FORMATS
     for name, cost in trial.items():
-        screen.say(headline(name, cost), f"bold {COLOURS[cost.harm]}")
-        if few:
-            sentence, code = action(trial, name)
-            screen.say(sentence, "bold")
-            screen.code(code)
-    if not few:
-        screen.say(choice({name: cost.harm for name, cost in trial.items()}), "bold")
-    if verbose or (few and any(cost.fixes for cost in trial.values())):
-        screen.table(_table(trial))
-    screen.gap()
-    screen.say(_basis(trial))
+        screen.add_text(_headline(name, cost), f"bold {HARM_COLOURS[cost.harm]}")
+        if detailed:
+            add_action(screen, _action(trial, name))
+    if not detailed:
+        harms = {name: cost.harm for name, cost in trial.items()}
+        screen.add_text(verdict.format_choice(harms), "bold")
+    tried_fixes = any(cost.fixes for cost in trial.values())
+    if verbose or (detailed and tried_fixes):
+        screen.add_table(_table(trial))
+    screen.add_blank_line()
+    screen.add_text(words.HARM_DEFINITION)
+    screen.add_text(_evidence(trial))
     for note in trial.notes:
-        screen.say(f"Note: {note}", "yellow", optional=True)
-    if screen.dropped:
-        screen.say(f"--verbose shows {words.count(screen.dropped, 'more note')}.", "dim")
+        screen.add_text(f"Note: {note}", "yellow", optional=True)
+    if screen.omitted:
+        screen.add_text(f"--verbose shows {words.count(screen.omitted, 'more note')}.", "dim")
     screen.print()
 
 
 def as_html(trial: Trial) -> str:
-    return html.for_notebook(
-        *(html.verdict_box(c.harm, headline(n, c), action(trial, n)) for n, c in trial.items()),
+    verdicts = [
+        html.verdict_box(cost.harm, _headline(name, cost), _action(trial, name))
+        for name, cost in trial.items()
+    ]
+    return html.notebook_block(
+        *verdicts,
         html.html_table(_table(trial)),
         *(html.tag("p", f"Note: {note}", class_="note") for note in trial.notes),
-        html.tag("p", _basis(trial), class_="quiet"),
+        html.tag("p", words.HARM_DEFINITION, class_="quiet"),
+        html.tag("p", _evidence(trial), class_="quiet"),
     )

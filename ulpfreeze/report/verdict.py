@@ -1,270 +1,449 @@
-"""One format's verdict in words: the headline, the one thing to do, and the details."""
+"""A prediction in sentences: the headline, what to do, and what the headline means."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
+import yaml
 
-from ulpfreeze.errors import InputError, abbreviate_names
-from ulpfreeze.formats import get_format
+from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.report import words
-from ulpfreeze.report.setup import edit_text
-from ulpfreeze.report.words import at_end, count, percent
-from ulpfreeze.results.harm import MINOR_FROM, SEVERE_FROM, Harm, Interval, possible
+from ulpfreeze.report.words import count, harm_percent, join_sentences, percent
+from ulpfreeze.results import findings
+from ulpfreeze.results.harm import MINOR_FROM, Harm, other_possible_levels
 from ulpfreeze.results.prediction import Advice, Cause, Fix, FormatResult, Prediction
 from ulpfreeze.results.setup import Setup
+from ulpfreeze.support.arrays import StateDict
 
-HARMS = {
+HARM_LABELS = {
     Harm.NONE: "no harm",
     Harm.MINOR: "minor harm",
     Harm.SEVERE: "severe harm",
     Harm.UNDETERMINED: "harm undetermined",
 }
-_REMEDIES = {"stochastic": " with stochastic rounding", "kahan": " with Kahan summation"}
-_MOSTLY_IDLE = 0.05  # an idle share worth a mention
-_NEARLY_ALL = 0.95  # of the progress
-_MERGE = " Merging the adapters into short weights can lose much of them: see `ulpfreeze export`."
-_TRIAL = "`ulpfreeze trial` measures it"
+ROUNDING_NAMES = {"stochastic": "stochastic rounding", "kahan": "Kahan summation"}
+_CAUSE_LABELS = {
+    Cause.ROUNDED: "Updates rounded away in",
+    Cause.UNDETERMINED: "Cause undetermined, since these files cannot tell a freeze from a zero "
+    "gradient or from updates that add up elsewhere, for",
+    Cause.NO_GRADIENT: "No gradient, which is not caused by rounding, in",
+}
+_MASTER_COPY = {
+    True: "with an fp32 master copy",
+    False: "with no fp32 master copy",
+    None: "possibly with an fp32 master copy",
+}
+_MERGE_WARNING = (
+    "Merging the adapters into low-precision weights can lose much of what they learned: see "
+    "`ulpfreeze export`."
+)
+_TRIAL_MEASURES = "`ulpfreeze trial` measures it with short training runs"
 
 
 class Action(NamedTuple):
-    sentence: str
+    """What the user should do, in the order in which it is shown."""
+
+    instruction: str
     code: str = ""
+    remarks: str = ""
+
+
+# The headline
 
 
 def headline(prediction: Prediction, name: str) -> str:
+    """Summarize one format's harm, share of the update that gets through, and freeze step."""
     result, setup = prediction[name], prediction.setup
     if prediction.master:
         return _copy_headline(result, name)
-    without = setup.harm_without_master if setup and name == setup.stored else None
-    harm = Harm(without or result.harm)
-    parts = [HARMS[harm] + " (estimated)" * (harm != Harm.UNDETERMINED)]
-    if without:
-        parts[0] = f"harm undetermined. With an fp32 master, none. Without: {parts[0]}"
-    what_if = "What if it were stored in " * bool(setup and name in setup.what_if)
+
+    subject = name
+    if prediction.rounding in ROUNDING_NAMES:
+        subject += f" with {ROUNDING_NAMES[prediction.rounding]}"
+    if setup and name in setup.what_if:
+        subject = f"If the weights were stored in {subject}"
+
+    if setup and name == setup.stored and setup.harm_without_master:
+        clauses = [
+            "harm undetermined, because it is unknown whether this run keeps an fp32 master copy. "
+            f"With one, there is no harm. Without one: {_estimated(setup.harm_without_master)}"
+        ]
+    else:
+        clauses = [_estimated(result.harm)]
     if result.delivered_progress is not None:
-        parts.append(f"{percent(result.delivered_progress)} of the progress")
-    parts.append(_stopped(result) if prediction.kind == "audit" else _freeze(prediction, result))
-    return f"{what_if}{name}{_REMEDIES.get(prediction.rounding, '')}: {'; '.join(parts)}."
+        clauses.append(f"{percent(result.delivered_progress)} of the update gets through")
+    if prediction.kind == "audit":
+        clauses.append(_audited_freeze(result))
+    else:
+        clauses.append(_predicted_freeze(prediction, result))
+    return f"{subject}: {'; '.join(clauses)}."
+
+
+def _estimated(harm: str) -> str:
+    label = HARM_LABELS[Harm(harm)]
+    return label if harm == Harm.UNDETERMINED else f"{label} (estimated)"
 
 
 def _copy_headline(result: FormatResult, name: str) -> str:
-    shown = (
-        ""
-        if result.shown_share is None
-        else f"; it shows {percent(result.shown_share)} of the master's movement"
-    )
     changed = words.small_percent(result.mean_changed_share)
-    return f"The {name} copy of an fp32 master: {changed} of it changes at a step{shown}."
+    text = f"The {name} copy of the fp32 master weights: {changed} of its values change per step"
+    if result.shown_share is None:
+        return f"{text}."
+    return f"{text}, and it follows {percent(result.shown_share)} of the master's total change."
 
 
-def _freeze(prediction: Prediction, result: FormatResult) -> str:
-    end, step, interval = words.last_step(prediction), result.freeze_step, result.freeze_interval
-    if step is not None and interval and prediction.evidence == "weights-only":
-        return f"may freeze between steps {interval[0]:,} and {interval[1]:,}"
+def _predicted_freeze(prediction: Prediction, result: FormatResult) -> str:
+    step, interval = result.freeze_step, result.freeze_interval
+    last_step = findings.last_step(prediction)
     if step is not None:
-        return f"freezes at step {step:,} of {end:,}" + ", at little cost" * (
-            result.harm == Harm.NONE
-        )
+        if interval and prediction.evidence == "weights-only":
+            return f"may freeze between steps {interval[0]:,} and {interval[1]:,}"
+        if result.harm == Harm.NONE:
+            return f"harmless freeze at step {step:,} of {last_step:,}"
+        return f"freezes at step {step:,} of {last_step:,}"
     if interval is not None:
-        return f"may freeze from step {interval[0]:,} of {end:,}"
-    frozen = sum(tensor.freeze_step is not None for tensor in result.tensors.values())
-    if frozen:
+        return f"may freeze from step {interval[0]:,} of {last_step:,}"
+    if frozen := findings.count_frozen_tensors(result):
         return f"only {frozen:,} of {count(len(result.tensors), 'tensor')} will freeze"
-    return f"no freeze in {count(end, 'step')}"
+    return f"no freeze in {count(last_step, 'step')}"
 
 
-def _stopped(result: FormatResult) -> str:
-    causes = [tensor.cause for tensor in result.tensors.values()]
-    rounded, unknown = causes.count(Cause.ROUNDED), causes.count(Cause.UNDETERMINED)
-    tensors = count(len(causes), "tensor")
-    if np.isnan(words.unchanged_at_end(result)):
-        return f"{rounded + unknown:,} of {tensors} are still all ones or all zeros"
-    if rounded and result.cause == Cause.ROUNDED and result.freeze_step is not None:
-        return f"frozen by step {result.freeze_step:,}; {rounded:,} of {tensors} have stopped"
+def _audited_freeze(result: FormatResult) -> str:
+    rounded = findings.count_tensors_with_cause(result, Cause.ROUNDED)
+    unknown = findings.count_tensors_with_cause(result, Cause.UNDETERMINED)
+    tensors = count(len(result.tensors), "tensor")
+    if math.isnan(findings.unchanged_at_end(result)):  # a single checkpoint
+        return f"{rounded + unknown:,} of {tensors} are still all ones or all zeros, as initialized"
     if rounded:
-        return f"{rounded:,} of {tensors} have stopped"
+        text = f"rounding has frozen {rounded:,} of {tensors}"
+        if result.cause == Cause.ROUNDED and result.freeze_step is not None:
+            return f"{text}, and the model by step {result.freeze_step:,}"
+        return text
     if unknown:
         return f"the files cannot tell whether {unknown:,} of {tensors} are frozen"
     return f"none of {tensors} is frozen"
 
 
-def other_classes(harm: str, interval: Interval | None) -> str:
-    """The classes beside `harm` that the interval reaches, in words; empty if there are none."""
-    return " or ".join(level for level in possible(interval) if level != harm)
+# The setup that was read from a config or a live trainer
+
+
+def master_copy_verdict(prediction: Prediction) -> str | None:
+    """Say that the run is safe, if it is known to keep fp32 weights."""
+    setup = prediction.setup
+    if setup is None or not setup.master_weights:
+        return None
+    return f"No harm, since small updates add up in fp32: {'; '.join(setup.because)}."
+
+
+def setup_summary(setup: Setup) -> str:
+    """Say how the run stores its weights, and which settings decide that."""
+    trained = "adapters" if setup.trained == "adapters" else "weights"
+    text = f"Detected setup ({setup.trainer}): {trained} stored in {setup.stored}"
+    if setup.stored != "fp32":
+        text += f", {_MASTER_COPY[setup.master_weights]}"
+    if setup.optimizer:
+        text += f"; optimizer {setup.optimizer}, with {setup.moments} state"
+    if setup.master_weights:  # `master_copy_verdict` gives the reasons
+        return f"{text}."
+    return f"{text}. Why: {'; '.join(setup.because)}."
+
+
+# What to do
 
 
 def action(prediction: Prediction, name: str) -> Action:
     result, setup = prediction[name], prediction.setup
     if prediction.master:
-        export = _MERGE if setup and setup.trained == "adapters" else words.on_export([result])
-        return Action(f"Nothing to change in the training.{export}")
+        if setup and setup.trained == "adapters":
+            return Action("Nothing to change in the training.", remarks=_MERGE_WARNING)
+        warning = words.final_cast_warning([result])
+        return Action("Nothing to change in the training.", remarks=warning or "")
     if setup and setup.master_weights:
-        return Action(f"Nothing to change while it keeps fp32.{words.on_export([result])}")
+        warning = words.final_cast_warning([result])
+        return Action("Nothing to change while the run keeps fp32 weights.", remarks=warning or "")
     if setup and name == setup.stored and (setup.edit or setup.harm_without_master):
-        return _config_action(setup, result)
-    others = other_classes(result.harm, result.gain_lost_interval)
-    doubt = f" The harm may be {others}: {_TRIAL}." if others else ""
+        return _config_action(prediction, setup, result)
+    return _fix_action(prediction, result)
+
+
+def _fix_action(prediction: Prediction, result: FormatResult) -> Action:
+    other_levels = other_possible_levels(result.harm, result.gain_lost_interval)
+    doubt = harm_doubt(other_levels, _TRIAL_MEASURES)
     if result.harm == Harm.NONE:
-        return Action(f"Nothing to change.{doubt}")
-    advice = result.advice
+        return Action("Nothing to change.", remarks=doubt)
+
+    advice = result.advice  # read only here, since it is computed on first use
     if result.harm == Harm.UNDETERMINED:
         if prediction.kind != "audit" or advice is None:
-            return Action(f"To do: find out before you change anything. {_TRIAL} on short runs.")
-        doubt = f" For the size of the harm, {_TRIAL}."
-    fix = next((f for f in advice.fixes if f.kind == advice.recommended), None) if advice else None
+            return Action(f"To do: find out the harm first. {_TRIAL_MEASURES}.")
+        doubt = f"The size of the harm is unknown; {_TRIAL_MEASURES}."
+    fix = findings.recommended_fix(advice) if advice else None
     if advice is None or fix is None:
-        return Action(f"To do: keep the weights in fp32, or in a wider format.{doubt}")
-    sentence = f"To do: use {fix.description}{_memory(fix, advice)}.{doubt}"
-    code = fix.code_for or {"loop": fix.code}
-    return Action(sentence, code_for_trainer(code, prediction.trainer, formats=len(prediction)))
+        return Action(
+            "To do: store the weights in fp32, or in a format with more bits.", remarks=doubt
+        )
+    code = select_code(fix.code_for or {"loop": fix.code}, prediction.trainer, len(prediction))
+    remarks = join_sentences(_fix_memory(prediction, fix, advice), doubt)
+    return Action(f"To do: use {fix.description}.", code, remarks)
 
 
-def code_for_trainer(code: dict[str, str], trainer: str | None, formats: int) -> str:
-    """That trainer's code. If it is unknown, a loop's, and for a single format Trainer's too."""
-    if trainer in code or formats > 1 or "trainer" not in code:
-        return code.get(trainer or "loop", code["loop"])
-    places = {"loop": "in a loop, or in Lightning's configure_optimizers", "trainer": "for Trainer"}
-    return "\n".join(f"# {where}:\n{code[key]}" for key, where in places.items())
-
-
-def _config_action(setup: Setup, result: FormatResult) -> Action:
-    settle = f"To do: settle it with {setup.settled_by}." if setup.settled_by else ""
+def _config_action(prediction: Prediction, setup: Setup, result: FormatResult) -> Action:
+    find_out = "To do: find out whether this run keeps an fp32 master copy."
+    if setup.settled_by:
+        find_out = f"To do: to find out, run this check again with {setup.settled_by}."
     if not setup.edit:
-        return Action(settle or "To do: find out whether this run keeps an fp32 master.")
-    after, now = setup.edit_bytes_per_parameter or 0, setup.bytes_per_parameter or 0
-    memory = f"{after:.3g} bytes a weight, " + ("as now" if after == now else f"from {now:.3g}")
-    sentence = f"{settle} With no master, set" if setup.harm_without_master else "To do: set"
-    sentence = f"{sentence.strip()} this in the config ({memory})."
-    ours = (
-        next((f for f in result.advice.fixes if f.kind == "adamw"), None) if result.advice else None
-    )
-    if setup.trainer in ("trainer", "trl") and ours and ours.suffices and after > 8:
-        sentence += " In your own script, ulpfreeze.optim.AdamW takes 8."
-    return Action(sentence, edit_text(setup.edit))
+        return Action(find_out)
+
+    instruction = "To do: set this in the config:"
+    if setup.harm_without_master:
+        instruction = f"{find_out} If there is no master copy, set this in the config:"
+    memory_after = setup.edit_bytes_per_parameter or 0
+    remarks = _memory_change(prediction, setup.bytes_per_parameter or 0, memory_after)
+    if setup.trainer in ("trainer", "trl"):  # these run from a script that the user can edit
+        adamw = findings.cheaper_adamw(result.advice, memory_after)
+        if adamw:
+            remarks += f" If you can edit the script, {_adamw_alternative(prediction, adamw)}."
+    return Action(instruction, _as_yaml(setup.edit), remarks)
 
 
-def _memory(fix: Fix, advice: Advice) -> str:
-    total, now = fix.total_bytes_per_parameter, advice.current_bytes_per_parameter
-    if total is None or now is None:  # an older result
+def harm_doubt(other_levels: Sequence[Harm], how_to_find_out: str) -> str:
+    """Name the other levels of harm that the likely range includes. Empty if there are none."""
+    if not other_levels:
         return ""
-    text = f": {total:.3g} bytes a weight, " + ("as now" if total == now else f"from {now:.3g}")
-    cheaper = next((f for f in advice.fixes if f.suffices and f.kind == "adamw" != fix.kind), None)
-    if cheaper and (cheaper.total_bytes_per_parameter or total) < total:
-        text += f". For AdamW, ulpfreeze.optim.AdamW takes {cheaper.total_bytes_per_parameter:.3g}"
+    return f"The harm is uncertain and could be {' or '.join(other_levels)}; {how_to_find_out}."
+
+
+def select_code(code_for: dict[str, str], trainer: str | None, format_count: int) -> str:
+    """Return the code for that trainer.
+
+    If the trainer is unknown, return the code for a plain loop. With a single format there is
+    space to add the code for Hugging Face's Trainer.
+    """
+    if trainer in code_for:
+        return code_for[trainer]
+    if format_count > 1 or "trainer" not in code_for:
+        return code_for["loop"]
+    return (
+        f"# in a loop, or in Lightning's configure_optimizers:\n{code_for['loop']}\n"
+        f"# for Trainer:\n{code_for['trainer']}"
+    )
+
+
+def _as_yaml(edit: dict[str, object]) -> str:
+    """Format a config edit as YAML, with dotted keys nested."""
+    nested: StateDict = {}
+    for dotted_key, value in edit.items():
+        *parent_keys, key = dotted_key.split(".")
+        section = nested
+        for parent_key in parent_keys:
+            section = section.setdefault(parent_key, {})
+        section[key] = value
+    return yaml.safe_dump(nested, sort_keys=False).strip()
+
+
+def _fix_memory(prediction: Prediction, fix: Fix, advice: Advice) -> str:
+    before, after = advice.current_bytes_per_parameter, fix.total_bytes_per_parameter
+    if before is None or after is None:  # a result saved by an older release
+        return ""
+    text = _memory_change(prediction, before, after)
+    if adamw := findings.cheaper_adamw(advice, after):
+        text += f" If your optimizer is AdamW, {_adamw_alternative(prediction, adamw)}."
     return text
 
 
-def choice(harms: dict[str, str]) -> str:
-    """The one thing to do, among many formats."""
-    harmless = [name for name, harm in harms.items() if harm == Harm.NONE]
-    if not harmless:
-        return "None of these is harmless as it is: ask for one of them to see its fixes."
-    return f"The shortest of these that does no harm is {min(harmless, key=_bits)}."
+def _memory_change(prediction: Prediction, before: float, after: float) -> str:
+    """Describe a change in memory. `before` and `after` are in bytes per weight."""
+    total_before = findings.total_bytes(prediction, before)
+    total_after = findings.total_bytes(prediction, after)
+    if after == before:
+        if total_after is None:
+            return "This needs no extra memory per trained weight."
+        return "This needs no extra memory."
 
-
-def _bits(name: str) -> float:
-    try:
-        return get_format(name).bits
-    except InputError:  # a user's own `Format`
-        return np.inf
-
-
-def cost(prediction: Prediction, name: str) -> str | None:
-    """The intervals of the headline's figures."""
-    result, ranges = prediction[name], []
-    if prediction.master:
-        sync = f"A sparse sync of the copy takes {words.size(result.sync_bytes or 0)} a step."
-        return None if prediction.setup and prediction.setup.stored == "fp32" else sync
-    if result.progress_interval and len({*map(percent, result.progress_interval)}) > 1:
-        ranges.append("progress {} to {}".format(*map(percent, result.progress_interval)))
-    if result.freeze_step and (steps := result.freeze_interval) and steps[0] < steps[1]:
-        best = result.likely_freeze_step
-        guess = "" if best in (None, result.freeze_step) else f", at best guess {best:,}"
-        ranges.append(f"freeze step {words.span(steps)}{guess}")
-    sentences = [f"Likely: {'; '.join(ranges)}."] if ranges else []
-    if (interval := result.gain_lost_interval) and interval[1] >= MINOR_FROM:
-        amount = "{} to {}".format(*map(words.lost, interval))
-        if result.gain_lost is not None:
-            amount = f"about {words.lost(result.gain_lost)} ({amount})"
-        sentences.insert(0, f"{name} costs {amount} of the fall in held-out loss that fp32 gets.")
-    if (
-        SEVERE_FROM <= (result.gain_lost or 0) < 1
-        and (result.delivered_progress or 0) > _NEARLY_ALL
-    ):
-        sentences.append("A few huge updates make up the progress; the usual ones are lost.")
-    return " ".join(sentences) or None
-
-
-def culprits(result: FormatResult) -> str | None:
-    """The frozen tensors by name, where they are few among those that move."""
-    frozen = [
-        name
-        for name, tensor in words.worst_tensors(result)
-        if tensor.freeze_step is not None and (tensor.delivered_progress or 0) < 0.5
-    ]
-    few = 0 < len(frozen) <= len(result.tensors) / 2
+    if after == 2 * before:
+        verb = "doubles"
+    elif after > before:
+        verb = "raises"
+    else:
+        verb = "lowers"
+    if total_before is None or total_after is None:
+        return (
+            f"This {verb} the memory for each trained weight, with its gradient and optimizer "
+            f"state, from {before:.3g} to {after:.3g} bytes."
+        )
     return (
-        f"Frozen, with under half of their progress: {abbreviate_names(frozen)}." if few else None
+        f"This {verb} the memory for the {count(prediction.parameters, 'weight')} checked, with "
+        f"their gradients and optimizer state, from {words.byte_size(total_before)} to "
+        f"{words.byte_size(total_after)}."
     )
 
 
-def details(prediction: Prediction, name: str) -> str:
+def _adamw_alternative(prediction: Prediction, adamw: Fix) -> str:
+    per_weight = adamw.total_bytes_per_parameter or 0
+    total = findings.total_bytes(prediction, per_weight)
+    memory = f"{per_weight:.3g} bytes" if total is None else words.byte_size(total)
+    return f"ulpfreeze.optim.AdamW also works and needs only {memory}"
+
+
+def format_choice(harms: Mapping[str, str]) -> str:
+    """Say which of many formats to use. `harms` is by format name."""
+    smallest = findings.smallest_harmless_format(harms)
+    if smallest is None:
+        return "None of these formats is known to be harmless. Check one alone to see its fixes."
+    return f"The smallest of these formats that does no harm is {smallest}."
+
+
+# What the headline means
+
+
+def explanations(prediction: Prediction, name: str) -> list[str]:
+    """Explain the terms of one format's headline, with the likely range of each number."""
     result = prediction[name]
     if prediction.master:
-        ulps, noise = result.movement_in_ulps or 0, result.noise_to_signal or 0
-        return f"The median weight moves {ulps:.2g} ULP; the copy's noise is {noise:.2g} of that."
-    return " ".join(
-        _audited(result) if prediction.kind == "audit" else _predicted(prediction, result)
+        if prediction.setup and prediction.setup.stored == "fp32":
+            return []
+        size = words.byte_size(result.sync_bytes or 0)
+        return [f"Syncing only the copy's changes, as to an RL sampler, takes {size} per step."]
+    lines = [_harm_explanation(result, name)]
+    if result.delivered_progress is not None:
+        lines.append(_update_explanation(result))
+    lines.append(join_sentences(_freeze_definition(prediction), _freeze_range(result)))
+    return lines
+
+
+def definitions(prediction: Prediction) -> list[str]:
+    """Explain the terms of the headlines briefly, for a result with several formats."""
+    if prediction.master:
+        return []
+    return [words.HARM_DEFINITION, _freeze_definition(prediction)]
+
+
+def _harm_explanation(result: FormatResult, name: str) -> str:
+    interval = result.gain_lost_interval
+    if interval is None or name == "fp32":
+        return words.HARM_DEFINITION
+    improvement = "of the held-out loss improvement that fp32 training achieves"
+    if findings.is_surely_harmless(result):
+        return f"Harm: {name} gives up less than {MINOR_FROM:.1%} {improvement}."
+    low, high = map(harm_percent, interval)
+    if result.gain_lost is None:
+        amount = f"between {low} and {high} {improvement}"
+    else:
+        amount = (
+            f"about {harm_percent(result.gain_lost)} {improvement} (likely range: {low} to {high})"
+        )
+    return f"Harm: {name} gives up {amount}. {words.HARM_LEVELS}"
+
+
+def _update_explanation(result: FormatResult) -> str:
+    share = percent(result.delivered_progress)
+    text = f"Update: {share} of the optimizer's weight change survives rounding"
+    if result.progress_interval:
+        low, high = map(percent, result.progress_interval)
+        if low != high:
+            text += f" (likely range: {low} to {high})"
+    if findings.huge_updates_dominate(result):
+        return f"{text}. A few huge updates dominate that number; the typical update is lost."
+    return f"{text}."
+
+
+def _freeze_definition(prediction: Prediction) -> str:
+    share = percent(prediction.threshold)
+    if prediction.kind == "audit":
+        return (
+            f"A tensor is frozen if rounding erases the update of at least {share} of its weights."
+        )
+    return (
+        f"Freeze: the step from which rounding always erases the update of at least {share} of the "
+        "weights."
     )
 
 
-def _predicted(prediction: Prediction, result: FormatResult) -> Iterator[str]:
+def _freeze_range(result: FormatResult) -> str | None:
+    interval = result.freeze_interval
+    if not result.freeze_step or not interval or interval[0] >= interval[1]:
+        return None
+    text = f"The freeze likely starts between steps {interval[0]:,} and {interval[1]:,}"
+    if result.likely_freeze_step in (None, result.freeze_step):
+        return f"{text}."
+    return f"{text}; the best guess is step {result.likely_freeze_step:,}."
+
+
+def badly_frozen_tensors(prediction: Prediction, name: str) -> str | None:
+    names = findings.badly_frozen_minority(prediction, prediction[name])
+    if not names:
+        return None
+    return f"Frozen tensors that get less than half of their update: {abbreviate_names(names)}."
+
+
+def details(prediction: Prediction, name: str) -> list[str]:
+    """Return paragraphs with one format's further numbers."""
+    result = prediction[name]
+    if prediction.master:
+        return [
+            f"Over the run, the median weight moves {result.movement_in_ulps or 0:.2g} times the "
+            f"gap between adjacent {name} values (one ULP). The copy's rounding noise is "
+            f"{result.noise_to_signal or 0:.2g} times the master's total change."
+        ]
+    if prediction.kind == "audit":
+        return list(_audit_details(prediction, result))
+    return [join_sentences(*_prediction_details(prediction, result))]
+
+
+def _prediction_details(prediction: Prediction, result: FormatResult) -> Iterator[str]:
     if result.likely_freeze_step not in (None, result.freeze_step):
         yield (
-            "The share wavers about the threshold at the freeze, so the best guess for a real run "
-            f"is step {result.likely_freeze_step:,}."
+            "The share of frozen weights hovers around the threshold near the freeze, so the best "
+            f"guess for a real run is step {result.likely_freeze_step:,}."
         )
-    share = percent(at_end(result))
+    frozen = percent(findings.at_end(result))
     if result.sampling_error is not None:
-        share += f" (±{max(at_end(result, result.sampling_error), 0.001):.1%} from sampling)"
-    yield f"At the end, {share} of the weights lose their update at each step."
-    if (idle := words.usually_idle(result)) >= _MOSTLY_IDLE:
+        error = max(findings.at_end(result, result.sampling_error), 0.001)  # never print ±0.0%
+        frozen += f" (±{error:.1%} from sampling)"
+    yield f"At the end of the run, {frozen} of the weights lose their whole update at each step."
+    if findings.is_notably_idle(result):
         yield (
-            f"On a typical step {percent(idle)} are idle, which counts as frozen but is not "
-            "rounding's fault."
+            f"At a typical step, {percent(findings.median_idle_share(result))} of the weights are "
+            "idle: their update is exactly zero. They count as frozen, but rounding is not the "
+            "cause."
         )
     if result.unchanged_share is not None:
+        unchanged = percent(findings.at_end(result, result.unchanged_share))
         yield (
-            f"{percent(at_end(result, result.unchanged_share))} keep their value on any one step, "
-            "which is no freeze: their updates add up."
+            f"{unchanged} of the weights keep their value at any one step, but that is not a "
+            "freeze: their updates add up over time."
         )
     if result.never_moved_share is not None:
-        yield f"{percent(result.never_moved_share[-1])} never move."
+        yield f"{percent(result.never_moved_share[-1])} of the weights never change."
     if result.equivalent_lr is not None:
-        yield f"It moves as if its peak lr were {result.equivalent_lr:.2g}."
+        yield f"The weights move as if the peak learning rate were {result.equivalent_lr:.2g}."
     if result.noise_to_signal is not None and prediction.rounding == "stochastic":
-        yield f"A step's rounding noise is {result.noise_to_signal:.2g} times its update."
+        yield f"The rounding noise of one step is {result.noise_to_signal:.2g} times its update."
     if result.critical_lr is not None:
-        yield f"It is frozen at any lr below {result.critical_lr:.2g}."
-    frozen = {n: t.freeze_step for n, t in words.worst_tensors(result) if t.freeze_step is not None}
-    if frozen and len(result.tensors) > 1:
-        tensors, first = count(len(result.tensors), "tensor"), min(frozen, key=frozen.__getitem__)
-        yield f"{len(frozen):,} of {tensors} freeze, first {first}."
+        yield f"The model is frozen at any learning rate below {result.critical_lr:.2g}."
+    first = findings.first_tensor_to_freeze(prediction, result)
+    if first is not None and len(result.tensors) > 1:
+        tensors = count(len(result.tensors), "tensor")
+        frozen_count = findings.count_frozen_tensors(result)
+        yield f"{frozen_count:,} of {tensors} freeze, starting with {first}."
 
 
-def _audited(result: FormatResult) -> Iterator[str]:
-    ranked, share = words.stillest_tensors(result), words.unchanged_at_end(result)
-    if np.isnan(share):
-        yield "One checkpoint shows no more than that: give two or more to compare them."
+def _audit_details(prediction: Prediction, result: FormatResult) -> Iterator[str]:
+    unchanged = findings.unchanged_at_end(result)
+    if math.isnan(unchanged):
+        yield "One checkpoint cannot show which other weights change: give two or more to compare."
     else:
-        never = result.never_moved_share
-        yield (
-            f"{percent(share)} of the weights were unchanged at step {result.steps[-1]:,}"
-            + ("." if never is None else f", and {percent(never[-1])} never changed.")
+        text = (
+            f"{percent(unchanged)} of the weights were unchanged in the last comparison (step "
+            f"{result.steps[-1]:,})"
         )
+        if result.never_moved_share is not None:
+            text += f", and {percent(result.never_moved_share[-1])} never changed"
+        yield f"{text}."
         if result.unchanged_share is not None:
-            yield "Under this run's rounding that is no freeze: their updates add up."
-    for cause, text in words.CAUSES.items():
-        if names := [name for name, shares in ranked if shares.cause == cause]:
-            yield f"{text}: {abbreviate_names(names)}."
+            yield "Under this run's rounding that is not a freeze: their updates add up over time."
+    tensors = findings.tensors_worst_first(prediction, result)
+    for cause, label in _CAUSE_LABELS.items():
+        names = [name for name, shares in tensors.items() if shares.cause == cause]
+        if names:
+            yield f"{label} {count(len(names), 'tensor')}: {abbreviate_names(names)}."

@@ -1,168 +1,155 @@
-"""Figures and sentences that the terminal, the notebook and the page share."""
+"""Number formatting, and the sentences that the terminal, the notebook and the page share."""
 
 import math
 from collections.abc import Iterable
 
-import numpy as np
-
 from ulpfreeze.errors import abbreviate_names
-from ulpfreeze.results.prediction import Cause, FormatResult, Prediction, Shares
+from ulpfreeze.results import findings
+from ulpfreeze.results.findings import at_end as at_end
+from ulpfreeze.results.findings import last_step as last_step
+from ulpfreeze.results.harm import MINOR_FROM, SEVERE_FROM, Harm
+from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.stream.tensor_names import Reason
 
-EVIDENCE = {
-    "every-step": "every step of the reference run",
-    "optimizer-state": "each checkpoint's last update, rebuilt from the optimizer's state",
-    "optimizer-model": "a model of the optimizer's update, from its state and the weights",
-    "schedule": "the weights, the lr schedule and a model of the update size",
-    "weights-only": "the weights alone",
-}
-_MODELLED = (
-    "This models weights stored in the format, with no fp32 master copy. bf16=True and autocast "
-    "keep one only if the model is loaded in fp32, and transformers 5 loads it as it was saved. "
-    "`ulpfreeze preflight CONFIG` tells."
+HARM_LEVELS = f"Minor harm starts at {MINOR_FROM:.1%}, and severe harm at {SEVERE_FROM:.0%}."
+HARM_DEFINITION = (
+    "Harm: the share of fp32's held-out loss improvement that is lost; minor from "
+    f"{MINOR_FROM:.1%}, severe from {SEVERE_FROM:.0%}."
 )
-_SMALL_WAY = 1.0  # ULPs: a cast then loses much of it
-CAUSES = {
-    Cause.ROUNDED: "Updates rounded away",
-    Cause.UNDETERMINED: "Cause undetermined, since these files cannot tell a freeze from a zero "
-    "gradient, or from updates that add up unseen",
-    Cause.NO_GRADIENT: "No gradient, which is not rounding's fault",
+_PREDICTION_EVIDENCE = {
+    "every-step": "computed from every step of the fp32 reference run",
+    "optimizer-state": "computed from each checkpoint's last update, in its optimizer state",
+    "optimizer-model": "updates are modelled from the saved weights and optimizer state",
+    "schedule": "a forecast from the weights, the lr schedule and a model of the update size",
+    "weights-only": "updates are estimated from the saved weights alone",
 }
-
-
-def modelled(prediction: Prediction) -> str | None:
-    """What the figures are of, where nothing else says so."""
-    if prediction.kind == "audit" or prediction.master or prediction.setup:
-        return None
-    harmed = [result for result in prediction.values() if result.harm != "none"]
-    return _MODELLED + on_export(harmed[:1])
-
-
-def on_export(results: Iterable[FormatResult]) -> str:
-    """A sentence to follow one that calls a master safe; empty if the weights move far enough."""
-    ulps = [result.movement_in_ulps for result in results if result.movement_in_ulps is not None]
-    if not ulps or min(ulps) >= _SMALL_WAY:
-        return ""
-    return (
-        f" A master moves only {min(ulps):.2g} ULP here, so a cast at the end can lose much of "
-        "that: see `ulpfreeze export`."
-    )
-
-
-def small_percent(share: float | None) -> str:
-    return f"{share * 100:.2g}%" if share is not None and 0 < share < 0.1 else percent(share)
-
-
-def size(count: float) -> str:
-    power = min(int(math.log10(max(count, 1))) // 3, 4)
-    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+_AUDIT_EVIDENCE = {
+    "every-step": "measured by comparing each set of weights with the one before",
+    "optimizer-state": "measured from the saved weights and optimizer state",
+    "weights-only": "measured from the saved weights alone",
+}
+_METHODS = {
+    "projected": "Each update is applied to the rounded fp32 weights (--method projected).",
+    "carried": "Rounding errors carry over from step to step (--method carried).",
+}
+_NO_MASTER_ASSUMPTION = (
+    "This assumes that the weights are stored in low precision, with no fp32 master copy. "
+    "bf16=True and autocast keep one only if the model is loaded in fp32, and transformers 5 loads "
+    "a model in its saved dtype. To check your run, use `ulpfreeze preflight CONFIG`."
+)
+_BYTE_UNITS = ("bytes", "kB", "MB", "GB", "TB")
 
 
 def percent(share: float | None) -> str:
-    if share is None or not np.isfinite(share):
+    """Format a share. One that is close to 0% or 100% gets a decimal, so it is not taken for it."""
+    if share is None or not math.isfinite(share):
         return "-"
-    near_end = 0 < share < 0.01 or 0.99 < share < 1 - 1e-9
-    return f"{min(max(share, 0.001), 0.999):.1%}" if near_end else f"{share:.0%}"
+    if 0 < share < 0.01 or 0.99 < share < 1 - 1e-9:
+        return f"{min(max(share, 0.001), 0.999):.1%}"
+    return f"{share:.0%}"
 
 
-def lost(share: float) -> str:
-    """A share of the gain. It is cut, not rounded, so that it stays in its class."""
-    if share >= 0.1:
-        return f"{share:.0%}"
-    return f"{math.floor(max(share, 0) * 1000) / 1000:.1%}"
+def small_percent(share: float | None) -> str:
+    """Format a share that may be tiny, with two significant digits."""
+    if share is not None and 0 < share < 0.1:
+        return f"{share * 100:.2g}%"
+    return percent(share)
 
 
-def span(steps: tuple[int, int] | None) -> str:
-    return "never" if steps is None else f"{steps[0]:,} to {steps[1]:,}"
+def harm_percent(gain_lost: float) -> str:
+    """Format a `gain_lost`. Small ones are rounded down, to stay within their level of harm."""
+    if gain_lost >= 0.1:
+        return f"{gain_lost:.0%}"
+    return f"{math.floor(max(gain_lost, 0) * 1000) / 1000:.1%}"
+
+
+def byte_size(size: float) -> str:
+    rounded = float(f"{size:.3g}")  # first, so that 999.9 MB becomes 1 GB
+    power = min(int(math.log10(max(rounded, 1))) // 3, len(_BYTE_UNITS) - 1)
+    return f"{rounded / 1000**power:.3g} {_BYTE_UNITS[power]}"
+
+
+def step_range(steps: tuple[int, int]) -> str:
+    return f"{steps[0]:,} to {steps[1]:,}"
 
 
 def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+    """Return the number with its noun, as in "1 step" or "1,000 steps"."""
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
 
 
-def last_step(prediction: Prediction) -> int:
-    steps = prediction.forecast_steps
-    return int((next(iter(prediction.values())).steps if steps is None else steps)[-1])
+def join_sentences(*sentences: str | None) -> str:
+    """Join sentences with spaces, skipping those that are None or empty."""
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
-def at_end(shares: Shares, values: np.ndarray | None = None) -> float:
-    """The frozen share, or one of `values`, at the last step that is not wholly idle."""
-    if values is None and shares.forecast_share is not None:
-        return float(shares.forecast_share[-1])
-    values = shares.frozen_share if values is None else values
-    active = np.flatnonzero([] if shares.idle_share is None else shares.idle_share < 1)
-    return float(values[active[-1] if len(active) else -1])
-
-
-def optional_at_end(shares: Shares, values: np.ndarray | None) -> float | None:
-    return None if values is None else at_end(shares, values)
-
-
-def usually_idle(shares: Shares) -> float:
-    """The median idle share. The last step's says little, since a rate near 0 idles everything."""
-    idle = np.zeros(0) if shares.idle_share is None else shares.idle_share[shares.idle_share < 1]
-    return float(np.median(idle)) if idle.size else 0.0
-
-
-def worst_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
-    """The tensors, with those that deliver least, and then freeze first, at the front."""
-
-    def order(shares: Shares) -> tuple[float, ...]:
-        progress = shares.delivered_progress if shares.shown_share is None else shares.shown_share
-        step = np.inf if shares.freeze_step is None else shares.freeze_step
-        return 1.0 if progress is None else round(progress, 2), step, -at_end(shares)
-
-    return sorted(result.tensors.items(), key=lambda item: order(item[1]))
-
-
-def mantissa_sentence(prediction: Prediction) -> str | None:
-    if prediction.mantissa_freeze_steps is None:
+def no_master_assumption(prediction: Prediction) -> str | None:
+    """Say that the result assumes no master copy, unless the input showed whether there is one."""
+    if prediction.kind == "audit" or prediction.master or prediction.setup:
         return None
-    how = " (from a sample)" if prediction.mantissa_sampled else ""
-    shortest, late = prediction.shortest_mantissa, 0.95 * last_step(prediction)
-    sentences = []
-    if shortest is not None:
-        sentences.append(
-            "The shortest mantissa that never freezes, rounding to nearest, has "
-            f"{count(shortest, 'bit')}{how}; bf16 has 7 and fp16 has 10."
-        )
-    # A rate that decays to 0 freezes long mantissas too, but only where it no longer matters.
-    for bits, step in enumerate(prediction.mantissa_freeze_steps, 1):
-        if step is not None and step > late and bits + 2 <= (shortest or 99):
-            sentences.append(f"With {count(bits, 'mantissa bit')} it moves until step {step:,}.")
-            break
-    return " ".join(sentences) or None
+    harmed = [result for result in prediction.values() if result.harm != Harm.NONE]
+    return join_sentences(_NO_MASTER_ASSUMPTION, final_cast_warning(harmed[:1]))
 
 
-def basis(prediction: Prediction) -> str:
-    how = "" if prediction.method in ("measured", "forecast") else f", {prediction.method} replay"
-    what = EVIDENCE.get(prediction.evidence, "") if prediction.kind != "audit" else "measured"
-    sampled = ", sampled" if prediction.sampled else ""
+def final_cast_warning(results: Iterable[FormatResult]) -> str | None:
+    """Warn that fp32 master weights are not enough, if a cast after training would lose much."""
+    ulps = findings.movement_too_small_to_cast(results)
+    if ulps is None:
+        return None
     return (
-        f"Evidence: {prediction.evidence} ({what}){how}. {count(prediction.parameters, 'weight')}"
-        f"{sampled}; a freeze is a share of {percent(prediction.threshold)} or more to the end."
+        f"In fp32 the median weight moves only {ulps:.2g} times the gap between adjacent "
+        "low-precision values (one ULP), so a final cast can undo much of the training: see "
+        "`ulpfreeze export`."
     )
 
 
-def left_out_sentence(prediction: Prediction) -> str | None:
+def on_export(results: Iterable[FormatResult]) -> str:
+    """Return `final_cast_warning` with a leading space, or an empty string."""
+    warning = final_cast_warning(results)
+    return f" {warning}" if warning else ""
+
+
+def mantissa_summary(prediction: Prediction) -> str | None:
+    """Say how many mantissa bits the run needs."""
+    if prediction.mantissa_freeze_steps is None:
+        return None
+    sentences = []
+    if prediction.shortest_mantissa is not None:
+        sampled = " (estimated from a sample)" if prediction.mantissa_sampled else ""
+        sentences.append(
+            "To never freeze under round-to-nearest, this run needs "
+            f"{count(prediction.shortest_mantissa, 'mantissa bit')}{sampled}; bf16 has 7 and fp16 "
+            "has 10."
+        )
+    if late := findings.late_freezing_mantissa(prediction):
+        bits, step = late
+        sentences.append(
+            f"With {count(bits, 'mantissa bit')}, the model does not freeze until step {step:,}."
+        )
+    return join_sentences(*sentences) or None
+
+
+def evidence(prediction: Prediction) -> str:
+    """Say what data the result is based on."""
+    meanings = _AUDIT_EVIDENCE if prediction.kind == "audit" else _PREDICTION_EVIDENCE
+    if prediction.evidence not in meanings:  # a level that a later release added
+        return f"Evidence: {prediction.evidence}."
+    return f"Evidence: {prediction.evidence} ({meanings[prediction.evidence]})."
+
+
+def evidence_in_detail(prediction: Prediction) -> str:
+    sampled = ", by sampling" if prediction.sampled else ""
+    coverage = f"The result covers {count(prediction.parameters, 'weight')}{sampled}."
+    return join_sentences(evidence(prediction), _METHODS.get(prediction.method), coverage)
+
+
+def left_out_tensors(prediction: Prediction) -> str | None:
+    """Name the tensors that are not in the result, grouped by the reason."""
+    if not prediction.left_out:
+        return None
     by_reason: dict[str, list[str]] = {}
     for name, reason in prediction.left_out.items():
-        label = "tied" if Reason.parse(reason) is Reason.TIED else reason
+        label = "tied to another tensor" if Reason.parse(reason) is Reason.TIED else reason
         by_reason.setdefault(label, []).append(name)
-    parts = [f"{abbreviate_names(names)} ({reason})" for reason, names in by_reason.items()]
-    return f"Left out of the totals: {'; '.join(parts)}." if parts else None
-
-
-def unchanged_at_end(shares: Shares) -> float:
-    return at_end(shares, shares.unchanged_share)
-
-
-def stillest_tensors(result: FormatResult) -> list[tuple[str, Shares]]:
-    """The tensors, with those that rounding stopped, and stopped longest, at the front."""
-
-    def order(shares: Shares) -> tuple[float, ...]:
-        since = np.inf if shares.unchanged_since is None else shares.unchanged_since
-        rank = [*CAUSES, shares.cause].index(shares.cause)
-        return rank, since, -np.nan_to_num(unchanged_at_end(shares))
-
-    return sorted(result.tensors.items(), key=lambda item: order(item[1]))
+    groups = [f"{abbreviate_names(names)} ({reason})" for reason, names in by_reason.items()]
+    return f"Tensors left out of the totals: {'; '.join(groups)}."

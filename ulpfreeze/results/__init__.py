@@ -1,1 +1,1 @@
-"""The result types, their JSON, and the rule for the freeze step."""
+"""The result types, their JSON, and what is derived from a result, such as its freeze step."""

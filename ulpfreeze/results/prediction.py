@@ -1,4 +1,4 @@
-"""The result that `predict`, `preflight` and `audit` share, and its JSON. See docs/results.md."""
+"""The result of `predict`, `preflight` and `audit`, and its JSON. See docs/results.md."""
 
 import functools
 import os
@@ -11,7 +11,13 @@ import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.results.harm import Harm
-from ulpfreeze.results.plain import SCHEMA, ByFormat, from_plain, load_result, to_plain
+from ulpfreeze.results.serialization import (
+    SCHEMA,
+    ByFormat,
+    from_json_value,
+    load_result,
+    to_json_value,
+)
 from ulpfreeze.results.setup import Setup
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import write_atomically
@@ -22,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Cause(StrEnum):
-    """What an audit finds of a tensor. `Shares.cause` holds the value."""
+    """Whether an audited tensor still changes, and if not, why. `Shares.cause` holds the value."""
 
     MOVING = "moving"
     ROUNDED = "rounded away"
@@ -32,9 +38,30 @@ class Cause(StrEnum):
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Shares:
-    """What happens to one tensor, or to the model. Arrays have one value for each shown step.
+    """How rounding affects one tensor, or the whole model.
 
-    Fields that default to None are left out of the JSON where they do not apply.
+    A share is a fraction from 0 to 1. Arrays have one value for each reported step
+    (`FormatResult.steps`). Fields that default to None are omitted from the JSON when not set.
+
+    Attributes:
+        size: The number of weights.
+        frozen_share: The share of the weights that lose their whole update at that step.
+        idle_share: The share whose update is exactly zero. They count as frozen too.
+        freeze_step: The first step from which `frozen_share` stays at or above the threshold
+            until the run ends, or None if there is no such step.
+        freeze_interval: The earliest and the latest plausible freeze step of a real run.
+        moving_window: The first and the last step with `frozen_share` below the threshold.
+        delivered_progress: The share of the update that gets through, over the whole run.
+        progress: The share of the update that gets through at each step.
+        unchanged_share: Under stochastic rounding or Kahan summation, the share that keeps its
+            value at that step. Those updates are not lost, since they add up over time.
+        never_moved_share: The share that has not changed at any step so far.
+        critical_lr: The learning rate below which the weights are frozen.
+        equivalent_lr: The peak learning rate times `delivered_progress`.
+        shown_share: The share of the fp32 master weights' displacement that reaches their
+            low-precision copy.
+        cause: In an audit, the value of a `Cause`.
+        unchanged_since: In an audit, the step since which no weight has changed.
     """
 
     size: int
@@ -53,7 +80,7 @@ class Shares:
     forecast_share: np.ndarray | None = None  # one for each of `Prediction.forecast_steps`
     critical_lr: float | None = None
     equivalent_lr: float | None = None
-    changed_share: np.ndarray | None = None  # of the short copy of a master
+    changed_share: np.ndarray | None = None  # of the low-precision copy of master weights
     mean_changed_share: float | None = None
     shown_share: float | None = None
     cause: str | None = None
@@ -65,7 +92,20 @@ class Shares:
 
 @dataclass(kw_only=True)
 class Fix:
-    """One way to prevent a freeze, with its cost and its predicted effect."""
+    """A change that prevents a freeze, with its cost in memory and its predicted effect.
+
+    Attributes:
+        kind: An identifier, such as `stochastic`, `kahan` or `master`.
+        description: The fix in words, as a noun phrase.
+        bytes_per_parameter: The memory for one weight under this fix.
+        total_bytes_per_parameter: The memory for one weight, its gradient and its optimizer state.
+        delivered_progress: The share of the update that gets through under this fix.
+        harm: The harm that remains under this fix.
+        suffices: True if no harm is expected to remain.
+        code: The Python code that applies the fix in a plain training loop.
+        code_for: The code for each place where it can go: `loop`, `trainer`, `lightning` and
+            `backward`.
+    """
 
     kind: str
     description: str
@@ -87,7 +127,14 @@ class Fix:
 
 @dataclass(kw_only=True)
 class Advice:
-    """The fixes, cheapest first, and the `kind` of the one recommended."""
+    """The possible fixes for one format.
+
+    Attributes:
+        recommended: The `kind` of the recommended fix, or None if no fix suffices.
+        fixes: The fixes, in order of increasing memory.
+        current_bytes_per_parameter: The memory for one weight, its gradient and its optimizer
+            state, without a fix.
+    """
 
     recommended: str | None
     fixes: list[Fix]
@@ -96,7 +143,13 @@ class Advice:
 
 @dataclass(kw_only=True)
 class Stall:
-    """Whether something beside the weights' own update is lost to rounding."""
+    """Whether rounding loses another small change: weight decay, Adam's second moment or an EMA.
+
+    Attributes:
+        stalls: True if that change is lost.
+        share: The share of the values that lose it.
+        description: The finding as a sentence.
+    """
 
     stalls: bool
     share: float
@@ -105,7 +158,22 @@ class Stall:
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class FormatResult(Shares):
-    """The model's result in one format, and each tensor's."""
+    """The result for one format. The fields inherited from `Shares` describe the whole model.
+
+    Attributes:
+        steps: The reported steps, which are those that the input has data for.
+        tensors: The `Shares` of each tensor, by name.
+        gain_lost: The estimated share of the fp32 run's held-out loss improvement that is lost.
+        gain_lost_interval: The likely range of `gain_lost`.
+        harm: `none` if `gain_lost` is under 0.5%, `minor` if under 5%, and otherwise `severe`;
+            or `undetermined` if the input cannot tell.
+        progress_interval: The likely range of a real run's `delivered_progress`.
+        likely_freeze_step: The best guess for a real run's freeze step.
+        movement_in_ulps: How far the median weight moves over the whole run, in units of the gap
+            between adjacent values of the format.
+        sync_bytes: The bytes per step that keep a low-precision copy in sync with its master.
+        stalls: Other changes that rounding may lose, by name.
+    """
 
     steps: np.ndarray
     tensors: dict[str, Shares]
@@ -121,7 +189,10 @@ class FormatResult(Shares):
 
     @functools.cached_property
     def advice(self) -> Advice | None:
-        """Worked out on first use, so that a sweep over formats does not pay for it."""
+        """The fixes for this format, or None if the result has none.
+
+        They are computed on first use, so that a sweep over many formats does not pay for them.
+        """
         return self._advise() if self._advise else None
 
 
@@ -130,14 +201,28 @@ def tensor_sizes(result: FormatResult) -> dict[str, int]:
 
 
 def defer_advice(result: FormatResult, advise: Callable[[], Advice]) -> None:
+    """Set the function that computes `result.advice` on first use."""
     result._advise = advise
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Prediction(ByFormat[FormatResult]):
-    """A result for each format: `prediction["bf16"].freeze_step`. docs/results.md has the fields.
+    """The result of `predict`, `preflight` or `audit`: a `FormatResult` for each format.
 
-    A format that it does not hold raises KeyError.
+    Index it by format, as in `prediction["bf16"].freeze_step`. A format that it does not hold
+    raises KeyError. docs/results.md lists every field.
+
+    Attributes:
+        kind: `predict`, `preflight` or `audit`.
+        evidence: The data that the result is based on. From best to worst: `every-step`,
+            `optimizer-state`, `optimizer-model`, `schedule` and `weights-only`.
+        threshold: The share of frozen weights that counts as a freeze.
+        parameters: The number of weights in the result, without those in `left_out`.
+        formats: The result for each format, by name.
+        shortest_mantissa: The fewest mantissa bits from which the model does not freeze.
+        setup: How the run stores its weights, if a config, a Trainer or a module was read.
+        left_out: The tensors that are not in the result, each with the reason.
+        notes: Sentences on what was assumed or ignored.
     """
 
     kind: str = "predict"
@@ -151,24 +236,32 @@ class Prediction(ByFormat[FormatResult]):
     mantissa_freeze_steps: list[int | None] | None = None  # under m1 to m23
     sampled: bool = False
     mantissa_sampled: bool = False
-    lr: np.ndarray | None = None  # at each shown step
+    lr: np.ndarray | None = None  # at each reported step
     forecast_steps: np.ndarray | None = None
     forecast_lr: np.ndarray | None = None
-    master: bool | None = None  # True if the formats are those of a master's short copy
+    master: bool | None = None  # True if the results are for a copy of fp32 master weights
     setup: Setup | None = None
-    trainer: str | None = None  # `trainer` or `lightning`, where the input shows which ran it
+    trainer: str | None = None  # `trainer` or `lightning`, if the input shows which was used
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.left_out = {name: str(reason) for name, reason in self.left_out.items()}  # no enums
+        # A reason may be an enum member, and the result holds plain strings.
+        self.left_out = {name: str(reason) for name, reason in self.left_out.items()}
 
     def __repr__(self) -> str:
         steps = {name: result.freeze_step for name, result in self.formats.items()}
         return f"Prediction(evidence={self.evidence!r}, freeze_steps={steps})"
 
     def to_text(self, verbose: bool = False) -> str:
-        """What the terminal shows: one screen, or with `verbose` each table and note."""
+        """Format the result as the command prints it.
+
+        Args:
+            verbose: If True, include every table and note. Otherwise the text fits one screen.
+
+        Returns:
+            The text, which is also what `print` shows.
+        """
         from ulpfreeze.report import screen, terminal
 
         return screen.as_text(lambda out: terminal.show(self, out, verbose))
@@ -179,75 +272,120 @@ class Prediction(ByFormat[FormatResult]):
         return as_html(self)
 
     def to_dict(self, short: bool = False) -> StateDict:
-        """What `--json` prints; or with `short`, `--short-json`: no tensor has its curves."""
-        formats = {
-            name: _without_curves(result) if short else result for name, result in self.items()
-        }
-        plain = {"schema": SCHEMA, **to_plain(replace(self, formats=formats))}
+        """Convert the result to plain Python values.
+
+        Args:
+            short: If True, omit each tensor's per-step arrays, as `--short-json` does. `load`
+                cannot read that form.
+
+        Returns:
+            The dict that `--json` prints.
+        """
+        formats = self.formats
+        if short:
+            formats = {name: _without_tensor_curves(result) for name, result in self.items()}
+        converted = {"schema": SCHEMA, **to_json_value(replace(self, formats=formats))}
         for name, result in self.formats.items():
             if result.advice:
-                plain["formats"][name]["advice"] = to_plain(result.advice)
-        return plain | ({"short": True} if short else {})
+                converted["formats"][name]["advice"] = to_json_value(result.advice)
+        if short:
+            converted["short"] = True
+        return converted
 
     def to_frame(self, per_step: bool = False) -> "pandas.DataFrame":
-        """A pandas frame with a row for each format and tensor, or with `per_step` for each step.
+        """Convert the per-tensor results to a pandas DataFrame.
 
-        Raises ImportError without pandas.
+        Args:
+            per_step: If True, give each step its own row.
+
+        Returns:
+            A frame with one row for each format and tensor, and with `per_step` for each step too.
+
+        Raises:
+            ImportError: If pandas is not installed.
         """
         from ulpfreeze.report.rows import as_frame
 
         return as_frame(self, per_step)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """A matplotlib figure, also saved to any `path`. Raises InputError if that cannot be."""
+        """Plot the share of frozen weights at each step, above the learning rate if known.
+
+        Args:
+            path: If given, the figure is also saved there, as .png, .svg, .pdf or .jpg.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            InputError: If `path` has another extension, or cannot be written.
+        """
         from ulpfreeze.report.plot import plot
 
         return plot(self, path)
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page to `path`. Raises InputError if that cannot be."""
+        """Write the result as one self-contained HTML page.
+
+        Args:
+            path: The file to write. An existing file is replaced atomically.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
         from ulpfreeze.report.page import as_page
 
         write_atomically(path, as_page(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """The result that `save` or `--json` wrote to `path`. Raises InputError if it is none."""
+        """Read a result that `save` or `--json` wrote.
 
-        def build(plain: StateDict) -> Any:
-            if plain.get("short"):
+        Args:
+            path: The JSON file.
+
+        Returns:
+            The `Prediction`.
+
+        Raises:
+            InputError: If the file cannot be read, does not hold a `Prediction`, or was written by
+                `--short-json` or by a release with a newer schema.
+        """
+
+        def build(saved: StateDict) -> Any:
+            if saved.get("short"):
                 raise InputError(
-                    f"{path} is a short JSON, which lacks the curves: write it with --json"
+                    f"{path} is a short JSON (--short-json), which omits each tensor's per-step "
+                    "values: write it with --json"
                 )
-            prediction = from_plain(cls, plain)
+            prediction = from_json_value(cls, saved)
             for name, result in prediction.formats.items():
-                result.advice = from_plain(Advice, plain["formats"][name].get("advice"))
-                _check_lengths(prediction, result)
+                result.advice = from_json_value(Advice, saved["formats"][name].get("advice"))
+                _check_curve_lengths(prediction, result)
             return prediction
 
         return load_result(path, build, "Prediction")
 
 
-def _without_curves(result: FormatResult) -> FormatResult:
-    figures: dict[str, Any] = {
-        name: {
-            key: value
-            for key, value in vars(shares).items()
-            if not isinstance(value, np.ndarray) and (value is not None or not hasattr(Shares, key))
-        }
-        for name, shares in result.tensors.items()
-    }
-    return replace(result, tensors=figures)
+def _without_tensor_curves(result: FormatResult) -> FormatResult:
+    """Return a copy in which each tensor is a dict of its fields, without the arrays."""
+    tensors: dict[str, Any] = {}
+    for name, shares in result.tensors.items():
+        tensors[name] = {}
+        for key, value in vars(shares).items():
+            # Only a field with a default is a class attribute.
+            is_unset = value is None and hasattr(Shares, key)
+            if not isinstance(value, np.ndarray) and not is_unset:
+                tensors[name][key] = value
+    return replace(result, tensors=tensors)
 
 
-def _check_lengths(prediction: Prediction, result: FormatResult) -> None:
-    """Each curve has a value for each of its steps."""
-    lengths = (
-        len(result.steps),
-        0 if prediction.forecast_steps is None else len(prediction.forecast_steps),
-    )
-    for holder in (prediction, result, *result.tensors.values()):
-        for name, curve in vars(holder).items():
-            wanted = lengths[name.startswith("forecast_")]
-            if isinstance(curve, np.ndarray) and (curve.shape != (wanted,) or not wanted):
-                raise ValueError(f"{name} has {curve.size} values for {wanted} steps")
+def _check_curve_lengths(prediction: Prediction, result: FormatResult) -> None:
+    """Raise ValueError unless each array has one value for each of its steps."""
+    reported_length = len(result.steps)
+    forecast_length = 0 if prediction.forecast_steps is None else len(prediction.forecast_steps)
+    for owner in (prediction, result, *result.tensors.values()):
+        for name, curve in vars(owner).items():
+            length = forecast_length if name.startswith("forecast_") else reported_length
+            if isinstance(curve, np.ndarray) and (curve.shape != (length,) or length == 0):
+                raise ValueError(f"{name} has {curve.size} values for {length} steps")

@@ -1,4 +1,4 @@
-"""What a trainer's config, or a live trainer, says of how the weights are stored."""
+"""How a training run stores its weights, as read from its config or from a live trainer."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,26 @@ from ulpfreeze.results.harm import Harm
 
 @dataclass(kw_only=True)
 class Setup:
-    """`Prediction.setup`. docs/results.md has the fields."""
+    """The value of `Prediction.setup`. docs/results.md lists every field.
+
+    Attributes:
+        trainer: The training framework, such as `trl` or `axolotl`.
+        stored: The format that the trained weights are stored in.
+        master_weights: Whether the run keeps fp32 weights, or None if that is unknown.
+        because: The settings that decide `stored` and `master_weights`, as lower-case clauses.
+        edit: The config keys to change and their new values, or None if no edit is needed or
+            none exists.
+        harm: The harm to this run.
+        what_if: The formats in the result that were asked for, but that this run does not use.
+        harm_without_master: If `master_weights` is unknown, the harm without a master copy.
+        settled_by: If `master_weights` is unknown, the flag that supplies the missing fact.
+        trained: `all` or `adapters`.
+        moments: The format of the optimizer state.
+        bytes_per_parameter: The memory for one trained weight, its gradient and its optimizer
+            state.
+        edit_bytes_per_parameter: That memory after `edit`.
+        read_in: The framework versions whose source code the rules come from.
+    """
 
     trainer: str
     stored: str
@@ -16,7 +35,7 @@ class Setup:
     because: list[str]
     edit: dict[str, object] | None
     harm: str = Harm.UNDETERMINED.value
-    what_if: list[str] = field(default_factory=list)  # the formats that are not this run's
+    what_if: list[str] = field(default_factory=list)
     harm_without_master: str | None = None
     settled_by: str | None = None
     model: str | None = None

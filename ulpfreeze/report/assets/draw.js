@@ -1,7 +1,7 @@
-// Shapes, scales and axes. Text only ever enters the page as a text node.
+// Shapes, scales and axes. Text is only inserted as text nodes, never as HTML.
 
 const byId = (id) => document.getElementById(id);
-const whole = (n) => n.toLocaleString("en-US");
+const withCommas = (n) => n.toLocaleString("en-US");
 const clamp = (n, low, high) => Math.min(Math.max(n, low), high);
 
 function percent(share) {
@@ -9,7 +9,7 @@ function percent(share) {
   return `${nearEnd ? (100 * clamp(share, 0.001, 0.999)).toFixed(1) : Math.round(100 * share)}%`;
 }
 
-function fill(node, attributes, children) {
+function fillNode(node, attributes, children) {
   for (const [key, value] of Object.entries(attributes)) {
     if (key === "color") node.style.color = value;
     else node.setAttribute(key, value);
@@ -18,25 +18,26 @@ function fill(node, attributes, children) {
   return node;
 }
 const html = (name, attributes = {}, ...children) =>
-  fill(document.createElement(name), attributes, children);
+  fillNode(document.createElement(name), attributes, children);
 const shape = (name, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", name), attributes, children);
-const label = (text, x, y, anchor, more = {}) =>
-  shape("text", { x, y, "text-anchor": anchor, ...more }, text);
-const rule = (x1, y1, x2, y2, more) => shape("line", { x1, y1, x2, y2, ...more });
+  fillNode(document.createElementNS("http://www.w3.org/2000/svg", name), attributes, children);
+const label = (text, x, y, anchor, attributes = {}) =>
+  shape("text", { x, y, "text-anchor": anchor, ...attributes }, text);
+const svgLine = (x1, y1, x2, y2, attributes) => shape("line", { x1, y1, x2, y2, ...attributes });
 
+// Returns a function that maps values from `from` to `to` onto pixels from `start` to `end`.
 function linear(from, to, start, end) {
   const scale = (value) => start + ((value - from) / (to - from || 1)) * (end - start);
-  const invert = (place) => from + ((place - start) / (end - start)) * (to - from);
+  const invert = (pixel) => from + ((pixel - start) / (end - start)) * (to - from);
   return Object.assign(scale, { from, to, start, end, invert });
 }
 
-// Round values, about `apart` pixels or more from each other.
-function ticks(scale, apart, least = 0) {
-  const rough = ((scale.to - scale.from) * apart) / Math.abs(scale.end - scale.start);
+// Returns round tick values that are at least `minPixels` apart on screen and `minGap` in value.
+function ticks(scale, minPixels, minGap = 0) {
+  const rough = ((scale.to - scale.from) * minPixels) / Math.abs(scale.end - scale.start);
   if (!(rough > 0)) return [scale.from];
   const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = Math.max(least, power * [1, 2, 5, 10].find((n) => n * power >= rough));
+  const gap = Math.max(minGap, power * [1, 2, 5, 10].find((n) => n * power >= rough));
   const values = [];
   for (let i = Math.ceil(scale.from / gap); i * gap <= scale.to * (1 + 1e-9); i++) values.push(i * gap);
   return values;
@@ -44,11 +45,11 @@ function ticks(scale, apart, least = 0) {
 
 // `side` is 1 for labels below the axis, and -1 for labels above it.
 function stepAxis(svg, x, y, side = 1) {
-  for (const step of ticks(x, 8 * whole(x.to).length + 22, 1)) {
-    const anchor = x.end - x(step) < 3.5 * whole(step).length - 8 ? "end" : "middle";
+  for (const step of ticks(x, 8 * withCommas(x.to).length + 22, 1)) {
+    const anchor = x.end - x(step) < 3.5 * withCommas(step).length - 8 ? "end" : "middle";
     svg.append(
-      rule(x(step), y, x(step), y + 4 * side, { color: "var(--quiet)" }),
-      label(whole(step), x(step), y + 4 + 12 * side, anchor),
+      svgLine(x(step), y, x(step), y + 4 * side, { color: "var(--quiet)" }),
+      label(withCommas(step), x(step), y + 4 + 12 * side, anchor),
     );
   }
   if (side > 0) svg.append(label("step", (x.start + x.end) / 2, y + 33, "middle"));
@@ -57,7 +58,7 @@ function stepAxis(svg, x, y, side = 1) {
 function valueAxis(svg, x, y, values, text, title) {
   for (const value of values) {
     svg.append(
-      rule(x.start, y(value), x.end, y(value), { class: "grid" }),
+      svgLine(x.start, y(value), x.end, y(value), { class: "grid" }),
       label(text(value), x.start - 6, y(value) + 4, "end"),
     );
   }
@@ -65,6 +66,7 @@ function valueAxis(svg, x, y, values, text, title) {
   svg.append(label(title, 0, 0, "middle", { transform }));
 }
 
+// Returns the index of the value that is closest to `target`.
 function nearest(values, target) {
   let best = 0;
   values.forEach((value, i) => {
@@ -73,8 +75,9 @@ function nearest(values, target) {
   return best;
 }
 
-// Lets the pointer and the keys read a chart: point(x, y) in pixels, move(right, down) in places.
-function explore(node, point, move) {
+// Lets the user read a chart's values. The pointer calls point(x, y), in pixels. The keys call
+// move(right, down), in data points; if that returns false, the key keeps its default action.
+function makeReadable(node, point, move) {
   node.onpointermove = node.onpointerdown = (event) => {
     const box = node.getBoundingClientRect();
     point(event.clientX - box.left, event.clientY - box.top);
@@ -89,4 +92,4 @@ function explore(node, point, move) {
     if (move(right, down) !== false) event.preventDefault();
   };
 }
-const HINT = "Point at the chart to read it, or focus it and use the arrow keys; Shift goes faster.";
+const HINT = "Point at the chart to read its values, or focus it and use the arrow keys. Hold Shift to move faster.";

@@ -1,4 +1,4 @@
-// Reads the data, and keeps every part in step with the controls.
+// Reads the data, and redraws the page when a control changes.
 
 async function readData() {
   const packed = Uint8Array.from(atob(byId("data").textContent), (c) => c.charCodeAt(0));
@@ -8,17 +8,17 @@ async function readData() {
 function start(data) {
   const first = Math.max(data.formats.findIndex((format) => ["bf16", "m7"].includes(format.name)), 0);
   const view = { chosen: first, filter: "", sort: null, sign: 1, all: false };
-  const blank = !data.formats.some((format) => format.shown || format.forecast); // a lone checkpoint
+  const noCurves = !data.formats.some((format) => format.reported || format.forecast); // an audit of one checkpoint
   const all = (selector) => document.querySelectorAll(selector);
 
   function drawTensors() {
     const format = data.formats[view.chosen], rows = tableRows(data, format, view);
     drawTable(data, format, rows, view, sortBy);
     if (byId("order").selectedIndex === 0) rows.sort((a, b) => format.tensors[a] - format.tensors[b]);
-    if (!blank) drawHeat(data, format, rows);
+    if (!noCurves) drawHeat(data, format, rows);
   }
 
-  // Ascending, descending, then worst first again.
+  // Repeated clicks on a column sort it ascending, then descending, then worst first again.
   function sortBy(title) {
     const again = view.sort === title;
     Object.assign(view, { sort: again && view.sign < 0 ? null : title, sign: again ? -view.sign : 1 });
@@ -27,14 +27,14 @@ function start(data) {
 
   function choose(index) {
     view.chosen = byId("format").selectedIndex = index;
-    for (const part of all("[data-format]")) part.hidden = Number(part.dataset.format) !== index;
+    for (const element of all("[data-format]")) element.hidden = Number(element.dataset.format) !== index;
     all("#legend button").forEach((button, i) => {
       button.setAttribute("aria-pressed", i === index);
-      if (data.formats.length <= COLOURS) button.replaceChildren(swatch(colourOf(data, i), stroke("chosen")), data.formats[i].name);
+      if (data.formats.length <= MAX_COLOURS) button.replaceChildren(swatch(colourOf(data, i), stroke("chosen")), data.formats[i].name);
     });
     byId("heat-title").textContent = `Each tensor by step, in ${data.formats[index].name}`;
     byId("table-title").textContent = `Tensors in ${data.formats[index].name}`;
-    if (!blank) drawCurves(data, index);
+    if (!noCurves) drawCurves(data, index);
     drawTensors();
   }
 
@@ -57,17 +57,17 @@ function start(data) {
     };
   }
 
-  for (const part of all(".drawn")) part.hidden = false;
+  for (const element of all(".drawn")) element.hidden = false;
   byId("chooser").hidden = byId("legend").hidden = data.formats.length === 1;
   byId("no-charts").hidden = true;
-  for (const id of ["curves", "heat"]) byId(id).closest("section").hidden = blank;
-  let drawnAt = 0;
+  for (const id of ["curves", "heat"]) byId(id).closest("section").hidden = noCurves;
+  let drawnWidth = 0;
   function fit() {
     const width = document.body.clientWidth;
-    if (width === drawnAt || !width) return;
-    drawnAt = width;
+    if (width === drawnWidth || !width) return;
+    drawnWidth = width;
     choose(view.chosen);
-    if (!blank) drawScale(data);
+    if (!noCurves) drawScale(data);
     drawMantissas(data);
   }
   fit();
