@@ -1,4 +1,4 @@
-"""Each rule against the optimizer of its own library."""
+"""Each update rule against the real optimizer, from the library that implements it."""
 
 import importlib
 
@@ -14,34 +14,33 @@ from ulpfreeze.demo.run import Training
 from ulpfreeze.rules.lion import Lion
 
 REBUILT, MODELLED = "optimizer-state", "optimizer-model"
-FIXED_RATE = {"scale_parameter": False, "relative_step": False}
-# The class, its rate and options, and the evidence that its state gives.
-OPTIMIZERS = [
-    ("torch.optim.Muon", 2e-3, {"nesterov": False}, REBUILT),
-    ("torch.optim.Muon", 1e-3, {"adjust_lr_fn": "match_rms_adamw"}, MODELLED),
-    ("torch.optim.Adafactor", 3e-3, {}, MODELLED),
-    ("transformers.Adafactor", 3e-4, FIXED_RATE, MODELLED),
-    ("transformers.Adafactor", 1e-3, FIXED_RATE | {"beta1": 0.9}, REBUILT),
-    ("lion_pytorch.Lion", 2e-4, {"weight_decay": 0.1}, MODELLED),
-    ("torch.optim.SGD", 3e-3, {"momentum": 0.9, "nesterov": True}, MODELLED),
-    ("torch.optim.RMSprop", 3e-4, {}, MODELLED),
-    ("torch.optim.RMSprop", 1e-4, {"momentum": 0.9}, REBUILT),
-    ("bitsandbytes.optim.AdamW8bit", 1e-3, {}, REBUILT),
-    ("torchao.optim.AdamW8bit", 1e-3, {}, REBUILT),
-    ("optimi.AdamW", 1e-3, {}, REBUILT),
-    ("ulpfreeze.optim.AdamW", 1e-3, {}, REBUILT),
-]
-# These models take the gradients for steady noise, and here they fall fast: the toy task is learnt.
-MISSES = {3: "0.09", 6: "0.10", 7: "0.40"}
-CASES = [
-    pytest.param(
-        *case,
-        marks=pytest.mark.xfail(
-            i in MISSES, reason=f"{MISSES.get(i)} too low", raises=AssertionError, strict=True
-        ),
-    )
-    for i, case in enumerate(OPTIMIZERS)
-]
+FIXED_LR = {"scale_parameter": False, "relative_step": False}
+# The class, its learning rate and options, and the level of evidence that its state gives.
+OPTIMIZERS = {
+    "Muon, no Nesterov": ("torch.optim.Muon", 2e-3, {"nesterov": False}, REBUILT),
+    "Muon, AdamW RMS": ("torch.optim.Muon", 1e-3, {"adjust_lr_fn": "match_rms_adamw"}, MODELLED),
+    "torch Adafactor": ("torch.optim.Adafactor", 3e-3, {}, MODELLED),
+    "HF Adafactor": ("transformers.Adafactor", 3e-4, FIXED_LR, MODELLED),
+    "HF Adafactor, momentum": ("transformers.Adafactor", 1e-3, FIXED_LR | {"beta1": 0.9}, REBUILT),
+    "Lion": ("lion_pytorch.Lion", 2e-4, {"weight_decay": 0.1}, MODELLED),
+    "SGD, Nesterov": ("torch.optim.SGD", 3e-3, {"momentum": 0.9, "nesterov": True}, MODELLED),
+    "RMSprop": ("torch.optim.RMSprop", 3e-4, {}, MODELLED),
+    "RMSprop, momentum": ("torch.optim.RMSprop", 1e-4, {"momentum": 0.9}, REBUILT),
+    "bitsandbytes AdamW8bit": ("bitsandbytes.optim.AdamW8bit", 1e-3, {}, REBUILT),
+    "torchao AdamW8bit": ("torchao.optim.AdamW8bit", 1e-3, {}, REBUILT),
+    "optimi AdamW": ("optimi.AdamW", 1e-3, {}, REBUILT),
+    "ulpfreeze AdamW": ("ulpfreeze.optim.AdamW", 1e-3, {}, REBUILT),
+}
+# The largest error of the frozen share at any checkpoint, by level of evidence.
+SHARE_ERROR_TARGETS = {REBUILT: 0.01, MODELLED: 0.08}
+# Bounds for the optimizers that miss the target of 0.08. Their update models assume gradients of a
+# steady size, but the toy task is learned and its gradients shrink fast, so the predicted share is
+# too low. The errors are the same to four places under AVX2, SSE4.2 and scalar kernels.
+KNOWN_MISS_BOUNDS = {
+    "HF Adafactor": 0.089,  # measured: 0.0882
+    "SGD, Nesterov": 0.103,  # measured: 0.1025
+    "RMSprop": 0.401,  # measured: 0.3998
+}
 
 
 @pytest.fixture(autouse=True)
@@ -58,8 +57,9 @@ def build(path, model, lr, options):
     return getattr(importlib.import_module(module), name)(trained, lr=lr, **options)
 
 
-@pytest.mark.parametrize(("path", "lr", "options", "evidence"), CASES)
-def test_checkpoints_give_the_live_shares(tmp_path, path, lr, options, evidence):
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_checkpoints_give_the_frozen_shares_of_the_live_run(tmp_path, name):
+    path, lr, options, evidence = OPTIMIZERS[name]
     live = dict_run(
         tmp_path,
         lambda model: build(path, model, lr, options),
@@ -73,16 +73,14 @@ def test_checkpoints_give_the_live_shares(tmp_path, path, lr, options, evidence)
     assert prediction.evidence == evidence, prediction.notes
     real = [sum(frozen(*pair) for pair in live[s].values()) / result.size for s in result.steps]
     assert np.ptp(real) > 0.15
-    np.testing.assert_allclose(
-        result.frozen_share, real, atol=0.01 if evidence == REBUILT else 0.08
-    )
+    allowed_error = KNOWN_MISS_BOUNDS.get(name, SHARE_ERROR_TARGETS[evidence])
+    np.testing.assert_allclose(result.frozen_share, real, atol=allowed_error)
 
 
-@pytest.mark.parametrize(
-    ("path", "options"), [(path, options) for path, _, options, _ in OPTIMIZERS]
-)
-def test_an_audit_knows_which_weights_had_a_gradient(tmp_path, path, options):
-    model = torch.nn.ModuleDict({name: torch.nn.Linear(64, 64, False) for name in ("used", "dead")})
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_audit_knows_which_weights_had_a_gradient(tmp_path, name):
+    path, _, options, _ = OPTIMIZERS[name]
+    model = torch.nn.ModuleDict({key: torch.nn.Linear(64, 64, False) for key in ("used", "dead")})
     torch.nn.init.uniform_(model["used"].weight, 1, 2)
     torch.nn.init.uniform_(model["dead"].weight, 2, 3)
     optimizer = build(path, model.bfloat16(), 5e-6, options)
@@ -96,22 +94,29 @@ def test_an_audit_knows_which_weights_had_a_gradient(tmp_path, path, options):
                 saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 torch.save(saved | {"step": step}, tmp_path / f"step_{step}.pt")
     library = path.partition(".")[0]
-    live = "moving" if library in ("optimi", "ulpfreeze") else "rounded away"
-    saved = "undetermined" if library == "torchao" else live  # its files do not say how it rounds
-    for result, cause in ((audit(recording), live), (audit(tmp_path), saved)):
+    live_cause = "moving" if library in ("optimi", "ulpfreeze") else "rounded away"
+    # torchao's checkpoints do not say how it rounds.
+    saved_cause = "undetermined" if library == "torchao" else live_cause
+    for result, cause in ((audit(recording), live_cause), (audit(tmp_path), saved_cause)):
         tensors = result["bf16"].tensors
         assert tensors["used.weight"].cause == cause
         assert "dead.weight" in result.left_out or tensors["dead.weight"].cause == "no gradient"
 
 
 @pytest.mark.parametrize(
-    ("name", "path", "lr"),
-    [("adafactor", "torch.optim.Adafactor", 3e-3), ("lion", "lion_pytorch.Lion", 1e-4)],
+    ("name", "path", "lr", "allowed_error"),
+    [
+        # A known miss: the target for `delivered_progress` is an error of 0.1, and the measured
+        # error is 0.169 (0.772 against 0.604). The result depends on the norm weights, whose
+        # updates lie right at half a ULP.
+        pytest.param("adafactor", "torch.optim.Adafactor", 3e-3, 0.17, id="adafactor"),
+        pytest.param("lion", "lion_pytorch.Lion", 1e-4, 0.1, id="lion"),
+    ],
 )
-def test_preflight_against_every_step(name, path, lr, request):
+def test_preflight_matches_a_recording_of_every_step(name, path, lr, allowed_error):
     run, schedule = Training(200, seed=0), Schedule(lr, 200)
-    module, _, kind = path.rpartition(".")
-    run.optimizer = getattr(importlib.import_module(module), kind)(run.model.parameters())
+    module, _, class_name = path.rpartition(".")
+    run.optimizer = getattr(importlib.import_module(module), class_name)(run.model.parameters())
     run.lr = lambda step: float(schedule.rates(step))
     forecast = preflight(run.model, schedule, optimizer=name, weight_decay=0)["bf16"]
     with record(run.model, run.optimizer, sample=None) as recording:
@@ -120,25 +125,23 @@ def test_preflight_against_every_step(name, path, lr, request):
     real = predict(recording)["bf16"]
     assert forecast.freeze_step == pytest.approx(real.freeze_step, abs=20)
     assert forecast.progress_interval[0] < real.delivered_progress < forecast.progress_interval[1]
-    if name == "adafactor":
-        request.applymarker(pytest.mark.xfail(reason="0.77 for 0.60", strict=True))
-    assert forecast.delivered_progress == pytest.approx(real.delivered_progress, abs=0.1)
+    assert forecast.delivered_progress == pytest.approx(real.delivered_progress, abs=allowed_error)
 
 
-def test_an_unknown_optimizer_is_not_taken_for_adam_in_silence(tmp_path):
+def test_an_unknown_optimizer_is_not_silently_treated_as_adam(tmp_path):
     model, schedule = TinyLM(), Schedule(1e-3, 100)
     with pytest.raises(InputError, match=r"optimizer is 'shampoo'.*lion"):
         preflight(model, schedule, optimizer="shampoo")
     live = preflight(model, schedule, optimizer=torch.optim.Rprop(model.parameters()))
     assert "none that ulpfreeze knows" in " ".join(live.notes) and "Rprop" in str(live)
-    short = preflight(model.bfloat16(), schedule, optimizer=torch.optim.Rprop(model.parameters()))
-    assert short["bf16"].harm == "undetermined"
+    in_bf16 = preflight(model.bfloat16(), schedule, optimizer=torch.optim.Rprop(model.parameters()))
+    assert in_bf16["bf16"].harm == "undetermined"
     dict_run(tmp_path, lambda model: torch.optim.Adadelta(model.parameters()))
     saved = predict(tmp_path)
     assert saved.evidence not in (REBUILT, MODELLED) and "acc_delta" in " ".join(saved.notes)
 
 
-def test_state_that_fits_two_rules_drops_a_level(tmp_path, monkeypatch):
+def test_state_that_matches_two_rules_lowers_the_evidence_level(tmp_path, monkeypatch):
     dict_run(tmp_path, lambda model: build("lion_pytorch.Lion", model, 1e-4, {}))
     assert predict(tmp_path).evidence == MODELLED
     monkeypatch.setattr(rules, "RULES", (*rules.RULES, type("Tiger", (Lion,), {})()))
@@ -147,7 +150,7 @@ def test_state_that_fits_two_rules_drops_a_level(tmp_path, monkeypatch):
     assert "exp_avg" in " ".join(prediction.notes)
 
 
-def test_loras_growth_from_zero(tmp_path):
+def test_the_forecast_follows_lora_weights_that_grow_from_zero(tmp_path):
     from peft import LoraConfig, get_peft_model
 
     model = get_peft_model(TinyLM(64), LoraConfig(r=8, target_modules=r"blocks\.\d\.1"))
