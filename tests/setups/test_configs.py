@@ -98,7 +98,9 @@ def test_trainer_format_and_master_copy_are_read(check, values, launcher, traine
         assert setup.harm == "none" and first.startswith("No harm, since")
     elif master is None:
         assert (setup.harm, setup.harm_without_master) == ("undetermined", "severe")
-        assert "With one, there is no harm. Without one: severe" in " ".join(str(prediction).split())
+        assert "With one, there is no harm. Without one: severe" in " ".join(
+            str(prediction).split()
+        )
         assert setup.settled_by.split()[0] in str(prediction)
     elif setup.trained == "all":
         assert setup.harm != "none"
@@ -129,7 +131,8 @@ def test_formats_that_are_asked_for_are_a_what_if_and_trip_no_gate(tmp_path, mod
     done = CliRunner().invoke(app, command)
     assert done.exit_code == 0
     assert (
-        done.stdout.startswith("No harm") and "If the weights were stored in bf16: sev" in done.stdout
+        done.stdout.startswith("No harm")
+        and "If the weights were stored in bf16: sev" in done.stdout
     )
     plain = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
     assert (plain["setup"]["what_if"], plain["setup"]["edit"]) == (["bf16"], None)
