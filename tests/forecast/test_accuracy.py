@@ -29,7 +29,7 @@ RECIPES = {
     name: replace(recipe.shortened(STEPS), model_options=recipe.model_options | {"layers": 1})
     for name, recipe in {"gpt": SMALL_GPT, "decoder": DECODER}.items()
 }
-# From docs/evidence.md, as shares of the run's length: the larger of the GPT's and the decoder's
+# From docs/methods.md, as shares of the run's length: the larger of the GPT's and the decoder's
 # freeze step errors, and the interval's median width. The target is twice each number, because a
 # new run exceeds the worst of six runs one time in seven.
 DOCUMENTED = {
@@ -44,7 +44,7 @@ DOCUMENTED = {
 # These have no row in the docs, so they use the row that has the same information about the run.
 DOCUMENTED["schedule, one at a quarter"] = DOCUMENTED["preflight, at a quarter"]
 DOCUMENTED["schedule, from bf16 weights"] = DOCUMENTED["preflight, at a quarter"]
-# From docs/preflight.md: the worst error of the frozen share after the first steps ("settled"),
+# From docs/methods.md: the worst error of the frozen share after the first steps ("settled"),
 # of the frozen share in the first steps, and of `delivered_progress`.
 SETTLED_SHARE_ERROR, EARLY_SHARE_ERROR, PROGRESS_ERROR = 0.036, 0.12, 0.05
 # In bf16 nearly all of the update gets through at these learning rates, so e5m2 is checked too.

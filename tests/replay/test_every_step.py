@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
+from tests.checkpoints.makers import dict_run
 from tests.helpers import decaying_walk, network, train
 from tests.oracle import frozen_mask, shares
 from ulpfreeze import InputError, Prediction, predict, quantize
@@ -245,3 +246,11 @@ def test_a_result_survives_saving_and_pickling(states, tmp_path):
         (tmp_path / "result.json").write_text(json.dumps(content))
         with pytest.raises(InputError, match=message):
             Prediction.load(tmp_path / "result.json")
+
+
+def test_checkpoints_of_every_step_price_the_fixes_for_their_own_optimizer(tmp_path):
+    dict_run(tmp_path, lambda model: torch.optim.SGD(model.parameters(), 1e-4), steps=4, every=1)
+    prediction = predict(tmp_path)
+    assert prediction.evidence == "every-step"
+    # A bf16 weight and its gradient. AdamW's two moments would make it 8.
+    assert prediction["bf16"].advice.current_bytes_per_parameter == 4

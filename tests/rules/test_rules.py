@@ -56,7 +56,7 @@ class NormalizedMomentumRule(UpdateRule):
     def owns(self, group):
         return "step_norm" in group.options
 
-    def obstacle(self, group):
+    def why_not_rebuildable(self, group):
         return None
 
     def last_update(self, group, state, lr, momentum):

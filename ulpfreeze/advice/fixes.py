@@ -1,4 +1,4 @@
-"""The fixes for a freeze, each with its cost and its effect. docs/remedies.md gives the rules."""
+"""The fixes for a freeze, each with its cost and its effect. docs/fixing.md gives the rules."""
 
 import glob
 from collections.abc import Iterator

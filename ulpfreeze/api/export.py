@@ -19,12 +19,9 @@ from ulpfreeze.exports.merging import merge_adapter
 from ulpfreeze.exports.model import TrainedModel
 from ulpfreeze.exports.sources import ADAPTER_CONFIG, Source, open_source
 from ulpfreeze.formats import Format, get_format, get_formats
-from ulpfreeze.results.export import Cast, Export, mean_kept
+from ulpfreeze.results.export import MIN_KEPT_ON_AVERAGE, MIN_KEPT_OVERALL, Cast, Export, mean_kept
 from ulpfreeze.stream.precision import model_format
 from ulpfreeze.support.checks import check_choice, check_seed
-
-_NEARLY_ALL = 0.99  # of the change: where nearest keeps this, stochastic only adds noise
-_MOST = 0.9  # of the average tensor's change: one embedding that moved far can hide all the others
 
 
 def export(
@@ -124,8 +121,8 @@ def _format_result(measured: CastMeasurements, format_index: int, rounding: str)
     overall = summarize_cast(sum(measured.sizes.values()), total, rounding)
     tensors = {name: summarize_cast(measured.sizes[name], sums[name], rounding) for name in sums}
     nearest_suffices = not tensors or (
-        (overall.nearest.delivered_progress or 0) >= _NEARLY_ALL
-        and mean_kept(tensors.values()) >= _MOST
+        (overall.nearest.delivered_progress or 0) >= MIN_KEPT_OVERALL
+        and mean_kept(tensors.values()) >= MIN_KEPT_ON_AVERAGE
     )
     return Cast(
         **vars(overall),

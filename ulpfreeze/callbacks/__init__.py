@@ -1,4 +1,4 @@
-"""One-line callbacks for Hugging Face's Trainer and for Lightning. See docs/callbacks.md."""
+"""One-line callbacks for Hugging Face's Trainer and for Lightning. See docs/checking.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

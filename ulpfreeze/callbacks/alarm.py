@@ -9,6 +9,7 @@ import numpy as np
 
 from ulpfreeze.errors import printable
 from ulpfreeze.report import verdict, words
+from ulpfreeze.results import findings
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.schedules.schedule import Schedule
@@ -52,7 +53,7 @@ class Alarm:
         self._report(f"forecast for this run: {verdict.headline(prediction, name)}", name, result)
         if result.freeze_step is not None and (self._warned or not self._at_risk):
             earliest = result.freeze_interval[0] if result.freeze_interval else result.freeze_step
-            self._forecast_covers_from = earliest - _EARLY_MARGIN * words.last_step(prediction)
+            self._forecast_covers_from = earliest - _EARLY_MARGIN * findings.last_step(prediction)
 
     def observe(
         self,
@@ -85,8 +86,8 @@ class Alarm:
         """Report the first freeze so far. Once the run has ended, also report harm without one."""
         freeze_steps = {}
         for name, result in prediction.items():
-            idle = 0.0 if result.idle_share is None else words.at_end(result, result.idle_share)
-            is_frozen = self._reaches_threshold(words.at_end(result), idle)
+            idle = 0.0 if result.idle_share is None else findings.at_end(result, result.idle_share)
+            is_frozen = self._reaches_threshold(findings.at_end(result), idle)
             if result.freeze_step is not None and is_frozen:
                 freeze_steps[name] = result.freeze_step
         name = min(freeze_steps, key=freeze_steps.__getitem__, default=next(iter(prediction)))
@@ -122,5 +123,6 @@ class Alarm:
             warnings.warn(printable(text), RuntimeWarning, stacklevel=2)
             return
         if not self._at_risk:
-            text += f" {_NOT_AT_RISK.format(name)}{words.on_export([result])}"
+            cast_warning = words.final_cast_warning([result])
+            text = words.join_sentences(text, _NOT_AT_RISK.format(name), cast_warning)
         _LOG.info("%s", printable(text))

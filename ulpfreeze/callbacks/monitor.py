@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ulpfreeze.api.predict import predict
+from ulpfreeze.advice.verdict import finish
 from ulpfreeze.api.preflight import preflight
 from ulpfreeze.callbacks.alarm import Alarm
 from ulpfreeze.errors import InputError
 from ulpfreeze.live.optimizers import as_optimizers, live_groups, peak_lr, recorded_parameters
-from ulpfreeze.live.recording import Recording, record, recorded_formats
+from ulpfreeze.live.recording import Recording, analyse_recording, record, recorded_formats
 from ulpfreeze.ranks import shards
 from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
@@ -27,7 +28,7 @@ from ulpfreeze.rules import rule_for
 from ulpfreeze.rules.base import UpdateScale
 from ulpfreeze.schedules.schedule import Schedule, scaled
 from ulpfreeze.schedules.schedulers import Cadence, planned_schedule
-from ulpfreeze.stream.tensor_names import as_patterns
+from ulpfreeze.stream.tensor_names import Scope, as_patterns
 from ulpfreeze.stream.trace import is_trace
 from ulpfreeze.support.arrays import StateDict
 
@@ -109,9 +110,10 @@ class RunMonitor:
         """
         if self.recording is None:
             raise InputError("the callback has seen no run: pass it to a trainer, and train first")
-        result = self._result or predict(self.recording, threshold=self._options.threshold)
-        result.trainer = self._TRAINER
-        return result
+        if self._result is not None:
+            return self._result
+        analysis = analyse_recording(self.recording, self._options, Scope())
+        return finish(analysis, self._options, framework=self._TRAINER)
 
     def _start_recording(
         self, model: Module, optimizer: object, step: Callable[[], int], folder: Path, root: Path
@@ -240,7 +242,7 @@ class RunMonitor:
         if is_sharded or not first_group_peak or not normalizes_updates:
             return
         try:
-            self.forecast = preflight(
+            forecast = preflight(
                 self._model,
                 scaled(schedule, peak_lr(self._optimizers) / first_group_peak),
                 [self._storage.format] if self._storage else self._options.formats,
@@ -257,7 +259,8 @@ class RunMonitor:
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         else:
-            self.forecast.trainer, self.forecast.setup = self._TRAINER, None
+            # No setup: the alarm itself says whether the run is at risk, from the recording.
+            self.forecast = replace(forecast, trainer=self._TRAINER, setup=None)
             self._alarm.report_forecast(self.forecast)
 
     def _finish(self) -> None:

@@ -105,7 +105,7 @@ def _describe_optimizer(run: SavedRun, raw_checkpoints: list[RawCheckpoint]) -> 
         rules = set(map(rule_for, groups))
         run.rule = rules.pop() if len(rules) == 1 else UNKNOWN
         run.betas = next(
-            (g.betas for g in groups if rule_for(g).name == ADAM.name), groups[0].betas
+            (g.betas for g in groups if rule_for(g).uses_adam_moments), groups[0].betas
         )
         run.fp32_state = all(rule_for(group).keeps_fp32_state(group) for group in groups)
     elif saved.betas:
@@ -180,8 +180,9 @@ def _add_last_updates(
     slots = {name: slot for slot, name in matched.names.items() if slot.trained}
     counts = [optimizer.count() for optimizer in saved.optimizers]
     rules = {id(g): rule_for(g) for optimizer in saved.optimizers for g in optimizer.groups}
-    obstacles = [rules[id(g)].obstacle(g) for o in saved.optimizers for g in o.groups if g.keys]
-    unmatched = obstacles[0] if obstacles and all(obstacles) else None
+    groups = [group for optimizer in saved.optimizers for group in optimizer.groups if group.keys]
+    reasons = [rules[id(group)].why_not_rebuildable(group) for group in groups]
+    unmatched = reasons[0] if reasons and all(reasons) else None
     if unmatched is None:
         advice = matched.advice or "Giving the optimizer model.named_parameters() saves their names"
         unmatched = f"the saved state could not be matched to the tensors with certainty. {advice}"
@@ -205,7 +206,7 @@ def _add_last_updates(
         if decay := rule.weight_decay(group):
             run.weight_decay[name] = decay
         idle = step > last_trained.get(name, step)
-        if cause := rule.obstacle(group):
+        if cause := rule.why_not_rebuildable(group):
             pass
         elif not step:
             cause = (

@@ -39,7 +39,15 @@ def from_weights(run: SavedRun, scope: Scope) -> Trajectory:
     shapes = scope.select(checkpoints[-1].shapes, left_out)
     chunks = weight_chunks(run, weight_groups(checkpoints[-1], shapes))
     steps = len(checkpoints) - 1
-    return Trajectory(shapes, chunks, steps, left_out, run.notes, where=path_at(checkpoints))
+    return Trajectory(
+        shapes,
+        chunks,
+        steps,
+        left_out,
+        run.notes,
+        where=path_at(checkpoints),
+        footprint=run.footprint,
+    )
 
 
 def path_at(checkpoints: Sequence[Checkpoint]) -> Callable[[int], str]:

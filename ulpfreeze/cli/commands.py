@@ -111,7 +111,7 @@ def predict(
     """
     from ulpfreeze.api.predict import predict_files
     from ulpfreeze.replay.options import Options
-    from ulpfreeze.spec.flags import OptimizerFlags
+    from ulpfreeze.spec.optimizer import OptimizerSpec
     from ulpfreeze.stream.tensor_names import Scope
 
     job, threshold = context.obj, selection.threshold
@@ -124,7 +124,7 @@ def predict(
     )
     scope = Scope.of(selection.include, selection.exclude)
     work = predict_files(
-        paths, options, scope, schedule, OptimizerFlags(betas, weight_decay), skip_broken
+        paths, options, scope, schedule, OptimizerSpec(betas, weight_decay), skip_broken
     )
     prediction = job.divide(work) if job else work.run()
     if prediction is not None:
@@ -297,13 +297,13 @@ def trial(
     schedule = schedule_flags.required("trial")
     from ulpfreeze.api.trial import trial_of
     from ulpfreeze.formats import get_formats
-    from ulpfreeze.spec.flags import OptimizerFlags
+    from ulpfreeze.spec.optimizer import OptimizerSpec
     from ulpfreeze.trials.causal_lm import Batching, causal_lm_task
 
     chosen_formats = get_formats(formats or "bf16")
     batching = Batching(batch_size, context, micro_batches)
     task = causal_lm_task(
-        model, text, schedule, OptimizerFlags(betas, weight_decay), batching, device
+        model, text, schedule, OptimizerSpec(betas, weight_decay), batching, device
     )
     outputs.emit_trial(trial_of(task, chosen_formats, fixes or (), trial_steps, seed))
 

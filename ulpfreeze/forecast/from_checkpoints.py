@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
+from ulpfreeze.checkpoints.checkpoint import Checkpoint
 from ulpfreeze.checkpoints.trajectories import path_at, update_chunks, update_groups
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.assemble import Forecast
@@ -56,9 +56,7 @@ def forecast_from_checkpoints(
         return forecast.result(chosen, _notes(weights, options))
 
     tasks, costs = _tasks(weights.stateful, counted, sampler, options)
-    return Work(
-        tasks, costs, finish, describe_inputs(SavedRun(weights.checkpoints), shapes, options)
-    )
+    return Work(tasks, costs, finish, describe_inputs(weights.checkpoints, shapes, options))
 
 
 def _check_options(weights: SavedWeights, options: Options) -> None:

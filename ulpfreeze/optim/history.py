@@ -25,13 +25,14 @@ class History:
     """
 
     def __init__(self, table: Tensor | None = None, missed: int = 0) -> None:
+        # A pickled LowPrecision holds these attributes by name: do not rename them.
         self.missed = missed
         self._length = 0 if table is None else len(table)
-        self._host_pages = [] if table is None or not len(table) else [table.cpu()]
-        self._device_rows: list[Tensor] = []
-        self._copy_finished: torch.cuda.Event | None = None
-        self._steps_read = 0
-        self._trained: set[int] = set()  # the tensors that had an update in the steps read so far
+        self._pages = [] if table is None or not len(table) else [table.cpu()]  # on the host
+        self._recent: list[Tensor] = []  # the steps that are still on the device
+        self._copied: torch.cuda.Event | None = None  # marks the end of the last copy to the host
+        self._read = 0  # how many steps `frozen_share` has read
+        self._trained: set[int] = set()  # the tensors that had an update in those steps
 
     @property
     def steps(self) -> int:
@@ -47,24 +48,24 @@ class History:
     def add(self, sums: Sequence[Tensor]) -> None:
         """Append one step, given each tensor's STORE_SUMS."""
         row = torch.stack([x.to(sums[0].device) for x in sums])
-        rows = self._device_rows
+        rows = self._recent
         if len(rows) == _STEPS_PER_PAGE or (rows and rows[-1].shape != row.shape):
             self._copy_to_host()
-        self._device_rows.append(row)
+        self._recent.append(row)
         self._length += 1
 
     def _copy_to_host(self) -> None:
-        page, self._device_rows = torch.stack(self._device_rows), []
-        self._host_pages.append(page.to("cpu", non_blocking=page.is_cuda))
+        page, self._recent = torch.stack(self._recent), []
+        self._pages.append(page.to("cpu", non_blocking=page.is_cuda))
         if page.is_cuda:
-            self._copy_finished = torch.cuda.current_stream(page.device).record_event()
+            self._copied = torch.cuda.current_stream(page.device).record_event()
 
     def table(self, start: int = 0) -> Tensor:
         """Return the table without its first `start` steps, on the host."""
-        if self._copy_finished is not None:
-            self._copy_finished.synchronize()
+        if self._copied is not None:
+            self._copied.synchronize()
         newest_first, remaining = [], self._length - start
-        for page in reversed([*self._host_pages, *(row[None] for row in self._device_rows)]):
+        for page in reversed([*self._pages, *(row[None] for row in self._recent)]):
             if remaining > 0:
                 newest_first.append(page[-remaining:].cpu())
             remaining -= len(page)
@@ -79,8 +80,8 @@ class History:
 
     def frozen_share(self, sizes: Sequence[int], indices: Sequence[int]) -> float:
         """Return the last step's frozen share of the tensors `indices` that ever had an update."""
-        table = self.table(min(self._steps_read, self._length - 1)).numpy()
-        self._steps_read = self._length
+        table = self.table(min(self._read, self._length - 1)).numpy()
+        self._read = self._length
         size = np.array(sizes[: table.shape[1]])
         self._trained.update(np.flatnonzero((table[..., _IDLE] < size).any(axis=0)).tolist())
         tensors = [i for i in indices if i in self._trained]

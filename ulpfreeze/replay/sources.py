@@ -1,10 +1,11 @@
 """Replaying or auditing a whole run, in one process or as tasks that ranks can share."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ulpfreeze.checkpoints.checkpoint import SavedRun
+from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.checkpoints.trajectories import from_weights, weight_chunks, weight_groups
 from ulpfreeze.errors import InputError
 from ulpfreeze.replay.audit import Audit
@@ -63,13 +64,15 @@ def replay_run(run: SavedRun, options: Options, scope: Scope) -> Work[ReplayPart
 
     costs = [group.width * (len(run.checkpoints) - 1) for group in groups]
     tasks = [functools.partial(count, group) for group in groups]
-    return Work(tasks, costs, finish, describe_inputs(run, trajectory.shapes, options))
+    return Work(tasks, costs, finish, describe_inputs(run.checkpoints, trajectory.shapes, options))
 
 
-def describe_inputs(run: SavedRun, shapes: dict[str, Shape], options: Options) -> str:
+def describe_inputs(
+    checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape], options: Options
+) -> str:
     """Describe everything that decides a task's result, so that ranks can compare their inputs.
 
     Paths and devices are left out, since they may differ from rank to rank.
     """
-    steps = [(checkpoint.step, len(checkpoint.last_updates)) for checkpoint in run.checkpoints]
+    steps = [(checkpoint.step, len(checkpoint.last_updates)) for checkpoint in checkpoints]
     return repr((steps, shapes, replace(options, device="")))

@@ -1,4 +1,4 @@
-"""A result as rows: a pandas frame, or CSV. docs/report.md lists the columns."""
+"""A result as rows: a pandas frame, or CSV. docs/files.md lists the columns."""
 
 import csv
 import io

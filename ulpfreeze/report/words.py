@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.results import findings
-from ulpfreeze.results.findings import at_end as at_end
-from ulpfreeze.results.findings import last_step as last_step
 from ulpfreeze.results.harm import MINOR_FROM, SEVERE_FROM, Harm
 from ulpfreeze.results.prediction import FormatResult, Prediction
 from ulpfreeze.stream.tensor_names import Reason
@@ -101,12 +99,6 @@ def final_cast_warning(results: Iterable[FormatResult]) -> str | None:
         "low-precision values (one ULP), so a final cast can undo much of the training: see "
         "`ulpfreeze export`."
     )
-
-
-def on_export(results: Iterable[FormatResult]) -> str:
-    """Return `final_cast_warning` with a leading space, or an empty string."""
-    warning = final_cast_warning(results)
-    return f" {warning}" if warning else ""
 
 
 def mantissa_summary(prediction: Prediction) -> str | None:

@@ -1,4 +1,4 @@
-"""The result of `export`, and its JSON. See docs/results.md."""
+"""The result of `export`, and its JSON. See docs/files.md."""
 
 import os
 from collections.abc import Collection
@@ -70,7 +70,7 @@ class Export(ByFormat[Cast]):
     """The result of `export`: a `Cast` for each format.
 
     Index it by format, as in `export["bf16"].delivered_progress`. A format that it does not hold
-    raises KeyError. docs/results.md lists every field.
+    raises KeyError. docs/files.md lists every field.
 
     Attributes:
         rounding: The rounding that was asked for, and that was used for any written model.

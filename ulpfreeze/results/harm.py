@@ -1,4 +1,4 @@
-"""The levels of harm, which grade the cost in held-out loss. docs/harm.md defines them."""
+"""The levels of harm, which grade the cost in held-out loss. docs/definitions.md defines them."""
 
 from enum import StrEnum
 

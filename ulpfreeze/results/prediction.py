@@ -1,4 +1,4 @@
-"""The result of `predict`, `preflight` and `audit`, and its JSON. See docs/results.md."""
+"""The result of `predict`, `preflight` and `audit`, and its JSON. See docs/files.md."""
 
 import functools
 import os
@@ -210,7 +210,7 @@ class Prediction(ByFormat[FormatResult]):
     """The result of `predict`, `preflight` or `audit`: a `FormatResult` for each format.
 
     Index it by format, as in `prediction["bf16"].freeze_step`. A format that it does not hold
-    raises KeyError. docs/results.md lists every field.
+    raises KeyError. docs/files.md lists every field.
 
     Attributes:
         kind: `predict`, `preflight` or `audit`.

@@ -1,4 +1,4 @@
-"""Saving results as JSON, and loading them. docs/results.md lists the keys."""
+"""Saving results as JSON, and loading them. docs/files.md lists the keys."""
 
 import dataclasses
 import functools

@@ -7,7 +7,7 @@ from ulpfreeze.results.harm import Harm
 
 @dataclass(kw_only=True)
 class Setup:
-    """The value of `Prediction.setup`. docs/results.md lists every field.
+    """The value of `Prediction.setup`. docs/files.md lists every field.
 
     Attributes:
         trainer: The training framework, such as `trl` or `axolotl`.

@@ -1,4 +1,4 @@
-"""The result of `trial`, and its JSON. See docs/results.md."""
+"""The result of `trial`, and its JSON. See docs/files.md."""
 
 import os
 from dataclasses import dataclass, field
@@ -51,7 +51,7 @@ class Trial(ByFormat[Cost]):
 
     A trial trains proxy runs, which are short stand-ins for the real run, in fp32 and in each
     format. Index it by format, as in `trial["bf16"].loss_gap`. A format that it does not hold
-    raises KeyError. docs/results.md lists every field.
+    raises KeyError. docs/files.md lists every field.
 
     Attributes:
         formats: The cost of each format, by name.

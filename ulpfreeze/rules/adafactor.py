@@ -75,7 +75,7 @@ class Adafactor(UpdateRule):
     def weight_decay(self, group: ParamGroup) -> float | None:
         return group.number("weight_decay")
 
-    def obstacle(self, group: ParamGroup) -> str | None:
+    def why_not_rebuildable(self, group: ParamGroup) -> str | None:
         return None if self.beta1 else "Adafactor's update needs the gradient, which is not saved"
 
     def last_update(

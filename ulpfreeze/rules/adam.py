@@ -52,7 +52,7 @@ class Adam(UpdateRule):
             return None
         return decay if decoupled else 0.0
 
-    def obstacle(self, group: ParamGroup) -> str | None:
+    def why_not_rebuildable(self, group: ParamGroup) -> str | None:
         if self.weight_decay(group) is None:
             return "the files do not say whether the weight decay is Adam's or AdamW's"
         return None

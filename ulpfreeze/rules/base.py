@@ -171,7 +171,7 @@ class UpdateRule:
         """Return the decoupled weight decay, or None if it may be the coupled kind."""
         return 0.0
 
-    def obstacle(self, group: ParamGroup) -> str | None:
+    def why_not_rebuildable(self, group: ParamGroup) -> str | None:
         """Return why the group's last update cannot be rebuilt from state, or None if it can."""
         options = ", ".join(sorted(map(str, group.options)))
         state = ", ".join(sorted(map(str, group.state_keys)))

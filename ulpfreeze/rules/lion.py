@@ -43,7 +43,7 @@ class Lion(UpdateRule):
     def weight_decay(self, group: ParamGroup) -> float | None:
         return group.number("weight_decay")
 
-    def obstacle(self, group: ParamGroup) -> str | None:
+    def why_not_rebuildable(self, group: ParamGroup) -> str | None:
         return None
 
     def last_update(

@@ -65,7 +65,7 @@ class Muon(UpdateRule):
     def weight_decay(self, group: ParamGroup) -> float | None:
         return group.number("weight_decay") or group.number("wd")
 
-    def obstacle(self, group: ParamGroup) -> str | None:
+    def why_not_rebuildable(self, group: ParamGroup) -> str | None:
         return None
 
     def last_update(

@@ -45,7 +45,7 @@ class RMSprop(UpdateRule):
             values += 1
         return Footprint(values, is_adamw=False)
 
-    def obstacle(self, group: ParamGroup) -> str | None:
+    def why_not_rebuildable(self, group: ParamGroup) -> str | None:
         return None if self.momentum else "RMSprop's update needs the gradient, which is not saved"
 
     def last_update(

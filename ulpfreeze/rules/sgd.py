@@ -36,7 +36,7 @@ class SGD(UpdateRule):
     def footprint(self, group: ParamGroup) -> Footprint:
         return Footprint(int(self.momentum > 0), is_adamw=False)
 
-    def obstacle(self, group: ParamGroup) -> str | None:
+    def why_not_rebuildable(self, group: ParamGroup) -> str | None:
         return "SGD without momentum saves no state" if self.is_stateless(group) else None
 
     def last_update(

@@ -2,13 +2,8 @@
 
 from dataclasses import dataclass
 
-from ulpfreeze.spec.optimizer import DEFAULT_BETAS as DEFAULT_BETAS  # TEMP
-from ulpfreeze.spec.optimizer import DEFAULT_WEIGHT_DECAY as DEFAULT_WEIGHT_DECAY  # TEMP
 from ulpfreeze.spec.optimizer import OptimizerSpec
-from ulpfreeze.spec.optimizer import weight_decay_for as weight_decay_for  # TEMP
 from ulpfreeze.stream.tensor_names import Scope
-
-OptimizerFlags = OptimizerSpec  # TEMP
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The trace file: a header, then one appended frame for each step. See docs/recording.md."""
+"""The trace file: a header, then one appended frame for each step. See docs/files.md."""
 
 import gc
 import itertools

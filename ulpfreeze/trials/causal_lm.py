@@ -15,10 +15,10 @@ from ulpfreeze.checkpoints.weights import is_model_id
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.tensors import DeviceBackend
 from ulpfreeze.schedules.schedule import Schedule
-from ulpfreeze.spec.flags import (
+from ulpfreeze.spec.optimizer import (
     DEFAULT_BETAS,
     DEFAULT_WEIGHT_DECAY,
-    OptimizerFlags,
+    OptimizerSpec,
     weight_decay_for,
 )
 from ulpfreeze.support.checks import check_count
@@ -40,7 +40,7 @@ def causal_lm_task(
     name: str,
     text: Path,
     schedule: Schedule,
-    flags: OptimizerFlags,
+    flags: OptimizerSpec,
     batching: Batching,
     device: str,
 ) -> Task:

@@ -1,4 +1,4 @@
-"""Extrapolating the loss gap of a pair of proxy runs to the real run. See docs/harm.md.
+"""Extrapolating the loss gap of a pair of proxy runs to the real run. See docs/methods.md.
 
 Gaps are worked out as shares of the *improvement*: how much the fp32 proxy run lowered the held-out
 loss. Such a share is the result's `gain_lost`.

@@ -1,4 +1,4 @@
-"""The runs of a whole trial, in order. See docs/harm.md.
+"""The runs of a whole trial, in order. See docs/methods.md.
 
 1. Probes: very brief fp32 runs at rising amplifications (see `compressed_schedule`). The *knee* is
    the smallest amplification that does about as well as the best. A knee below the largest one
