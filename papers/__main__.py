@@ -1,4 +1,4 @@
-"""Draw every figure and table again from the stored results, into README.md and figures/."""
+"""Rebuild README.md and figures/ from the stored results."""
 
 from __future__ import annotations
 

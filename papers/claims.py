@@ -1,4 +1,4 @@
-"""What was published. Each claim has a row in the write-up, whether or not it was tested."""
+"""The published claims. Each has a row in the write-up, whether or not it was tested."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ PAPERS: dict[str, dict[str, Claim]] = {
         "mantissa-alone": Claim(
             "The freeze follows from a high-precision trajectory and the mantissa length alone."
         ),
-        "gpt-mid-run": Claim("A small GPT with bf16 weights freezes for good just past mid-run."),
+        "gpt-mid-run": Claim(
+            "A small GPT with bf16 weights freezes permanently just past mid-run."
+        ),
         "gpt-four-steps": Claim("It does so within 4 steps of the prediction."),
         "gpt2-frozen": Claim(
             "GPT-2 124M's dense weights are frozen from initialization in both fp8 formats, "
@@ -23,17 +25,19 @@ PAPERS: dict[str, dict[str, Claim]] = {
         ),
         "gpt2-levels-off": Claim("Its validation loss levels off while fp32's keeps falling."),
         "stochastic": Claim(
-            "Stochastic rounding removes the persistent freeze, and the same reference "
+            "Stochastic rounding removes the persistent freeze, and the same reference run "
             "predicts that."
         ),
-        "regression": Claim("The condition carries over to frozen-feature regression."),
-        "emulator": Claim("It carries over to small networks, across 128x in precision."),
+        "regression": Claim("The freeze condition carries over to frozen-feature regression."),
+        "emulator": Claim("It carries over to small networks, across a 128x range of precision."),
         "cnn": Claim("It carries over to a CNN on MNIST."),
     },
     "The freeze: the same paper, version 4": {
         "decoder-fails": Claim("The forecast fails its tests on an RMSNorm decoder.", True),
-        "coverage": Claim("Its intervals hold the truth only 37% of the time.", True),
-        "gpt2-rmse": Claim("GPT-2's share curves are predicted with RMSE 0.004 to 0.006.", True),
+        "coverage": Claim("Its intervals contain the true value only 37% of the time.", True),
+        "gpt2-rmse": Claim(
+            "GPT-2's frozen-share curves are predicted with RMSE 0.004 to 0.006.", True
+        ),
         "gpt2-losses": Claim(
             "Held-out loss after 3,000 steps, nearest / stochastic: fp32 5.055; "
             "E5M2 6.701 / 5.097; E4M3 6.219 / 5.076.",
@@ -60,7 +64,9 @@ PAPERS: dict[str, dict[str, Claim]] = {
         "gaf-tau-2": Claim("A tau of 2 equals averaging."),
         "gaf-adam": Claim("The result holds under Adam and AdamW."),
         "gaf-distance-2": Claim("A language model's micro-gradients can reach distance 2."),
-        "gaf-gates": Claim("Gating on sign agreement or L2 distance does not beat the cosine."),
+        "gaf-gates": Claim(
+            "Filtering by sign agreement or L2 distance does not beat cosine distance."
+        ),
         "gaf-blocks": Claim("Whether filtering block by block works as well is open."),
     },
     "Zero-order RNN training: Chaubard and Kochenderfer, arXiv 2505.17852": {
@@ -71,7 +77,7 @@ PAPERS: dict[str, dict[str, Claim]] = {
     },
     "Related results": {
         "second-moment": Claim(
-            "In bf16 at beta2 0.999, a share of 0.946 of Adam's second moment stalls, and 0.825 "
+            "In bf16 at beta2 0.999, a share of 0.946 of Adam's second moments stall, and 0.825 "
             "under stochastic rounding (arXiv 2603.16731).",
             True,
         ),

@@ -17,50 +17,53 @@ from papers.stored import Stored, Unfinished
 from ulpfreeze.errors import InputError
 
 SCALES = ("cpu", "gpu", "full")
-Placed = tuple[Finding, str]  # with a link to its section
+LinkedFinding = tuple[Finding, str]  # a finding, and a Markdown link to its section
 
 INTRODUCTION = """\
 # The papers, reproduced
 
 `python -m papers` writes this page and its figures from the runs in [results/](results): edit the \
-code in this folder, not the page. [docs/validation.md](../docs/validation.md) says how to repeat \
-the runs.
+code in this folder, not the page. [Contributing](../docs/contributing.md#running-the-studies) \
+says how to repeat the runs, and [Definitions](../docs/definitions.md#terms) explains the terms.
 
 Only the papers' abstracts and the authors' code were available. **[2nd]** marks a claim taken \
 from a third party's notes on a paper, not read in the paper itself. `3 (1 to 9)` is a median with \
 its range over seeds. Each verdict is computed from the results by the test beside it. Most claims \
-state no tolerance, so the tests are this project's, and a verdict speaks only for its scale."""
+state no tolerance, so this project chose the tests. A verdict applies only to the scale that was \
+run."""
 
 
 def files(results: Path) -> dict[str, str | bytes]:
-    """The page and its figures, by their paths. Nothing is written until all are made."""
+    """Return the contents of the page and of its figures, by path. Nothing is written here."""
     if not any(any((results / scale).glob("*/*.json")) for scale in SCALES):
         raise InputError(f"{results} holds no results: run `python -m validation --scale cpu`")
-    made: dict[str, str | bytes] = {}
-    findings: dict[str, list[Placed]] = defaultdict(list)
-    body, at_full = [], []
+    figures: dict[str, str | bytes] = {}
+    findings: dict[str, list[LinkedFinding]] = defaultdict(list)
+    body, run_at_full_scale = [], []
     with matplotlib.style.context("default"):  # not the user's matplotlibrc
         for name, module in studies.modules().items():
             found = [s for scale in SCALES if (s := Stored(results / scale / name)).records]
             if not found:
                 body += [f"## {module.TITLE}", "Not run."]
             for stored in found:
-                title = module.TITLE + f", at {stored.scale} scale" * (stored.scale != "cpu")
+                title = module.TITLE
+                if stored.scale != "cpu":
+                    title += f", at {stored.scale} scale"
                 try:
                     section = module.section(stored)
                 except Unfinished as missing:
                     body += [f"## {title}", f"Not finished: {missing}"]
                     continue
                 if stored.scale == "full":
-                    at_full.append(name)
+                    run_at_full_scale.append(name)
                 for finding in section.findings:
                     findings[finding.claim].append((finding, f"[{stored.scale}]({_anchor(title)})"))
                 body.append(f"## {title}")
-                body += [_block(block, stored.scale, made) for block in section.blocks]
+                body += [_markdown(block, stored.scale, figures) for block in section.blocks]
                 body.append(_provenance(stored))
     full = (
-        f"The `full` scale has been run for {', '.join(at_full)}, and for no other study."
-        if at_full
+        f"The `full` scale has been run for {', '.join(run_at_full_scale)}, and for no other study."
+        if run_at_full_scale
         else "**The `full` scale, with the papers' longest runs and their data, has not been run.**"
     )
     parts = [INTRODUCTION, full, "## The claims"]
@@ -68,11 +71,11 @@ def files(results: Path) -> dict[str, str | bytes]:
         rows = [row for key, claim in claims.items() for row in _rows(claim, findings[key])]
         header = ["Published", "Measured here", "Scale", "Test", "Verdict"]
         parts += [f"### {paper}", table(header, rows)]
-    return made | {"README.md": "\n\n".join(map(_wrapped, parts + body)) + "\n"}
+    return figures | {"README.md": "\n\n".join(map(_wrapped, parts + body)) + "\n"}
 
 
-def _rows(claim: Claim, findings: list[Placed]) -> list[list[str]]:
-    published = claim.text + " **[2nd]**" * claim.second_hand
+def _rows(claim: Claim, findings: list[LinkedFinding]) -> list[list[str]]:
+    published = f"{claim.text} **[2nd]**" if claim.second_hand else claim.text
     rows = [
         ["" if i else published, f.measured, f"{link}: {f.setting}", f.test, f.verdict]
         for i, (f, link) in enumerate(findings)
@@ -80,12 +83,13 @@ def _rows(claim: Claim, findings: list[Placed]) -> list[list[str]]:
     return rows or [[published, "", "", "", "not tested"]]
 
 
-def _block(block: str | Picture, scale: str, made: dict[str, str | bytes]) -> str:
+def _markdown(block: str | Picture, scale: str, figures: dict[str, str | bytes]) -> str:
+    """Return a block as Markdown. A picture's PNG file is added to `figures`."""
     if isinstance(block, str):
         return block
     path, image = f"figures/{scale}/{block.name}.png", io.BytesIO()
     block.figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
-    made[path] = image.getvalue()
+    figures[path] = image.getvalue()
     return f"![{block.caption}]({path})"
 
 
@@ -99,11 +103,20 @@ def _provenance(stored: Stored) -> str:
     data = sorted({r["data"]["name"] for r in runs if r.get("data")})
     on_gpu = any(r["hardware"]["device"] != "cpu" for r in runs)
     command = f"python -m validation {stored.folder.name} --scale {stored.scale}"
-    command += " --device cuda" * (on_gpu and stored.scale != "gpu") + " --data DIR" * bool(data)
-    text = f"From `{command}`" + f", on {'; '.join(sorted(machines))}" * bool(machines) + "."
+    if on_gpu and stored.scale != "gpu":
+        command += " --device cuda"
+    if data:
+        command += " --data DIR"
+    text = f"From `{command}`"
+    if machines:
+        text += f", on {'; '.join(sorted(machines))}"
+    text += "."
     kinds = sorted({r["result"]["arithmetic"] for r in runs if "arithmetic" in r["result"]})
-    text += f" Arithmetic: {'; '.join(kinds)}." * bool(kinds)
-    return text + f" Data: {'; '.join(data)}." * bool(data)
+    if kinds:
+        text += f" Arithmetic: {'; '.join(kinds)}."
+    if data:
+        text += f" Data: {'; '.join(data)}."
+    return text
 
 
 def _anchor(title: str) -> str:

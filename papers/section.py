@@ -1,4 +1,4 @@
-"""What a study contributes to the write-up, and the means to word and draw it."""
+"""What a study contributes to the write-up, and helpers for its text, tables and figures."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from papers.claims import CLAIMS
 
 @dataclass(frozen=True)
 class Finding:
-    """One test of a claim. `held` is worked out from the results, by the rule in `test`.
+    """One test of a claim. `held` is computed from the results, by the rule in `test`.
 
-    Give one verdict for each case, and a mixture reads "partly". None: these runs cannot tell.
+    With one value of `held` for each case, a mixture gives the verdict "partly". None means that
+    these runs cannot decide the claim.
     """
 
     claim: str  # a key of papers.claims.CLAIMS
@@ -59,7 +60,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def spread(values: Iterable[float | None], spec: str = ",g") -> str:
-    """The median and range: `3 (1 to 9)`. None, such as no freeze, is counted apart."""
+    """Format the median and range as `3 (1 to 9)`, and count any None (no freeze) separately."""
     given = list(values)
     known = [value for value in given if value is not None]
     if not known:
@@ -70,7 +71,7 @@ def spread(values: Iterable[float | None], spec: str = ",g") -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def panels(columns: int = 1, rows: int = 1, **options: Any) -> tuple[Figure, Any]:

@@ -38,7 +38,7 @@ class Stored:
         if name not in self.records:
             raise Unfinished(
                 f"it has no run `{name}`. "
-                f"`python -m validation {self.folder.name} --scale {self.scale}` goes on with it."
+                f"`python -m validation {self.folder.name} --scale {self.scale}` resumes the study."
             )
         return self.records[name]
 
@@ -49,7 +49,7 @@ class Stored:
     def names(self, pattern: str) -> list[str]:
         return [name for name in self.records if fnmatchcase(name, pattern)]
 
-    def beside(self, study: str) -> Stored:
+    def other_study(self, study: str) -> Stored:
         """Another study at the same scale."""
         return Stored(self.folder.with_name(study))
 

@@ -1,4 +1,4 @@
-"""One section of the write-up a file, found by its name.
+"""The sections of the write-up, one in each file.
 
 A file is named after the study in validation/studies whose results it reads. It defines `ORDER`
 (its place on the page), `TITLE`, and `section(stored) -> Section`, which is called for each scale

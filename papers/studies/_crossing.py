@@ -16,60 +16,70 @@ from papers.studies._pairs import WINDOW, Pair
 from ulpfreeze.results.freeze import REPLAY_MARGIN, freeze_interval, freeze_step, likely_freeze_step
 
 THRESHOLDS = np.linspace(0.45, 0.65, 21)
-GROUP = 5  # seeds
+SEEDS_PER_GROUP = 5
 REPLAY, LIKELY, LATE = "The replay's step", "The likely step", "A real run, in bf16 from half way"
-ERRORS = ["Steps apart", "Their mean", "Within 4 steps", "Within 1% of the run"]
+ERRORS = ["Error in steps", "Mean error", "Within 4 steps", "Within 1% of the run"]
 
 
 def diagnosis(
     bf16: list[Pair], late: list[Pair], unseen: list[Pair], native: list[Pair]
 ) -> list[str | Picture]:
-    """The other lists hold variants of the first few seeds of `bf16`."""
+    """`late`, `unseen` and `native` hold variants of the first few seeds of `bf16`."""
 
     def against(variants: list[Pair]) -> list[Pair]:
         return [replace(p, predicted=v.measured) for p, v in zip(bf16, variants, strict=False)]
 
-    guesses = {REPLAY: bf16, LIKELY: [p.likely for p in bf16], LATE: against(late)}
+    predictions = {REPLAY: bf16, LIKELY: [p.likely for p in bf16], LATE: against(late)}
     others = {
         "A real run in another data order": against(unseen),
         "A real run in native bfloat16": against(native),
     }
     rows = [
-        [name, len(pairs), "" if name == LIKELY else _gaps(pairs), *_errors(pairs)]
-        for name, pairs in (guesses | others).items()
+        [name, len(pairs), "" if name == LIKELY else _rmse_near_freeze(pairs), *_errors(pairs)]
+        for name, pairs in (predictions | others).items()
         if pairs
     ]
     by_seed = {
         REPLAY: [_swept(p, freeze_step) for p in bf16],
         LIKELY: [_swept(p, _likely_step) for p in bf16],
-        LATE: [_swept(p, freeze_step) for p in guesses[LATE]],
+        LATE: [_swept(p, freeze_step) for p in predictions[LATE]],
     }
     swept = {name: [p for seed in seeds for p in seed] for name, seeds in by_seed.items()}
     closer = sum(
-        sum(_pairs.misses(likely)) < sum(_pairs.misses(replay))
+        sum(_pairs.absolute_errors(likely)) < sum(_pairs.absolute_errors(replay))
         for likely, replay in zip(by_seed[LIKELY], by_seed[REPLAY], strict=True)
     )
     slope = [np.diff(_trend(p.measured)[_near(p)]).mean() for p in bf16]
     jitter = [(_share(p.measured) - _trend(p.measured))[_near(p)].std() for p in bf16]
-    groups = [_pairs.misses(bf16[i : i + GROUP]) for i in range(0, len(bf16), GROUP)]
+    groups = [
+        _pairs.absolute_errors(bf16[i : i + SEEDS_PER_GROUP])
+        for i in range(0, len(bf16), SEEDS_PER_GROUP)
+    ]
     return [
         "### Where the error comes from",
-        "The freeze step is the last time that a noisy curve crosses 0.5. Near it the real share "
-        f"climbs by {spread(slope, '.4f')} a step, and each batch moves it by about "
-        f"{spread(jitter, '.3f')}. So the share dips below 0.5 many times. The replay follows the "
-        "dips, but not exactly, since rounded weights have other gradients. If one dip ends on the "
-        "other side of 0.5, the freeze step jumps to another dip. So an error is either nearly "
-        f"nothing or a dip's distance, and a few seeds say little: taken {GROUP} at a time, in "
-        f"order, these have errors of {'; '.join(map(spread, groups))}.",
-        Picture("small_gpt-crossing", "Each seed's error, and the worst seed", _figure(guesses)),
-        table(["Against the real bf16 run", "Runs", "RMS gap near the freeze", *ERRORS], rows),
-        "The run from half way is a yardstick, not a prediction. It is the fp32 run until then, "
-        "and has the true gradients of rounded weights afterwards, which no replay has. What it "
-        "still misses comes from the drift of the first half alone.",
-        f"One crossing a seed is a small sample, so here are {count(len(THRESHOLDS), 'threshold')} "
-        f"from {THRESHOLDS[0]} to {THRESHOLDS[-1]}, worked out from the same stored curves. "
-        "Neighbouring thresholds often share a dip. Over them, the likely step is closer than the "
-        f"replay's in {closer} of {count(len(bf16), 'seed')}. Its constants were set on others.",
+        "The freeze step is the last time that a noisy curve crosses 0.5. Near that step, the real "
+        f"frozen share rises by {spread(slope, '.4f')} per step, and each batch moves it by about "
+        f"{spread(jitter, '.3f')}. So it dips below 0.5 many times. The replay follows the dips, "
+        "but not exactly, since rounded weights have different gradients. If one dip ends on the "
+        "other side of 0.5, the freeze step jumps to another dip. So the error is either close to "
+        "zero or the distance between two dips, and a few seeds say little. Taken "
+        f"{SEEDS_PER_GROUP} at a time, in order, the seeds have errors of "
+        f"{'; '.join(map(spread, groups))}.",
+        Picture(
+            "small_gpt-crossing", "Each seed's error, and the worst seed", _figure(predictions)
+        ),
+        table(
+            ["Against the real bf16 run", "Runs", "RMSE of the curve near the freeze", *ERRORS],
+            rows,
+        ),
+        "The run that switches to bf16 half way is a point of comparison, not a prediction. It is "
+        "the fp32 run until then, and afterwards has the true gradients of rounded weights, which "
+        "no replay has. Its remaining error comes only from the drift in the first half.",
+        "One crossing per seed is a small sample, so the next table uses "
+        f"{count(len(THRESHOLDS), 'threshold')} from {THRESHOLDS[0]} to {THRESHOLDS[-1]}, on the "
+        "same stored curves. Neighbouring thresholds often share a dip. Over these thresholds, the "
+        "likely freeze step is closer than the replay's in "
+        f"{closer} of {count(len(bf16), 'seed')}. Its constants were tuned on other seeds.",
         table(
             ["Against the real bf16 run", "Crossings", *ERRORS],
             ([name, len(pairs), *_errors(pairs)] for name, pairs in swept.items() if pairs),
@@ -78,7 +88,7 @@ def diagnosis(
 
 
 def draw(axes: Axes, pair: Pair) -> None:
-    """The steps around the freeze."""
+    """Plot both curves over the steps around the freeze."""
     near = _near(pair)
     for name, run, color, width in (
         ("real", pair.measured, "C2", 2.5),
@@ -95,7 +105,7 @@ def draw(axes: Axes, pair: Pair) -> None:
 
 
 def _errors(pairs: list[Pair]) -> list[str]:
-    sizes = _pairs.misses(pairs)
+    sizes = _pairs.absolute_errors(pairs)
     return [
         spread(sizes),
         f"{np.mean(sizes):.1f}" if sizes else "none",
@@ -104,12 +114,15 @@ def _errors(pairs: list[Pair]) -> list[str]:
     ]
 
 
-def _swept(pair: Pair, guess: Callable[[np.ndarray, np.ndarray, float], int | None]) -> list[Pair]:
+def _swept(
+    pair: Pair, find_step: Callable[[np.ndarray, np.ndarray, float], int | None]
+) -> list[Pair]:
+    """Return the pair's freeze steps at each of `THRESHOLDS`."""
     predicted, real = (_pairs.curve(run["frozen_share"]) for run in (pair.predicted, pair.measured))
     return [
         replace(
             pair,
-            predicted={"freeze_step": guess(*predicted, threshold)},
+            predicted={"freeze_step": find_step(*predicted, threshold)},
             measured={"freeze_step": freeze_step(*real, threshold)},
         )
         for threshold in THRESHOLDS
@@ -134,16 +147,16 @@ def _trend(run: Record) -> np.ndarray:
     return _pairs.moving_mean(_share(run))
 
 
-def _gaps(pairs: list[Pair]) -> str:
+def _rmse_near_freeze(pairs: list[Pair]) -> str:
     gaps = ((_share(p.predicted) - _share(p.measured))[_near(p)] for p in pairs)
     return spread((np.sqrt(np.nanmean(gap**2)) for gap in gaps), ".4f")
 
 
-def _figure(guesses: dict[str, list[Pair]]) -> Figure:
+def _figure(predictions: dict[str, list[Pair]]) -> Figure:
     figure, (seeds, worst) = panels(2)
-    bf16 = guesses[REPLAY]
+    bf16 = predictions[REPLAY]
     seeds.axhspan(-bf16[0].steps / 100, bf16[0].steps / 100, color="0.93", label="1% of the run")
-    for (name, pairs), style in zip(guesses.items(), ("ko", "C0x", "C1_"), strict=True):
+    for (name, pairs), style in zip(predictions.items(), ("ko", "C0x", "C1_"), strict=True):
         errors = np.array([pair.error for pair in pairs], float)
         seeds.plot(errors, style, mfc="none", ms=7, label=name)
     seeds.set(xlabel="seed", ylabel="steps after the real freeze")

@@ -1,4 +1,4 @@
-"""GAF's runs on images, each beside plain averaging on the same seed."""
+"""GAF's runs on images, each compared with plain averaging on the same seed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Cell:
     """One setting over its seeds. Accuracies are in percent."""
 
     stored: Stored
-    group: str  # all but the filter
+    group: str  # the part of the runs' names that comes before the filter
     filter: str = "averaging"
 
     @property
@@ -56,7 +56,7 @@ class Cell:
         return self.lead(self.averaging)
 
     def lead(self, other: Cell) -> np.ndarray:
-        """In final accuracy, on the seeds that both have."""
+        """The final accuracy minus that of `other`, on the seeds that both have."""
         return np.array([a - b for a, b in zip(self.final(), other.final(), strict=False)])
 
     def curves(self, part: str = "val") -> tuple[np.ndarray, np.ndarray]:
@@ -72,14 +72,14 @@ class Cell:
         return self.curves()[1].max(1)
 
     def control(self, part: str = "val") -> np.ndarray:
-        """Averaging after as many updates; NaN if that is before its first evaluation."""
+        """Averaging's accuracy after as many updates; NaN if that precedes its first evaluation."""
         steps, rows = self.averaging.curves(part)
         pairs = zip(steps[-1] * (1 - self.skipped / 100), rows, strict=False)
         return np.array([np.interp(updates, steps, row, left=np.nan) for updates, row in pairs])
 
 
 def cells(stored: Stored, group: str) -> list[Cell]:
-    """Averaging, then each tau that was run."""
+    """Return the cell of plain averaging, then one for each tau that was run."""
     names = stored.names(f"{group}-tau=*-seed=0")
     found = (
         Cell(stored, group, n.removeprefix(f"{group}-").removesuffix("-seed=0")) for n in names
@@ -106,36 +106,26 @@ def percent(values: np.ndarray, sign: str = "") -> str:
     return spread(values, f"{sign}.1f") if np.isfinite(values).all() else "too few updates"
 
 
-def validation_table(rows: Iterable[tuple[str, Cell]]) -> str:
+def validation_table(cells: Iterable[tuple[str, Cell]]) -> str:
     header = ["Setting", "Filter", "Seeds", "Final validation accuracy", "Gain", "At its best step"]
-    return table(
-        [*header, "Steps skipped", "Averaging, after as many updates"],
-        (
-            [
-                name,
-                cell.label,
-                len(cell.runs),
-                percent(cell.final()),
-                gain,
-                percent(cell.best()),
-                *rest,
-            ]
-            for name, cell in rows
-            for gain, *rest in [_against_averaging(cell, "val")]
-        ),
-    )
+    header += ["Steps skipped", "Averaging, after as many updates"]
+    rows = []
+    for name, cell in cells:
+        gain, skipped, control = _against_averaging(cell, "val")
+        final, best = percent(cell.final()), percent(cell.best())
+        rows.append([name, cell.label, len(cell.runs), final, gain, best, skipped, control])
+    return table(header, rows)
 
 
-def training_table(rows: Iterable[tuple[str, Cell]]) -> str:
-    header = ["Setting", "Filter", "Seeds", "Final training accuracy", "Steps skipped"]
-    return table(
-        [*header, "Averaging, after as many updates"],
-        (
-            [name, cell.label, len(cell.runs), percent(cell.final("train")), *rest]
-            for name, cell in rows
-            for _, *rest in [_against_averaging(cell, "train")]
-        ),
-    )
+def training_table(cells: Iterable[tuple[str, Cell]]) -> str:
+    header = ["Setting", "Filter", "Seeds", "Final training accuracy"]
+    header += ["Steps skipped", "Averaging, after as many updates"]
+    rows = []
+    for name, cell in cells:
+        _, skipped, control = _against_averaging(cell, "train")
+        final = percent(cell.final("train"))
+        rows.append([name, cell.label, len(cell.runs), final, skipped, control])
+    return table(header, rows)
 
 
 def pure_noise(cell: Cell, optimizer: str = "SGD") -> Finding:

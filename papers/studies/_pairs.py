@@ -1,4 +1,4 @@
-"""A prediction beside the real run that tests it."""
+"""A prediction, paired with the real low-precision run that tests it."""
 
 from __future__ import annotations
 
@@ -31,25 +31,25 @@ class Pair:
 
     @property
     def error(self) -> int | None:
-        """The predicted freeze step less the real one; None unless both runs freeze."""
+        """The predicted freeze step minus the real one; None unless both runs freeze."""
         predicted, measured = self.predicted["freeze_step"], self.measured["freeze_step"]
         return None if predicted is None or measured is None else predicted - measured
 
     @property
     def close(self) -> bool:
-        """Within 1% of the run, or right that there is no freeze."""
+        """True if the error is within 1% of the run, or if neither has a freeze step."""
         if self.error is None:
             return self.predicted["freeze_step"] == self.measured["freeze_step"]
         return abs(self.error) <= self.steps / 100
 
     @property
     def likely(self) -> Pair:
-        """With the likely step as its prediction."""
+        """The same pair, with the likely freeze step as its prediction."""
         return replace(self, predicted={"freeze_step": self.predicted["likely_freeze_step"]})
 
     @property
     def covered(self) -> bool:
-        """Whether the interval holds the real step. One that ends with the run includes "never"."""
+        """True if the real step is in the interval. One that ends with the run includes "never"."""
         interval, real = self.predicted["freeze_interval"], self.measured["freeze_step"]
         if interval is None:
             return real is None
@@ -61,7 +61,7 @@ class Pair:
 
 
 def curve(saved: Record) -> tuple[np.ndarray, np.ndarray]:
-    """The steps and the values of a thinned curve."""
+    """The steps and the values of a downsampled curve."""
     values = np.array(saved["values"], float)
     return saved["every"] * np.arange(1, len(values) + 1), values
 
@@ -79,7 +79,7 @@ def rmse(one: Record, other: Record) -> float:
     return rms(curve(one)[1] - curve(other)[1])
 
 
-def trained(
+def from_training_runs(
     stored: Stored, prefix: str = "", variant: str | None = None, method: str = "projected"
 ) -> list[Pair]:
     """The runs of the training loop whose names start with `prefix`, by format and then seed."""
@@ -99,7 +99,7 @@ def trained(
     return [pair for _, pair in sorted(found, key=lambda item: item[0])]
 
 
-def gridded(stored: Stored, predicted: str, measured: str) -> list[Pair]:
+def from_grid(stored: Stored, predicted: str, measured: str) -> list[Pair]:
     """The runs of one batched grid, by format and then seed."""
     steps = stored.record(measured)["config"]["steps"]
     return [
@@ -117,8 +117,8 @@ def by_format(pairs: Iterable[Pair]) -> dict[str, list[Pair]]:
     return {fmt: list(group) for fmt, group in groupby(pairs, lambda pair: pair.format)}
 
 
-def misses(pairs: Iterable[Pair]) -> list[int]:
-    """The size of each error, where there is one."""
+def absolute_errors(pairs: Iterable[Pair]) -> list[int]:
+    """The absolute error of each pair that has one."""
     return [abs(pair.error) for pair in pairs if pair.error is not None]
 
 
@@ -127,12 +127,16 @@ def coverage(pairs: Sequence[Pair]) -> str:
 
 
 def errors_in_words(pairs: Sequence[Pair]) -> str:
-    sizes = misses(pairs)
+    sizes = absolute_errors(pairs)
     neither = sum(pair.error is None and pair.close for pair in pairs)
     wrong = len(pairs) - len(sizes) - neither
-    parts = [f"steps of error: {spread(sizes)} in {count(len(sizes), 'run')}"] * bool(sizes)
-    parts += [f"rightly no freeze in {count(neither, 'run')}"] * bool(neither)
-    parts += [f"wrong about whether it freezes in {count(wrong, 'run')}"] * bool(wrong)
+    parts = []
+    if sizes:
+        parts.append(f"error in steps: {spread(sizes)} in {count(len(sizes), 'run')}")
+    if neither:
+        parts.append(f"correctly predicts no freeze in {count(neither, 'run')}")
+    if wrong:
+        parts.append(f"wrong about whether it freezes in {count(wrong, 'run')}")
     return "; ".join(parts)
 
 
@@ -152,11 +156,11 @@ def steps_table(groups: dict[str, list[Pair]], first: str = "Format") -> str:
             len(pairs),
             spread(pair.predicted["freeze_step"] for pair in pairs),
             spread(pair.measured["freeze_step"] for pair in pairs),
-            spread(misses(pairs)),
-            spread(misses(pair.likely for pair in pairs)),
+            spread(absolute_errors(pairs)),
+            spread(absolute_errors(pair.likely for pair in pairs)),
             coverage(pairs),
             spread((pair.rmse for pair in pairs), ".3f"),
-            spread((loss_cost(pair) for pair in pairs), "+.3f"),
+            spread((loss_gap(pair) for pair in pairs), "+.3f"),
         ]
         for label, pairs in groups.items()
         if pairs
@@ -164,25 +168,26 @@ def steps_table(groups: dict[str, list[Pair]], first: str = "Format") -> str:
     return table(header, rows)
 
 
-def loss_cost(pair: Pair) -> float | None:
+def loss_gap(pair: Pair) -> float | None:
     if pair.val_losses is None or None in pair.val_losses:
         return None
     return pair.val_losses[1] - pair.val_losses[0]
 
 
 def described(stored: Stored, name: str) -> str:
-    """The size of a reference run."""
+    """Describe the size of a reference run: its parameters, steps and batch."""
     record = stored.record(name)
     recipe = record["config"]["recipe"]
     batch = str(recipe["batch"] * recipe["micro_batches"])
-    batch += f" x {recipe['context']:,}" * bool(recipe["context"])
+    if recipe["context"]:
+        batch += f" x {recipe['context']:,}"
     return (
         f"{record['result']['parameters']:,} parameters, {recipe['steps']:,} steps, batch {batch}"
     )
 
 
 def draw_shares(axes: Axes, pairs: Iterable[Pair]) -> None:
-    """The first seed of each format: its real curve, and the prediction over it."""
+    """Plot the real and the predicted frozen share, for the first seed of each format."""
     handles: list[Any] = []
     for i, (fmt, (pair, *_)) in enumerate(by_format(pairs).items()):
         handles += axes.plot(*curve(pair.measured["frozen_share"]), f"C{i}", lw=3, alpha=0.6)
@@ -191,13 +196,14 @@ def draw_shares(axes: Axes, pairs: Iterable[Pair]) -> None:
     handles.append(Line2D([], [], color="k", lw=0.7, label="predicted from fp32"))
     axes.axhline(0.5, color="0.5", lw=0.8, ls=":")
     axes.set(xlabel="step", ylabel="frozen share", ylim=(0, 1.02))
-    alone = len(axes.figure.axes) == 1
-    place: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)} if alone else {"loc": "best"}
+    place: dict[str, Any] = {"loc": "best"}
+    if len(axes.figure.axes) == 1:  # a single panel has space for the legend beside it
+        place = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
     axes.legend(handles=handles, fontsize=8, frameon=False, **place)
 
 
 def draw_against_bits(axes: Axes, series: dict[str, list[Pair]], field: str, label: str) -> None:
-    """`field` of every run: the real ones as rings, and each kind of prediction as marks."""
+    """Plot `field` of every run: real runs as rings, and each kind of prediction as crosses."""
     real = next(iter(series.values()))
     values = np.array([pair.measured[field] for pair in real], float)
     axes.plot([bits(p.format) for p in real], values, "o", mfc="none", ms=9, label="real")
@@ -208,6 +214,6 @@ def draw_against_bits(axes: Axes, series: dict[str, list[Pair]], field: str, lab
     axes.legend(fontsize=8, frameon=False)
 
 
-def floor_ratios(pairs: Iterable[Pair]) -> str:
-    """The predicted final loss over the real one."""
+def final_loss_ratios(pairs: Iterable[Pair]) -> str:
+    """The predicted final loss divided by the real one."""
     return spread((pair.predicted["loss"] / pair.measured["loss"] for pair in pairs), ".2f")

@@ -25,8 +25,8 @@ METHODS = BPTT | {
     "cdrge512": "CD-RGE, 512 probes",
     "tied512": "CD-RGE, tied, 512 probes",
 }
-FITTED = 0.1  # the target of overfitting
-MATCH = 1.25  # times BPTT's steps
+OVERFIT_TARGET = 0.1  # the loss at which the sequence counts as fitted
+MAX_STEP_RATIO = 1.25  # CD-RGE matches BPTT if it takes at most this many times BPTT's steps
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ class Task:
 
     @cached_property
     def targets(self) -> np.ndarray:
-        """For each seed, the lowest loss that both BPTTs and some kind of CD-RGE reach."""
+        """For each seed, the lowest loss that both BPTT runs and some variant of CD-RGE reach."""
         reached = {method: list(map(np.nanmin, self.losses(method))) for method in self.runs}
         rivals = [reached.pop(method) for method in BPTT]
         lowest = np.max([*rivals, np.min(list(reached.values()), 0)], 0)
-        return np.full_like(lowest, FITTED) if self.name == "overfit" else lowest
+        return np.full_like(lowest, OVERFIT_TARGET) if self.name == "overfit" else lowest
 
     def steps(self, method: str) -> np.ndarray:
-        """To the target: infinite if it is not reached."""
+        """For each seed, the steps needed to reach the target; infinite if it is not reached."""
         pairs = zip(self.losses(method), self.targets, strict=True)
         reached = (np.flatnonzero(losses <= target) for losses, target in pairs)
         return np.array([steps[0] if len(steps) else np.inf for steps in reached])
@@ -80,24 +80,24 @@ def section(stored: Stored) -> Section:
     tried = len(stored.names("overfit-adam-search-*"))
     blocks: list[str | Picture] = [
         f"Every method got the same search: {count(tried, 'constant learning rate')}, half a "
-        "decade apart, on a seed of its own, scored by the mean log loss over the run. The winner "
+        "decade apart, on a separate seed, scored by the mean log loss over the run. The best one "
         f"then ran on {count(len(tasks[0].targets), 'other seed')}. CD-RGE has 96 probes of size "
-        "0.01, 96 at a time. In the tied kind their size is the learning rate, as the authors "
-        "have it.",
+        "0.01, 96 at a time. In the *tied* variant, which is the authors' own, the probe size "
+        "equals the learning rate.",
         "\n".join(f"- **{task.name}**: {task.described}." for task in tasks),
         Picture("cdrge_bptt", "Loss against steps, for each seed", _figure(tasks)),
-        f"The target is a loss of {FITTED} in overfitting, and elsewhere the lowest held-out loss "
-        "that both kinds of BPTT and the best kind of CD-RGE reach on that seed. Seconds are the "
-        "steps times a step's median time, which on a CPU is process time. All methods run one "
-        "LSTM in plain operations, with no fused kernel.",
+        f"The target is a loss of {OVERFIT_TARGET} in the overfit task. In the others it is the "
+        "lowest held-out loss that both BPTT runs and the best variant of CD-RGE reach on that "
+        "seed. Seconds are the number of steps times the median time of a step, which on a CPU is "
+        "process time. All methods run the same LSTM in plain operations, with no fused kernel.",
         table(
             ["Task", "Method", "lr", "Last loss", "Steps to the target", f"{clock} to it"],
             (_row(task, method) for task in tasks for method in task.runs),
         ),
-        "The most tensor memory that a first step holds, beyond the weights and the batch, in KiB. "
-        "`CDRGE` forms its update from up to a million signs at once, and those few MiB can "
-        "outweigh a tiny model's activations. They do not grow with the sequence: "
-        "[the manual](../docs/zero-order.md#measured) has longer ones.",
+        "The next table gives the peak tensor memory of the first step in KiB, not counting the "
+        "weights and the batch. `CDRGE` forms its update from up to a million random signs at "
+        "once, and those few MiB can outweigh a tiny model's activations. They do not grow with "
+        "the sequence length: [the manual](../docs/speed.md#cd-rge) has longer sequences.",
         table(
             ["Task", *BPTT.values(), "CD-RGE, one probe at a time", "CD-RGE, 96 at a time"],
             ([task.name, *(f"{size / 1024:,.0f}" for size in _bytes(task))] for task in tasks),
@@ -131,10 +131,13 @@ def _searched(task: Task, method: str) -> str:
 
 def _row(task: Task, method: str) -> list[str]:
     lr, tried = task.runs[method][0]["config"]["lr"], _search(task, method)
+    lr_text = f"{lr:g}"
+    if lr in (min(tried), max(tried)):
+        lr_text += ", at the edge of the search"
     return [
         task.name,
         METHODS[method],
-        f"{lr:g}" + ", an end of the search" * (lr in (min(tried), max(tried))),
+        lr_text,
         _finite(np.array([losses[-1] for losses in task.losses(method)]), ".3g"),
         _finite(task.steps(method), ",.0f"),
         _finite(task.seconds(method), ".2f"),
@@ -142,7 +145,7 @@ def _row(task: Task, method: str) -> list[str]:
 
 
 def _convergence(task: Task, rival: str) -> Finding:
-    """CD-RGE's best kind against one kind of BPTT."""
+    """Compare the best variant of CD-RGE with BPTT under one optimizer."""
     best = min((m for m in task.runs if m not in BPTT), key=lambda m: np.median(task.steps(m)))
     ours, theirs = task.steps(best), task.steps(rival)
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -152,8 +155,8 @@ def _convergence(task: Task, rival: str) -> Finding:
         f"{METHODS[best]} takes {_finite(steps, '.1f')} times the steps of {METHODS[rival]}, and "
         f"{_finite(seconds, ',.0f')} times its seconds",
         task.described,
-        f"in each seed, at most {MATCH} times the steps to the target",
-        list(np.isfinite(ours) & (ours <= MATCH * theirs)),
+        f"in each seed, at most {MAX_STEP_RATIO} times the steps to the target",
+        list(np.isfinite(ours) & (ours <= MAX_STEP_RATIO * theirs)),
     )
 
 
@@ -168,11 +171,11 @@ def _bytes(task: Task) -> list[int]:
 
 def _memory(stored: Stored, tasks: list[Task]) -> list[Finding]:
     test = "under a tenth of the memory of BPTT with SGD"
-    ratios = [alone / sgd for _, sgd, alone, _ in map(_bytes, tasks)]
+    ratios = [one_probe / sgd for _, sgd, one_probe, _ in map(_bytes, tasks)]
     measured = f"{spread(ratios, '.2g')} times BPTT's, one probe at a time"
     cases = [ratio < 0.1 for ratio in ratios]
     findings = [Finding("cdrge-memory", measured, "the three short tasks", test, cases)]
-    basics = stored.beside("cdrge_basics")
+    basics = stored.other_study("cdrge_basics")
     if lengths := [basics.record(n)["config"]["length"] for n in basics.names("memory-bptt-*")]:
         ours, theirs = (
             basics[f"memory-{method}-length={max(lengths)}"]["added_mib"]

@@ -1,4 +1,4 @@
-"""CD-RGE's two freezes."""
+"""The two ways that CD-RGE can freeze: its updates round away, or its probes do."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ def section(stored: Stored) -> Section:
     for epsilon, (_, real) in shown.items():
         label = f"real, epsilon {epsilon:g}: {real['lost_probe_share']:.0%} of probes lost"
         axes.plot(real["measured"]["steps"], real["measured"]["frozen_share"], lw=1.5, label=label)
-    for index, (twin, _) in enumerate(shown.values()):
-        curve, caption = twin["predicted"]["bf16"], "" if index else "predicted, each epsilon"
+    for index, (reference, _) in enumerate(shown.values()):
+        curve, caption = reference["predicted"]["bf16"], "" if index else "predicted, each epsilon"
         axes.plot(curve["steps"], curve["frozen_share"], "k", lw=0.5, label=caption)
     axes.axhline(0.5, color="0.5", lw=0.8, ls=":")
     axes.set(xlabel="step", ylabel="frozen share")
@@ -35,26 +35,28 @@ def section(stored: Stored) -> Section:
 
     header = ["Epsilon", "Seed", "Lost probes", "RMSE of the frozen share", "Freeze step"]
     blocks: list[str | Picture] = [
-        "In a short format, [the update or the probe](../docs/zero-order.md#two-freezes) can round "
-        f"away. A character LSTM of {first['result']['parameters']:,} weights trains on "
+        "With low-precision weights, [either the update or the probe]"
+        "(../docs/gaf-and-zero-order.md#two-ways-to-freeze) can round away. A character-level "
+        f"LSTM of {first['result']['parameters']:,} weights trains on "
         f"Shakespeare in bf16, for {config['steps']:,} steps of "
-        f"{config['optimizer_options']['probes']} probes, "
-        f"with lr on a cosine from {config['lr']} to {config['min_lr']}. Each pair of figures is "
-        "the fp32 twin's, then the bf16 run's. Lost probes are counted at the last weights.",
+        f"{config['optimizer_options']['probes']} probes, with a learning rate that decays on a "
+        f"cosine from {config['lr']} to {config['min_lr']}. In each pair of numbers, the first is "
+        "from the fp32 reference run and the second from the bf16 run. Lost probes are counted at "
+        "the final weights.",
         Picture("cdrge_freeze", "Frozen shares of the first seed, by the size of a probe", figure),
         table([*header, "Validation loss"], ([*key, *_row(*pair)] for key, pair in runs.items())),
-        "Where most probes are lost, the twin foresees that, but not the frozen share: its own "
-        "probes are whole, so its updates are not those of the bf16 run.",
+        "Where most probes are lost, the reference run predicts that, but not the frozen share. "
+        "Its own probes are not rounded away, so its updates differ from those of the bf16 run.",
     ]
     return Section(blocks)
 
 
-def _row(twin: Record, real: Record) -> list[str]:
-    predicted, measured = twin["predicted"]["bf16"], real["measured"]
+def _row(reference: Record, real: Record) -> list[str]:
+    predicted, measured = reference["predicted"]["bf16"], real["measured"]
     gaps = np.subtract(predicted["frozen_share"], measured["frozen_share"])
     return [
-        f"{twin['lost_probe_share']:.1%}, {real['lost_probe_share']:.1%}",
+        f"{reference['lost_probe_share']:.1%}, {real['lost_probe_share']:.1%}",
         f"{np.sqrt(np.mean(gaps**2)):.3f}",
         f"{predicted['freeze_step'] or 'none'}, {measured['freeze_step'] or 'none'}",
-        f"{twin['final']['val_loss']:.2f}, {real['final']['val_loss']:.2f}",
+        f"{reference['final']['val_loss']:.2f}, {real['final']['val_loss']:.2f}",
     ]

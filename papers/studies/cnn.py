@@ -18,11 +18,11 @@ def section(stored: Stored) -> Section:
     groups: dict[str, list[_pairs.Pair]] = {}
     findings = []
     for panel, (key, name) in zip(axes, OPTIMIZERS.items(), strict=True):
-        pairs = _pairs.trained(stored, key)
+        pairs = _pairs.from_training_runs(stored, key)
         _pairs.draw_shares(panel, pairs)
         panel.set_title(name)
         groups |= {f"{name}, {fmt}": runs for fmt, runs in _pairs.by_format(pairs).items()}
-        groups[f"{name}, native bfloat16"] = _pairs.trained(stored, key, "native")
+        groups[f"{name}, native bfloat16"] = _pairs.from_training_runs(stored, key, "native")
         findings.append(_pairs.carries_over("cnn", pairs, f"{name}, {size}"))
     blocks: list[str | Picture] = [
         f"Two convolutions and two dense layers under cosine decay: {size}. It trains on "

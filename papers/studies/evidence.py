@@ -11,12 +11,13 @@ ORDER = 7
 TITLE = "Levels of evidence"
 LEVELS = ("every-step", "optimizer-state", "schedule", "weights-only")
 TUNING = (
-    "The forecast's constants (`ulpfreeze/forecast/constants.py`) were set on other seeds than "
-    "these. The LSTM was added after the CNN's results were seen, and no run of it was used for "
-    "tuning. The every-step margin of 0.015 holds on the tuning seeds, but was chosen after a "
-    "narrower one had missed on some of the seeds here, so that level's coverage is no independent "
-    "check. The two constants of [the likely step](../docs/evidence.md#the-likely-step) were set "
-    "on seeds 100 to 103, which no study of the freeze reports."
+    "The forecast's constants (`ulpfreeze/forecast/constants.py`) were tuned on different seeds "
+    "from these. The LSTM was added after the CNN's results were seen, and no run of it was used "
+    "for tuning. The `every-step` margin of 0.015 holds on the tuning seeds, but was chosen after "
+    "a narrower one had missed on some of the seeds here. So that level's coverage is not an "
+    "independent check. The two constants of [the likely freeze step]"
+    "(../docs/methods.md#the-likely-freeze-step) were tuned on seeds 100 to 103, which no study "
+    "of the freeze reports."
 )
 
 
@@ -24,16 +25,17 @@ def section(stored: Stored) -> Section:
     summary = stored["summary"]
     models = list(summary[LEVELS[0]]["runs"])
     blocks: list[str | Picture] = [
-        "Each level reads the same fp32 run, and meets the same real bf16 run, of these models: "
-        f"{', '.join(models)}. Sparse levels and baselines see ten checkpoints unless they say "
-        "otherwise. [docs/evidence.md](../docs/evidence.md#measured) has the figures in a table.",
+        "Every level predicts from the same fp32 run, and is compared with the same real bf16 run, "
+        f"for each of these models: {', '.join(models)}. Apart from `every-step`, the levels and "
+        "baselines read ten checkpoints unless their names say otherwise. "
+        "[The manual](../docs/methods.md#accuracy-of-the-freeze-step) has the numbers in a table.",
         TUNING,
         Picture("evidence", "Each run's error, by level of evidence", _figure(summary, models)),
     ]
-    measured = "ulpfreeze's intervals hold it in: " + "; ".join(
+    measured = "ulpfreeze's intervals contain it in: " + "; ".join(
         "{} {} (width {})".format(name, *_interval(summary[name])) for name in LEVELS
     )
-    test = "none: these are other intervals"
+    test = "none: these are not the paper's intervals"
     return Section(blocks, [Finding("coverage", measured, ", ".join(models), test, None)])
 
 

@@ -1,4 +1,4 @@
-"""Whether filtering moves the freeze, and whether the fp32 twin predicts that."""
+"""Whether filtering moves the freeze, and whether the fp32 reference run predicts that."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ TITLE = "GAF in low precision"
 
 @dataclass(frozen=True)
 class Shares:
-    """One run's frozen share, on the steps that it took."""
+    """One run's frozen share, on the steps that GAF did not skip."""
 
     took: np.ndarray
     share: np.ndarray
@@ -45,7 +45,7 @@ class Shares:
 
     @property
     def filled(self) -> np.ndarray:
-        """At every step, drawn through the skips."""
+        """The frozen share at every step, interpolated over the skipped ones."""
         return np.interp(np.arange(len(self.took)) + 1, self.steps, self.share)
 
     @property
@@ -57,92 +57,96 @@ class Shares:
         return freeze_step(np.arange(len(self.took)) + 1, self.trend, 0.5)
 
 
-Twins = tuple[Shares, Shares]  # the fp32 run's prediction, and the bf16 run
+RunPair = tuple[Shares, Shares]  # the fp32 run's prediction, and the bf16 run
 
 
 def section(stored: Stored) -> Section:
-    runs: dict[str, list[Twins]] = {}  # by filter, in order of seed
+    runs: dict[str, list[RunPair]] = {}  # by filter, in order of seed
     for name in sorted(stored.names("*-bf16"), key=lambda n: stored.record(n)["config"]["seed"]):
-        twins = Shares.of(stored[name.replace("bf16", "fp32")]), Shares.of(stored[name])
-        runs.setdefault(f"tau {stored.record(name)['config']['gaf']['threshold']}", []).append(
-            twins
-        )
+        tau = stored.record(name)["config"]["gaf"]["threshold"]
+        pair = Shares.of(stored[name.replace("bf16", "fp32")]), Shares.of(stored[name])
+        runs.setdefault(f"tau {tau}", []).append(pair)
     first, seeds = stored.record("tau=0.97-seed=0-bf16"), max(map(len, runs.values()))
-    config, native = first["config"], first["config"]["dtype"] == "bfloat16"
-    gpt, real = stored.beside("paper_gpt" if native else "small_gpt"), "bf16" + "-native" * native
-    ran = takewhile(lambda seed: gpt.names(f"measured-seed={seed}-{real}"), range(seeds))
-    plain = [_averaging(gpt, seed, real) for seed in ran]
+    config = first["config"]
+    if config["dtype"] == "bfloat16":
+        gpt, variant, storage = stored.other_study("paper_gpt"), "bf16-native", "native bf16"
+    else:
+        gpt, variant, storage = stored.other_study("small_gpt"), "bf16", "bf16"
+    ran = takewhile(lambda seed: gpt.names(f"measured-seed={seed}-{variant}"), range(seeds))
+    plain = [_averaging(gpt, seed, variant) for seed in ran]
     shown = {"averaging": plain} | runs if plain else runs
     blocks: list[str | Picture] = [
-        f"The character GPT with its matrices in {'native ' * native}bf16: "
+        f"The character-level GPT with its matrices in {storage}: "
         f"{first['result']['parameters']:,} weights, "
         f"{config['steps']:,} steps of two micro-batches of {config['batch']}, "
-        f"{count(seeds, 'seed')}. Shares and freeze steps pass over skipped steps, through which "
-        "the schedule runs on.",
+        f"{count(seeds, 'seed')}. Frozen shares and freeze steps leave out the steps that GAF "
+        "skips. The learning rate schedule still advances on those steps.",
         Picture("gaf_freeze", "Frozen shares under GAF and averaging", _figure(shown)),
         table(
             [
-                *("Filter", "Real freeze step", "The twin's error", "RMSE on steps taken"),
+                *("Filter", "Real freeze step", "Error of the prediction", "RMSE on steps taken"),
                 *("RMSE on all steps", "Steps skipped", "Decisions that differ", "Validation loss"),
             ],
-            ([kind, *_errors(twins)] for kind, twins in shown.items()),
+            ([kind, *_errors(pairs)] for kind, pairs in shown.items()),
         ),
-        "The twin does not predict which steps are taken: the two runs drift apart, and a distance "
-        "near tau falls on either side. The RMSE on steps taken draws the twin's curve through its "
-        "own skips. The RMSE on all steps counts a skipped step as a share of 1.",
+        "The fp32 reference run does not predict which steps are taken: the two runs drift apart, "
+        "and a distance near tau can fall on either side of it. The RMSE on steps taken "
+        "interpolates the reference run's curve over the steps that it skipped. The RMSE on all "
+        "steps counts a skipped step as a frozen share of 1.",
     ]
     if plain:
         blocks += [
-            "Each GAF run less plain averaging, which is the same GPT above on the "
-            "same seed and batches. A freeze step can jump by "
-            "[one dip of the curve](#where-the-error-comes-from), so the crossing of the moving "
-            "mean is the steadier measure of a shift.",
+            "The next table gives each GAF run minus plain averaging, which is the same GPT as "
+            "above on the same seed and batches. A freeze step can jump by "
+            "[one dip of the curve](#where-the-error-comes-from), so the step at which the moving "
+            "mean crosses the threshold is a steadier measure of a shift.",
             table(
                 [
                     "Filter",
                     "Run",
                     "Freeze step",
                     f"Crossing of the {WINDOW}-step mean",
-                    "Mean share",
+                    "Mean frozen share",
                 ],
                 (
                     [
                         kind,
                         name,
-                        *_shifts([(a[i], b[i]) for a, b in zip(twins, plain, strict=False)]),
+                        *_shifts([(a[i], b[i]) for a, b in zip(pairs, plain, strict=False)]),
                     ]
-                    for kind, twins in runs.items()
-                    for i, name in enumerate(("the fp32 twin's prediction", "bf16"))
+                    for kind, pairs in runs.items()
+                    for i, name in enumerate(("predicted from fp32", "bf16"))
                 ),
             ),
         ]
     return Section(blocks)
 
 
-def _averaging(stored: Stored, seed: int, variant: str) -> Twins:
-    twin, real = stored[f"predicted-seed={seed}"], stored[f"measured-seed={seed}-{variant}"]
+def _averaging(stored: Stored, seed: int, variant: str) -> RunPair:
+    reference, real = stored[f"predicted-seed={seed}"], stored[f"measured-seed={seed}-{variant}"]
 
     def shares(run: Record, curve: Record) -> Shares:
         values = np.repeat(curve["frozen_share"]["values"], curve["frozen_share"]["every"])
         return Shares(np.ones(len(values), bool), values, run["final"]["val_loss"])
 
-    return shares(twin, twin["predicted"]["projected"]["bf16"]), shares(real, real["measured"])
+    predicted = reference["predicted"]["projected"]["bf16"]
+    return shares(reference, predicted), shares(real, real["measured"])
 
 
-def _errors(seeds: list[Twins]) -> list[str]:
-    def rmse_on_all(twin: Shares, real: Shares) -> float:
+def _errors(seeds: list[RunPair]) -> list[str]:
+    def rmse_on_all(reference: Shares, real: Shares) -> float:
         shares = np.ones((2, len(real.took)))
-        shares[0, twin.took], shares[1, real.took] = twin.share, real.share
+        shares[0, reference.took], shares[1, real.took] = reference.share, real.share
         return rms(shares[0] - shares[1])
 
-    errors = (_gap(twin.freeze, real.freeze) for twin, real in seeds)
+    errors = (_gap(reference.freeze, real.freeze) for reference, real in seeds)
     return [
         spread(real.freeze for _, real in seeds),
         spread(error and abs(error) for error in errors),
-        spread((rms(twin.filled[real.took] - real.share) for twin, real in seeds), ".3f"),
-        spread((rmse_on_all(*twins) for twins in seeds), ".3f"),
+        spread((rms(reference.filled[real.took] - real.share) for reference, real in seeds), ".3f"),
+        spread((rmse_on_all(*pair) for pair in seeds), ".3f"),
         spread((1 - real.took.mean() for _, real in seeds), ".0%"),
-        spread((np.mean(twin.took != real.took) for twin, real in seeds), ".0%"),
+        spread((np.mean(reference.took != real.took) for reference, real in seeds), ".0%"),
         spread((real.loss for _, real in seeds), ".3f"),
     ]
 
@@ -159,16 +163,14 @@ def _gap(step: int | None, other: int | None) -> int | None:
     return step - other if step and other else None
 
 
-def _figure(runs: dict[str, list[Twins]]) -> Figure:
+def _figure(runs: dict[str, list[RunPair]]) -> Figure:
     figure, (whole, shift) = panels(2)
     first = {kind: seeds[0] for kind, seeds in runs.items()}
     base = next(iter(first))
-    for index, (kind, twins) in enumerate(first.items()):
-        for run, plain, style in zip(twins, first[base], ("--", "-"), strict=True):
-            steps, look = (
-                np.arange(len(run.took)) + 1,
-                {"color": f"C{index}", "ls": style, "lw": 1.2},
-            )
+    for index, (kind, pair) in enumerate(first.items()):
+        for run, plain, style in zip(pair, first[base], ("--", "-"), strict=True):
+            steps = np.arange(len(run.took)) + 1
+            look = {"color": f"C{index}", "ls": style, "lw": 1.2}
             whole.plot(steps, run.trend, label=kind if style == "-" else None, **look)
             shift.plot(steps, run.trend - plain.trend, **look)
     whole.axhline(0.5, color="0.5", lw=0.8, ls=":")

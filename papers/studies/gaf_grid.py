@@ -33,10 +33,10 @@ def section(stored: Stored) -> Section:
         for cell in _gaf.cells(stored, f"batch={batch}-noise=0.4")
     ]
     blocks: list[str | Picture] = [
-        f"The base is [the study above](#gaf-under-label-noise) with 40% of the labels redrawn, "
-        f"here at this size: {size}. The columns are the same.",
-        "The tests of the claims go by the sign of a difference. Where that is under a point and "
-        "the seeds disagree, read a verdict as no effect found.",
+        "This starts from [the study above](#gaf-under-label-noise) with 40% of the labels "
+        f"redrawn, at this size: {size}. The columns are the same.",
+        "The tests of the claims use the sign of a difference. Where that difference is under one "
+        "percentage point and the seeds disagree, read the verdict as no effect found.",
         "### Label noise against tau",
         Picture("gaf_grid", "Final validation accuracy against tau", _figure(by_noise)),
         _gaf.validation_table(
@@ -45,14 +45,14 @@ def section(stored: Stored) -> Section:
         "With all labels redrawn:",
         _gaf.training_table((name, cell) for name, cells in random.items() for cell in cells),
         "### The optimizer and the micro-batch",
-        "AdamW has lr 0.001 and decay 0.01, untuned. The steps stay the same, so a smaller "
-        "micro-batch means fewer epochs.",
+        "AdamW has a learning rate of 0.001 and a weight decay of 0.01, untuned. The number of "
+        "steps stays the same, so a smaller micro-batch means fewer epochs.",
         _gaf.validation_table(factors),
         "### The variants",
-        "Each threshold was set before its runs, by a rule. In a run of plain averaging on another "
-        f"seed, the cosine at 0.92 would accept {calibration['accepted']:.1%} of the pairs, and "
-        "each variant gets the threshold at which it would accept as many. With blocks, a step "
-        "counts as skipped only if no block agrees, so the last column is no control for them.",
+        "Each threshold was set by a rule, before its runs. In a run of plain averaging on another "
+        f"seed, a cosine distance of 0.92 would accept {calibration['accepted']:.1%} of the pairs, "
+        "and each variant gets the threshold at which it would accept as many. With blocks, a step "
+        "counts as skipped only if no block agrees, so the last column is not a control for them.",
         _gaf.validation_table(
             (f"{name}, threshold {cell.tau:.3f}", cell) for name, cell in variants.items()
         ),
@@ -63,7 +63,7 @@ def section(stored: Stored) -> Section:
             _gaf.pure_noise(cell, name)
             for name, cells in random.items()
             for cell in cells[1:]
-            if cell.tau < 1  # the claim is for a filter that passes no opposed gradients
+            if cell.tau < 1  # the claim is about filters that reject opposed gradients
         ),
         Finding(
             "gaf-adam",
@@ -95,7 +95,7 @@ def _tau_findings(stored: Stored, by_noise: dict[float, list[Cell]]) -> list[Fin
             _gaf.described(
                 min((c for cs in by_noise.values() for c in cs), key=lambda c: len(c.runs))
             ),
-            "at each noise, the tau with the highest median final accuracy is in that range",
+            "at each noise level, the tau with the highest median final accuracy is in that range",
             [0.92 <= tau <= 0.999 for tau in best.values()],
         ),
         Finding(
@@ -122,16 +122,16 @@ def _variant_findings(variants: dict[str, Cell], cosine: Cell) -> list[Finding]:
         *(
             Finding(
                 "gaf-gates",
-                f"{name}: {percent(lead, '+')} points from the cosine",
+                f"{name}: {percent(lead, '+')} points from cosine distance",
                 size,
-                "no seed ends above the cosine",
+                "no seed ends above cosine distance",
                 list(lead <= 0),
             )
             for name, lead in gates
         ),
         Finding(
             "gaf-blocks",
-            f"{blocks[0]}: {percent(blocks[1], '+')} points from the whole model's",
+            f"{blocks[0]}: {percent(blocks[1], '+')} points from filtering the whole model",
             size,
             "it works as well: no seed ends more than a point lower",
             list(blocks[1] >= -1),

@@ -30,12 +30,12 @@ def section(stored: Stored) -> Section:
     top = max(_gaf.cells(stored, "noise=0.4")[1:], key=lambda cell: np.median(cell.gain))
     blocks: list[str | Picture] = [
         f"Two micro-batches of {matched.records[0]['config']['batch']} under the authors' Nesterov "
-        f"SGD at lr 0.01: {size}. Validation labels are true. Accuracies are percentages, and a "
-        "gain is in points over averaging's last step on the same seed. The best step is chosen on "
-        "the validation images themselves.",
-        "A redrawn label may come out right again, and classes are matched on the labels as "
-        "trained. The authors' CIFAR-100 example differs in both: it always draws a wrong label, "
-        "and it sorts the images into classes before it does so.",
+        f"SGD at a learning rate of 0.01: {size}. The validation labels have no noise. Accuracies "
+        "are percentages, and a gain is in percentage points over averaging's last step on the "
+        "same seed. The best step is chosen on the validation images themselves.",
+        "A redrawn label may turn out to be the correct one, and the micro-batches' classes are "
+        "matched on the noisy labels. The authors' CIFAR-100 example differs in both ways: it "
+        "always draws a wrong label, and it sorts the images into classes before it adds noise.",
         Picture("gaf_label_noise", "Accuracy against the updates that were made", _figure(stored)),
         "With 40% of the training labels redrawn:",
         _gaf.validation_table(noisy),
@@ -61,7 +61,7 @@ def section(stored: Stored) -> Section:
             f"a gain at tau 0.92 of {percent(matched.gain, '+')} points with matched classes, and "
             f"{percent(shuffled.gain, '+')} without",
             size,
-            "in each seed, the gain is smaller without",
+            "in each seed, the gain is smaller without matched classes",
             list(shuffled.gain < matched.gain),
         ),
         *map(_gaf.pure_noise, _gaf.cells(stored, "noise=1.0")[1:]),

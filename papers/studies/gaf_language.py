@@ -23,8 +23,8 @@ def section(stored: Stored) -> Section:
     first = stored.record("same-tau=2-seed=0")
     config = first["config"]
     size = (
-        f"a character GPT of {first['result']['parameters']:,} weights, {config['steps']:,} steps, "
-        f"{count(len(runs['same', 2]), 'seed')}"
+        f"a character-level GPT of {first['result']['parameters']:,} weights, "
+        f"{config['steps']:,} steps, {count(len(runs['same', 2]), 'seed')}"
     )
     kinds = {
         "distances": f"{config['batch']} windows of {config['context']}, in training",

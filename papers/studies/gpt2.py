@@ -1,4 +1,4 @@
-"""GPT-2 on an fp8 grid."""
+"""GPT-2 with its weight matrices stored in fp8."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from papers.studies._pairs import curve, described, rmse
 ORDER = 6
 TITLE = "GPT-2 in fp8"
 NAMES = {"e5m2": "e5m2", "e4m3:scaled": "e4m3 scaled", "e4m3": "e4m3"}
-FALLING = 0.25  # of fp32's fall: less is levelling off
+LEVELLING_OFF = 0.25  # a loss that falls by less than this share of fp32's fall has levelled off
 
 
 @dataclass(frozen=True)
 class Case:
-    """One real run, and what the reference said of it."""
+    """One real run, and the reference run's predictions for it."""
 
     format: str
     rounding: str  # or "native": nearest, in torch's own type
@@ -36,7 +36,7 @@ class Case:
         return self.reference["predicted"][f"carried-{rounding}"][self.format]
 
     def predicted(self, field: str) -> Record:
-        """Projected replay, where that can say; otherwise carried."""
+        """The curve of the projected replay where it has one, and otherwise of the carried one."""
         if self.rounding == "stochastic" or field == "never_moved_share":
             return self.carried[field]
         return self.reference["predicted"]["projected"][self.format][field]
@@ -60,19 +60,17 @@ class Case:
 
 def section(stored: Stored) -> Section:
     blocks: list[str | Picture] = [
-        "GPT-2 from its initialization, with one seed. Its matrices are on the grid, with no "
-        "master copy; the moments and the norms are fp32. One fp32 run predicts "
-        "every format and rounding, from a sample of its coordinates. The real never-moved share "
-        "is that of every 97th weight. Stochastic rounding too can leave a weight unchanged at "
-        "most steps, so it is the never-moved share that tells a lasting freeze."
+        "GPT-2 is trained from its initialization, with one seed. Its matrices are stored in fp8, "
+        "with no master copy; Adam's moments and the norm weights are fp32. One fp32 run predicts "
+        "every format and rounding, from a sample of its weights. The real never-moved share is "
+        "measured on every 97th weight. Stochastic rounding can also leave a weight unchanged at "
+        "most steps, so only the never-moved share shows whether a freeze lasts."
     ]
     findings = []
     lengths = sorted(int(name.partition("=")[2]) for name in stored.names("predicted-*"))
     for steps in lengths:
-        reference, size = (
-            stored[f"predicted-steps={steps}"],
-            described(stored, f"predicted-steps={steps}"),
-        )
+        reference = stored[f"predicted-steps={steps}"]
+        size = described(stored, f"predicted-steps={steps}")
         prefix = f"measured-steps={steps}-"
         # A format counts once it has run under both roundings.
         done = [f for f in NAMES if f"{prefix}{f}-stochastic" in stored.records] or list(NAMES)
@@ -92,7 +90,7 @@ def section(stored: Stored) -> Section:
             *(f"Not run: {name}." for fmt, name in NAMES.items() if fmt not in done),
         ]
         findings += _findings(nearest, stochastic, size)
-        findings += _figures_of_version_4(nearest, stochastic, size, steps)
+        findings += _version_4_findings(nearest, stochastic, size, steps)
     return Section(blocks, findings)
 
 
@@ -102,7 +100,7 @@ def _loss(run: Record, evaluation: int = -1) -> float:
 
 
 def _late_fall(run: Record) -> float:
-    """From the last evaluation in the first half of the run, to its end."""
+    """How far the loss falls from the last evaluation in the first half of the run to its end."""
     return _loss(run, max(len(run["evaluations"]) // 2 - 1, 0)) - _loss(run)
 
 
@@ -112,7 +110,7 @@ def _findings(nearest: list[Case], stochastic: list[Case], size: str) -> list[Fi
     return [
         Finding(
             "gpt2-frozen",
-            "lowest dense share, predicted / real: "
+            "lowest frozen share of the dense weights, predicted / real: "
             + "; ".join(f"{name} {p:.3f} / {m:.3f}" for name, (p, m) in lowest.items()),
             size,
             "in each format, both stay at 0.5 or more from the first step",
@@ -120,11 +118,12 @@ def _findings(nearest: list[Case], stochastic: list[Case], size: str) -> list[Fi
         ),
         Finding(
             "gpt2-levels-off",
-            f"late fall in loss: fp32 {fall:.3f}; "
+            f"fall in loss over the second half: fp32 {fall:.3f}; "
             + "; ".join(f"{c.name} {_late_fall(c.real):.3f}" for c in nearest),
             size,
-            f"from the last evaluation in the first half, it falls under {FALLING:.0%} of fp32's",
-            [_late_fall(c.real) < FALLING * fall for c in nearest] if fall > 0 else None,
+            "from the last evaluation in the first half, the loss falls by less than "
+            f"{LEVELLING_OFF:.0%} of fp32's fall",
+            [_late_fall(c.real) < LEVELLING_OFF * fall for c in nearest] if fall > 0 else None,
         ),
         Finding(
             "stochastic",
@@ -148,7 +147,7 @@ def _findings(nearest: list[Case], stochastic: list[Case], size: str) -> list[Fi
     ]
 
 
-def _figures_of_version_4(
+def _version_4_findings(
     nearest: list[Case], stochastic: list[Case], size: str, steps: int
 ) -> list[Finding]:
     fp32, pairs = _loss(nearest[0].reference), list(zip(nearest, stochastic, strict=True))
@@ -156,14 +155,14 @@ def _figures_of_version_4(
     closed = {name: (n - s) / (n - fp32) if n > fp32 else np.nan for name, (n, s) in losses.items()}
     published = {"e5m2": 0.60, "e4m3:scaled": 0.41, "e4m3": 0.41}
     long_enough = steps == 10_000
-    too_short = "none: the figures are for 10,000 steps"
+    too_short = "none: the published numbers are for 10,000 steps"
     return [
         Finding(
             "gpt2-losses",
             f"fp32 {fp32:.3f}; "
             + "; ".join(f"{k} {n:.3f} / {s:.3f}" for k, (n, s) in losses.items()),
             size,
-            "the order alone: nearest is worse than both fp32 and stochastic",
+            "only the order: nearest is worse than both fp32 and stochastic",
             [n > max(s, fp32) for n, s in losses.values()],
         ),
         Finding(

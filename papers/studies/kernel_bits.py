@@ -11,10 +11,10 @@ CHECKS = ("nearest", "stochastic", "kahan", "counts")
 
 
 def section(stored: Stored) -> Section:
-    bits, speed = stored["bits"], stored.beside("speed")
+    bits, speed = stored["bits"], stored.other_study("speed")
     blocks = [
-        "Each back end against the NumPy reference, on float32 values with any bits at all and on "
-        "weights of a usual size. Each cell gives how many differ, of how many.",
+        "Each back end is compared with the NumPy reference, on float32 values with random bits "
+        "and on weights of a typical size. Each cell gives how many results differ, of how many.",
         table(
             ["Back end", "Formats", "Nearest", "Stochastic", "Kahan", "Frozen counts"],
             (
@@ -26,28 +26,30 @@ def section(stored: Stored) -> Section:
     for name in speed.names("*-resident"):
         size = 4 * speed.record(name)["config"]["coordinates"]
         blocks += [
-            f"The replay of one step of {size:,} float32 weights that are on the device. The copy "
-            "moves as many bytes as a count reads. Times are medians, from "
-            "`python -m validation speed --scale gpu`.",
+            f"The replay of one step of {size:,} float32 weights that are already on the device. "
+            "The baseline is a copy that moves as many bytes as the replay reads. Times are "
+            "medians, from `python -m validation speed --scale gpu`.",
             _times(speed[name]["seconds"]),
             *(f"Not timed: {cause}." for cause in speed[name]["not timed"].values()),
         ]
-    for name in (storage := stored.beside("native_storage")).names("*"):
+    for name in (storage := stored.other_study("native_storage")).names("*"):
         blocks += [
-            "One AdamW step on GPT-2's 148 tensors. The copy moves the bytes of a bf16 step.",
+            "One AdamW step on GPT-2's 148 tensors. The baseline is a copy that moves as many "
+            "bytes as a bf16 step.",
             _times(storage[name]["seconds"]),
         ]
-    for run in map(speed.__getitem__, speed.names("*-record-gpt2")):
+    for name in speed.names("*-record-gpt2"):
+        run = speed[name]
         if "steps" in run:
-            method = f"over whole runs of {run['steps']} steps, with and without it in turns"
+            method = f"over whole runs of {run['steps']} steps, alternately with and without it"
         else:
             method = (
-                "with a wait for the device on each side of its hooks, so none of their time hides "
-                "behind other work"
+                "with the device synchronized before and after its hooks, so none of their time "
+                "overlaps other work"
             )
         blocks.append(
             f"`record` adds {run['record_ms']:.1f} ms to GPT-2's step of {run['step_ms']:.0f} ms "
-            f"on {run['tokens']:,} tokens, or {run['share']:.0%}. That is {method}."
+            f"on {run['tokens']:,} tokens, or {run['share']:.0%}. That was measured {method}."
         )
     return Section(blocks)
 
@@ -64,4 +66,4 @@ def _times(seconds: dict[str, float]) -> str:
         [name, f"{1e3 * time:,.2f}", f"{time / seconds['copy']:,.2f}"]
         for name, time in seconds.items()
     )
-    return table(["", "Milliseconds", "Times the copy"], rows)
+    return table(["", "Milliseconds", "Relative to the copy"], rows)

@@ -16,8 +16,8 @@ from ulpfreeze.results.harm import Harm
 
 ORDER = 7
 TITLE = "What the freeze costs in loss"
-CLOSE = 0.01  # in loss, whatever the factor
-FACTORS = {"fine-tuned or LoRA": 1.5, "from scratch": 2.0}
+ABSOLUTE_TOLERANCE = 0.01  # a forecast this near the true loss gap is close, whatever their ratio
+FACTORS = {"fine-tuned or LoRA": 1.5, "from scratch": 2.0}  # the tolerance as a ratio
 METHODS = ("trial", "plain short pair", "carried replay")
 
 
@@ -30,7 +30,7 @@ class Setting:
     format: str
 
     @property
-    def tried(self) -> Record:
+    def trial_run(self) -> Record:
         return self.stored[f"trial-{self.name}"]
 
     @property
@@ -43,11 +43,11 @@ class Setting:
 
     @property
     def trial(self) -> Record:
-        return self.tried["trial"][self.format]
+        return self.trial_run["trial"][self.format]
 
     @property
     def group(self) -> str:
-        return list(FACTORS)["scratch" in self.name]
+        return "from scratch" if "scratch" in self.name else "fine-tuned or LoRA"
 
     @property
     def gap(self) -> float:
@@ -55,7 +55,7 @@ class Setting:
 
     @property
     def gain_lost(self) -> float:
-        return self.gap / (self.tried["start"] - self.fp32["loss"])
+        return self.gap / (self.trial_run["start"] - self.fp32["loss"])
 
     @property
     def harm(self) -> str:
@@ -67,7 +67,8 @@ class Setting:
         return self.trial["loss_gap"] if method == "trial" else self.fp32["carried"][self.format]
 
     def close(self, method: str = "trial") -> bool:
-        return abs(self.forecast(method) - self.gap) <= CLOSE or self.within_factor(method)
+        error = abs(self.forecast(method) - self.gap)
+        return error <= ABSOLUTE_TOLERANCE or self.within_factor(method)
 
     def within_factor(self, method: str) -> bool:
         factor = FACTORS[self.group]
@@ -80,10 +81,10 @@ class Setting:
     def covered(self) -> bool:
         return _within(self.gap, self.trial["loss_gap_interval"])
 
-    def judged(self, command: str) -> Record | None:
+    def estimate(self, command: str) -> Record | None:
         if command == "audit":
             return self.real["audit"]
-        by_format = (self.fp32 if command == "predict" else self.tried).get(command)
+        by_format = (self.fp32 if command == "predict" else self.trial_run).get(command)
         return by_format and by_format[self.format]
 
 
@@ -112,38 +113,39 @@ def section(stored: Stored) -> Section:
     )
     harms = Counter(s.harm for s in settings)
     blocks: list[str | Picture] = [
-        f"{count(len(settings), 'setting')} that neither "
-        f"[the trial nor the estimate](../docs/harm.md) was tuned on: "
+        f"{count(len(settings), 'setting')} on which neither "
+        "[the trial](../docs/methods.md#the-trial) nor "
+        "[the harm estimate](../docs/methods.md#the-harm-estimate) was tuned: "
         f"{count(len(recipes), 'recipe')}, each with every trained tensor in "
-        f"{', '.join(dict.fromkeys(s.format for s in settings))}. The models are a character "
+        f"{', '.join(dict.fromkeys(s.format for s in settings))}. The models are a character-level "
         "GPT, an RMSNorm decoder, a CNN and three layers of the pretrained all-MiniLM-L6-v2; no "
-        "tuning run "
-        "has the decoder. Rates, schedules and optimizers are drawn at random, and the runs have "
-        f"{spread(r['steps'] for r in recipes.values())} steps. For one format, a trial takes "
-        f"{spread(cost, '.0%')} as many.",
-        "The *plain short pair* is two runs of a quarter of the steps, with the schedule squeezed. "
-        "The *carried replay* is the held-out loss of its weights, and needs the whole fp32 run.",
+        "tuning run used the decoder. Learning rates, schedules and optimizers are drawn at "
+        f"random, and the runs have {spread(r['steps'] for r in recipes.values())} steps. For one "
+        f"format, a trial takes {spread(cost, '.0%')} as many.",
+        "There are two baselines. The *plain short pair* is an fp32 run and a low-precision run, "
+        "each with the schedule compressed into a quarter of the steps. The *carried replay* is "
+        "the held-out loss of that replay's final weights, and needs the whole fp32 run.",
         Picture("loss_cost", "Forecast against true loss gap", _figure(settings, longer)),
-        _methods(settings),
+        _method_table(settings),
     ]
     if misses := [s for s in settings if not s.close()]:
-        blocks += ["The trial's misses:", _each(misses)]
+        blocks += ["The trial's misses:", _forecast_table(misses)]
     blocks += [
         "### The class of harm",
         f"The real runs have {harms['none']} settings with no harm, {harms['minor']} with minor "
-        f"and {harms['severe']} with severe. `preflight` was run on those with AdamW. "
-        "The audit is of a recording of the real run.",
-        _classes(settings),
+        f"and {harms['severe']} with severe. `preflight` was run on those that use AdamW. "
+        "`audit` read a recording of the real run.",
+        _harm_table(settings),
     ]
     if longer:
-        short = [Setting(stored, s.name.removeprefix("long-"), s.format) for s in longer]
+        original = [Setting(stored, s.name.removeprefix("long-"), s.format) for s in longer]
         header = [
             "Real run",
-            f"Within the factor, or {CLOSE}",
+            f"Within the factor, or {ABSOLUTE_TOLERANCE}",
             "Median error",
             "Interval held",
             "Called fair",
-            "Class right",
+            "Right class",
         ]
         rows = (
             [
@@ -151,25 +153,28 @@ def section(stored: Stored) -> Section:
                 _share(group, Setting.close),
                 f"{np.median([s.error() for s in group]):.0%}",
                 _share(group, lambda s: s.covered),
-                _share(group, lambda s: s.tried["fair"]),
+                _share(group, lambda s: s.trial_run["fair"]),
                 _share(group, lambda s: s.trial["harm"] == s.harm),
             ]
-            for label, group in (("as above", short), ("ten times as long", longer))
+            for label, group in (("as above", original), ("ten times as long", longer))
         )
         blocks += [
             "### Ten times as long",
-            "Some of the same recipes with ten times the steps, and short runs that are no longer.",
+            "Some of the same recipes were run with ten times the steps. The trial's proxy runs "
+            "kept their length.",
             table(header, rows),
-            _each(longer),
+            _forecast_table(longer),
         ]
     return Section(blocks)
 
 
-def _methods(settings: list[Setting]) -> str:
+def _method_table(settings: list[Setting]) -> str:
     rows = []
     for label, factor in FACTORS.items():
         group = [s for s in settings if s.group == label]
-        for method in METHODS if group else ():
+        if not group:
+            continue
+        for method in METHODS:
             rows.append(
                 [
                     f"{label}: {factor:g}" if method == "trial" else "",
@@ -180,44 +185,45 @@ def _methods(settings: list[Setting]) -> str:
                     _share(group, lambda s: s.covered) if method == "trial" else "",
                 ]
             )
-    header = ["Runs: factor", "Method", "Within the factor", f"Within the factor, or {CLOSE}"]
-    return table([*header, "Median error", "Interval held"], rows)
+    header = ["Runs: factor", "Method", "Within the factor"]
+    header += [f"Within the factor, or {ABSOLUTE_TOLERANCE}", "Median error", "Interval held"]
+    return table(header, rows)
 
 
-def _each(settings: list[Setting]) -> str:
+def _forecast_table(settings: list[Setting]) -> str:
     rows = (
         [
             s.name.removeprefix("long-"),
             s.format,
             f"{s.gap:.3f}",
             "{:.3f} ({:.3f} to {:.3f})".format(s.forecast("trial"), *s.trial["loss_gap_interval"]),
-            "yes" if s.tried["fair"] else "no",
+            "yes" if s.trial_run["fair"] else "no",
         ]
         for s in settings
     )
     return table(["Recipe", "Format", "True gap", "Forecast", "Called fair"], rows)
 
 
-def _classes(settings: list[Setting]) -> str:
-    header = ["", "Class right", "Undetermined", "None for severe, or the reverse"]
-    header += ["Gain lost in its interval", "Progress in its interval"]
+def _harm_table(settings: list[Setting]) -> str:
+    header = ["", "Right class", "Undetermined", "None for severe, or the reverse"]
+    header += ["`gain_lost` in its interval", "Delivered progress in its interval"]
     commands = ("predict", "preflight", "audit", "trial")
-    return table(header, (_judged_by(command, settings) for command in commands))
+    return table(header, (_harm_row(command, settings) for command in commands))
 
 
-def _judged_by(command: str, settings: list[Setting]) -> list[object]:
-    said = {s: judged for s in settings if (judged := s.judged(command))}
+def _harm_row(command: str, settings: list[Setting]) -> list[object]:
+    estimates = {s: estimate for s in settings if (estimate := s.estimate(command))}
 
     def held(field: str, truth: Callable[[Setting], float]) -> str:
-        if not all(field in judged for judged in said.values()):
+        if not all(field in estimate for estimate in estimates.values()):
             return ""
-        return _share(list(said), lambda s: _within(truth(s), said[s][field]))
+        return _share(list(estimates), lambda s: _within(truth(s), estimates[s][field]))
 
     return [
         f"`{command}`",
-        _share(list(said), lambda s: said[s]["harm"] == s.harm),
-        sum(judged["harm"] == "undetermined" for judged in said.values()),
-        sum({judged["harm"], s.harm} == {"none", "severe"} for s, judged in said.items()),
+        _share(list(estimates), lambda s: estimates[s]["harm"] == s.harm),
+        sum(estimate["harm"] == "undetermined" for estimate in estimates.values()),
+        sum({estimate["harm"], s.harm} == {"none", "severe"} for s, estimate in estimates.items()),
         held("gain_lost_interval", lambda s: min(max(s.gain_lost, 0), 1)),
         held("progress_interval", lambda s: s.real["delivered_progress"]),
     ]
@@ -230,12 +236,13 @@ def _figure(settings: list[Setting], longer: list[Setting]) -> Figure:
         panel.fill_between(line, line / 1.5, line * 1.5, color="0.9")
         panel.plot(line, line, color="0.5", lw=0.8)
         series = {label: [s for s in settings if s.group == label] for label in FACTORS}
-        series |= {"ten times as long": longer} if method == "trial" else {}
+        if method == "trial":
+            series["ten times as long"] = longer
         for marker, (label, group) in zip("o^x", series.items(), strict=False):
             points = [s.gap for s in group], [s.forecast(method) for s in group]
             panel.plot(*points, marker, ms=4, alpha=0.75, label=label)
-        panel.set_xscale("symlog", linthresh=CLOSE)
-        panel.set_yscale("symlog", linthresh=CLOSE)
+        panel.set_xscale("symlog", linthresh=ABSOLUTE_TOLERANCE)
+        panel.set_yscale("symlog", linthresh=ABSOLUTE_TOLERANCE)
         panel.set(title=method, xlabel="true loss gap")
     axes[0].set_ylabel("forecast (the band is a factor of 1.5)")
     axes[0].legend(fontsize=8, frameon=False)

@@ -13,8 +13,10 @@ from papers.studies._pairs import Pair
 
 ORDER = 7.5
 TITLE = "Other optimizers"
-TARGETS = {"checkpoints": (0.03, 0.05), "preflight": (0.10, 0.10)}  # of the run; of progress
-_DRAWN = "Muon, with AdamW"
+# The largest acceptable errors: in the freeze step, as a share of the run, and in the delivered
+# progress.
+TARGETS = {"checkpoints": (0.03, 0.05), "preflight": (0.10, 0.10)}
+_PLOTTED = "Muon, with AdamW"
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ class Run:
         return result["freeze_step"] or self.config["recipe"]["steps"] + 1
 
     def errors(self, level: str) -> tuple[float, float]:
-        guess, real = self.predicted[level], self.measured
-        late = (self._step(guess) - self._step(real)) / self.config["recipe"]["steps"]
-        return late, guess["progress"] - real["progress"]
+        forecast, real = self.predicted[level], self.measured
+        late = (self._step(forecast) - self._step(real)) / self.config["recipe"]["steps"]
+        return late, forecast["progress"] - real["progress"]
 
     def held(self, level: str) -> tuple[bool, bool]:
-        guess, steps = self.predicted[level], self.config["recipe"]["steps"]
-        least, most = guess["progress_interval"]
-        step_held = Pair("bf16", guess, self.measured, steps).covered
+        forecast, steps = self.predicted[level], self.config["recipe"]["steps"]
+        least, most = forecast["progress_interval"]
+        step_held = Pair("bf16", forecast, self.measured, steps).covered
         return step_held, least <= self.measured["progress"] <= most
 
 
@@ -50,21 +52,24 @@ def runs_of(stored: Stored) -> dict[str, list[Run]]:
 def section(stored: Stored) -> Section:
     runs = runs_of(stored)
     every = [run for each in runs.values() for run in each]
-    header = ["From", "Freeze step within", "Progress within", "Intervals held: step, progress"]
+    header = ["From", "Freeze step within", "Delivered progress within"]
+    header += ["Intervals held: freeze step, delivered progress"]
     blocks: list[str | Picture] = [
         f"{len(runs)} optimizers, each from its own library, on a GPT and a decoder: {len(every)} "
-        f"runs of {every[0].config['recipe']['steps']} steps, on seeds that no rule was tuned on. "
-        "The forecasts are from ten checkpoints of the fp32 run, and from preflight on the initial "
-        "weights. [docs/evidence.md](../docs/evidence.md#optimizers) has the worst errors.",
+        f"runs of {every[0].config['recipe']['steps']} steps, on seeds that no update rule was "
+        "tuned on. The forecasts are from ten checkpoints of the fp32 run, and from `preflight` on "
+        "the initial weights. [The manual](../docs/methods.md#accuracy-by-optimizer) has the worst "
+        "errors.",
         table(header, (_totals(level, every) for level in TARGETS)),
     ]
     if misses := [row for run in every for level in TARGETS if (row := _miss(run, level))]:
-        columns = ["Optimizer", "Run", "From", "Freeze step: forecast, real", "Progress"]
+        columns = ["Optimizer", "Run", "From", "Freeze step: forecast, real"]
+        columns += ["Delivered progress: forecast, real"]
         blocks += ["The misses:", table(columns, misses)]
-    if _DRAWN in runs:
-        drawn = [run for run in runs[_DRAWN] if not run.config["recipe"]["seed"]]
+    if _PLOTTED in runs:
+        first_seed = [run for run in runs[_PLOTTED] if run.config["recipe"]["seed"] == 0]
         caption = "Muon and AdamW in bf16: predicted against measured"
-        blocks.append(Picture("optimizers", caption, _figure(drawn)))
+        blocks.append(Picture("optimizers", caption, _figure(first_seed)))
     return Section(blocks)
 
 
@@ -94,16 +99,16 @@ def _miss(run: Run, level: str) -> list[str] | None:
 
 
 def _figure(runs: list[Run]) -> Figure:
-    figure, panes = panels(len(runs), sharey=True)
-    for axes, run in zip(panes, runs, strict=True):
+    figure, all_axes = panels(len(runs), sharey=True)
+    for axes, run in zip(all_axes, runs, strict=True):
         real = run.measured
         steps = np.arange(1, len(real["share"]) + 1) * real["every"]
         axes.plot(steps, real["share"], color="0.2", lw=2.5, alpha=0.5, label="measured in bf16")
         for level in TARGETS:
-            guess = run.predicted[level]
-            axes.plot(guess["steps"], guess["share"], lw=1.2, label=f"from {level}")
+            forecast = run.predicted[level]
+            axes.plot(forecast["steps"], forecast["share"], lw=1.2, label=f"from {level}")
         axes.axhline(0.5, color="0.5", lw=0.8, ls=":")
         axes.set(title=run.config["model"], xlabel="step", ylim=(0, 1))
-    panes[0].set_ylabel("frozen share")
-    panes[0].legend(fontsize=8, frameon=False)
+    all_axes[0].set_ylabel("frozen share")
+    all_axes[0].legend(fontsize=8, frameon=False)
     return figure

@@ -12,9 +12,9 @@ TITLE = "Frozen-feature regression"
 
 def section(stored: Stored) -> Section:
     config = stored.record("measured-whitened")["config"]
-    white = _pairs.gridded(stored, "predicted-whitened", "measured-whitened")
-    closed = _pairs.gridded(stored, "closed-form-whitened", "measured-whitened")
-    correlated = _pairs.gridded(stored, "predicted-correlated", "measured-correlated")
+    white = _pairs.from_grid(stored, "predicted-whitened", "measured-whitened")
+    closed = _pairs.from_grid(stored, "closed-form-whitened", "measured-whitened")
+    correlated = _pairs.from_grid(stored, "predicted-correlated", "measured-correlated")
     setting = (
         f"{config['features']} features, {config['formats'][0]} to {config['formats'][-1]}, "
         f"{config['steps']:,} steps, {count(config['seeds'], 'seed')}"
@@ -35,30 +35,31 @@ def section(stored: Stored) -> Section:
             name,
             spread((p.error for p in pairs), "+g"),
             _pairs.coverage(pairs) if name == "replay" else "",
-            _pairs.floor_ratios(pairs),
+            _pairs.final_loss_ratios(pairs),
         ]
         for kind, series in kinds.items()
         for name, pairs in series.items()
     ]
     blocks: list[str | Picture] = [
-        "Full-batch descent in float64 fits a linear head from a random, frozen tanh layer to "
-        f"MNIST's one-hot labels ({setting}). The loss is the excess over the least-squares "
-        "minimum. Whitened features make each weight a quadratic of its own, which is the case of "
+        "Full-batch gradient descent in float64 fits a linear head from a random, frozen tanh "
+        f"layer to MNIST's one-hot labels ({setting}). The loss is the excess over the "
+        "least-squares minimum, and the *loss floor* is its final value. With whitened features, "
+        "each weight minimizes an independent quadratic, which is the case covered by "
         "[the closed form](../docs/formulas.md#gradient-descent-on-a-quadratic).",
         Picture("regression", "Freeze step and loss floor against mantissa length", figure),
         table(
             [
                 "Features",
                 "Prediction",
-                "Predicted less real step",
+                "Predicted minus real step",
                 "Interval held",
-                "Floor over real",
+                "Predicted / real loss floor",
             ],
             rows,
         ),
-        "The replay's floor holds each weight where the replay last moves it. That leaves out "
-        "feedback: among correlated features, weights that still move make up for frozen ones. "
-        "The interval allows for a gap in the share, not for a shift in time, and a curve this "
-        "steep makes it narrower than the error.",
+        "The replay predicts the loss floor by keeping each weight where the replay last moves it. "
+        "That leaves out feedback: with correlated features, the weights that still move make up "
+        "for the frozen ones. The freeze interval allows for an error in the frozen share, not for "
+        "a shift in time, so on a curve this steep it is narrower than the error.",
     ]
     return Section(blocks, [_pairs.carries_over("regression", white + correlated, setting)])

@@ -14,10 +14,11 @@ def section(stored: Stored) -> Section:
     config, nearest = stored.record("nearest")["config"], stored["nearest"]
     first = {rounding: stored[rounding]["at_first"] for rounding in PUBLISHED}
     text = (
-        f"{config['coordinates']:,} moments in bf16 follow Gaussian gradients of one variance, "
-        f"from that variance. Under nearest rounding they rise more easily than they decay: after "
-        f"{config['steps']:,} steps they are {nearest['moment_over_variance']:.1f} times that, "
-        f"and {nearest['at_last']:.3f} of them stall."
+        f"{config['coordinates']:,} second moments, stored in bf16, follow Gaussian gradients of "
+        "constant variance, and start at that variance. Under nearest rounding they rise more "
+        f"easily than they decay: after {config['steps']:,} steps they are "
+        f"{nearest['moment_over_variance']:.1f} times the variance, and a share of "
+        f"{nearest['at_last']:.3f} of them stall."
     )
     finding = Finding(
         "second-moment",

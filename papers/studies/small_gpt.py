@@ -16,17 +16,20 @@ MORE_SEEDS = (
     "The seeds count up from 0, and none is left out. Their number was raised from 5 to 20, once, "
     "after the first five had missed the published figure."
 )
-REMEDIES = {"stochastic": "stochastic rounding", "kahan": "Kahan summation"}
+FIXES = {"stochastic": "stochastic rounding", "kahan": "Kahan summation"}
 
 
 def section(stored: Stored) -> Section:
-    size, pairs = _pairs.described(stored, "predicted-seed=0"), _pairs.trained(stored)
+    size, pairs = _pairs.described(stored, "predicted-seed=0"), _pairs.from_training_runs(stored)
     groups = _pairs.by_format(pairs)
     bf16, others = groups.pop("bf16"), [pair for pair in pairs if pair.format != "bf16"]
-    late, unseen, native = (_pairs.trained(stored, variant=v) for v in ("late", "unseen", "native"))
+    late, unseen, native = (
+        _pairs.from_training_runs(stored, variant=v) for v in ("late", "unseen", "native")
+    )
+    carried = _pairs.from_training_runs(stored, method="carried")
     rows = {
         "bf16": bf16,
-        "bf16, carried replay": _pairs.by_format(_pairs.trained(stored, method="carried"))["bf16"],
+        "bf16, carried replay": _pairs.by_format(carried)["bf16"],
         "bf16, unseen data order": unseen,
         "native bfloat16": native,
     }
@@ -34,26 +37,29 @@ def section(stored: Stored) -> Section:
     _pairs.draw_shares(axes, pairs)
     _mark_bf16(axes, bf16[0])
     blocks: list[str | Picture] = [
-        f"A character GPT on Shakespeare, under AdamW and cosine decay: {size}. Its matrices are "
-        "on the grid, and the replay follows every one of their weights. The replay is projected "
-        "unless a row says otherwise. The predicted step is the replay's own, and the "
-        "[likely step](../docs/evidence.md#the-likely-step) allows for a real run's gap from it.",
+        f"A character-level GPT on Shakespeare, under AdamW and cosine decay: {size}. Its matrices "
+        "are stored in low precision, and the replay follows every one of their weights. The "
+        "replay is projected unless a row says otherwise. The predicted step is the freeze step of "
+        "the replay. The [likely step](../docs/methods.md#the-likely-freeze-step) also allows for "
+        "how far a real run differs from the replay.",
         Picture("small_gpt", "Real frozen shares, and their prediction from one fp32 run", figure),
         _pairs.steps_table(rows | groups, "Run"),
-        *[MORE_SEEDS] * (stored.scale == "cpu"),
-        *(f"Not run: {name}." for name, runs in rows.items() if not runs),
-        *_crossing.diagnosis(bf16, late, unseen, native),
     ]
+    if stored.scale == "cpu":
+        blocks.append(MORE_SEEDS)
+    blocks += [f"Not run: {name}." for name, runs in rows.items() if not runs]
+    blocks += _crossing.diagnosis(bf16, late, unseen, native)
     findings = [
         _pairs.carries_over("mantissa-alone", others, f"{', '.join(groups)}; {size}"),
         *headline_findings(bf16, size),
-        *_remedies(stored, bf16, size),
+        *_fix_findings(stored, bf16, size),
     ]
     return Section(blocks, findings)
 
 
 def headline_findings(pairs: list[Pair], size: str) -> list[Finding]:
     when = [(step := p.measured["freeze_step"]) and step / p.steps for p in pairs]
+    within_four = sum(error <= 4 for error in _pairs.absolute_errors(pairs))
     return [
         Finding(
             "gpt-mid-run",
@@ -64,8 +70,7 @@ def headline_findings(pairs: list[Pair], size: str) -> list[Finding]:
         ),
         Finding(
             "gpt-four-steps",
-            f"{_pairs.errors_in_words(pairs)}, {sum(m <= 4 for m in _pairs.misses(pairs))} of them "
-            "within 4",
+            f"{_pairs.errors_in_words(pairs)}, {within_four} of them within 4",
             size,
             "the median error is at most 4 steps",
             bool(np.median([np.inf if p.error is None else abs(p.error) for p in pairs]) <= 4),
@@ -81,18 +86,18 @@ def _mark_bf16(axes: Axes, pair: Pair) -> None:
         axes.plot(real, 0.5, "ko", mfc="none", ms=10)
 
 
-def _remedies(stored: Stored, bf16: list[Pair], size: str) -> list[Finding]:
+def _fix_findings(stored: Stored, bf16: list[Pair], size: str) -> list[Finding]:
     findings = []
-    for variant, name in REMEDIES.items():
+    for variant, name in FIXES.items():
         costs = np.array(
-            list(map(_pairs.loss_cost, _pairs.trained(stored, variant=variant))), float
+            list(map(_pairs.loss_gap, _pairs.from_training_runs(stored, variant=variant))), float
         )
-        nearest = np.array(list(map(_pairs.loss_cost, bf16[: len(costs)])), float)
+        nearest = np.array(list(map(_pairs.loss_gap, bf16[: len(costs)])), float)
         if len(costs):
             measured = (
                 f"validation loss above fp32's: {name} {spread(costs, '+.4f')}, "
                 f"nearest {spread(nearest, '+.4f')}, in {count(len(costs), 'seed')}"
             )
-            test = "under a tenth of nearest's cost is left"
+            test = "under a tenth of nearest rounding's loss gap is left"
             findings.append(Finding("remedies", measured, size, test, list(costs < nearest / 10)))
     return findings

@@ -1,4 +1,4 @@
-"""The mantissa emulator on small tanh networks."""
+"""Small tanh networks, with weights rounded to a range of mantissa lengths."""
 
 from __future__ import annotations
 
@@ -11,10 +11,8 @@ TITLE = "Small tanh networks"
 
 
 def section(stored: Stored) -> Section:
-    config, pairs = (
-        stored.record("measured")["config"],
-        _pairs.gridded(stored, "predicted", "measured"),
-    )
+    config = stored.record("measured")["config"]
+    pairs = _pairs.from_grid(stored, "predicted", "measured")
     first, last = config["formats"][0], config["formats"][-1]
     setting = (
         f"{first} to {last} ({2 ** (_pairs.bits(last) - _pairs.bits(first))}x), "
@@ -28,18 +26,19 @@ def section(stored: Stored) -> Section:
         [
             fmt,
             spread(pair.measured["freeze_step"] for pair in group),
-            spread(_pairs.misses(group)),
+            spread(_pairs.absolute_errors(group)),
             _pairs.coverage(group),
             spread((pair.rmse for pair in group), ".3f"),
-            _pairs.floor_ratios(group),
+            _pairs.final_loss_ratios(group),
         ]
         for fmt, group in _pairs.by_format(pairs).items()
     ]
     relative = [abs(p.error) / p.measured["freeze_step"] for p in pairs if p.error is not None]
     blocks: list[str | Picture] = [
-        f"A student of {config['student']} tanh units learns a teacher of {config['teacher']} from "
-        f"{config['examples']:,} Gaussian examples, by full-batch descent at a constant rate. The "
-        f"arithmetic is float64, and only the weights are rounded: {setting}.",
+        f"A student network of {config['student']} tanh units learns to imitate a teacher of "
+        f"{config['teacher']} on {config['examples']:,} Gaussian examples, by full-batch gradient "
+        "descent at a constant learning rate. The arithmetic is float64, and only the weights are "
+        f"rounded: {setting}.",
         Picture("tanh_networks", "Freeze steps, and the first seed's frozen shares", figure),
         table(
             [
@@ -48,12 +47,13 @@ def section(stored: Stored) -> Section:
                 "Error",
                 "Interval held",
                 "Curve RMSE",
-                "Predicted final loss over real",
+                "Predicted / real final loss",
             ],
             rows,
         ),
-        f"As a share of the real freeze step, the error is {spread(relative, '.1%')}. With no "
-        "schedule to drive it, the share creeps up, so a small gap between two curves is many "
-        "steps. The final loss is predicted as in the regression, without feedback.",
+        f"As a share of the real freeze step, the error is {spread(relative, '.1%')}. Without "
+        "learning rate decay, the frozen share rises slowly, so a small gap between two curves "
+        "amounts to many steps. The final loss is predicted as in the regression, without "
+        "feedback.",
     ]
     return Section(blocks, [_pairs.carries_over("emulator", pairs, setting)])

@@ -50,7 +50,7 @@ def test_a_verdict_follows_the_results(results, error, verdict):
         record["result"]["measured"]["freeze_step"] = predicted["freeze_step"] + error
         path.write_text(json.dumps(record))
     text = page.files(results)["README.md"]
-    assert f"steps of error: {error} in" in row(text, "gpt-four-steps")
+    assert f"error in steps: {error} in" in row(text, "gpt-four-steps")
     assert row(text, "gpt-four-steps").endswith(f"| {verdict} |")
     assert row(text, "cnn").endswith("| not tested |")
 
@@ -88,8 +88,8 @@ def test_each_prediction_was_stored_before_its_real_runs(study):
     real = [name for name in started if name.startswith("measured")]
     assert real
     for name in real:
-        twin = name.replace("measured", "predicted")
-        (reference,) = (other for other in started if f"{twin}-".startswith(f"{other}-"))
+        predicted = name.replace("measured", "predicted")
+        (reference,) = (other for other in started if f"{predicted}-".startswith(f"{other}-"))
         assert started[reference] < started[name]
 
 
