@@ -29,17 +29,22 @@ def main(argv: list[str] | None = None) -> int:
         "studies",
         nargs="*",
         metavar="STUDY",
-        help=f"any of {', '.join(studies.names())} (default: those that have the scale)",
+        help=f"any of {', '.join(studies.names())} (default: those with settings for the scale)",
     )
     add("--scale", choices=SCALES, default="smoke")
     add("--device", choices=["cpu", "cuda"], help="default: cuda at the gpu scale, or else cpu")
     add("--data", type=Path, metavar="DIR", help="the folder of the data sets")
     add("--out", type=Path, metavar="DIR", help="where results go (default: papers/results)")
     add("--rerun", action="store_true", help="repeat runs that are already saved")
-    add("--minutes", type=float, default=math.inf, help="then save what is under way, and stop")
+    add(
+        "--minutes",
+        type=float,
+        default=math.inf,
+        help="after this many minutes, save the runs in progress and stop",
+    )
     add("--jobs", type=int, metavar="N", help="runs at a time (default: 1; gpu scale: cores - 2)")
     add("--pack", type=Path, metavar="FILE", help="also put the scale's results in one .tar.gz")
-    add("--rehearse", action="store_true", help="the gpu scale on the CPU, at a tiny size")
+    add("--rehearse", action="store_true", help="try the gpu scale on the CPU, at a tiny size")
     args = parser.parse_args(argv)
     try:
         return _run(args)
@@ -58,9 +63,11 @@ def _run(args: argparse.Namespace) -> Outcome:
     if not args.minutes > 0 or (args.jobs is not None and args.jobs < 1):
         raise InputError("--minutes and --jobs must be positive")
     if args.rehearse and not gpu:
-        raise InputError("--rehearse is for --scale gpu: the others have --scale smoke")
+        raise InputError(
+            "--rehearse is for --scale gpu: to try the other scales, use --scale smoke"
+        )
     if gpu and not args.rehearse and device != "cuda":
-        raise InputError("--scale gpu needs a GPU: add --rehearse to try its path on the CPU")
+        raise InputError("--scale gpu needs a GPU: add --rehearse to try it on the CPU")
     if args.rehearse and args.out and args.out.resolve() == RESULTS:
         raise InputError("a rehearsal would replace real results: choose another --out")
     if args.rehearse:
@@ -82,13 +89,14 @@ def _run(args: argparse.Namespace) -> Outcome:
                 )
                 job = partial(studies.start, context, named=bool(args.studies))
                 (benchmarks if timed else others)[name] = job
-        outcomes = run_jobs(benchmarks, min(workers, 1), deadline)  # with the machine to themselves
+        # Benchmarks run one at a time, so that nothing else disturbs their timings.
+        outcomes = run_jobs(benchmarks, min(workers, 1), deadline)
         outcomes |= run_jobs(others, workers, deadline, threads=1)
         if args.pack:
             _pack(root, args.scale, args.pack)
     for outcome, words in (
         (Outcome.FAILED, "failed"),
-        (Outcome.STOPPED, "out of time, and the same command goes on from here"),
+        (Outcome.STOPPED, "out of time; run the same command again to resume"),
     ):
         if names := [name for name in outcomes if outcomes[name] == outcome]:
             print(f"{', '.join(names)}: {words}", file=sys.stderr)

@@ -49,13 +49,15 @@ def _read(folder: Path, name: str) -> bytes:
             member = files.extractfile(f"{NAME}/{name}")
             return member.read() if member else b""
     except (OSError, EOFError, KeyError, tarfile.TarError, zlib.error) as error:
-        raise InputError(f"{archive} is not a whole CIFAR-100 ({error}): fetch it again") from None
+        raise InputError(
+            f"{archive} is truncated or damaged ({error}): download it again"
+        ) from None
 
 
 def _records(content: bytes, path: Path) -> Batch:
-    whole = len(content) // _RECORD
-    records = np.frombuffer(content, np.uint8, whole * _RECORD).reshape(whole, _RECORD)
-    if not whole or len(content) % _RECORD or records[:, 1].max() > 99:
-        raise InputError(f"{path} is not whole CIFAR-100 records: fetch it again")
-    images = torch.tensor(records[:, 2:]).reshape(whole, 3, 32, 32).float()
+    count = len(content) // _RECORD
+    records = np.frombuffer(content, np.uint8, count * _RECORD).reshape(count, _RECORD)
+    if not count or len(content) % _RECORD or records[:, 1].max() > 99:
+        raise InputError(f"{path} does not hold valid CIFAR-100 records: download it again")
+    images = torch.tensor(records[:, 2:]).reshape(count, 3, 32, 32).float()
     return images, torch.tensor(records[:, 1]).long()

@@ -28,7 +28,7 @@ from validation.resume import Resume
 SCALES = ("smoke", "cpu", "gpu", "full")
 T = TypeVar("T")
 Result = dict[str, Any]
-Extra = Callable[[Run], Result] | None  # more to save of a finished run
+Extra = Callable[[Run], Result] | None  # computes more fields to save from a finished run
 
 
 class NoSuchScale(InputError):
@@ -43,16 +43,16 @@ class Context:
     data: Path | None
     folder: Path
     rerun: bool = False
-    deadline: float = math.inf  # as `time.time()`
-    rehearsal: bool = False  # of the gpu scale
+    deadline: float = math.inf  # a value of `time.time()`
+    rehearsal: bool = False  # --rehearse: the gpu scale on the CPU, at a tiny size
 
     @property
     def tiny(self) -> bool:
-        """Whether this only checks the code, on built-in data."""
+        """True if the run only checks the code, on built-in data."""
         return self.scale == "smoke" or self.rehearsal
 
     def pick(self, *, smoke: T, cpu: T | None, gpu: T | None = None, full: T | None = None) -> T:
-        """The setting for this scale. A study that gives none refuses to run at it."""
+        """Return the setting for this scale, or raise `NoSuchScale` if the study gives none."""
         settings = dict(zip(SCALES, (smoke, cpu, gpu, full), strict=True))
         if (setting := settings[self.scale]) is None:
             known = ", ".join(scale for scale in SCALES if settings[scale] is not None)
@@ -92,13 +92,13 @@ class Context:
     def run(
         self, name: str, compute: Callable[[], Result], *, config: Any, data: Data | None = None
     ) -> Result:
-        """`compute()`, saved as `name`; or the saved result, if `config` and `data` are the same.
+        """Run `compute()` and save it as `name`, unless it is saved with this `config` and `data`.
 
-        `config` holds all that decides the result, seeds included. The result comes back as JSON
-        types, to 7 digits, whether it is fresh or saved.
+        `config` must hold everything that determines the result, including seeds. The result is
+        returned as JSON types with 7 significant digits, whether it is new or was saved.
         """
         path = self._path(name)
-        key = results.plain({"config": config, "data": data.source if data else None})
+        key = results.to_json_types({"config": config, "data": data.source if data else None})
         if path.exists() and not self.rerun:
             saved = results.load(path)
             if all(saved.get(field) == value for field, value in key.items()):
@@ -106,9 +106,9 @@ class Context:
                 return saved["result"]
         if time.time() >= self.deadline:
             raise OutOfTime(f"{name}: not started")
-        torch.backends.cudnn.allow_tf32 = False  # on by default, and it has 10 mantissa bits
+        torch.backends.cudnn.allow_tf32 = False  # on by default, and has only 10 mantissa bits
         started, wall, cpu = datetime.now(UTC), time.perf_counter(), time.process_time()
-        result = results.plain(compute(), digits=7)
+        result = results.to_json_types(compute(), digits=7)
         seconds = round(time.perf_counter() - wall, 2)
         record = {
             "study": self.study,
@@ -129,10 +129,10 @@ class Context:
     def resumable(
         self, name: str, compute: Callable[[Resume], Result], *, config: Any, data: Data
     ) -> Result:
-        """`run`, for a `compute` that hands its argument to the training loop."""
+        """Like `run`, but `compute` gets a `Resume` to pass to the training loop."""
         resume = Resume(
             self._path(name).with_suffix(".resume"),
-            results.plain([config, data.source, self.device]),
+            results.to_json_types([config, data.source, self.device]),
             self.deadline,
         )
         if self.rerun:
@@ -142,7 +142,7 @@ class Context:
         return result
 
     def train(self, name: str, recipe: Recipe, data: Data, extra: Extra = None) -> Result:
-        """The saved summary of one training run."""
+        """Train `recipe`, and save and return the run's summary."""
 
         def compute(resume: Resume) -> Result:
             run = train(recipe, data, device=self.device, resume=resume)
@@ -153,24 +153,25 @@ class Context:
     def predict(
         self, name: str, recipe: Recipe, data: Data, formats: list[str], extra: Extra = None
     ) -> Result:
-        """Record the fp32 twin of `recipe`, and save its summary with `predicted[format]`.
+        """Record the fp32 reference run of `recipe`, and save its summary and `predicted[format]`.
 
         Call this before `train`, so that the prediction is on disk when the real run starts.
         """
-        twin = replace(recipe, storage=None, rounding="nearest", dtype="float32")
+        reference = replace(recipe, storage=None, rounding="nearest", dtype="float32")
 
         def compute(resume: Resume) -> Result:
             record = {"formats": formats, "sample": None}
-            run = train(twin, data, device=self.device, record=[record], resume=resume)
+            run = train(reference, data, device=self.device, record=[record], resume=resume)
             prediction = ulpfreeze.predict(run.recordings[0])
             predicted = {"predicted": {f: curve(prediction[f]) for f in formats}}
             return run.summary() | predicted | (extra(run) if extra else {})
 
-        return self.resumable(name, compute, config={"recipe": twin, "formats": formats}, data=data)
+        config = {"recipe": reference, "formats": formats}
+        return self.resumable(name, compute, config=config, data=data)
 
     def summarize(self, summary: Result, name: str = "summary") -> None:
-        """Save and print figures that were worked out from this study's runs."""
-        summary = results.plain(summary, digits=7)
+        """Save and print numbers that were computed from this study's runs."""
+        summary = results.to_json_types(summary, digits=7)
         record = {"study": self.study, "run": name, "scale": self.scale, "result": summary}
         results.save(self._path(name), record)
         for key, value in summary.items():

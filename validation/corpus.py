@@ -19,7 +19,7 @@ from validation.data import Text
 
 VOCABULARY = 50_257
 TOKENIZER = "openai-community/gpt2"
-_PIECE = 1 << 16  # characters tokenized at a time: whole lines, so a little more
+_PIECE = 1 << 16  # characters tokenized at a time, rounded up to whole lines
 
 
 def corpus(folder: Path) -> Text:
@@ -85,10 +85,10 @@ def _token_files(folder: Path) -> Text:
     parts, digests = [], {}
     for path in (folder / "train.bin", folder / "val.bin"):
         if not path.is_file() or not path.stat().st_size or path.stat().st_size % 2:
-            raise InputError(f"{path} is missing, empty or cut short: write it again as uint16")
+            raise InputError(f"{path} is missing, empty or truncated: write it again as uint16")
         tokens = np.memmap(path, np.uint16, "c")  # copy on write: the file cannot change
         if tokens.max() >= VOCABULARY:
-            raise InputError(f"{path} holds numbers past GPT-2's tokens: write it again as uint16")
+            raise InputError(f"{path} has ids outside GPT-2's vocabulary: write it again as uint16")
         parts.append(torch.from_numpy(tokens))
         digests[path.name] = _digest(path)
     source = {"name": "GPT-2 token files", "tokens": sum(map(len, parts)), "sha256": digests}
@@ -105,7 +105,9 @@ def main(argv: list[str] | None = None) -> int:
         "python -m validation.corpus",
         description="Write corpus.txt as train.bin and val.bin, which need no tokenizer to read.",
     )
-    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="its folder")
+    parser.add_argument(
+        "--data", type=Path, required=True, metavar="DIR", help="the folder with corpus.txt"
+    )
     folder = parser.parse_args(argv).data
     try:
         if (folder / "train.bin").exists():

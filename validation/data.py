@@ -1,4 +1,4 @@
-"""Data sets. Each says in `source` what it is, and that goes into every result."""
+"""Data sets. Each describes itself in `source`, which is saved with every result."""
 
 from __future__ import annotations
 
@@ -29,22 +29,23 @@ class Text:
     held_out: Tensor
     classes: int
     source: dict[str, Any]
-    alphabet: str = field(default="", kw_only=True)  # of a text of characters
+    alphabet: str = field(default="", kw_only=True)  # empty unless the tokens are characters
 
     def batches(self, size: int, context: int, seed: int) -> Iterator[Batch]:
         rng = np.random.default_rng(seed)
-        room = self._room(self.train, context)
+        starts = self._start_count(self.train, context)
         while True:
-            yield _windows(self.train, torch.from_numpy(rng.integers(room, size=size)), context)
+            yield _windows(self.train, torch.from_numpy(rng.integers(starts, size=size)), context)
 
     def sample(self, held_out: bool, size: int, context: int) -> Batch:
         """Evenly spaced windows: the same ones for every run."""
         tokens = self.held_out if held_out else self.train
-        room = self._room(tokens, context)
-        count = min(size, math.ceil(room / context))
-        return _windows(tokens, torch.arange(count) * (room // count), context)
+        starts = self._start_count(tokens, context)
+        count = min(size, math.ceil(starts / context))
+        return _windows(tokens, torch.arange(count) * (starts // count), context)
 
-    def _room(self, tokens: Tensor, context: int) -> int:
+    def _start_count(self, tokens: Tensor, context: int) -> int:
+        """The number of positions at which a window can start."""
         if len(tokens) <= context:
             raise InputError(
                 f"{self.source['name']} is too short for a context of {context}: use a longer text"
@@ -62,7 +63,7 @@ class Examples:
     source: dict[str, Any]
 
     def batches(self, size: int, context: int, seed: int) -> Iterator[Batch]:
-        """Shuffled epochs, without the short batch at the end of each."""
+        """Shuffled epochs, without the incomplete batch at the end of each."""
         rng = np.random.default_rng(seed)
         inputs, targets = self.train
         size = min(size, len(inputs))
@@ -76,7 +77,7 @@ class Examples:
         return inputs[:size], targets[:size]
 
     def with_label_noise(self, share: float, seed: int) -> Examples:
-        """Redraw `share` of the training labels from all classes. Held-out labels stay true."""
+        """Redraw `share` of the training labels from all classes, and keep the held-out ones."""
         rng = np.random.default_rng(seed)
         inputs, labels = self.train[0], self.train[1].clone()
         rows = torch.from_numpy(rng.permutation(len(labels))[: round(share * len(labels))])
@@ -106,7 +107,7 @@ def help_topics() -> Text:
 def mnist(folder: Path, train: int | None = None) -> Examples:
     """MNIST, or any set in its layout, from IDX files, gzipped or not.
 
-    With only the `t10k` files at hand, their last fifth is held out and the rest is for training.
+    If there are only the `t10k` files, their last fifth is held out and the rest is for training.
     `train` keeps that many of the training images.
     """
     held_out, digests = _labelled_images(folder, "t10k")
@@ -183,4 +184,4 @@ def _idx(path: Path, axes: int) -> np.ndarray:
         shape = np.frombuffer(raw, ">u4", axes, 4)
         return np.frombuffer(raw, np.uint8, offset=4 + 4 * axes).reshape(shape)
     except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole IDX file ({error}): fetch it again") from None
+        raise InputError(f"{path} is not a valid IDX file ({error}): download it again") from None

@@ -28,8 +28,8 @@ _MNIST = {
     "t10k-images-idx3": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
     "t10k-labels-idx1": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
 }
-# Shakespeare's sum is that of the file behind the stored results. The other addresses and sums
-# are those in tensorflow/datasets, under tensorflow_datasets/url_checksums/.
+# Shakespeare's checksum is that of the file used for the stored results. The other URLs and
+# checksums are those in tensorflow/datasets, under tensorflow_datasets/url_checksums/.
 SOURCES = {
     "shakespeare": [
         Source(
@@ -57,7 +57,7 @@ SOURCES = {
 
 
 def fetch(source: Source, folder: Path) -> Path:
-    """The checked file. One that is already there is checked too, and never replaced."""
+    """Download a file and verify it. A file that already exists is verified, and never replaced."""
     path = folder / source.name
     partial = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
@@ -91,7 +91,9 @@ def _digest(path: Path) -> str:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m validation.download", description=__doc__)
     parser.add_argument("sets", nargs="+", choices=list(SOURCES))
-    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="where they go")
+    parser.add_argument(
+        "--data", type=Path, required=True, metavar="DIR", help="the folder to download to"
+    )
     args = parser.parse_args(argv)
     try:
         for name in args.sets:

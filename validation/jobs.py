@@ -1,4 +1,4 @@
-"""Running the studies' jobs: the most valuable first, side by side, until the time is up."""
+"""Running the studies' jobs in order of priority, in parallel, until the deadline."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from typing import Any, TypeAlias
 from ulpfreeze.errors import InputError
 from validation import processes
 
-# A job does some work, and may return the jobs that had to wait for it. It must pickle.
+# A job does some work, and may return further jobs that depend on it. It must be picklable.
 Job: TypeAlias = Callable[[], "Sequence[Job] | None"]
 
 
 class OutOfTime(Exception):
-    """The time is up, and what was under way is saved."""
+    """The deadline has passed. Any run in progress has been saved."""
 
 
 class Outcome(IntEnum):
-    """The command's exit code. The lowest that is not DONE wins."""
+    """The command's exit code. If jobs differ, it is the lowest value other than DONE."""
 
     DONE = 0
     FAILED = 1
@@ -34,7 +34,7 @@ class Outcome(IntEnum):
 
 @dataclass(order=True)
 class _Entry:
-    rank: tuple[int, ...]  # its study's place, then its own among its parent's jobs
+    priority: tuple[int, ...]  # its study's index, then its index among its parent's jobs
     study: str = field(compare=False)
     job: Job = field(compare=False)
 
@@ -42,10 +42,10 @@ class _Entry:
 def run_jobs(
     studies: dict[str, Job], workers: int, deadline: float, threads: int | None = None
 ) -> dict[str, Outcome]:
-    """Each study's worst outcome. A job that fails holds up only the jobs that it would return.
+    """Return each study's worst outcome. A failed job blocks only the jobs that depend on it.
 
-    With `workers`, each job has a process of its own, on that many `threads`, since a fault on a
-    GPU spoils the process for good. With 0, they run in this one.
+    With `workers`, each job runs in its own process with `threads` threads, because a process
+    cannot recover from a fault on a GPU. With 0 workers, the jobs run in this process.
     """
     waiting = [_Entry((i,), study, job) for i, (study, job) in enumerate(studies.items())]
     outcomes = dict.fromkeys(studies, Outcome.DONE)
@@ -54,7 +54,7 @@ def run_jobs(
     def settle(entry: _Entry, result: Callable[[], Sequence[Job] | None]) -> None:
         try:
             for i, job in enumerate(result() or ()):
-                heapq.heappush(waiting, _Entry((*entry.rank, i), entry.study, job))
+                heapq.heappush(waiting, _Entry((*entry.priority, i), entry.study, job))
             return
         except OutOfTime as stop:
             print(f"{entry.study}: {stop}", file=sys.stderr)
@@ -74,7 +74,8 @@ def run_jobs(
                 if time.time() >= deadline:
                     outcomes[entry.study] = worst([outcomes[entry.study], Outcome.STOPPED])
                 elif workers:
-                    running[pool.submit(processes.alone, entry.job, threads=threads)] = entry
+                    future = pool.submit(processes.in_subprocess, entry.job, threads=threads)
+                    running[future] = entry
                 else:
                     settle(entry, entry.job)
             else:

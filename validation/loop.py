@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop that the studies share."""
 
 from __future__ import annotations
 
@@ -25,23 +25,23 @@ from validation.recipes import Recipe
 from validation.resume import Resume, State, counts_of, restore_counts
 
 SAVE_SECONDS = 60.0
-PATIENCE = 100  # evaluations
+PATIENCE = 100  # evaluations with no improvement before the "plateau" schedule cuts the lr
 
 
 @dataclass
 class Run:
-    """A run so far."""
+    """The state of a training run, finished or not."""
 
     model: nn.Module
-    optimizer: Any  # the outermost: the one that is stepped
+    optimizer: Any  # the outermost wrapper, whose `step` the loop calls
     low_precision: Any = None
     gaf: Any = None
     recordings: list[Any] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)  # one a step
+    losses: list[float] = field(default_factory=list)  # one for each step
     evaluations: list[dict[str, float]] = field(default_factory=list)
 
     def summary(self) -> dict[str, Any]:
-        """What is worth saving: small, and ready for JSON."""
+        """A small summary of the run, to save as JSON."""
         every = max(1, len(self.losses) // 100)
         means = [part.mean() for part in torch.tensor(self.losses).split(every)]
         summary = {
@@ -74,9 +74,9 @@ def train(
     model: a model to train in place of the recipe's; it returns logits.
     record: the options of `ulpfreeze.record`, for each of `Run.recordings`.
     after_step: called with each step's number, and with 0 before the first.
-    resume: where the state is saved every minute, and taken from. At its deadline the state is
+    resume: where the state is saved every minute, and loaded from. At its deadline the state is
         saved too, and OutOfTime is raised.
-    fp32_through: the step after which the recipe's storage begins.
+    fp32_through: the last step in fp32. After it, the weights are stored in `recipe.storage`.
     """
     torch.manual_seed(recipe.seed)
     if model is None:
@@ -101,7 +101,7 @@ def train(
         if after_step and not done:
             after_step(0, run)
         for step in range(done + 1, recipe.steps + 1):
-            cuts = plateaus(run.evaluations) if recipe.schedule == "plateau" else 0
+            cuts = plateau_cuts(run.evaluations) if recipe.schedule == "plateau" else 0
             for group in run.optimizer.param_groups:
                 group["lr"] = recipe.lr_at(step) / 10**cuts
             micro = [_to(next(batches), model) for _ in range(recipe.micro_batches)]
@@ -109,7 +109,7 @@ def train(
             if step == recipe.steps or (recipe.eval_every and step % recipe.eval_every == 0):
                 run.evaluations.append({"step": step, **evaluate(recipe, model, data)})
             if step == fp32_through:
-                store_short(recipe, run)
+                start_low_precision(recipe, run)
             if after_step:
                 after_step(step, run)
             if resume and step < recipe.steps:
@@ -131,8 +131,11 @@ def arithmetic(model: nn.Module) -> str:
     return "TF32" if tf32 and weight.is_cuda and weight.itemsize == 4 else dtype_name(weight)
 
 
-def plateaus(evaluations: list[dict[str, float]]) -> int:
-    """How often torch's ReduceLROnPlateau would have cut the rate. A resumed run needs no state."""
+def plateau_cuts(evaluations: list[dict[str, float]]) -> int:
+    """Count how often torch's ReduceLROnPlateau would have cut the learning rate.
+
+    It is recomputed from the evaluations, so that a resumed run needs no scheduler state.
+    """
     best, waited, cuts = float("inf"), 0, 0
     for scores in evaluations:
         waited += 1
@@ -176,7 +179,7 @@ def loss(outputs: Tensor, targets: Tensor) -> Tensor:
 def evaluate(recipe: Recipe, model: nn.Module, data: Data) -> dict[str, float]:
     """`train_loss`, `val_loss` and, for classes, `train_accuracy` and `val_accuracy`."""
     model.eval()
-    scores: dict[str, Any] = {}  # on the device until the end: each reading waits for it
+    scores: dict[str, Any] = {}  # kept on the device until the end, to avoid synchronizing
     for part in ("train", "val"):
         inputs, targets = data.sample(part == "val", recipe.eval_size, recipe.context)
         for piece in zip(inputs.split(recipe.batch), targets.split(recipe.batch), strict=True):
@@ -198,13 +201,13 @@ def out_of_scope(recipe: Recipe, model: nn.Module) -> list[str]:
 
 
 def curve(result: Any) -> dict[str, Any]:
-    """The whole-model figures of one format's prediction or measurement."""
+    """The whole-model curves and freeze step of one format's prediction or measurement."""
     fields = ("freeze_step", "steps", "frozen_share", "idle_share")
     return {name: getattr(result, name) for name in fields}
 
 
 def prepare(recipe: Recipe, model: nn.Module) -> Run:
-    """The recipe's optimizers around `model`, before any step."""
+    """Build the recipe's optimizer and its wrappers for `model`."""
     options = {"lr": recipe.lr, **recipe.optimizer_options}
     matrices = [p for p in model.parameters() if p.requires_grad and p.ndim >= 2]
     vectors = [p for p in model.parameters() if p.requires_grad and p.ndim < 2]
@@ -218,14 +221,14 @@ def prepare(recipe: Recipe, model: nn.Module) -> Run:
     else:
         kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[recipe.optimizer]
         run = Run(model, kind(groups, **options))
-    store_short(recipe, run)
+    start_low_precision(recipe, run)
     if recipe.gaf is not None:
         run.optimizer = run.gaf = optim.GAF(run.optimizer, max_norm=recipe.clip, **recipe.gaf)
     return run
 
 
-def store_short(recipe: Recipe, run: Run) -> None:
-    """From now on, keep the weights in the recipe's storage, if it has one."""
+def start_low_precision(recipe: Recipe, run: Run) -> None:
+    """From now on, keep the weights in `recipe.storage`, if that is set."""
     if recipe.storage is not None:
         run.optimizer = run.low_precision = optim.LowPrecision(
             run.optimizer,

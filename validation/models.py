@@ -19,13 +19,12 @@ def gpt(classes: int, **options: Any) -> nn.Module:
     return CharGPT(classes, **options)
 
 
-def mlp(
-    classes: int, inputs: int = 784, hidden: Sequence[int] = (256,), activation: str = "ReLU"
-) -> nn.Module:
-    sizes = [inputs, *hidden]
+def mlp(classes: int, hidden: Sequence[int] = (256,)) -> nn.Module:
+    """For 28 x 28 images."""
+    sizes = [28 * 28, *hidden]
     layers: list[nn.Module] = [nn.Flatten()]
     for before, after in pairwise(sizes):
-        layers += [nn.Linear(before, after), getattr(nn, activation)()]
+        layers += [nn.Linear(before, after), nn.ReLU()]
     return nn.Sequential(*layers, nn.Linear(sizes[-1], classes))
 
 
@@ -86,8 +85,8 @@ class _DecoderBlock(nn.Module):
 
 def _rotate(x: Tensor) -> Tensor:
     length, half = x.shape[-2], x.shape[-1] // 2
-    rates = 10_000 ** (-torch.arange(half, device=x.device) / half)
-    angles = torch.arange(length, device=x.device)[:, None] * rates
+    frequencies = 10_000 ** (-torch.arange(half, device=x.device) / half)
+    angles = torch.arange(length, device=x.device)[:, None] * frequencies
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
@@ -108,7 +107,7 @@ class LSTM(nn.Module):
     def advance(
         self, tokens: Tensor, state: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """The logits for the next piece of a sequence, and the state to go on from."""
+        """Return the logits for the next piece of a sequence, and the state to continue from."""
         inputs = self.embed(tokens).unbind(1)
         hidden, cell = state or (torch.zeros_like(inputs[0]), torch.zeros_like(inputs[0]))
         outputs = []

@@ -1,4 +1,4 @@
-"""Runs under the optimizers that people use, each made by its own library."""
+"""Training runs with widely used optimizers, each taken from its own library."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from validation.loop import loss
 from validation.recipes import Recipe
 from validation.studies._checkpointed import saved_steps
 
-_BESIDE_MUON = 2e-3  # AdamW's peak rate
+_ADAMW_LR_WITH_MUON = 2e-3  # the peak learning rate of the tensors that Muon leaves to AdamW
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,16 @@ class Choice:
             return [kind(list(trained.values()), lr=self.lr, **self.options)]
         hidden = [p for name, p in trained.items() if p.ndim == 2 and name.startswith("blocks")]
         rest = [p for p in trained.values() if all(p is not matrix for matrix in hidden)]
-        return [kind(hidden, lr=self.lr, **self.options), torch.optim.AdamW(rest, _BESIDE_MUON)]
+        muon = kind(hidden, lr=self.lr, **self.options)
+        return [muon, torch.optim.AdamW(rest, _ADAMW_LR_WITH_MUON)]
 
 
-_FIXED_RATE = {"scale_parameter": False, "relative_step": False}  # as Trainer sets them
+_FIXED_LR = {"scale_parameter": False, "relative_step": False}  # as Trainer sets them
 CHOICES = {
     "Muon, with AdamW": Choice("torch.optim.Muon", 0.01),
     "Muon at AdamW's RMS": Choice("torch.optim.Muon", 2e-3, {"adjust_lr_fn": "match_rms_adamw"}),
     "Adafactor, torch": Choice("torch.optim.Adafactor", 1e-2),
-    "Adafactor, transformers": Choice("transformers.Adafactor", 5e-4, _FIXED_RATE),
+    "Adafactor, transformers": Choice("transformers.Adafactor", 5e-4, _FIXED_LR),
     "Lion": Choice("lion_pytorch.Lion", 2e-4, {"weight_decay": 0.1}),
     "SGD, Nesterov": Choice("torch.optim.SGD", 0.05, {"momentum": 0.9, "nesterov": True}),
     "SGD, no momentum": Choice("torch.optim.SGD", 0.3),
@@ -62,7 +63,7 @@ CHOICES = {
 
 
 def schedule_of(choice: Choice, recipe: Recipe) -> Schedule:
-    """Of the first optimizer. Any other keeps its ratio to it."""
+    """The first optimizer's schedule. A second optimizer's learning rate is proportional to it."""
     return Schedule(choice.lr, recipe.steps, "cosine", recipe.steps // 20, choice.lr / 20)
 
 
@@ -71,10 +72,13 @@ def train(
     recipe: Recipe,
     model: nn.Module,
     data: Data,
-    short: bool,
+    round_to_bf16: bool,
     after_step: Callable[[int, list[Optimizer]], object] = lambda *_: None,
 ) -> dict[str, Any]:
-    """What bf16 does to each step, counted in plain torch. With `short` the weights stay in it."""
+    """Train, and measure in plain torch what rounding to bf16 does to each step's update.
+
+    With `round_to_bf16` the weights really are rounded after each step. Otherwise they stay fp32.
+    """
     optimizers, schedule = choice.build(model), schedule_of(choice, recipe)
     factors = schedule.rates(range(1, recipe.steps + 2)) / choice.lr
     schedulers = [torch.optim.lr_scheduler.LambdaLR(o, factors.item) for o in optimizers]
@@ -82,9 +86,11 @@ def train(
     batches, shares, applied, intended = data.batches(*_batching(recipe)), [], 0.0, 0.0
 
     def weights() -> torch.Tensor:
+        """Return a flat copy of the weights, and then apply `round_to_bf16` to the model."""
         flat = torch.cat([p.detach().flatten() for p in trained])
-        for p in trained if short else ():
-            p.data.copy_(p.bfloat16())
+        if round_to_bf16:
+            for p in trained:
+                p.data.copy_(p.bfloat16())
         return flat
 
     weights()
@@ -116,8 +122,11 @@ def _batching(recipe: Recipe) -> tuple[int, int, int]:
 def checkpointed(
     choice: Choice, recipe: Recipe, model: Callable[[], nn.Module], data: Data, scratch: Path
 ) -> Path:
-    """A folder of the fp32 run's `step_N.pt`, and `every-step.json`. A complete one is reused."""
-    key = json.dumps(results.plain([choice, recipe, data.source]))
+    """Train in fp32, and return a folder of `step_N.pt` checkpoints and `every-step.json`.
+
+    A folder that is already complete is reused.
+    """
+    key = json.dumps(results.to_json_types([choice, recipe, data.source]))
     folder = scratch / hashlib.sha256(key.encode()).hexdigest()[:16]
     if (folder / "every-step.json").exists():
         return folder
@@ -131,6 +140,6 @@ def checkpointed(
             state["optimizers"] = [optimizer.state_dict() for optimizer in optimizers]
             torch.save(state, folder / f"step_{step}.pt")
 
-    replayed = train(choice, recipe, trained, data, short=False, after_step=save)
+    replayed = train(choice, recipe, trained, data, round_to_bf16=False, after_step=save)
     (folder / "every-step.json").write_text(json.dumps(replayed))
     return folder

@@ -29,7 +29,7 @@ BASES = {
     "minilm": replace(SMALL_GPT, model="minilm", model_options={}, batch=8),
 }
 _PRETRAINING_STEPS = 600
-_REPLACED = 0.15  # of MiniLM's tokens
+_REPLACED = 0.15  # the share of tokens that are replaced in MiniLM's task
 _ASCII = 128
 
 
@@ -41,7 +41,7 @@ class Problem:
     recipe: Recipe
 
     def data(self, context: Context) -> Data:
-        """Shakespeare or MNIST. What is fine-tuned was trained on `_earlier` data."""
+        """Shakespeare or MNIST. The models to fine-tune are pretrained on `_pretraining_data`."""
         if self.recipe.model == "cnn":
             return context.mnist()
         text = _as_ascii(context.text())
@@ -60,13 +60,13 @@ class Problem:
 
 
 def _as_ascii(text: Text) -> Text:
-    """With one numbering of the characters for every text."""
+    """Renumber the tokens by their ASCII codes, so that all texts share one vocabulary."""
     codes = torch.tensor([min(ord(letter), _ASCII - 1) for letter in text.alphabet])
     return replace(text, train=codes[text.train], held_out=codes[text.held_out], classes=_ASCII)
 
 
-def _earlier(context: Context, model: str) -> Data:
-    """Python's help topics, or the digits lying on their sides."""
+def _pretraining_data(context: Context, model: str) -> Data:
+    """Python's help topics, or MNIST's digits transposed."""
     if model != "cnn":
         return _as_ascii(datasets.help_topics())
     digits = context.mnist()
@@ -76,7 +76,7 @@ def _earlier(context: Context, model: str) -> Data:
 @functools.cache
 def _pretrained(context: Context, model: str) -> nn.Module:
     recipe = replace(BASES[model], lr=3e-3).shortened(5 if context.tiny else _PRETRAINING_STEPS)
-    return train(recipe, _earlier(context, model), device=context.device).model
+    return train(recipe, _pretraining_data(context, model), device=context.device).model
 
 
 def _with_lora(model: nn.Module) -> nn.Module:
@@ -88,7 +88,7 @@ def _with_lora(model: nn.Module) -> nn.Module:
 
 
 class _MiniLM(nn.Module):
-    """Its first three layers, the embeddings of the text's own `words`, and a new head."""
+    """MiniLM's first three layers, its embeddings of `words` only, and a new head."""
 
     def __init__(self, words: Tensor) -> None:
         super().__init__()
@@ -106,7 +106,7 @@ class _MiniLM(nn.Module):
 
 @functools.cache
 def _replaced_tokens(context: Context) -> tuple[Examples, Tensor]:
-    """Windows with some word pieces swapped for others, labelled by which; and the pieces."""
+    """Return a replaced-token detection task, and the ids of the word pieces that it uses."""
     from transformers import AutoTokenizer
 
     text, width = context.text(), BASES["minilm"].context
@@ -145,7 +145,7 @@ def as_task(problem: Problem, context: Context) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Batches:
-    """With the length of an epoch, as a DataLoader has."""
+    """An endless stream of batches whose `len` is that of one epoch, like a DataLoader's."""
 
     recipe: Recipe
     data: Data

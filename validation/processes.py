@@ -1,4 +1,4 @@
-"""Functions run in processes of their own: alone, or as the ranks of a gloo group."""
+"""Running a function in a subprocess, or on each rank of a gloo process group."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 
-def alone(function: Callable[..., T], *args: Any, threads: int | None = None) -> T:
+def in_subprocess(function: Callable[..., T], *args: Any, threads: int | None = None) -> T:
     with _pool(1) as pool:
         if threads:
             pool.submit(_use_threads, threads).result()
@@ -40,7 +40,7 @@ def as_ranks(size: int, function: Callable[..., T], *args: Any) -> list[T]:
 
 
 def _pool(size: int) -> ProcessPoolExecutor:
-    # A fork server imports torch once, and its children start with no peak memory of ours.
+    # A fork server imports torch once, and its children do not inherit this process's peak memory.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo"])
     return ProcessPoolExecutor(size, context)
@@ -51,7 +51,7 @@ def _rank(rank: int, size: int, store: str, function: Callable[..., Any], args: 
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, timedelta(seconds=120), size, rank)
     try:
-        # By value: the pool would share tensors through a process that is about to end.
+        # Pickled by value: the pool would share tensors' memory with a process that is ending.
         return pickle.dumps(function(rank, *args))
     finally:
         dist.destroy_process_group()

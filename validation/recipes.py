@@ -1,4 +1,4 @@
-"""A recipe is all that decides a training run, but for its data. Vary one with `replace`."""
+"""A recipe holds every setting of a training run except its data. Vary one with `replace`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any, Literal
 class Recipe:
     model: str  # a key of validation.models.MODELS
     model_options: dict[str, Any] = field(default_factory=dict)
-    seed: int = 0  # the initial weights, stochastic rounding and probes
-    data_seed: int = 0  # the order of the data
+    seed: int = 0  # for the initial weights, stochastic rounding and probes
+    data_seed: int = 0  # for the order of the data
 
     steps: int
     batch: int  # examples in one micro-batch
@@ -22,7 +22,7 @@ class Recipe:
 
     optimizer: Literal["adamw", "sgd", "cdrge"] = "adamw"
     optimizer_options: dict[str, Any] = field(default_factory=dict)
-    weight_decay: float = 0.0  # on matrices alone
+    weight_decay: float = 0.0  # only on matrices
     clip: float | None = None
     gaf: dict[str, Any] | None = None  # GAF's options; None averages the micro-batches
 
@@ -33,17 +33,17 @@ class Recipe:
 
     storage: str | None = None  # the format that LowPrecision keeps the weights in
     rounding: Literal["nearest", "stochastic", "kahan"] = "nearest"
-    matrices_only: bool = False  # gains and biases stay fp32, and out of the shares
+    matrices_only: bool = False  # norm weights and biases stay fp32, and are not counted
     dtype: str = "float32"  # the parameters' own torch dtype
 
-    eval_every: int = 0  # 0: at the end alone
+    eval_every: int = 0  # 0: only at the end
     eval_size: int = 2048  # the most examples or windows in an evaluation
 
     def lr_at(self, step: int) -> float:
         """The learning rate of `step`, counted from 1. It reaches `min_lr` at the last."""
         if step <= self.warmup:
             return self.lr * step / self.warmup
-        if self.schedule in ("constant", "plateau"):  # the loop makes a plateau's cuts
+        if self.schedule in ("constant", "plateau"):  # the training loop applies the plateau cuts
             return self.lr
         done = (step - self.warmup) / (self.steps - self.warmup)
         left = (1 + math.cos(math.pi * done)) / 2 if self.schedule == "cosine" else 1 - done

@@ -20,23 +20,23 @@ SCHEMA = 1
 RESULTS = Path(__file__).resolve().parent.parent / "papers" / "results"
 
 
-def plain(value: Any, digits: int = 17) -> Any:
-    """`value` as JSON types, with floats cut to `digits`. NaN and infinity become null."""
+def to_json_types(value: Any, digits: int = 17) -> Any:
+    """Convert to JSON types, with floats rounded to `digits`. NaN and infinity become null."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = dataclasses.asdict(value)
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): plain(item, digits) for key, item in value.items()}
+        return {str(key): to_json_types(item, digits) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [plain(item, digits) for item in value]
+        return [to_json_types(item, digits) for item in value]
     if isinstance(value, float):
         return float(f"{value:.{digits}g}") if math.isfinite(value) else None
     return value
 
 
 def save(path: Path, record: dict[str, Any]) -> None:
-    """Write the whole file or nothing, so that a run cut short leaves no half result."""
+    """Write atomically, so that an interrupted run leaves no partial result."""
     fields = {"schema": SCHEMA, **record}
     lines = (
         f"{json.dumps(key)}: {json.dumps(value, separators=(',', ':'), allow_nan=False)}"

@@ -22,8 +22,8 @@ State = dict[str, Any]
 @dataclass(frozen=True)
 class Resume:
     folder: Path  # for the state, and any traces
-    key: Any  # all that decides the run: a state with another is not used
-    deadline: float = math.inf  # as `time.time()`
+    key: Any  # everything that determines the run; a state saved with another key is discarded
+    deadline: float = math.inf  # a value of `time.time()`
 
     def load(self) -> State | None:
         path = self.folder / "state.pt"
@@ -43,7 +43,10 @@ class Resume:
 
 
 def counts_of(recording: Recording) -> State:
-    """Far smaller than a trace of every weight, which takes 10 GB for the paper's small GPT."""
+    """Return what a recording has counted so far.
+
+    This is far smaller than a trace of every weight, which takes 10 GB for the paper's small GPT.
+    """
     replay = replay_of(recording)
     carries = {
         group: {fmt.name: vars(carry) | {"key": tuple(carry.key)} for fmt, carry in formats.items()}
@@ -54,7 +57,7 @@ def counts_of(recording: Recording) -> State:
 
 
 def restore_counts(recording: Recording, state: State) -> None:
-    """Put `counts_of` in a recording that has taken no step. Its advice sees later steps alone."""
+    """Load the result of `counts_of` into a new recording. Its advice uses only later steps."""
     replay, state = replay_of(recording), _convert(state, torch.Tensor, torch.Tensor.numpy)
     replay.tally.merge(Sums(**fields) for fields in state["sums"])
     for group, formats in state["carries"].items():

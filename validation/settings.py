@@ -11,20 +11,20 @@ from validation.problems import BASES, Problem, Start
 from validation.recipes import Recipe
 
 FORMATS = ("fp16", "bf16", "m5", "e4m3:scaled")
-PEAK_RATES: dict[Start, tuple[float, float]] = {
+PEAK_LRS: dict[Start, tuple[float, float]] = {
     "scratch": (5e-4, 5e-3),
     "fine-tune": (1e-5, 5e-4),
     "lora": (1e-4, 3e-3),
 }
-_MINILM_RATES = {"fine-tune": (5e-6, 1e-4), "lora": (5e-5, 1e-3)}
-_SGD_OVER_ADAM = 20  # in the rate
+_MINILM_PEAK_LRS = {"fine-tune": (5e-6, 1e-4), "lora": (5e-5, 1e-3)}
+_SGD_LR_FACTOR = 20  # SGD's learning rate is this many times Adam's
 STEPS = {"gpt": 800, "decoder": 800, "cnn": 480, "minilm": 320}
 
 
 def draw(model: str, start: Start, seed: int, place: float) -> Problem:
-    """`place` is where the peak rate lies in its range, from 0 to 1 on a log scale."""
+    """`place` is where the peak learning rate lies in its range, from 0 to 1 on a log scale."""
     rng, steps = np.random.default_rng(seed), STEPS[model]
-    low, high = (_MINILM_RATES if model == "minilm" else PEAK_RATES)[start]
+    low, high = (_MINILM_PEAK_LRS if model == "minilm" else PEAK_LRS)[start]
     lr = low * (high / low) ** place
     optimizer: dict[str, Any] = {
         "optimizer_options": {"betas": (0.9, float(rng.choice([0.95, 0.999]))), "fused": True}
@@ -35,7 +35,7 @@ def draw(model: str, start: Start, seed: int, place: float) -> Problem:
             "optimizer_options": {"momentum": 0.9},
             "weight_decay": 0.0,
         }
-        lr *= _SGD_OVER_ADAM
+        lr *= _SGD_LR_FACTOR
     lr = float(f"{lr:.2g}")
     shapes: Any = [("cosine", 0.0), ("cosine", 0.1), ("linear", 0.0), ("constant", 0.0)]
     schedule, floor = shapes[rng.integers(len(shapes))]
@@ -57,7 +57,7 @@ def draw(model: str, start: Start, seed: int, place: float) -> Problem:
 
 
 def _grid(plan: dict[str, dict[Start, int]], first_seed: int) -> dict[str, Problem]:
-    """So many of each, with one peak rate from each equal part of the range."""
+    """Draw the given number of each kind, one from each equal part of the learning rate range."""
     problems: dict[str, Problem] = {}
     for model, counts in plan.items():
         for start, count in counts.items():
@@ -68,7 +68,7 @@ def _grid(plan: dict[str, dict[Start, int]], first_seed: int) -> dict[str, Probl
     return problems
 
 
-# The method and its constants were fixed on these.
+# The constants of the trial and of the harm estimate were tuned on these.
 TUNING = _grid(
     {
         "gpt": {"scratch": 3, "fine-tune": 4, "lora": 3},
@@ -77,7 +77,7 @@ TUNING = _grid(
     },
     first_seed=100,
 )
-# And only then were these run. The decoder is in no tuning run.
+# These were run only after the tuning. No tuning run uses the decoder.
 UNSEEN = _grid(
     {
         "gpt": {"scratch": 2, "fine-tune": 3, "lora": 2},
@@ -89,7 +89,8 @@ UNSEEN = _grid(
 )
 
 
-# Run again ten times as long, with a trial that is no longer: one of each kind that is quick.
+# One setting of each kind that is quick to train is run again with ten times the steps. The
+# trial's proxy runs keep their length.
 LONGER, LONG_FORMATS = 10, ("bf16", "m5")
 
 

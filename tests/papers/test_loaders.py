@@ -97,11 +97,11 @@ def test_cifar_refuses_missing_and_broken_files(tmp_path):
         cifar100(tmp_path)
     for change in (lambda c: c[:-1], lambda c: b"", lambda c: b"\xff" * len(c)):
         cifar_archive(tmp_path, change)
-        with pytest.raises(InputError, match="not whole CIFAR-100 records"):
+        with pytest.raises(InputError, match="does not hold valid CIFAR-100 records"):
             cifar100(tmp_path)
     archive = tmp_path / "cifar-100-binary.tar.gz"
     archive.write_bytes(archive.read_bytes()[:60])
-    with pytest.raises(InputError, match="not a whole CIFAR-100"):
+    with pytest.raises(InputError, match="truncated or damaged"):
         cifar100(tmp_path)
 
 
@@ -138,8 +138,8 @@ def test_token_files_give_batches(tmp_path):
         ({"corpus.txt": b"\xff"}, "not UTF-8"),
         ({"corpus.txt": b"w1", "tokenizer.json": b"{"}, "cannot load a tokenizer"),
         ({"train.bin": b"\0\0"}, r"val\.bin is missing"),
-        ({"train.bin": b"\0\0\0", "val.bin": b"\0\0"}, "cut short"),
-        ({"train.bin": b"\xff\xff", "val.bin": b"\0\0"}, "past GPT-2's tokens"),
+        ({"train.bin": b"\0\0\0", "val.bin": b"\0\0"}, "truncated"),
+        ({"train.bin": b"\xff\xff", "val.bin": b"\0\0"}, "outside GPT-2's vocabulary"),
     ],
 )
 def test_a_bad_corpus_is_refused(words, files, cause):

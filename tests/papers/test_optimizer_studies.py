@@ -78,7 +78,7 @@ def test_the_resnet_has_the_size_of_torchvisions():
     assert sum(p.numel() for p in resnet.resnet18(1000).parameters()) == 11_689_512
 
 
-def test_augmentation_gives_crops_and_mirrors_in_training_alone():
+def test_augmentation_crops_and_mirrors_only_in_training():
     torch.manual_seed(0)
     images, augment = torch.randn(30, 3, 12, 12), resnet.ShiftAndFlip()
     seen = set()
@@ -95,7 +95,7 @@ def test_augmentation_gives_crops_and_mirrors_in_training_alone():
     assert augment.eval()(images) is images
 
 
-def test_plateaus_cut_the_rate_as_torch_does(monkeypatch):
+def test_the_plateau_schedule_cuts_the_learning_rate_as_torch_does(monkeypatch):
     monkeypatch.setattr(loop, "PATIENCE", 1)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=5.0)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1, eps=0)
@@ -127,7 +127,7 @@ def test_two_micro_batches_are_the_small_gpts_batch():
     assert replace(half, batch=16, micro_batches=1, storage=None) == SMALL_GPT
 
 
-def test_gafs_real_share_is_of_the_matrices_on_the_steps_taken():
+def test_gafs_frozen_share_counts_only_matrices_and_steps_taken():
     recipe = replace(gaf_freeze.RECIPE.shortened(12), model_options=TINY_GPT, context=8)
     recipe, weights = replace(recipe, gaf={"threshold": 0.8}, batch=2), []
 
@@ -168,12 +168,12 @@ def test_peak_bytes_counts_what_is_held_at_once():
 
 
 @pytest.mark.parametrize("study", ["gaf_freeze", "cdrge_freeze"])
-def test_each_twin_was_stored_before_its_bf16_run(study):
+def test_each_reference_run_was_stored_before_its_bf16_run(study):
     stored = Stored(RESULTS / study)
     assert stored.names("*-bf16")
     for name in stored.names("*-bf16"):
-        twin = stored.record(name.replace("bf16", "fp32"))
-        assert twin["started"] < stored.record(name)["started"]
+        reference = stored.record(name.replace("bf16", "fp32"))
+        assert reference["started"] < stored.record(name)["started"]
 
 
 def test_the_verdict_on_cdrge_follows_the_results(tmp_path):

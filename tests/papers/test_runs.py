@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from validation import data, loop, watched
+from validation import data, loop, movement
 from validation.context import Context
 from validation.models import MODELS
 from validation.recipes import SMALL_GPT
@@ -24,22 +24,22 @@ RECIPE = replace(
 )
 
 
-def watched_run(recipe, native=None, stop=None, resume=None):
+def tracked_run(recipe, native=None, stop=None, resume=None):
     torch.manual_seed(0)
-    model = watched.Watched(MODELS["gpt"](TEXT.classes, **recipe.model_options), 6, native)
+    model = movement.MovementTracker(MODELS["gpt"](TEXT.classes, **recipe.model_options), 6, native)
 
-    def note(step, _):
-        model.note(step)
+    def after_step(step, _):
+        model.update(step)
         if step == stop:
             raise KeyboardInterrupt
 
-    return loop.train(recipe, TEXT, model=model, after_step=note, resume=resume)
+    return loop.train(recipe, TEXT, model=model, after_step=after_step, resume=resume)
 
 
-@pytest.mark.parametrize("fmt", watched.FP8)
-def test_native_fp8_storage_equals_the_emulated_grid(fmt, monkeypatch):
-    monkeypatch.setattr(watched, "STRIDE", 1)
-    native, emulated = watched_run(RECIPE, fmt), watched_run(replace(RECIPE, storage=fmt))
+@pytest.mark.parametrize("fmt", movement.FP8)
+def test_native_fp8_storage_equals_the_emulation(fmt, monkeypatch):
+    monkeypatch.setattr(movement, "STRIDE", 1)
+    native, emulated = tracked_run(RECIPE, fmt), tracked_run(replace(RECIPE, storage=fmt))
     assert all(map(torch.equal, native.model.parameters(), emulated.model.parameters()))
     assert native.evaluations == emulated.evaluations
     unchanged, never_moved = native.model.shares()
@@ -52,9 +52,9 @@ def test_never_moved_shares_survive_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
     recipe = replace(RECIPE, storage="e5m2", rounding="stochastic")
     with pytest.raises(KeyboardInterrupt):
-        watched_run(recipe, stop=4, resume=Resume(tmp_path / "run", 0))
-    resumed = watched_run(recipe, resume=Resume(tmp_path / "run", 0)).model.shares()
-    assert all(map(torch.equal, resumed, watched_run(recipe).model.shares()))
+        tracked_run(recipe, stop=4, resume=Resume(tmp_path / "run", 0))
+    resumed = tracked_run(recipe, resume=Resume(tmp_path / "run", 0)).model.shares()
+    assert all(map(torch.equal, resumed, tracked_run(recipe).model.shares()))
 
 
 def test_a_late_run_is_fp32_and_then_rounded(tmp_path):
@@ -92,7 +92,7 @@ def test_a_batched_grid_equals_plain_runs():
             assert run["loss"] == pytest.approx(((w - 1) ** 2).sum() / 2)
 
 
-def test_the_closed_form_gives_the_regression_its_real_floor():
+def test_the_closed_form_gives_the_regressions_real_final_loss():
     size = regression.Size(seeds=2, features=8, steps=400)
     problem, optimum = regression._problem(data.synthetic_images(), size, True, "cpu")
     closed = regression._closed_form(problem, optimum, ["m7"])["predicted"]["m7"]

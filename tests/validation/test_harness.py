@@ -54,11 +54,13 @@ def test_benchmarks_run_only_when_named_and_always_again(tmp_path, monkeypatch, 
     monkeypatch.setattr(studies, "__path__", [str(tmp_path)])
     for argv in ([], [], ["made_timing"], ["made_timing"]):
         assert main([*argv, "--out", str(tmp_path)]) == 0
-    said = [line.split()[::2][:2] for line in capsys.readouterr().err.splitlines()]
-    assert (
-        said
-        == [["made_study:", "done"], ["made_study:", "already"]] + [["made_timing:", "done"]] * 2
-    )
+    printed = [line.split()[::2][:2] for line in capsys.readouterr().err.splitlines()]
+    assert printed == [
+        ["made_study:", "done"],
+        ["made_study:", "already"],
+        ["made_timing:", "done"],
+        ["made_timing:", "done"],
+    ]
     assert main(["other"]) == 2
     assert "made_study" in capsys.readouterr().err
     for name in studies.names():
@@ -88,7 +90,7 @@ def test_idx_files_are_read_split_and_checked(tmp_path):
         data.mnist(tmp_path, 9)
     path = tmp_path / "t10k-images-idx3-ubyte.gz"
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(InputError, match="not a whole IDX file"):
+    with pytest.raises(InputError, match="not a valid IDX file"):
         data.mnist(tmp_path)
 
 
@@ -99,7 +101,7 @@ def test_text_targets_are_the_next_characters(tmp_path):
         assert torch.equal(targets, (inputs + 1) % 4)
 
 
-def test_label_noise_spares_the_held_out_labels():
+def test_label_noise_does_not_change_the_held_out_labels():
     clean = data.synthetic_images(train=2000)
     noisy = clean.with_label_noise(0.4, seed=0)
     assert (noisy.train[1] != clean.train[1]).float().mean() == pytest.approx(0.36, abs=0.02)
@@ -111,13 +113,13 @@ def test_label_noise_spares_the_held_out_labels():
     [recipes.SMALL_GPT, recipes.DECODER, recipes.CNN, recipes.CNN_SGD],
     ids=lambda recipe: f"{recipe.model}-{recipe.optimizer}",
 )
-def test_ready_recipes_learn(recipe):
+def test_the_standard_recipes_learn(recipe):
     source = data.help_topics() if recipe.context else data.synthetic_images()
     run = loop.train(recipe.shortened(15), source)
     assert run.evaluations[-1]["val_loss"] < run.losses[0] - 0.02
 
 
-def test_the_data_seed_leaves_the_initial_weights_alone():
+def test_the_data_seed_does_not_change_the_initial_weights():
     starts, ends = [], []
     for recipe in (TINY, TINY, replace(TINY, data_seed=1), replace(TINY, seed=1)):
 
@@ -141,30 +143,29 @@ def test_the_data_seed_leaves_the_initial_weights_alone():
     ],
     ids=["fp32", "stochastic", "native", "gaf", "cdrge"],
 )
-def test_a_run_cut_short_resumes_to_the_same_result(changes, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_result(changes, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0.0)
-    recipe, images, path = (
-        replace(TINY, **changes),
-        data.synthetic_images(),
-        Resume(tmp_path / "r", 0),
-    )
+    recipe, images = replace(TINY, **changes), data.synthetic_images()
+    resume = Resume(tmp_path / "r", 0)
 
-    def cut(step, run):
+    def interrupt(step, run):
         if step == 7:
             raise TimeoutError
 
     with pytest.raises(TimeoutError):
-        loop.train(recipe, images, after_step=cut, resume=path)
+        loop.train(recipe, images, after_step=interrupt, resume=resume)
     steps = []
-    resumed = loop.train(recipe, images, after_step=lambda step, _: steps.append(step), resume=path)
+    resumed = loop.train(
+        recipe, images, after_step=lambda step, _: steps.append(step), resume=resume
+    )
     whole = loop.train(recipe, images)
     assert steps[0] == 7
     assert torch.equal(weights(resumed), weights(whole))
-    assert results.plain(resumed.summary()) == results.plain(whole.summary())
+    assert results.to_json_types(resumed.summary()) == results.to_json_types(whole.summary())
 
 
 def step_by_step(recipe, folder, **options):
-    """Out of time after every step."""
+    """Train with a deadline that has passed, so that the run stops and resumes at every step."""
     for _ in range(recipe.steps - 1):
         with pytest.raises(OutOfTime):
             loop.train(recipe, data.synthetic_images(), resume=Resume(folder, 0, 0), **options)
@@ -190,7 +191,7 @@ def test_recordings_resume_to_the_same_prediction(gaf, tmp_path):
                 np.testing.assert_array_equal(getattr(got[fmt], curve), getattr(want[fmt], curve))
 
 
-def test_a_run_that_turns_short_resumes_on_either_side(tmp_path):
+def test_a_run_resumes_before_and_after_its_switch_to_low_precision(tmp_path):
     recipe = replace(TINY, steps=5, storage="bf16")
     resumed = step_by_step(recipe, tmp_path, fp32_through=2)
     whole = loop.train(recipe, data.synthetic_images(), fp32_through=2)

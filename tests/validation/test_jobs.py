@@ -21,7 +21,7 @@ def fail(error):
     raise error
 
 
-def test_jobs_go_in_order_and_a_failure_stops_no_other(capsys):
+def test_jobs_run_in_order_and_a_failure_does_not_stop_the_others(capsys):
     done = []
 
     def job(name, *later):
@@ -41,13 +41,13 @@ def test_jobs_go_in_order_and_a_failure_stops_no_other(capsys):
 
 
 @pytest.mark.slow
-def test_a_process_that_dies_stops_no_other(tmp_path):
+def test_a_process_that_dies_does_not_stop_the_others(tmp_path):
     plan = {"dies": partial(os._exit, 1), "lives": (tmp_path / "made").touch}
     assert run_jobs(plan, 1, math.inf) == {"dies": Outcome.FAILED, "lives": Outcome.DONE}
     assert (tmp_path / "made").exists()
 
 
-def test_a_scale_with_no_names_runs_the_studies_that_have_it(tmp_path, monkeypatch, capsys):
+def test_by_default_only_the_studies_that_have_the_scale_run(tmp_path, monkeypatch, capsys):
     body = "def run(c):\n    c.summarize({{'x': c.pick(smoke=1, cpu=2, full={})}})\n"
     (tmp_path / "made_a.py").write_text(body.format(None))
     (tmp_path / "made_b.py").write_text(body.format(3))
@@ -73,7 +73,8 @@ def test_bad_options_are_named(arguments, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
-# Runs the command with those imports refused, and with the time up after any training step.
+# Runs the command with the optional libraries blocked. With STOP set, the deadline passes after the
+# first training step of each run.
 COMMAND = """
 import os, sys
 sys.modules.update(dict.fromkeys(["transformers", "tokenizers", "ml_dtypes", "gfloat", "torchao"]))

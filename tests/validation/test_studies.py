@@ -1,6 +1,6 @@
-"""What must hold of each study's smoke results. A check takes them by the name of the run.
+"""Checks of each study's smoke results. Each check gets the results by the names of their runs.
 
-Results are saved to 7 digits, and curves to 4 places. No check depends on how long anything took.
+Results are saved to 7 digits, and curves to 4 decimals. No check depends on how long anything took.
 """
 
 import math
@@ -43,7 +43,7 @@ def gap_closed(fp32, nearest, fixed):
 
 
 def assert_freeze_step(result):
-    """The step is that of the curve, give or take the curve's own rounding."""
+    """Check that the freeze step is that of the curve, allowing for the curve's rounding."""
     shares = np.nan_to_num(curve(result))
     moving = (np.flatnonzero(shares < threshold) for threshold in (0.4999, 0.5001))
     earliest, latest = (max(steps, default=-1) + 2 for steps in moving)
@@ -63,14 +63,14 @@ def assert_coarser_freezes_more(by_format):
 
 
 def freeze(runs):
-    for name, twin in named(runs, "predicted-").items():
+    for name, reference in named(runs, "predicted-").items():
         real = named(runs, f"measured-{name}-")
-        assert twin["predicted"].keys() == {"projected", "carried"}
-        for by_format in twin["predicted"].values():
+        assert reference["predicted"].keys() == {"projected", "carried"}
+        for by_format in reference["predicted"].values():
             assert_coarser_freezes_more(by_format)
             for fmt, predicted in by_format.items():
                 assert_predicts(predicted, real[fmt]["measured"], 0.005)
-                assert real[fmt]["loss"] != twin["loss"]  # it was rounded
+                assert real[fmt]["loss"] != reference["loss"]  # it was rounded
         if "bf16-native" in real:
             assert_predicts(real["bf16"]["measured"], real["bf16-native"]["measured"], 0.005)
             assert real["bf16-native"]["loss"] != real["bf16"]["loss"]  # its arithmetic is bf16
@@ -78,10 +78,10 @@ def freeze(runs):
 
 def small_gpt(runs):
     freeze(runs)
-    real, twin = named(runs, "measured-seed=0-"), runs["predicted-seed=0"]
+    real, reference = named(runs, "measured-seed=0-"), runs["predicted-seed=0"]
     shares = {name: curve(run["measured"]) for name, run in real.items()}
     half = len(shares["bf16"]) // 2
-    assert real["bf16-late"]["loss"]["mean"][:half] == twin["loss"]["mean"][:half]
+    assert real["bf16-late"]["loss"]["mean"][:half] == reference["loss"]["mean"][:half]
     assert np.isnan(shares["bf16-late"][:half]).all()
     assert_allclose(shares["bf16-late"][half:], shares["bf16"][half:], atol=0.005)
     assert 0.002 < rmse(shares["bf16-unseen"], shares["bf16"]) < 0.05
@@ -113,7 +113,7 @@ def regression(runs):
         grid(runs[f"predicted-{kind}"], runs[f"measured-{kind}"], 0.05)
     closed_form = [seeds[0] for seeds in runs["closed-form-whitened"]["predicted"].values()]
     steps, losses = ([result[key] for result in closed_form] for key in ("freeze_step", "loss"))
-    # A further bit halves the error that is left, and a step takes 5% off it.
+    # Each extra bit halves the remaining error, and each step reduces it by 5%.
     assert_allclose(np.diff(steps), math.log(0.5) / math.log(0.95), atol=1.5)
     assert_allclose(np.divide(losses[:-1], losses[1:]), 4, rtol=0.25)
 
@@ -145,17 +145,17 @@ def evidence(runs):
     summary = runs["summary"]
     for level, pooled in summary.items():
         for model, (row,) in pooled["runs"].items():
-            guess = runs[f"{model}-seed=0-predicted"][level]
+            predicted = runs[f"{model}-seed=0-predicted"][level]
             measured = runs[f"{model}-seed=0-bf16"]["measured"]
-            step, truth = guess["freeze_step"], measured["freeze_step"]
-            steps, (start, end) = len(curve(measured)), guess["freeze_interval"] or (step, step)
+            step, truth = predicted["freeze_step"], measured["freeze_step"]
+            steps, (start, end) = len(curve(measured)), predicted["freeze_interval"] or (step, step)
             assert (row["predicted"], row["measured"]) == (step, truth)
             assert row["error"] == approx((step - truth) / steps)
             assert (row["held"], row["width"]) == (
                 start <= truth <= end,
                 approx((end - start) / steps),
             )
-            assert row["rmse"] == approx(rmse(guess["share"], curve(measured)), rel=1e-4)
+            assert row["rmse"] == approx(rmse(predicted["share"], curve(measured)), rel=1e-4)
             assert pooled["worst_error"][model] == abs(row["error"])
             assert row["rmse"] < (0.01 if level == "every-step" else 0.1)
         rows = [row for (row,) in pooled["runs"].values()]
@@ -169,11 +169,11 @@ def evidence(runs):
 
 def preflight(runs):
     forecast, real = runs["lr=0.0001-forecast"], runs["lr=0.0001-bf16"]
-    row, guess, truth = runs["summary"]["lr=0.0001"], curve(forecast), curve(real["measured"])
-    errors, settled = np.abs(guess - truth), row["after_step"]
+    row, predicted, truth = runs["summary"]["lr=0.0001"], curve(forecast), curve(real["measured"])
+    errors, settled = np.abs(predicted - truth), row["after_step"]
     assert errors[0] < 0.01  # Adam's first step is a sign, whatever the gradient
-    assert errors.max() < 0.12  # the worst early error in docs/preflight.md
-    assert row["forecast"] == approx(guess[settled:].mean(), abs=1e-6)
+    assert errors.max() < 0.12  # the worst early error of `preflight` in docs/methods.md
+    assert row["forecast"] == approx(predicted[settled:].mean(), abs=1e-6)
     assert row["measured"] == approx(truth[settled:].mean(), abs=1e-6)
     assert row["worst_error"] == approx(errors[settled:].max(), abs=1e-6)
     assert row["worst_error_before"] == approx(errors[:settled].max(), abs=1e-6)
@@ -187,10 +187,8 @@ def advised(runs):
         fp32, nearest = runs[f"{name}-fp32"], runs[label]
         fixes = {fix["kind"]: fix for fix in fp32["advice"][fmt]["fixes"]}
         assert (row["fp32_loss"], row["nearest_loss"]) == (val_loss(fp32), val_loss(nearest))
-        assert (
-            row["recommended"] == ("adamw" if fmt == "bf16" else "stochastic")
-            and "stochastic" in row["fixes"]
-        )
+        assert row["recommended"] == ("adamw" if fmt == "bf16" else "stochastic")
+        assert "stochastic" in row["fixes"]
         for kind, tried in row["fixes"].items():
             fixed = runs[f"{label}-{kind}"]
             assert tried["said_to_suffice"] == fixes[kind]["suffices"]
@@ -208,13 +206,15 @@ def advice(runs):
 
 def stochastic_rounding(runs):
     row = runs["summary"]["seed=0"]
-    fp32, nearest, drawn = (runs[f"seed=0-{name}"] for name in ("fp32", "nearest", "stochastic"))
-    assert row["val_loss"] == [val_loss(fp32), val_loss(nearest), val_loss(drawn)]
-    assert row["gap_closed"] == gap_closed(fp32, nearest, drawn)
+    fp32, nearest, stochastic = (
+        runs[f"seed=0-{name}"] for name in ("fp32", "nearest", "stochastic")
+    )
+    assert row["val_loss"] == [val_loss(fp32), val_loss(nearest), val_loss(stochastic)]
+    assert row["gap_closed"] == gap_closed(fp32, nearest, stochastic)
     assert row["gap_closed"] == approx(1, abs=0.1)
-    error = rmse(fp32["unchanged_share"], drawn["unchanged_share"])
+    error = rmse(fp32["unchanged_share"], stochastic["unchanged_share"])
     assert row["unchanged_rmse"] == approx(error, rel=1e-4) and 0 < error < 0.005
-    assert nearest["measured"]["freeze_step"] and not drawn["measured"]["freeze_step"]
+    assert nearest["measured"]["freeze_step"] and not stochastic["measured"]["freeze_step"]
 
 
 def second_moment(runs):
@@ -271,10 +271,10 @@ def gaf_equivalence(runs):
 
 
 def gaf_freeze(runs):
-    twin, real = runs["tau=0.97-seed=0-fp32"], runs["tau=0.97-seed=0-bf16"]
-    assert_predicts(twin["predicted"]["bf16"], real["measured"], 0.005)
-    assert twin["took"] == real["took"] and twin["loss"] != real["loss"]
-    assert_allclose(twin["distance_deciles"], real["distance_deciles"], atol=0.02)
+    reference, real = runs["tau=0.97-seed=0-fp32"], runs["tau=0.97-seed=0-bf16"]
+    assert_predicts(reference["predicted"]["bf16"], real["measured"], 0.005)
+    assert reference["took"] == real["took"] and reference["loss"] != real["loss"]
+    assert_allclose(reference["distance_deciles"], real["distance_deciles"], atol=0.02)
     assert np.mean(real["took"]) == approx(1 - real["skip_rate"])
 
 
@@ -304,14 +304,14 @@ def cdrge_basics(runs):
     summary, estimate = runs["summary"], runs["estimate"]
     assert estimate["slope"] == approx(1, abs=0.1)
     assert estimate["relative_error"] == approx(estimate["expected_from_sampling"], rel=0.3)
-    gains = []
+    improvements = []
     for name in ("lr=1-epsilon=0.01", "lr=epsilon=0.1"):
         run = runs[f"{name}-seed=0"]
         assert summary[name]["final_loss"] == [run["final"]["train_loss"]]
         assert run["loss"]["mean"][0] == approx(math.log(32), abs=0.1)
         assert run["first_step_under_0.1"] is None
-        gains.append(run["loss"]["mean"][0] - run["final"]["train_loss"])
-    assert gains[0] > 5 * gains[1] > 0  # ten times the rate
+        improvements.append(run["loss"]["mean"][0] - run["final"]["train_loss"])
+    assert improvements[0] > 5 * improvements[1] > 0  # the first has ten times the learning rate
 
 
 def cdrge_bptt(runs):
@@ -330,14 +330,14 @@ def cdrge_bptt(runs):
 
 def cdrge_freeze(runs):
     row = runs["summary"]["epsilon=0.001-seed=0"]
-    twin, real = (runs[f"epsilon=0.001-seed=0-{name}"] for name in ("fp32", "bf16"))
-    predicted, measured = twin["predicted"]["bf16"], real["measured"]
+    reference, real = (runs[f"epsilon=0.001-seed=0-{name}"] for name in ("fp32", "bf16"))
+    predicted, measured = reference["predicted"]["bf16"], real["measured"]
     assert_predicts(predicted, measured, 0.03)
     assert row["rmse"] == approx(rmse(curve(predicted), curve(measured)), rel=1e-4)
     assert row["freeze_step"] == [predicted["freeze_step"], measured["freeze_step"]]
-    assert row["val_loss"] == [val_loss(twin), val_loss(real)]
-    assert row["lost_probe_share"] == [twin["lost_probe_share"], real["lost_probe_share"]]
-    assert twin["lost_probe_share"] == approx(real["lost_probe_share"], abs=0.01)
+    assert row["val_loss"] == [val_loss(reference), val_loss(real)]
+    assert row["lost_probe_share"] == [reference["lost_probe_share"], real["lost_probe_share"]]
+    assert reference["lost_probe_share"] == approx(real["lost_probe_share"], abs=0.01)
     # A probe of 0.001 is lost on weights above 0.5: 62% of an embedding that is 22% of the model.
     assert real["lost_probe_share"] == approx(0.62 * 0.22, abs=0.02)
     assert min(row["smallest_epsilon"]) > 0.001

@@ -1,4 +1,4 @@
-"""`predict` on arrays in memory, beside reading them and beside other tools."""
+"""Timing `predict` on arrays in memory, against a plain read and against other libraries."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import ulpfreeze
 from validation.speed import peers
 from validation.speed.timing import medians, read
 
-LENGTHS = [f"m{m}" for m in range(1, 24)]
-_SLOW_SHARE = 16  # the NumPy libraries get this share of the array, and their time is scaled up
+MANTISSA_FORMATS = [f"m{m}" for m in range(1, 24)]
+_SLOW_SHARE = 16  # the slow NumPy libraries get 1/16 of the array, and their time is scaled up
 
 
 def walk(steps: int, size: int) -> np.ndarray:
@@ -29,9 +29,9 @@ def frozen(w: Any, device: str = "cpu") -> int:
     return round(result.frozen_share.sum() * result.size)
 
 
-def agree(name: str, theirs: object, ours: int) -> None:
+def check_same_count(name: str, theirs: object, ours: int) -> None:
     if int(theirs) != ours:  # type: ignore[call-overload]
-        raise AssertionError(f"{name} counts {theirs} frozen coordinates, and ulpfreeze {ours}")
+        raise AssertionError(f"{name} counts {theirs} frozen weights, but ulpfreeze counts {ours}")
 
 
 def one_step(size: int, repeats: int, compile_too: bool) -> dict[str, Any]:
@@ -40,16 +40,17 @@ def one_step(size: int, repeats: int, compile_too: bool) -> dict[str, Any]:
     pair, ours, few = torch.from_numpy(w), frozen(w), w[:, : size // _SLOW_SHARE].copy()
     in_torch = {"torch casts": peers.by_casts, **(peers.compiled() if compile_too else {})}
     for name, count in in_torch.items():
-        agree(name, count(*pair), ours)
+        check_same_count(name, count(*pair), ours)
     for name, rounded in peers.rounders().items():
-        agree(name, peers.by_rounder(rounded, few), frozen(few))
-    agree("the sweep", round(ulpfreeze.predict(w, LENGTHS)["m7"].frozen_share[0] * size), ours)
+        check_same_count(name, peers.by_rounder(rounded, few), frozen(few))
+    swept = ulpfreeze.predict(w, MANTISSA_FORMATS)["m7"]
+    check_same_count("the sweep", round(swept.frozen_share[0] * size), ours)
 
     work: dict[str, Callable[[], object]] = {"read": partial(read, w)}
     for name in ("bf16", "fp16", "e4m3", "e5m2"):
         work[name] = partial(ulpfreeze.predict, w, name)
     work["those four at once"] = partial(ulpfreeze.predict, w, ["bf16", "fp16", "e4m3", "e5m2"])
-    work["m1 to m23"] = partial(ulpfreeze.predict, w, LENGTHS)
+    work["m1 to m23"] = partial(ulpfreeze.predict, w, MANTISSA_FORMATS)
     general = {
         name: partial(ulpfreeze.predict, w, name)
         for name in ("e4m3:scaled", "mxfp8", "nvfp4:scaled")
@@ -62,7 +63,7 @@ def one_step(size: int, repeats: int, compile_too: bool) -> dict[str, Any]:
 
 
 def other_shapes(size: int, repeats: int) -> dict[str, Any]:
-    """The same amount of work cut otherwise, and ten times the steps."""
+    """Time the same amount of work in other shapes, and ten times the steps."""
     found = {}
     for name, steps, width in (
         ("a power of two", 1, 1 << size.bit_length()),

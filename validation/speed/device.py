@@ -1,4 +1,4 @@
-"""Counting on a device, beside its copy bandwidth and beside torch."""
+"""Timing the replay on a device, against a memory copy and against plain torch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ulpfreeze.kernels import tensors, types
 from ulpfreeze.kernels.device import eager, passes
 from ulpfreeze.kernels.types import Counts, Rebuild, Segments
 from validation.speed import peers
-from validation.speed.arrays import agree, frozen, walk
+from validation.speed.arrays import check_same_count, frozen, walk
 from validation.speed.timing import device_medians, medians
 
 
@@ -26,16 +26,16 @@ def count_tensors(
     formats: Sequence[Format],
     sweep: bool = False,
 ) -> Counts:
-    """Projected replay of tensors where they are, each (steps, coordinates) with contiguous rows.
+    """Run a projected replay on the device. Each tensor is (steps, weights), in contiguous rows.
 
-    A `Rebuild` holds tensors too, and so does the result. On CUDA nothing waits for the device.
+    A `Rebuild` must hold tensors too, and the result does. On CUDA this does not synchronize.
     """
     arrays, factors = types.operands(before, after)
     for x in arrays:  # the kernels take raw pointers
         if (x.dtype, x.shape, x.device) != (after.dtype, after.shape, after.device):
             raise TypeError("expected tensors of one dtype, shape and device")
         if x.ndim != 2 or (x.shape[1] > 1 and x.stride(1) != 1):
-            raise TypeError("expected (steps, coordinates), with contiguous rows")
+            raise TypeError("expected (steps, weights), with contiguous rows")
     segments.check_within(after.shape[1])
     slab = passes.Slab(arrays, factors, segments, slice(None), slice(None))
     kernels, shape = tensors.kernels_for(after.device) or eager, (len(after), len(segments))
@@ -52,9 +52,9 @@ def resident(size: int, repeats: int, device: str, compile_too: bool) -> dict[st
     pair, ours = torch.from_numpy(w).to(device), frozen(w)
     count = partial(count_tensors, pair[:1], pair[1:], Segments.packed([size]))
     in_torch = {"torch casts": peers.by_casts, **(peers.compiled() if compile_too else {})}
-    agree("the device", count(get_formats("bf16")).frozen.sum(), ours)
-    agree("the device's sweep", count([], True).sweep[..., 6].sum(), ours)
-    agree("predict on the device", frozen(w, device), ours)
+    check_same_count("the device", count(get_formats("bf16")).frozen.sum(), ours)
+    check_same_count("the device's sweep", count([], True).sweep[..., 6].sum(), ours)
+    check_same_count("predict on the device", frozen(w, device), ours)
     wrong = _miscounts(in_torch, pair, ours)
 
     work: dict[str, Callable[[], object]] = {
@@ -71,11 +71,11 @@ def resident(size: int, repeats: int, device: str, compile_too: bool) -> dict[st
 def _miscounts(
     counters: Mapping[str, Callable[[Tensor, Tensor], Tensor]], pair: Tensor, ours: int
 ) -> dict[str, str]:
-    """Each peer that fails or differs from the CPU's count, with what it did."""
+    """Return the error message of each counter that fails or differs from the CPU's count."""
     wrong = {}
     for name, count in counters.items():
         try:
-            agree(name, count(*pair), ours)
-        except Exception as error:  # a peer's fault must not cost us the timings
+            check_same_count(name, count(*pair), ours)
+        except Exception as error:  # another library's failure must not stop the other timings
             wrong[name] = str(error).strip().partition("\n")[0]
     return wrong

@@ -1,7 +1,7 @@
 """`predict` on the same weights in few tensors and in many, as a mixture of experts has them.
 
-Each count runs in a process of its own, so that its peak memory is its own: `-m` this module.
-`processes.alone` would add torch's.
+Each tensor count is measured in a new process (`python -m` this module), so that the peak memory is
+its own. `processes.in_subprocess` would add torch's memory to it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""An optimizer's step, beside torch's fused AdamW, other libraries' and a copy of its bytes."""
+"""Timing an optimizer's step, against torch's fused AdamW, other libraries and a memory copy."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _low_precision(rounding: str) -> Make:
 
 
 def _contenders(peers: bool) -> dict[str, tuple[Make, torch.dtype]]:
-    short: dict[str, Make] = {
+    in_bf16: dict[str, Make] = {
         "torch fused, bf16": _fused,
         "AdamW": partial(AdamW, lr=1e-4),
         "AdamW, kahan": partial(AdamW, lr=1e-4, rounding="kahan"),
@@ -34,21 +34,21 @@ def _contenders(peers: bool) -> dict[str, tuple[Make, torch.dtype]]:
     if peers and importlib.util.find_spec("torchao"):
         from torchao.optim import _AdamW  # which compiles its own step
 
-        short["torchao, stochastic"] = partial(_AdamW, lr=1e-4, bf16_stochastic_round=True)
+        in_bf16["torchao, stochastic"] = partial(_AdamW, lr=1e-4, bf16_stochastic_round=True)
     if peers and importlib.util.find_spec("optimi"):
         import optimi
 
-        short["optimi, kahan"] = partial(optimi.AdamW, lr=1e-4, kahan_sum=True)
-    wide = {"torch fused, fp32": (_fused, torch.float32)}
-    return {name: (make, torch.bfloat16) for name, make in short.items()} | wide
+        in_bf16["optimi, kahan"] = partial(optimi.AdamW, lr=1e-4, kahan_sum=True)
+    in_fp32 = {"torch fused, fp32": (_fused, torch.float32)}
+    return {name: (make, torch.bfloat16) for name, make in in_bf16.items()} | in_fp32
 
 
 def steps(
     shapes: Sequence[Sequence[int]], repeats: int, device: str, peers: bool
 ) -> dict[str, Any]:
-    """Seconds a step, and the bytes a weight that last between steps: gradients and state too.
+    """Measure seconds per step, and the bytes per weight of weights, gradients and optimizer state.
 
-    AdamW in bf16 reads 8 bytes a weight and writes 6. The copy reads 7 and writes 7.
+    AdamW in bf16 reads 8 bytes per weight and writes 6. The baseline copy reads 7 and writes 7.
     """
     size = sum(map(math.prod, shapes))
     source = torch.randint(256, (7 * size,), dtype=torch.uint8, device=device)

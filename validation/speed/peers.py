@@ -1,4 +1,4 @@
-"""The bf16 frozen count, as other tools would make it."""
+"""Counting the weights that are frozen in bf16 with other libraries, as baselines."""
 
 from __future__ import annotations
 

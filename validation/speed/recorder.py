@@ -23,8 +23,11 @@ def _overhead(
     step: Callable[[int], None],
     steps: int,
 ) -> dict[str, float]:
-    """Times the recorder's hooks within the run, between hooks of our own, so that a step's noise
-    does not drown them. The mean includes the counting, which is done in batches."""
+    """Time the recorder's hooks, by registering timing hooks before and after them.
+
+    This way the variation in a step's own time does not hide them. The mean includes the counting,
+    which is done in batches.
+    """
     marks: list[float] = []
 
     def mark(*_: Any) -> None:
@@ -68,9 +71,9 @@ def _whole_runs(
     step: Callable[[int], None],
     steps: int,
 ) -> dict[str, float]:
-    """Times runs with and without a recording, in turns, with a wait only at their ends.
+    """Time runs with and without a recording, alternately, and synchronize only at their ends.
 
-    On a GPU the recorder's host work can hide behind the device's, which `_overhead` would prevent.
+    On a GPU the recorder's host work can overlap the device's, which `_overhead` would prevent.
     """
 
     def plain() -> None:

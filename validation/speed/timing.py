@@ -1,4 +1,4 @@
-"""Timing things side by side, and the plain read that they are held against."""
+"""Timing helpers, and the plain memory read that is the baseline."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _POOL = ThreadPoolExecutor(THREADS)
 
 
 def medians(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """Seconds for each, taken in turns so that all meet the same machine. One round warms up."""
+    """Return each call's median seconds, after one round of warm-up.
+
+    The calls take turns, so that a change in the machine's load affects them all alike.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(repeats + 1):
         for name, call in work.items():
@@ -30,8 +33,8 @@ def medians(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str,
 def device_medians(
     work: Mapping[str, Callable[[], object]], repeats: int, device: str
 ) -> dict[str, float]:
-    """`medians`, for work that a GPU does after its call has returned."""
-    calls = 10 if device == "cuda" else 1  # between waits, so that launching overlaps running
+    """Like `medians`, for work that a GPU does after the call has returned."""
+    calls = 10 if device == "cuda" else 1  # per synchronization, so that launches overlap the work
 
     def repeat(call: Callable[[], object]) -> None:
         for _ in range(calls):

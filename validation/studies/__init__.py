@@ -1,16 +1,15 @@
-"""One study a file, found by its name.
+"""The studies, one in each file. A study's name is that of its file.
 
-A study defines `run(context)`, which does its work or returns it as jobs that can run side by side;
-see `validation.context.Context`. One that sets `BENCHMARK = True` has the machine to itself. Except
-at the gpu scale, it runs only when named, and never reuses a stored result. Files that start with
-an underscore hold shared code.
+A study defines `run(context)`, which does its work or returns it as jobs that can run in parallel;
+see `validation.context.Context`. A study that sets `BENCHMARK = True` runs with no other job beside
+it. Except at the gpu scale, it runs only when named, and never reuses a stored result. Files that
+start with an underscore hold shared code.
 """
 
 from __future__ import annotations
 
 import importlib
 import pkgutil
-from contextlib import suppress
 from types import ModuleType
 
 from ulpfreeze.errors import InputError
@@ -44,7 +43,10 @@ def is_benchmark(study: ModuleType) -> bool:
 
 
 def start(context: Context, named: bool) -> list[Job] | None:
-    """A study's first job. One that was not `named` may lack the scale."""
-    with suppress(*([] if named else [NoSuchScale])):
+    """Run a study's first job. It is skipped if it lacks the scale, unless the user `named` it."""
+    try:
         return load(context.study).run(context)
-    return None
+    except NoSuchScale:
+        if named:
+            raise
+        return None

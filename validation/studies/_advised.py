@@ -1,4 +1,4 @@
-"""Following a fix by running the very lines of code that the advice prints."""
+"""Testing a fix by running the exact code that the advice prints."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ Build = Callable[[], nn.Module | None]
 
 
 def gap_closed(fp32: Result, nearest: Result, fixed: Result) -> float:
-    """The share of the held-out loss between nearest rounding and fp32 that a fix wins back."""
+    """The share of the loss gap between nearest rounding and fp32 that a fix recovers."""
     best, worst, got = (run["final"]["val_loss"] for run in (fp32, nearest, fixed))
     return (worst - got) / (worst - best)
 
 
-def follow(
+def train_with_code(
     context: Context, name: str, recipe: Recipe, data: Text, code: str, build: Build = lambda: None
 ) -> Result:
-    """Train the fp32 `recipe`, after `code` has had its model and optimizer."""
+    """Run `code` on the model and optimizer of the fp32 `recipe`, and then train."""
 
     def apply(step: int, run: Run) -> None:
-        if not step:
+        if step == 0:
             names: dict[str, Any] = {"model": run.model, "optimizer": run.optimizer}
             exec(code, {"ulpfreeze": ulpfreeze}, names)
             run.optimizer = names["optimizer"]
@@ -48,8 +48,11 @@ def try_advice(
     formats: dict[str, tuple[str, ...]],
     build: Build = lambda: None,
 ) -> Result:
-    """Advise from the fp32 run; then, in each format, follow stochastic rounding and the other
-    fixes that `formats` names. The parameters are float32: `optim.AdamW` has its own study."""
+    """Get advice from the fp32 run, and then train in each format with the advised fixes.
+
+    Those are stochastic rounding, and the other fixes that `formats` names for the format. The
+    parameters are float32: `optim.AdamW` has its own study.
+    """
     recipe = replace(recipe, matrices_only=False)
 
     def advise() -> Result:
@@ -61,16 +64,14 @@ def try_advice(
     config = {"recipe": recipe, "formats": list(formats)}
     fp32, summary = context.run(f"{name}-fp32", advise, config=config, data=data), {}
     for fmt, others in formats.items():
-        advice, code = (
-            fp32["advice"][fmt],
-            f"optimizer = ulpfreeze.optim.LowPrecision(optimizer, {fmt!r})",
-        )
-        nearest = follow(context, f"{name}-{fmt}", recipe, data, code, build)
+        advice = fp32["advice"][fmt]
+        code = f"optimizer = ulpfreeze.optim.LowPrecision(optimizer, {fmt!r})"
+        nearest = train_with_code(context, f"{name}-{fmt}", recipe, data, code, build)
         tried = {}
         for fix in advice["fixes"]:
             if fix["kind"] in ("stochastic", *others):
                 label = f"{name}-{fmt}-{fix['kind']}"
-                fixed = follow(context, label, recipe, data, fix["code"] or code, build)
+                fixed = train_with_code(context, label, recipe, data, fix["code"] or code, build)
                 tried[fix["kind"]] = {
                     "said_to_suffice": fix["suffices"],
                     "val_loss": fixed["final"]["val_loss"],

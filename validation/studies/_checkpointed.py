@@ -1,4 +1,4 @@
-"""An fp32 twin whose checkpoints are kept, so that every level of evidence reads the same run."""
+"""An fp32 reference run with its checkpoints kept, so that all levels of evidence read one run."""
 
 from __future__ import annotations
 
@@ -30,20 +30,22 @@ def schedule_of(recipe: Recipe) -> ulpfreeze.Schedule:
     return ulpfreeze.Schedule.from_points(steps, [recipe.lr_at(step) for step in steps])
 
 
-def checkpointed_twin(recipe: Recipe, data: Data, device: str, scratch: Path = SCRATCH) -> Path:
+def checkpointed_reference(
+    recipe: Recipe, data: Data, device: str, scratch: Path = SCRATCH
+) -> Path:
     """A folder with `state/step_N.pt`, `weights/step_N.pt` and `every-step.json`.
 
     Steps 0 and a quarter of the run are there too. A folder that is already complete is reused.
     """
-    twin = replace(recipe, storage=None)
-    key = json.dumps(results.plain([twin, data.source, device]))
+    reference = replace(recipe, storage=None)
+    key = json.dumps(results.to_json_types([reference, data.source, device]))
     folder = scratch / hashlib.sha256(key.encode()).hexdigest()[:16]
     if (folder / "every-step.json").exists():
         return folder
     shutil.rmtree(folder, ignore_errors=True)
     for part in ("state", "weights"):
         (folder / part).mkdir(parents=True)
-    wanted = {0, twin.steps // 4, *saved_steps(twin)}
+    wanted = {0, reference.steps // 4, *saved_steps(reference)}
 
     def save(step: int, run: Run) -> None:
         if step not in wanted:
@@ -57,6 +59,6 @@ def checkpointed_twin(recipe: Recipe, data: Data, device: str, scratch: Path = S
         torch.save(weights | {"optimizer": optimizer}, folder / "state" / f"step_{step}.pt")
 
     record = {"formats": ["bf16"], "sample": None}
-    run = train(twin, data, device=device, record=[record], after_step=save)
+    run = train(reference, data, device=device, record=[record], after_step=save)
     ulpfreeze.predict(run.recordings[0]).save(folder / "every-step.json")
     return folder

@@ -1,4 +1,4 @@
-"""A prediction from an fp32 run, and the low-precision run that tests it, each saved alone."""
+"""A prediction from an fp32 run and the low-precision run that tests it, saved separately."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from validation.loop import Run, train
 from validation.recipes import Recipe
 from validation.resume import Resume
 
-MOST_POINTS = 3000
+MAX_POINTS = 3000  # of a saved curve
 METHODS = ("projected", "carried")
 
 
@@ -24,27 +24,27 @@ def seeded(recipe: Recipe, seed: int) -> Recipe:
     return replace(recipe, seed=seed, data_seed=seed)
 
 
-def thinned(values: Any, most: int = MOST_POINTS) -> dict[str, Any]:
-    """Shares to 4 places, at steps `every`, 2 `every` and so on."""
-    every = math.ceil(len(values) / most)
+def downsampled(values: Any, max_points: int = MAX_POINTS) -> dict[str, Any]:
+    """Keep at most `max_points` shares, to 4 decimals, at steps `every`, `2 * every` and so on."""
+    every = math.ceil(len(values) / max_points)
     return {"every": every, "values": np.round(np.asarray(values)[every - 1 :: every], 4)}
 
 
-def shares(result: Any, most: int = MOST_POINTS) -> Result:
-    """What is kept of one format's prediction."""
+def shares(result: Any, max_points: int = MAX_POINTS) -> Result:
+    """The fields to save from one format's prediction."""
     return {
         "freeze_step": result.freeze_step,
         "likely_freeze_step": result.likely_freeze_step,
         "freeze_interval": result.freeze_interval,
         "delivered_progress": result.delivered_progress,
-        "frozen_share": thinned(result.frozen_share, most),
+        "frozen_share": downsampled(result.frozen_share, max_points),
     }
 
 
 def predict(
     context: Context, name: str, recipe: Recipe, data: Data, formats: Sequence[str]
 ) -> Result:
-    """Train in fp32, follow every coordinate, and save `predicted[method][format]`."""
+    """Train in fp32, record every weight, and save `predicted[method][format]`."""
 
     def compute(resume: Resume) -> Result:
         record = [{"formats": formats, "sample": None, "method": method} for method in METHODS]
@@ -64,7 +64,7 @@ def measure(context: Context, name: str, recipe: Recipe, data: Data) -> Result:
 
     def measured(run: Run) -> Result:
         real = run.low_precision.measured()
-        share = thinned(real.frozen_share)
+        share = downsampled(real.frozen_share)
         return {"measured": {"freeze_step": real.freeze_step, "frozen_share": share}}
 
     return context.train(f"measured-{name}", recipe, data, measured)
@@ -76,7 +76,7 @@ def measure_late(context: Context, name: str, recipe: Recipe, data: Data, start:
     def compute(resume: Resume) -> Result:
         run = train(recipe, data, device=context.device, resume=resume, fp32_through=start)
         real = run.low_precision.measured()
-        share = thinned(np.pad(real.frozen_share, (start, 0), constant_values=np.nan))
+        share = downsampled(np.pad(real.frozen_share, (start, 0), constant_values=np.nan))
         step = real.freeze_step and start + real.freeze_step
         return run.summary() | {"measured": {"freeze_step": step, "frozen_share": share}}
 
@@ -87,7 +87,7 @@ def measure_late(context: Context, name: str, recipe: Recipe, data: Data, start:
 def compare(
     context: Context, name: str, recipe: Recipe, data: Data, formats: Sequence[str]
 ) -> None:
-    """The prediction for `formats`, and only then a real run in each."""
+    """Save the prediction for `formats`, and only then train in each of them."""
     predict(context, name, recipe, data, formats)
     for fmt in formats:
         measure(context, f"{name}-{fmt}", replace(recipe, storage=fmt), data)

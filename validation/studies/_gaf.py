@@ -24,7 +24,7 @@ MLP = Recipe(
 )
 CNN = replace(MLP, model="cnn", model_options={"channels": 32, "hidden": 256}, eval_every=100)
 # From examples/1_cifar_100_train_loop_exposed.py in github.com/Fchaubard/
-# gradient_agreement_filtering, but for the length: its default is 20 times this.
+# gradient_agreement_filtering, except for the number of steps: its default is 20 times this.
 RESNET = replace(
     MLP,
     model="resnet18",

@@ -1,6 +1,6 @@
-"""Full-batch descent in float64, for every seed and mantissa length at once on the device.
+"""Full-batch gradient descent in float64, for all seeds and mantissa lengths in one batch.
 
-Weights have the shape (..., seeds, coordinates), and a loss has one value for each row of them.
+Weights have the shape (..., seeds, weights), and a loss has one value for each row of them.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor
 import ulpfreeze
 from ulpfreeze.results.freeze import freeze_step
 from validation.context import Result
-from validation.studies._freeze import shares, thinned
+from validation.studies._freeze import downsampled, shares
 
 POINTS = 100  # of a saved curve
 
@@ -36,17 +36,17 @@ class Problem:
             yield (weights := store(weights - self.lr * gradient))
 
     def reference(self) -> Tensor:
-        """The unrounded run, (steps + 1, seeds, coordinates)."""
+        """The weights of the unrounded run, as (steps + 1, seeds, weights)."""
         return torch.stack(list(self.descend(self.start, lambda weights: weights)))
 
 
 def predict(problem: Problem, formats: Sequence[str]) -> Result:
-    """For each format, a list over seeds."""
+    """Predict from the unrounded run. Each format has a list with one entry for each seed."""
     path = problem.reference()
     runs = [ulpfreeze.predict(rows.numpy(force=True), formats) for rows in path.unbind(1)]
     predicted = {}
     for fmt in formats:
-        floors = problem.loss(_held(path, fmt)).tolist()
+        floors = problem.loss(_final_weights(path, fmt)).tolist()
         predicted[fmt] = [
             shares(run[fmt], POINTS) | {"loss": floor}
             for run, floor in zip(runs, floors, strict=True)
@@ -55,7 +55,10 @@ def predict(problem: Problem, formats: Sequence[str]) -> Result:
 
 
 def measure(problem: Problem, formats: Sequence[str]) -> Result:
-    """The real runs, in the shape of `predict`. A weight is frozen if a step leaves it equal."""
+    """Train with rounded weights, and return the results in the same layout as `predict`.
+
+    A weight counts as frozen at a step that leaves it unchanged.
+    """
 
     def store(weights: Tensor) -> Tensor:
         pairs = zip(weights, formats, strict=True)
@@ -72,7 +75,7 @@ def measure(problem: Problem, formats: Sequence[str]) -> Result:
         fmt: [
             {
                 "freeze_step": freeze_step(steps, curve, 0.5),
-                "frozen_share": thinned(curve, POINTS),
+                "frozen_share": downsampled(curve, POINTS),
                 "loss": loss,
             }
             for curve, loss in zip(curves[i], losses[i], strict=True)
@@ -82,8 +85,8 @@ def measure(problem: Problem, formats: Sequence[str]) -> Result:
     return {"measured": measured}
 
 
-def _held(path: Tensor, fmt: str) -> Tensor:
-    """Each weight, rounded, where its own projected replay last moves it."""
+def _final_weights(path: Tensor, fmt: str) -> Tensor:
+    """Return each weight's rounded value after the last step at which the replay moves it."""
     held = ulpfreeze.quantize(path[0], fmt)
     for before, after in zip(path[:-1].split(64), path[1:].split(64), strict=True):
         stored = ulpfreeze.quantize(before, fmt)

@@ -52,11 +52,11 @@ def run(context: Context) -> None:
 
 def _train(context: Context, problem: Problem, kind: str) -> Result:
     def switch(step: int, run: Run) -> None:
-        if not step and kind == "stochastic":
+        if step == 0 and kind == "stochastic":
             run.optimizer = AdamW(run.optimizer.param_groups, seed=recipe.seed)
 
     recipe = replace(problem.recipe, dtype="float32" if kind == "fp32" else "bfloat16")
     model, data = problem.model(context).train(), problem.data(context)
     run = train(recipe, data, device=context.device, model=model, after_step=switch)
-    # Every run is judged in the same arithmetic.
+    # Evaluate every run in float32, so that only the weights differ.
     return run.summary() | {"final": evaluate(recipe, model.float(), data)}

@@ -1,4 +1,4 @@
-"""LoRA's delivered progress from two checkpoints and from ten, with their state and without."""
+"""LoRA's delivered progress from two checkpoints and from ten, with and without optimizer state."""
 
 from __future__ import annotations
 
@@ -52,9 +52,8 @@ def run(context: Context) -> None:
 
 def _real(context: Context, problem: Problem, choice: optimizers.Choice) -> Result:
     model, data = problem.model(context), problem.data(context)
-    return {
-        "progress": optimizers.train(choice, problem.recipe, model, data, short=True)["progress"]
-    }
+    run = optimizers.train(choice, problem.recipe, model, data, round_to_bf16=True)
+    return {"progress": run["progress"]}
 
 
 def _forecasts(context: Context, problem: Problem, choice: optimizers.Choice) -> Result:

@@ -1,4 +1,4 @@
-"""Whether following the advice closes the small GPT's loss gap, with every tensor stored short."""
+"""Whether the advice closes the small GPT's loss gap, with every tensor stored in low precision."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from validation.context import Context, Result
 from validation.data import Examples
 from validation.loop import Run
 from validation.models import LSTM
-from validation.processes import alone
+from validation.processes import in_subprocess
 from validation.recipes import Recipe
 
 OVERFIT = Recipe(
@@ -67,7 +67,7 @@ def run(context: Context) -> None:
                 "probes": 4,
             }
             summary[name] = on_cpu.run(
-                name, partial(alone, partial(_memory, **setup)), config=setup
+                name, partial(in_subprocess, partial(_memory, **setup)), config=setup
             )
     context.summarize(summary)
 

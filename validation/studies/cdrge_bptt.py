@@ -1,7 +1,7 @@
 """CD-RGE against back-propagation through time: steps, seconds and memory on three tasks.
 
-Every method gets the same search: as many learning rates, half a decade apart, on a seed of its
-own. The rate with the lowest mean log loss over the run goes on to the other seeds.
+Every method gets the same search: the same number of learning rates, half a decade apart, on a
+separate seed. The one with the lowest mean log loss over the run is then used on the other seeds.
 """
 
 from __future__ import annotations
@@ -26,10 +26,11 @@ from validation.recipes import Recipe
 from validation.studies._freeze import seeded
 from validation.studies.cdrge_basics import AUTHORS_SMALLEST, sequence
 
-Tasks = dict[str, tuple[Recipe, tuple[str, ...]]]  # with the methods to run
+Tasks = dict[str, tuple[Recipe, tuple[str, ...]]]  # each task's recipe, and the methods to run
 
 SEARCH_SEED = 100
-SYMBOLS, UNSCORED = 8, -100  # of the reverse task; the target that cross_entropy passes over
+SYMBOLS = 8  # in the reverse task
+UNSCORED = -100  # the target that cross_entropy ignores
 
 MAIN = ("adam", "sgd", "cdrge", "tied")
 ALL = (*MAIN, "cdrge512", "tied512")
@@ -61,12 +62,12 @@ def run(context: Context) -> None:
         for method in methods:
             name, middle = f"{task}-{method}", replace(base, **_methods(*probes)[method])
             trial = partial(_trial, context, task)
-            rates = [float(f"{middle.lr * 10 ** (k / 2):.1g}") for k in range(-reach, reach + 1)]
+            lrs = [float(f"{middle.lr * 10 ** (k / 2):.1g}") for k in range(-reach, reach + 1)]
             tried = {
                 lr: trial(f"{name}-search-lr={lr}", seeded(replace(middle, lr=lr), SEARCH_SEED))
-                for lr in rates
+                for lr in lrs
             }
-            best = replace(middle, lr=min(rates, key=lambda lr: _score(tried[lr]["loss"])))
+            best = replace(middle, lr=min(lrs, key=lambda lr: _score(tried[lr]["loss"])))
             for seed in range(seeds):
                 trial(f"{name}-seed={seed}", seeded(best, seed))
             data = _data(context, task, middle)
@@ -75,7 +76,7 @@ def run(context: Context) -> None:
 
 
 def _methods(few: int, many: int) -> dict[str, Result]:
-    """Changes to a recipe. `lr` is the middle of the search."""
+    """Each method's changes to a recipe. `lr` is the middle of the search range."""
 
     def cdrge(lr: float, epsilon: float | None, probes: int) -> Result:
         options = {"epsilon": epsilon, "probes": probes, "batch": few}
@@ -97,7 +98,7 @@ def reverse(seed: int, length: int, train: int = 20_000, held_out: int = 1024) -
     strings = torch.randint(SYMBOLS, (2 * (train + held_out), length), generator=generator)
     inputs = torch.cat([strings, torch.full_like(strings, SYMBOLS)], 1)
     targets = torch.cat([torch.full_like(strings, UNSCORED), strings.flip(1)], 1)
-    held = strings.sum(1) % SYMBOLS == 0  # by content, so that no string is on both sides
+    held = strings.sum(1) % SYMBOLS == 0  # split by content, so that no string is in both parts
     source = {"name": "random strings to reverse", "length": length, "seed": seed}
     parts = [
         (inputs[rows][:n], targets[rows][:n]) for rows, n in ((~held, train), (held, held_out))
@@ -144,7 +145,7 @@ def _train(recipe: Recipe, data: Data, device: str) -> Result:
     except InputError as error:
         if not str(error).startswith("the closure returned"):
             raise
-        losses.append(math.nan)  # this rate diverged
+        losses.append(math.nan)  # this learning rate diverged
     return {
         "loss": [float(f"{value:.4g}") for value in losses],
         "step_seconds": np.median(np.diff(marks)[1::2]),
@@ -152,7 +153,7 @@ def _train(recipe: Recipe, data: Data, device: str) -> Result:
 
 
 def _memory(recipe: Recipe, data: Data, device: str) -> Result:
-    """The most tensor bytes that a first step holds at once, beyond the weights and the batch."""
+    """The peak tensor memory of the first step in bytes, not counting the weights and the batch."""
     variants = {"bytes": recipe}
     if recipe.optimizer == "cdrge":
         options = {**recipe.optimizer_options, "batch": 1}

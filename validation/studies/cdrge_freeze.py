@@ -1,4 +1,4 @@
-"""Both freezes of a bf16 CD-RGE run, of its updates and of its probes, from its fp32 twin."""
+"""Predicting from an fp32 run both ways that CD-RGE freezes in bf16: lost updates, lost probes."""
 
 from __future__ import annotations
 
@@ -40,21 +40,21 @@ def run(context: Context) -> None:
             name, lost = f"epsilon={epsilon}-seed={seed}", partial(_lost_probes, epsilon)
             options = {"epsilon": epsilon, "probes": probes, "batch": 32}
             recipe = replace(base, optimizer_options=options, seed=seed, data_seed=seed)
-            twin = context.predict(f"{name}-fp32", recipe, text, ["bf16"], lost)
+            reference = context.predict(f"{name}-fp32", recipe, text, ["bf16"], lost)
             real = context.train(f"{name}-bf16", recipe, text, lost)
-            predicted, measured = twin["predicted"]["bf16"], real["measured"]
-            summary[name] = {  # each pair is the twin's figure, then the bf16 run's
+            predicted, measured = reference["predicted"]["bf16"], real["measured"]
+            summary[name] = {  # each pair is the reference run's value, then the bf16 run's
                 "rmse": rmse(predicted["frozen_share"], measured["frozen_share"]),
                 "freeze_step": [predicted["freeze_step"], measured["freeze_step"]],
-                "lost_probe_share": [twin["lost_probe_share"], real["lost_probe_share"]],
-                "smallest_epsilon": [twin["smallest_epsilon"], real["smallest_epsilon"]],
-                "val_loss": [twin["final"]["val_loss"], real["final"]["val_loss"]],
+                "lost_probe_share": [reference["lost_probe_share"], real["lost_probe_share"]],
+                "smallest_epsilon": [reference["smallest_epsilon"], real["smallest_epsilon"]],
+                "val_loss": [reference["final"]["val_loss"], real["final"]["val_loss"]],
             }
     context.summarize(summary)
 
 
 def _lost_probes(epsilon: float, run: Run) -> dict[str, Any]:
-    """At the last weights."""
+    """Measure how probes round away at the run's final weights."""
     return {
         "lost_probe_share": probe_freeze(run.model, "bf16", epsilon).lost_share,
         "smallest_epsilon": smallest_epsilon(run.model, "bf16"),

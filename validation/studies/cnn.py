@@ -10,8 +10,8 @@ from validation.studies._freeze import compare, measure, seeded
 
 
 def run(context: Context) -> None:
-    # Seeds, then how many of them also run in native bfloat16.
-    seeds, native, formats = context.pick(
+    # `native_seeds` of the seeds also run in native bfloat16.
+    seeds, native_seeds, formats = context.pick(
         smoke=(1, 1, ["bf16"]),
         cpu=(5, 0, ["bf16", "m10"]),
         full=(10, 10, ["m4", "bf16", "m10", "m13"]),
@@ -21,8 +21,8 @@ def run(context: Context) -> None:
         longer = replace(recipe, steps=10_000, batch=128, eval_size=10_000)
         base = context.pick(smoke=recipe.shortened(4), cpu=recipe, full=longer)
         for seed in range(seeds):
-            name, twin = f"{optimizer}-seed={seed}", seeded(base, seed)
-            compare(context, name, twin, data, formats)
-            if seed < native:
-                stored = replace(twin, storage="bf16", dtype="bfloat16")
+            name, reference = f"{optimizer}-seed={seed}", seeded(base, seed)
+            compare(context, name, reference, data, formats)
+            if seed < native_seeds:
+                stored = replace(reference, storage="bf16", dtype="bfloat16")
                 measure(context, f"{name}-bf16-native", stored, data)

@@ -18,14 +18,14 @@ LARGER = replace(
 
 
 def run(context: Context) -> None:
-    # Seeds, then how many of them also run in m5, and in native bfloat16.
-    base, seeds, shorter, native = context.pick(
+    # `m5_seeds` of the seeds also run in m5, and `native_seeds` in native bfloat16.
+    base, seeds, m5_seeds, native_seeds = context.pick(
         smoke=(DECODER.shortened(8), 1, 1, 1), cpu=(DECODER, 5, 0, 0), full=(LARGER, 10, 10, 10)
     )
     data = context.text()
     for seed in range(seeds):
         name, recipe = f"seed={seed}", seeded(base, seed)
-        compare(context, name, recipe, data, ["bf16", "m5"] if seed < shorter else ["bf16"])
-        if seed < native:
+        compare(context, name, recipe, data, ["bf16", "m5"] if seed < m5_seeds else ["bf16"])
+        if seed < native_seeds:
             stored = replace(recipe, storage="bf16", dtype="bfloat16")
             measure(context, f"{name}-bf16-native", stored, data)

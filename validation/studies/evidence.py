@@ -1,6 +1,6 @@
 """The error and the interval of each level of evidence, against a real bf16 run's freeze step.
 
-Every level reads the same fp32 twin. The forecast's constants were set on seeds from 100 up.
+Every level reads the same fp32 reference run. The forecast was tuned on seeds from 100 up.
 """
 
 from __future__ import annotations
@@ -21,7 +21,12 @@ from ulpfreeze.results.freeze import freeze_step
 from validation.context import Context, rmse
 from validation.data import Data
 from validation.recipes import CNN, CNN_SGD, DECODER, SMALL_GPT, Recipe
-from validation.studies._checkpointed import SCRATCH, checkpointed_twin, saved_steps, schedule_of
+from validation.studies._checkpointed import (
+    SCRATCH,
+    checkpointed_reference,
+    saved_steps,
+    schedule_of,
+)
 
 # An architecture that the forecast was never tuned on, under any seed.
 LSTM = replace(
@@ -38,8 +43,8 @@ def run(context: Context) -> None:
         full=(RECIPES, list(range(10))),
     )
     rows: dict[str, dict[str, list[dict[str, Any]]]] = {}
-    with tempfile.TemporaryDirectory() as passing:
-        scratch = Path(passing) if context.scale == "smoke" else SCRATCH
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary) if context.scale == "smoke" else SCRATCH
         for model, base in recipes.items():
             data = context.mnist() if base.model == "cnn" else context.text()
             for seed in seeds:
@@ -48,14 +53,14 @@ def run(context: Context) -> None:
                 levels = partial(_levels, recipe, data, context.device, scratch)
                 predicted = context.run(f"{name}-predicted", levels, config=recipe, data=data)
                 measured = context.train(f"{name}-bf16", recipe, data)["measured"]
-                for level, guess in predicted.items():
-                    row = _judge(guess, measured, recipe.steps)
+                for level, forecast in predicted.items():
+                    row = _compare(forecast, measured, recipe.steps)
                     rows.setdefault(level, {}).setdefault(model, []).append(row)
     context.summarize({level: _pooled(by_model) for level, by_model in rows.items()})
 
 
 def _levels(recipe: Recipe, data: Data, device: str, scratch: Path) -> dict[str, Any]:
-    folder, schedule = checkpointed_twin(recipe, data, device, scratch), schedule_of(recipe)
+    folder, schedule = checkpointed_reference(recipe, data, device, scratch), schedule_of(recipe)
     every_step = ulpfreeze.Prediction.load(folder / "every-step.json")
     names, ten, quarter = list(every_step["bf16"].tensors), saved_steps(recipe), recipe.steps // 4
 
@@ -73,7 +78,7 @@ def _levels(recipe: Recipe, data: Data, device: str, scratch: Path) -> dict[str,
     }
     for level, prediction in predictions.items():
         if prediction.evidence != level.partition(",")[0]:
-            raise AssertionError(f"{level} rests on {prediction.evidence}: {prediction.notes}")
+            raise AssertionError(f"{level} used {prediction.evidence}: {prediction.notes}")
     if recipe.optimizer == "adamw":
         for level, step in (("preflight, at a quarter", quarter), ("preflight, at the start", 0)):
             predictions[level] = ulpfreeze.preflight(
@@ -91,15 +96,17 @@ def _levels(recipe: Recipe, data: Data, device: str, scratch: Path) -> dict[str,
         curve: Any = (
             (result.steps, result.frozen_share) if steps is None else (steps, result.forecast_share)
         )
-        found[level] = _guess(result.freeze_step, result.freeze_interval, at, np.interp(at, *curve))
+        found[level] = _forecast(
+            result.freeze_step, result.freeze_interval, at, np.interp(at, *curve)
+        )
     everywhere = np.arange(1, recipe.steps + 1)
     for level, curve in _baselines(files("state", ten), schedule, names).items():
         frozen = freeze_step(everywhere, np.interp(everywhere, *curve), 0.5)
-        found[level] = _guess(frozen, None, at, np.interp(at, *curve))
+        found[level] = _forecast(frozen, None, at, np.interp(at, *curve))
     return found
 
 
-def _guess(step: int | None, interval: Any, at: np.ndarray, share: np.ndarray) -> dict[str, Any]:
+def _forecast(step: int | None, interval: Any, at: np.ndarray, share: np.ndarray) -> dict[str, Any]:
     return {"freeze_step": step, "freeze_interval": interval, "steps": at, "share": share.round(4)}
 
 
@@ -112,7 +119,7 @@ def _baselines(paths: list[Path], schedule: ulpfreeze.Schedule, names: list[str]
     stored = ulpfreeze.quantize(w[1:], "bf16")
     naive = np.mean(ulpfreeze.quantize(stored + mean_step, "bf16") == stored, axis=1)
 
-    # The threshold is given the true last updates, so that only the rule is on trial.
+    # This baseline gets the true last updates, so that only its threshold is being tested.
     under = np.zeros(len(saves))
     shapes = {name: saves[0].weights[name].shape for name in names}
     groups = update_groups(saves, shapes)
@@ -126,19 +133,19 @@ def _baselines(paths: list[Path], schedule: ulpfreeze.Schedule, names: list[str]
     }
 
 
-def _judge(guess: dict[str, Any], measured: dict[str, Any], steps: int) -> dict[str, Any]:
+def _compare(forecast: dict[str, Any], measured: dict[str, Any], steps: int) -> dict[str, Any]:
     """A run that does not freeze counts as freezing just past its end."""
-    step, truth = (found["freeze_step"] or steps + 1 for found in (guess, measured))
-    interval = guess["freeze_interval"]
-    shares = np.interp(guess["steps"], measured["steps"], measured["frozen_share"])
+    step, truth = (found["freeze_step"] or steps + 1 for found in (forecast, measured))
+    interval = forecast["freeze_interval"]
+    shares = np.interp(forecast["steps"], measured["steps"], measured["frozen_share"])
     return {
-        "predicted": guess["freeze_step"],
+        "predicted": forecast["freeze_step"],
         "measured": measured["freeze_step"],
         "interval": interval,
         "error": (step - truth) / steps,
         "held": interval[0] <= min(truth, steps) <= interval[1] if interval else step == truth,
         "width": (interval[1] - interval[0]) / steps if interval else 0.0,
-        "rmse": rmse(guess["share"], shares),
+        "rmse": rmse(forecast["share"], shares),
     }
 
 

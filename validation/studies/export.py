@@ -1,6 +1,6 @@
-"""What a cast and a merge lose of real fine-tunings of SmolLM2, and how much of its copy changes.
+"""What casting or merging loses of SmolLM2 fine-tunings, and how much their bf16 copy changes.
 
-The runs are as long as those of the outside figures: see `papers.studies.export`.
+The runs have the same length as the published ones that `papers.studies.export` compares them with.
 """
 
 from __future__ import annotations
@@ -55,9 +55,8 @@ def _measure(context: Context, config: dict[str, Any]) -> Result:
         model.save_pretrained(folder / "tuned")
         del model, optimizer, trained
         for rounding in ("nearest", "stochastic"):
-            cast = ulpfreeze.export(base, folder / "tuned", "bf16", rounding, folder / rounding)[
-                "bf16"
-            ]
+            exported = ulpfreeze.export(base, folder / "tuned", "bf16", rounding, folder / rounding)
+            cast = exported["bf16"]
             losses[rounding] = _loss(_load(folder / rounding), held_out)
     copies = {"recorded": ulpfreeze.predict(recording)["bf16"], "preflight": forecast}
     return {
@@ -87,7 +86,7 @@ def _base(context: Context, folder: Path) -> tuple[str, Tensor]:
 
 
 def _load(source: str | Path) -> Any:
-    """Every model is judged in the same arithmetic."""
+    """Load in float32, so that every model is evaluated in the same arithmetic."""
     import transformers
 
     return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)

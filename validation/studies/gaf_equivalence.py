@@ -1,4 +1,4 @@
-"""GAF's weights beside the authors' package's, plain averaging's, and two gloo ranks'."""
+"""Comparing GAF's weights with those of the authors' package, plain averaging and two ranks."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def run(context: Context) -> None:
         others = {f"rank_{r}": w for r, w in enumerate(ranks)}
         if installed:
             others["authors"] = _authors(recipe, data.classes, steps)
-        others["averaging"] = _weights(averaged.model)  # the size of a real difference
+        others["averaging"] = _weights(averaged.model)  # shows how large a real difference is
         return {
             "skip_rate": ours.gaf.skip_rate,
             "largest_difference_from": {n: (w - weights).abs().max() for n, w in others.items()},

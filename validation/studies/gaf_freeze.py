@@ -1,7 +1,7 @@
-"""The freeze of the small GPT in bf16, under GAF, predicted from its fp32 twin.
+"""The freeze of the small GPT in bf16 under GAF, predicted from its fp32 reference run.
 
-A step's two micro-batches are the halves of the batch of small_gpt, or on a GPU of paper_gpt, so
-that study is plain averaging.
+A step's two micro-batches are the halves of the batch of small_gpt, or on a GPU of paper_gpt. So
+that study serves as the plain-averaging baseline.
 """
 
 from __future__ import annotations
@@ -33,13 +33,13 @@ def run(context: Context) -> list[Job]:
         full=(NATIVE, [0.97, 0.92], 5),
     )
     return [
-        partial(_twins, context, replace(seeded(base, seed), gaf={"threshold": tau}), tau)
+        partial(_compare, context, replace(seeded(base, seed), gaf={"threshold": tau}), tau)
         for seed in context.seeds(seeds)
         for tau in taus
     ]
 
 
-def _twins(context: Context, recipe: Recipe, tau: float) -> None:
+def _compare(context: Context, recipe: Recipe, tau: float) -> None:
     name, text = f"tau={tau}-seed={recipe.seed}", context.text()
     context.predict(f"{name}-fp32", recipe, text, ["bf16"], _decisions)
     context.train(f"{name}-bf16", recipe, text, _measured)
@@ -54,7 +54,7 @@ def _decisions(run: Run) -> Result:
 
 
 def _measured(run: Run) -> Result:
-    """The share of the matrices that each step which was taken left unchanged."""
+    """GAF's decisions, and the matrices' frozen share on each step that was not skipped."""
     decisions = _decisions(run)
     steps = np.flatnonzero(decisions["took"]) + 1
     share = run.low_precision.measured().frozen_share

@@ -67,7 +67,10 @@ def _cells(
 
 
 def thresholds(recipe: Recipe, data: Examples, device: str) -> Result:
-    """For each variant, what accepts as many of plain averaging's pairs as the cosine at TAU."""
+    """Find each variant's threshold that accepts as many pairs as cosine distance does at TAU.
+
+    The pairs of micro-gradients are those of a run with plain averaging.
+    """
 
     def distances(options: dict[str, Any]) -> np.ndarray:
         rows: list[np.ndarray] = []

@@ -62,11 +62,13 @@ def _reversed(batch: Batch) -> Batch:
 
 
 def _distances(recipe: Recipe, data: Text, pairs: int, run: Run) -> Result:
-    """Those of the run; then, at its last weights, of pairs of one window and of one token."""
+    """The run's distances; then, at its final weights, those between single windows and tokens."""
     found = {"distances": np.round(run.gaf.history, 3)}
+    if not pairs:
+        return found
     still = replace(recipe, lr=0.0)
     device = next(run.model.parameters()).device
-    for name, tokens in (("window", recipe.context), ("token", 1)) if pairs else ():
+    for name, tokens in (("window", recipe.context), ("token", 1)):
         probe = loop.prepare(still, run.model)
         batches = ((x.to(device), y.to(device)) for x, y in data.batches(1, tokens, PROBE_SEED))
         for _ in range(pairs):

@@ -48,7 +48,7 @@ def _time(recipe: Recipe, data: Data, device: str) -> dict[str, Any]:
     seconds = np.zeros((recipe.steps, 2))
     for step in range(recipe.steps):
         micro = [(x.to(device), y.to(device)) for x, y in islice(batches, recipe.micro_batches)]
-        for which in (step % 2, 1 - step % 2):  # in turns, so that both meet the same machine
+        for which in (step % 2, 1 - step % 2):  # alternate the order, so that it favours neither
             start = time.perf_counter()
             loop.take_step(*runs[which], micro)
             if device == "cuda":

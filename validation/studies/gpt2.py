@@ -1,7 +1,7 @@
-"""GPT-2 with its matrices on an fp8 grid: shares, never-moved shares and validation loss.
+"""GPT-2 with its matrices stored in fp8: frozen shares, never-moved shares and validation loss.
 
-The `cpu` and `gpu` scales cut the batch, and `cpu` the steps, not the model. The `smoke` model is
-a tiny one.
+The `cpu` and `gpu` scales keep the full model, with a smaller batch, and `cpu` with fewer steps.
+The `smoke` model is tiny.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ from validation.data import Text
 from validation.gpt2 import GPT2
 from validation.jobs import Job
 from validation.loop import train
+from validation.movement import FP8, MovementTracker
 from validation.recipes import Recipe
 from validation.resume import Resume
-from validation.studies._freeze import thinned
-from validation.watched import FP8, Watched
+from validation.studies._freeze import downsampled
 
 # nanoGPT's optimizer for this model. The paper's batch is not known.
 FULL = Recipe(
@@ -56,13 +56,13 @@ SMOKE = replace(CPU, model_options=TINY, steps=4, warmup=1, eval_every=2, eval_s
 
 FORMATS = ("e5m2", "e4m3:scaled", "e4m3")
 ROUNDINGS: Final = ("nearest", "stochastic")
-SAMPLE = 4096  # coordinates followed in each tensor, and more in the largest
+SAMPLE = 4096  # weights recorded in each tensor, and more in the largest
 POINTS = 300
 EMBEDDINGS = ("wte.weight", "wpe.weight")
 
 
 class LibraryGPT2(nn.Module):
-    """transformers' own. The `cpu` results are from its initial weights, which are other draws."""
+    """transformers' GPT-2. The `cpu` results use its initial weights, which differ from ours."""
 
     def __init__(self, classes: int, **options: Any) -> None:
         super().__init__()
@@ -102,8 +102,9 @@ def _model(context: Context, recipe: Recipe, data: Text) -> nn.Module:
 
 
 def _predict(context: Context, base: Recipe, native: bool) -> list[Job]:
-    """One fp32 run, replayed for every format and rounding. Gives the runs that test it."""
-    formats, prefix, data = [*FORMATS, *["bf16"] * native], f"steps={base.steps}", _data(context)
+    """Replay one fp32 run for every format and rounding. Return the jobs of the real runs."""
+    formats = [*FORMATS, "bf16"] if native else list(FORMATS)
+    prefix, data = f"steps={base.steps}", _data(context)
 
     def compute(resume: Resume) -> Result:
         trace, model = resume.folder / "trace", _model(context, base, data)
@@ -123,7 +124,7 @@ def _predict(context: Context, base: Recipe, native: bool) -> list[Job]:
         for rounding, prediction in carried.items():
             predicted[f"carried-{rounding}"] = {
                 fmt: _shares(result.tensors)
-                | {"never_moved_share": thinned(result.never_moved_share, POINTS)}
+                | {"never_moved_share": downsampled(result.never_moved_share, POINTS)}
                 for fmt, result in prediction.result().items()
             }
         return run.summary() | {"predicted": predicted}
@@ -148,16 +149,16 @@ def _measure(context: Context, name: str, recipe: Recipe, fp8: str | None) -> No
     data = _data(context)
 
     def compute(resume: Resume) -> Result:
-        model = Watched(_model(context, recipe, data), recipe.steps, fp8)
+        model = MovementTracker(_model(context, recipe, data), recipe.steps, fp8)
         run = train(
             recipe,
             data,
             device=context.device,
             model=model,
-            after_step=lambda step, _: model.note(step),
+            after_step=lambda step, _: model.update(step),
             resume=resume,
         )
-        unchanged, never_moved = (thinned(curve, POINTS) for curve in model.shares())
+        unchanged, never_moved = (downsampled(curve, POINTS) for curve in model.shares())
         counted = _shares(run.low_precision.measured().tensors) if run.low_precision else {}
         measured = {"unchanged_share": unchanged} | counted | {"never_moved_share": never_moved}
         return run.summary() | {"measured": measured}
@@ -168,8 +169,8 @@ def _measure(context: Context, name: str, recipe: Recipe, fp8: str | None) -> No
 def _shares(tensors: dict[str, Any]) -> Result:
     dense = [part for name, part in tensors.items() if not name.endswith(EMBEDDINGS)]
     return {
-        "unchanged_share": thinned(_mean_share(tensors.values()), POINTS),
-        "dense_unchanged_share": thinned(_mean_share(dense), POINTS),
+        "unchanged_share": downsampled(_mean_share(tensors.values()), POINTS),
+        "dense_unchanged_share": downsampled(_mean_share(dense), POINTS),
     }
 
 

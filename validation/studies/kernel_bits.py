@@ -15,9 +15,9 @@ from ulpfreeze.kernels.device import eager
 from ulpfreeze.kernels.types import Backend, Key, Segments, Updates
 from validation.context import Context, Result
 
-BENCHMARK = True  # not timed, but what follows means nothing if it fails, so it goes first
+BENCHMARK = True  # not timed, but it must run first: the other studies mean nothing if it fails
 NAMES = (*FORMATS, "e4m3:scaled", "nvfp4:scaled", "m3", "m12", "m22")
-ROW = 1000  # no multiple of a block, so that every row ends in a short one
+ROW = 1000  # not a multiple of a block's size, so that every row ends in a partial block
 KEY = Key(2**63 + 5, step=7, tensor=3, offset=2**34 - 1001)
 
 
@@ -48,16 +48,16 @@ def _compare(
 ) -> Result:
     """For each back end, format and check: how many were compared, and how many differ."""
     rng = np.random.default_rng(0)
-    any_bits = np.frombuffer(rng.bytes(4 * rows * ROW), np.float32).reshape(rows, ROW)
+    random_bits = np.frombuffer(rng.bytes(4 * rows * ROW), np.float32).reshape(rows, ROW)
     weights = 0.02 * rng.standard_normal((rows, ROW), np.float32)
     sizes = np.float32(10) ** rng.uniform(-8, -2, (rows, 1)).astype(np.float32)
     update = sizes * rng.standard_normal((rows, ROW), np.float32)
     found: Result = {name: {} for name in backends}
     with np.errstate(all="ignore"):
         for fmt in map(get_format, names):
-            want = _outputs(None, fmt, any_bits, weights, update)
+            want = _outputs(None, fmt, random_bits, weights, update)
             for name, backend in backends.items():
-                got = _outputs(backend, fmt, any_bits, weights, update)
+                got = _outputs(backend, fmt, random_bits, weights, update)
                 found[name][fmt.name] = {k: _tally(got[k], want[k]) for k in want}
     return found
 
@@ -65,26 +65,28 @@ def _compare(
 def _outputs(
     device: tensors.DeviceBackend | None,
     fmt: Format,
-    any_bits: np.ndarray,
+    random_bits: np.ndarray,
     weights: np.ndarray,
     update: np.ndarray,
 ) -> dict[str, np.ndarray]:
     backend: Backend[Any] = device or reference
 
-    def there(x: np.ndarray) -> Any:
+    def to_device(x: np.ndarray) -> Any:
         return torch.tensor(x, device=device.device) if device else x.copy()
 
-    def here(*values: Any) -> np.ndarray:
+    def to_numpy(*values: Any) -> np.ndarray:
         return np.stack([x.numpy(force=True) if device else x for x in values])
 
     outputs = {
-        rounding: here(*(backend.round_array(there(x), fmt, key) for x in (any_bits, weights)))
+        rounding: to_numpy(
+            *(backend.round_array(to_device(x), fmt, key) for x in (random_bits, weights))
+        )
         for rounding, key in (("nearest", None), ("stochastic", KEY))
     }
     old = reference.round_to(weights, fmt)
-    new, buffer = there(old + update), there(np.zeros_like(old))
-    backend.store(there(old), new, fmt, None, buffer)
-    outputs["kahan"] = here(new, buffer)
+    new, buffer = to_device(old + update), to_device(np.zeros_like(old))
+    backend.store(to_device(old), new, fmt, None, buffer)
+    outputs["kahan"] = to_numpy(new, buffer)
     before, after = weights.reshape(1, -1), (weights + update).reshape(1, -1)
     updates = Updates(before, after, Segments.packed([ROW] * len(old)))
     counts = backend.count(updates, [fmt], sweep=fmt.name == "bf16")  # the same for every format

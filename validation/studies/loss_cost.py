@@ -52,7 +52,7 @@ def run(context: Context) -> list[Job]:
 def _setting(
     context: Context, name: str, problem: Problem, formats: Sequence[str], trial_steps: int
 ) -> None:
-    """Every forecast is on disk before the first run in a short format starts."""
+    """Save every forecast, and only then start the real low-precision runs."""
     data, config = problem.data(context), {"problem": problem, "formats": formats}
     tried = partial(_trial, context, problem, formats, trial_steps)
     context.run(f"trial-{name}", tried, config=config | {"trial_steps": trial_steps}, data=data)
@@ -135,11 +135,14 @@ def _reference(context: Context, problem: Problem, formats: Sequence[str]) -> Re
 
 
 def _plain_pair(context: Context, problem: Problem, formats: Sequence[str]) -> Result:
-    """The gap after a quarter of the steps, with the schedule squeezed: as costly as a trial."""
+    """The loss gap with the schedule compressed into a quarter of the steps.
+
+    A pair of such runs takes as many steps as a trial.
+    """
     recipe = problem.recipe
-    short = replace(recipe.shortened(recipe.steps // 4), eval_size=recipe.eval_size)
+    proxy = replace(recipe.shortened(recipe.steps // 4), eval_size=recipe.eval_size)
     fp32, *losses = (
-        _loss(_train(context, replace(problem, recipe=replace(short, storage=fmt))))
+        _loss(_train(context, replace(problem, recipe=replace(proxy, storage=fmt))))
         for fmt in (None, *formats)
     )
     return {fmt: loss - fp32 for fmt, loss in zip(formats, losses, strict=True)}

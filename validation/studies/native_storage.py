@@ -1,4 +1,4 @@
-"""The memory and the step time of real bfloat16 storage, beside torchao's and optimi's."""
+"""The memory and the step time of real bfloat16 storage, compared with torchao and optimi."""
 
 from __future__ import annotations
 

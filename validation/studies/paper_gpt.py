@@ -26,12 +26,11 @@ def run(context: Context) -> list[Job]:
 def _predict(context: Context, recipe: Recipe) -> list[Job]:
     name, bf16 = f"seed={recipe.seed}", replace(recipe, storage="bf16")
     predict(context, name, recipe, context.text(), ["bf16"])
-    real = (
-        {"bf16-native": replace(bf16, dtype="bfloat16")} if context.scale in ("gpu", "full") else {}
-    )
-    return [
-        partial(_measure, context, f"{name}-{k}", v) for k, v in (real | {"bf16": bf16}).items()
-    ]
+    real = {}
+    if context.scale in ("gpu", "full"):
+        real["bf16-native"] = replace(bf16, dtype="bfloat16")
+    real["bf16"] = bf16
+    return [partial(_measure, context, f"{name}-{kind}", each) for kind, each in real.items()]
 
 
 def _measure(context: Context, name: str, recipe: Recipe) -> None:

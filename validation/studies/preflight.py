@@ -1,6 +1,6 @@
-"""Preflight's shares against real bf16 fine-tunings of distilgpt2, at three rates.
+"""Preflight's frozen shares against real bf16 fine-tunings of distilgpt2, at three learning rates.
 
-The weights are stored in bf16 and rounded after each step. The arithmetic is float32's.
+The weights are stored in bf16 and rounded after each step. The arithmetic is float32.
 """
 
 from __future__ import annotations
@@ -44,27 +44,27 @@ class _Logits(nn.Module):
 
 
 def run(context: Context) -> None:
-    base, rates = context.pick(
+    base, lrs = context.pick(
         smoke=(replace(RECIPE, model="an untrained GPT-2", steps=4, context=8), [1e-4]),
         cpu=(RECIPE, [2e-5, 1e-4, 5e-4]),
         full=(replace(RECIPE, steps=200, batch=16, context=512), [2e-5, 1e-4, 5e-4]),
     )
     text = context.text()
     data, summary = _tokenized(context, text) if base.model == MODEL else text, {}
-    for lr in rates:
+    for lr in lrs:
         recipe = replace(base, lr=lr)
         forecast, real = (
             context.run(f"lr={lr}-{name}", partial(f, recipe, data), config=recipe, data=data)
             for name, f in (("forecast", _forecast), ("bf16", partial(_real, context.device)))
         )
         settled = min(20, recipe.steps // 2)
-        guess, truth = (np.array(c["frozen_share"]) for c in (forecast, real["measured"]))
+        predicted, truth = (np.array(c["frozen_share"]) for c in (forecast, real["measured"]))
         summary[f"lr={lr}"] = {
             "after_step": settled,
-            "forecast": guess[settled:].mean(),
+            "forecast": predicted[settled:].mean(),
             "measured": truth[settled:].mean(),
-            "worst_error": np.abs(guess - truth)[settled:].max(),
-            "worst_error_before": np.abs(guess - truth)[:settled].max(),
+            "worst_error": np.abs(predicted - truth)[settled:].max(),
+            "worst_error_before": np.abs(predicted - truth)[:settled].max(),
             "progress": [forecast["progress"], real["progress"]],
         }
     context.summarize(summary)

@@ -44,7 +44,7 @@ def run(context: Context) -> None:
 
 
 def _problem(data: Examples, size: Size, white: bool, device: str) -> tuple[_grids.Problem, Tensor]:
-    """Least squares from a random tanh layer to one-hot labels. The loss is above its minimum."""
+    """Least squares from a random tanh layer to one-hot labels. The loss is shifted to reach 0."""
     pixels = data.train[0].flatten(1).to(device, torch.float64)
     targets = F.one_hot(data.train[1], data.classes).to(pixels)
     hessians, optima, starts = [], [], []

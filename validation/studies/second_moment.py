@@ -1,4 +1,4 @@
-"""How often Adam's second moment stands still when it is kept in bf16, on Gaussian gradients."""
+"""How often Adam's second moment stalls when it is stored in bf16, on Gaussian gradients."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def run(context: Context) -> None:
 
 
 def _simulate(rounding: str, size: int, steps: int) -> Result:
-    """Each moment starts at its gradient's variance. Those are spread evenly over one binade."""
+    """Each moment starts at its gradient's variance. Those are log-uniform between 1 and 2."""
     rng = np.random.default_rng(0)
     variance = 2 ** rng.random(size)
     v, stalled = ulpfreeze.quantize(variance, "bf16"), []

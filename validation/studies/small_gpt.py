@@ -29,13 +29,13 @@ def run(context: Context) -> None:
     )
     data = context.text()
     for seed in range(seeds):
-        formats = ["bf16", *(MANTISSAS if seed < variants else ())]
+        formats = ["bf16", *MANTISSAS] if seed < variants else ["bf16"]
         compare(context, f"seed={seed}", seeded(base, seed), data, formats)
     bf16 = replace(base, storage="bf16")
     for seed in range(unseen):
         reordered = replace(bf16, seed=seed, data_seed=seed + OTHER_ORDER)
         measure(context, f"seed={seed}-bf16-unseen", reordered, data)
-    # What the replay's errors are measured against: a real run that lacks only the early rounding.
+    # A point of comparison for the replay's errors: a real run that is fp32 for its first half.
     for seed in range(seeds):
         measure_late(context, f"seed={seed}-bf16-late", seeded(bf16, seed), data, base.steps // 2)
     for name, recipe in {

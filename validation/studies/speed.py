@@ -24,7 +24,7 @@ TINY_LIBRARY_GPT2 = {
 
 
 def run(context: Context) -> list[Job]:
-    context.pick(smoke=True, cpu=True, gpu=True)
+    context.pick(smoke=True, cpu=True, gpu=True)  # raises at any other scale
     return [partial(_time, context, name) for name in _parts(context)]
 
 

@@ -1,4 +1,4 @@
-"""The small GPT in e5m2: the loss that stochastic rounding wins back, and its predicted shares."""
+"""The small GPT in e5m2: the loss that stochastic rounding recovers, and its predicted shares."""
 
 from __future__ import annotations
 
@@ -25,22 +25,22 @@ def run(context: Context) -> None:
         fp32 = context.run(f"{name}-fp32", compute, config=recipe, data=text)
         stored = replace(recipe, storage=FORMAT)
         nearest = context.train(f"{name}-nearest", stored, text)
-        drawn = context.train(
+        stochastic = context.train(
             f"{name}-stochastic",
             replace(stored, rounding="stochastic"),
             text,
             lambda run: _unchanged(run.low_precision.measured()),
         )
         summary[name] = {
-            "val_loss": [run["final"]["val_loss"] for run in (fp32, nearest, drawn)],
-            "gap_closed": gap_closed(fp32, nearest, drawn),
-            "unchanged_rmse": rmse(fp32["unchanged_share"], drawn["unchanged_share"]),
+            "val_loss": [run["final"]["val_loss"] for run in (fp32, nearest, stochastic)],
+            "gap_closed": gap_closed(fp32, nearest, stochastic),
+            "unchanged_rmse": rmse(fp32["unchanged_share"], stochastic["unchanged_share"]),
         }
     context.summarize(summary)
 
 
 def _predict(recipe: Recipe, text: Text, device: str) -> Result:
-    # Another seed than the real run's, whose random bits the prediction must not know.
+    # Not the real run's seed: the prediction must not know that run's random bits.
     options = {"formats": [FORMAT], "rounding": "stochastic", "seed": recipe.seed + 1000}
     run = train(recipe, text, device=device, record=[options])
     return run.summary() | _unchanged(ulpfreeze.predict(run.recordings[0])[FORMAT])

@@ -11,7 +11,7 @@ from torch import Tensor
 from validation.context import Context
 from validation.studies import _grids
 
-FORMATS = tuple(f"m{m}" for m in range(6, 15))  # 256 times in precision
+FORMATS = tuple(f"m{m}" for m in range(6, 15))  # a 256-fold range of precision
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""A model that notes which of its matrices' weights move, apart from ulpfreeze's own counting.
+"""A model wrapper that tracks which weights change, independently of ulpfreeze's own counting.
 
-The notes are buffers, so a resumed run keeps them.
+The counts are buffers, so a resumed run keeps them.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ STRIDE = 97  # a prime, so that the sample visits every row and column alike
 FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
-class Watched(nn.Module):
-    """Follows every 97th weight of each matrix. Call `note` before the first step and after each.
+class MovementTracker(nn.Module):
+    """Tracks every 97th weight of each matrix. Call `update` before the first step and after each.
 
-    native: a key of `FP8`, to hold the matrices in torch's own one-byte type. The parameters are
+    native: a key of `FP8`, to store the matrices in torch's own one-byte type. The parameters are
         then only a working copy, cast from those bytes after every step.
     """
 
@@ -32,16 +32,16 @@ class Watched(nn.Module):
         self.register_buffer("stored", torch.zeros(size, dtype=torch.uint8))
         self.register_buffer("last", self._sample())
         self.register_buffer("moved", torch.zeros_like(self.last, dtype=torch.bool))
-        for name in ("unchanged", "never_moved"):  # counts, which a cast of the model leaves alone
+        for name in ("unchanged", "never_moved"):  # integers, so casting the model keeps them
             self.register_buffer(name, torch.zeros(steps, dtype=torch.int64))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if not self.training:  # the loop evaluates before it calls `note`
+        if not self.training:  # the loop evaluates before it calls `update`
             self._store()
         return self.inner(inputs)
 
     @torch.no_grad()
-    def note(self, step: int) -> None:
+    def update(self, step: int) -> None:
         self._store()
         now = self._sample()
         if step:
@@ -51,7 +51,7 @@ class Watched(nn.Module):
         self.last.copy_(now)
 
     def shares(self) -> tuple[Tensor, Tensor]:
-        """At each step, the share that it left unchanged and the share that has never moved."""
+        """For each step, the share of weights that it left unchanged, and the never-moved share."""
         return self.unchanged.cpu() / len(self.last), self.never_moved.cpu() / len(self.last)
 
     @torch.no_grad()
