@@ -98,7 +98,8 @@ def test_a_few_huge_updates_do_not_decide_the_harm(huge):
     result = predict(np.cumsum([rng.normal(0, 0.02, 6400), *d], axis=0))["bf16"]
     assert result.delivered_progress > 0.99
     assert result.harm == "severe" and result.advice.recommended == "stochastic"
-    assert "A few huge updates" in str(predict(np.cumsum([rng.normal(0, 0.02, 6400), *d], axis=0)))
+    printed = str(predict(np.cumsum([rng.normal(0, 0.02, 6400), *d], axis=0)))
+    assert "A few huge updates" in " ".join(printed.split())
 
 
 @pytest.mark.slow

@@ -102,9 +102,8 @@ def hub(monkeypatch, tmp_path):
 
 def weights(rows=64):
     torch.manual_seed(0)
-    scales = torch.linspace(0.01, 0.1, rows)[
-        :, None
-    ]  # so that one stretch would be a biased sample
+    # The rows differ in scale, so that one stretch would be a biased sample.
+    scales = torch.linspace(0.01, 0.1, rows)[:, None]
     return {"attn.weight": torch.randn(rows, 512) * scales, "norm.weight": torch.ones(512)}
 
 

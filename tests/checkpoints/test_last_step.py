@@ -56,7 +56,7 @@ def test_optimizers(tmp_path, make):
     ("make", "why"),
     [
         *(
-            (lambda p, kind=kind: kind(p, 1e-3), "no one rule fits")
+            (lambda p, kind=kind: kind(p, 1e-3), "is not recognized")
             for kind in (optim.NAdam, optim.RAdam, optim.Adamax)
         ),
         (lambda p: optim.RMSprop(p, 1e-3), "needs the gradient"),

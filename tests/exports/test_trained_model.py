@@ -206,7 +206,7 @@ def test_the_final_model_comes_before_the_checkpoints(tmp_path, final, shard):
     base, run = save_base("llama", tmp_path / "base"), tmp_path / "run"
     model = load_fp32(base)
     nudged(model, 0.05).save_pretrained(run / "checkpoint-500")
-    assert "last checkpoint is taken: checkpoint-500" in export(base, run).notes[0]
+    assert "last checkpoint is used: checkpoint-500" in export(base, run).notes[0]
     nudged(model, 0.05).save_pretrained(run / final, max_shard_size=shard)
     result = export(base, run, "fp32", out=tmp_path / "out")
     assert_same_logits(load(tmp_path / "out"), model)

@@ -31,9 +31,8 @@ def same_bits(folder, strategy, **options):
         copy_gradients(single, model)
         optimizer.step()
         alone.step()
-    if (
-        options.get("dtype") == torch.float32
-    ):  # torch's fused step rounds differently at a shard's end
+    if options.get("dtype") == torch.float32:
+        # torch's fused step rounds differently at a shard's end.
         torch.testing.assert_close(
             list(map(full_tensor, model.parameters())), list(single.parameters())
         )

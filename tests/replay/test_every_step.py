@@ -217,7 +217,7 @@ def test_a_value_that_is_not_finite_is_reported_with_its_row(step, value):
         ({"w": np.ones(3)}, "for each step"),
         ([{"w": np.ones(3)}, {"w": np.ones(4)}], r"state dict 1 has shape \(4,\)"),
         ([{"w": np.ones(3)}, {"v": np.ones(3)}], "first lacks"),
-        (quantize(decaying_walk(), "bf16"), "no fp32 reference"),
+        (quantize(decaying_walk(), "bf16"), "cannot serve as an fp32 reference"),
         (iter(torch.from_numpy(decaying_walk()).half()), "fp16 values"),
     ],
 )

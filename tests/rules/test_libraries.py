@@ -133,7 +133,7 @@ def test_an_unknown_optimizer_is_not_silently_treated_as_adam(tmp_path):
     with pytest.raises(InputError, match=r"optimizer is 'shampoo'.*lion"):
         preflight(model, schedule, optimizer="shampoo")
     live = preflight(model, schedule, optimizer=torch.optim.Rprop(model.parameters()))
-    assert "none that ulpfreeze knows" in " ".join(live.notes) and "Rprop" in str(live)
+    assert "does not know this optimizer" in " ".join(live.notes) and "Rprop" in str(live)
     in_bf16 = preflight(model.bfloat16(), schedule, optimizer=torch.optim.Rprop(model.parameters()))
     assert in_bf16["bf16"].harm == "undetermined"
     dict_run(tmp_path, lambda model: torch.optim.Adadelta(model.parameters()))

@@ -76,5 +76,5 @@ def test_two_arrays_with_one_path_are_refused():
 def test_a_dict_that_holds_itself_is_refused():
     tree = {"w": np.ones(4)}
     tree["self"] = tree
-    with pytest.raises(InputError, match="past 100 levels"):
+    with pytest.raises(InputError, match="more than 100 levels"):
         preflight(tree, SCHEDULE)

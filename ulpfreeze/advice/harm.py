@@ -1,4 +1,4 @@
-"""Estimates the harm of a freeze from the updates that are lost. docs/harm.md has the formulas.
+"""Estimates the harm of a freeze from the updates that are lost. docs/methods.md has the formulas.
 
 The constants were tuned on `validation.settings.TUNING`. Never tune on a setting that is reported.
 """

@@ -81,8 +81,8 @@ def second_moment_stall_chance(
     Args:
         beta2: The decay of the second moment.
         fmt: The format in which the moment is stored.
-        moment: The moment's value. None stands for a normal number with the mean significand, 1/ln
-            2.
+        moment: The moment's value. None stands for a normal number with the mean significand,
+            1 / ln(2).
         ratio: The gradient's variance divided by the moment.
         rounding: How the step is rounded: `"nearest"` or `"stochastic"`.
 

@@ -59,9 +59,8 @@ class LightningCallback(RunMonitor, *_callback_bases()):  # type: ignore[misc]
     def on_train_batch_end(
         self, trainer: Trainer, module: Module, *_: object, **__: object
     ) -> None:
-        if (
-            not self._running or _steps_taken(trainer) == self._last_step
-        ):  # gradients are accumulating
+        # The step count stays the same while gradients are accumulating.
+        if not self._running or _steps_taken(trainer) == self._last_step:
             return
         step, self._last_step = self._last_step + 1, _steps_taken(trainer)
         self._after_step(step)

@@ -37,9 +37,8 @@ class TrainerCallback(RunMonitor, trainer_callback.TrainerCallback):
         self._start_recording(model, optimizer, lambda: state.global_step + 1, folder, root=folder)
         cadence = Cadence(state.global_step, state.max_steps)
         self._start_alarm(objects["lr_scheduler"], cadence, is_main=state.is_world_process_zero)
-        state.stateful_callbacks[_STATE_KEY] = (
-            self._checkpoint_state()
-        )  # saved in each trainer_state.json
+        # Trainer saves this in each trainer_state.json.
+        state.stateful_callbacks[_STATE_KEY] = self._checkpoint_state()
 
     def _move_before_loggers(self) -> None:
         """Move ahead of the loggers, which Trainer would otherwise call before we add metrics."""

@@ -77,7 +77,7 @@ class Batcher:
         self._group, self._chosen = sample.group.subset(names)
         self._spans = sample.group.spans
         self._frames: list[Frame] = []
-        self._buffers: dict[str, np.ndarray] = {}
+        self._stacks: dict[str, np.ndarray] = {}
         self._steps_per_chunk = max(1, min(CHUNK // 2 // sample.group.width, 1024))
 
     def add(self, frame: Frame) -> Chunk | None:
@@ -97,11 +97,11 @@ class Batcher:
             arrays = [getattr(frame, field) for frame in frames]
             if len(arrays) == 1:
                 return arrays[0][None]
-            if field not in self._buffers:  # allocating each time would cost more than the copy
-                self._buffers[field] = np.empty(
+            if field not in self._stacks:  # allocating each time would cost more than the copy
+                self._stacks[field] = np.empty(
                     (self._steps_per_chunk, *arrays[0].shape), arrays[0].dtype
                 )
-            return np.stack(arrays, out=self._buffers[field][: len(arrays)])
+            return np.stack(arrays, out=self._stacks[field][: len(arrays)])
 
         group, before, after, tensor_max = self._group, stacked("before"), stacked("after"), None
         if group.sampled:

@@ -23,9 +23,8 @@ Piece = tuple[int, int]  # where a tensor's part starts and ends in one rank's f
 
 def read(path: Path) -> RawCheckpoint | None:
     folder = path
-    if (
-        path / "latest"
-    ).is_file():  # Trainer and Lightning keep one tagged checkpoint in each folder
+    if (path / "latest").is_file():
+        # Trainer and Lightning keep one tagged checkpoint in each folder.
         tags = {file.parent for file in path.glob("*/*_optim_states.pt")}
         folder = tags.pop() if len(tags) == 1 else path
     models = sorted(folder.glob("*_model_states.pt"))
