@@ -14,7 +14,7 @@ from ulpfreeze.results.prediction import Advice, Fix
 
 def assert_fits(prediction):
     lines = str(prediction).splitlines()
-    assert len(lines) <= 30
+    assert len(lines) <= 28  # with the command and the next prompt
     assert max(map(len, lines)) <= 100
     assert re.match(r"[^:]+: ((no|minor|severe) harm \(estimated\)|harm undetermined); ", lines[0])
 

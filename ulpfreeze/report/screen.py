@@ -13,7 +13,7 @@ from ulpfreeze.errors import printable
 from ulpfreeze.report.tables import Table
 
 _MAX_COLUMNS, _MAX_LINES = 100, 30
-_FOOTER_LINES = 2  # kept free for what follows the optional text
+_RESERVED_LINES = 4  # for the two closing lines, the typed command and the next prompt
 _PIPE_COLUMNS = 240
 HARM_COLOURS = {"none": "green", "minor": "yellow", "severe": "red", "undetermined": "default"}
 
@@ -52,7 +52,7 @@ class Screen:
         self._out, self._verbose = out, verbose
         self._width = out.width if verbose else min(out.width, _MAX_COLUMNS)
         self._blocks: list[_Block] = []
-        self._lines_used = _FOOTER_LINES
+        self._lines_used = _RESERVED_LINES
 
     def add_text(self, text: str | None, style: str = "", optional: bool = False) -> None:
         """Add a paragraph, unless `text` is None or empty."""
