@@ -43,7 +43,7 @@ def test_flame_47_a_norm_weight_never_trains_and_is_named():
     prediction = predict(recording)
     assert prediction["bf16"].freeze_step is None
     assert prediction["bf16"].tensors["gain"].frozen_share[0] == 1
-    assert "of their update: gain." in str(prediction)
+    assert "the update of these tensors: gain." in str(prediction)
 
 
 def test_model_optimizer_2322_the_threshold_is_lopsided():

@@ -48,7 +48,7 @@ def test_tiny_norm_weights_do_not_hide_the_large_tensors():
     assert re.fullmatch(
         r"bf16: severe harm .*; \d% of the update gets through; freezes at step 1 of 500.", first
     )
-    assert re.match("To do: use .*AdamW", action)
+    assert re.match("To do: if you keep no fp32 master weights, use .*AdamW", action)
     assert any("ulpfreeze.optim.AdamW(" in line for line in rest)
     assert [line.split()[:3] for line in rest if line.startswith(("MLP", "norms"))] == [
         ["MLP", "1", "90,000"],
@@ -62,6 +62,16 @@ def test_a_harmless_freeze_is_green_and_needs_no_fix():
     assert str(prediction).splitlines()[1].startswith("Nothing to change.")
     assert 'class="verdict good"' in as_page(prediction)
     assert 'class="verdict bad"' in as_page(replayed(formats=["e5m2"]))
+
+
+def test_a_stall_that_several_formats_share_is_described_once():
+    weights = {"w": np.full((64, 64), 0.01)}
+    prediction = preflight(
+        weights, Schedule(1e-5, 100), ["bf16", "fp16", "m5", "m6"], weight_decay=0.1
+    )
+    text = " ".join(str(prediction).split())
+    assert text.count("Weight decay shrinks") == 1
+    assert "It also affects fp16, m5, m6." in text
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -49,7 +49,7 @@ def printed(format_name, format_cost, is_adamw=True):
         (cost("none"), "Nothing to change.", False),
         (cost("severe", diverged=True), "use a format with a wider range", False),
         (cost("undetermined"), "run a longer trial", False),
-        (cost("severe"), "To test this fix first, add --fix stochastic", True),
+        (cost("severe"), "To test this fix first, use `ulpfreeze trial --fix stochastic`", True),
         (cost("severe", stochastic="minor", kahan="none"), "use Kahan summation, which", True),
         (cost("severe", master="none"), "use the fix master, which", False),
         (cost("severe", stochastic="minor"), "keep fp32 master weights, since", False),

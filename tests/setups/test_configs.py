@@ -98,9 +98,7 @@ def test_trainer_format_and_master_copy_are_read(check, values, launcher, traine
         assert setup.harm == "none" and first.startswith("No harm, since")
     elif master is None:
         assert (setup.harm, setup.harm_without_master) == ("undetermined", "severe")
-        assert "With one, there is no harm. Without one: severe" in " ".join(
-            str(prediction).split()
-        )
+        assert "which prevents the harm. Without one: severe" in " ".join(str(prediction).split())
         assert setup.settled_by.split()[0] in str(prediction)
     elif setup.trained == "all":
         assert setup.harm != "none"

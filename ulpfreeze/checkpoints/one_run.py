@@ -118,10 +118,11 @@ def _in_step_order(checkpoints: list[RawCheckpoint], notes: list[str]) -> list[R
     patterns = [name_pattern(path) for path in without_step]
     if not with_step or len(set(patterns)) < len(patterns):
         by_epoch = any(EPOCH.search(stem(s.path)) or s.epoch is not None for s in checkpoints)
-        cause = "count epochs, not optimizer steps" if by_epoch else "do not say their step"
+        cause = "count epochs, not optimizer steps" if by_epoch else "have no step number"
         raise InputError(
-            f"{abbreviate_names(without_step)} {cause}. Name each by its optimizer step, such as "
-            "step_1000, or save that under the key 'step'."
+            f"{abbreviate_names(without_step)} {cause}. If a trainer saved each in its own folder, "
+            "give the folders. Otherwise name each by its optimizer step, such as step_1000, or "
+            "save that under the key 'step'."
         )
     if without_step:
         names = abbreviate_names(without_step)

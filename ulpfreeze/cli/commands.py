@@ -36,7 +36,8 @@ def _root(
     """Predict when weights stored in bf16, fp8 or another low-precision format stop changing.
 
     Without an fp32 master copy, an update is rounded away if it is less than half of the gap
-    between the weight and the next representable value. The weight is then frozen.
+    between the weight and the next representable value. The weight stays frozen for as long as its
+    updates are that small.
 
     Start with `ulpfreeze preflight CONFIG` on your training config, or with `ulpfreeze demo`.
     """
@@ -103,7 +104,7 @@ def predict(
     master: flags.Master = False,
     outputs: Outputs,
 ) -> None:
-    """Predict a low-precision freeze from fp32 checkpoints.
+    """From an fp32 run, predict what low precision would lose.
 
     It reports how much of the update would get through if the weights were stored in low
     precision, and from which step they would stop changing. The learning rate flags are needed

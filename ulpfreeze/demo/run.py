@@ -128,7 +128,10 @@ def run_demo(steps: int, seed: int, plot_path: Path, as_json: bool) -> None:
     _plot(prediction, measured, plot_path)
     out.print(f"Predicted freeze step: {predicted.freeze_step or 'none'}", style="bold")
     out.print(f"Measured freeze step:  {measured.freeze_step or 'none'}", style="bold")
-    out.print(f"The predicted and measured shares of frozen weights differ by {rmse:.4f} (RMSE).")
+    out.print(
+        f"The predicted share of frozen weights is off by {100 * rmse:.2f} percentage points "
+        "(RMSE)."
+    )
     cost, gap = trial_result["bf16"], bf16_loss - fp32_loss
     forecast = f"{format_gap(cost.loss_gap)} (90% interval: {format_gap_interval(cost)})"
     out.print(f"Forecast loss gap, bf16 minus fp32: {forecast}", style="bold")

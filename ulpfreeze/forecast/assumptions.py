@@ -76,8 +76,8 @@ def growth_notes(models: Collection[UpdateModel], last_step: int) -> list[str]:
     if grown <= _NOTABLE_GROWTH * sum(model.sample.size for model in models):
         return []
     return [
-        "The weights will grow at this learning rate. That is modelled as a random walk, and "
-        "widens the interval: a checkpoint from early in the run, with --from-step, narrows it."
+        "The weights will grow noticeably at this learning rate, which makes this estimate less "
+        "certain. For a closer one, give a checkpoint from early in the run, with --from-step."
     ]
 
 

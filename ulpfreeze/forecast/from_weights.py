@@ -14,7 +14,7 @@ _MIN_SAMPLE = 4096  # weights of each tensor
 _MIN_PEAK_LR = 1e-11  # below it the forecast's float32 loses every update, and sees no harm
 _MASTER_NOTE = (
     "The master weights are modelled as a random walk. Gradients that agree from step to step "
-    "move them farther, and the low-precision copy then keeps up to twice as much of the change."
+    "move them farther, which can double a low share of the change kept in the copy."
 )
 
 

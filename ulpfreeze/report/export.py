@@ -19,7 +19,7 @@ from ulpfreeze.results.export import (
 from ulpfreeze.stream.tensor_kinds import in_layer_order
 from ulpfreeze.stream.tensor_names import Reason
 
-_UNCHANGED, _KEPT, _NOISE = "weights equal to base", "change kept", "rounding noise / change"
+_UNCHANGED, _KEPT, _NOISE = "weights still equal to base", "change kept", "noise-to-change ratio"
 _LEFT_OUT_LABELS = {
     Reason.KEPT_IN_FP32.value: "Left in fp32, because the base model or transformers keeps them so",
     NEW: "Not in the base model, so rounded to nearest and not measured",
@@ -97,7 +97,9 @@ def _action(export: Export, cast: Cast) -> str:
     if cast.recommended == "nearest":
         if wrote_stochastic:
             return "A plain cast (nearest rounding) would be enough here, and adds less noise."
-        return "A plain cast (nearest rounding) is enough."
+        if export.out:
+            return "A plain cast (nearest rounding) is enough."
+        return "A plain cast (nearest rounding) is enough. No model was written: add --out FOLDER."
     if wrote_stochastic:
         return "Stochastic rounding is the right choice. Compare this model's loss with fp32's."
     if export.out:

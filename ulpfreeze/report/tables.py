@@ -53,7 +53,7 @@ def _freeze_remark(shares: Shares) -> str:
     """Explain a freeze step that seems to contradict nearly all of the update getting through."""
     if not findings.nearly_all_gets_through(shares):
         return ""
-    return " (mostly zero updates)" if findings.is_mostly_idle(shares) else " (little lost)"
+    return " (mostly zero updates)" if findings.is_mostly_idle(shares) else " (negligible)"
 
 
 def _median_idle(shares: Shares) -> float | None:
@@ -74,11 +74,11 @@ _PROGRESS = Column("update that gets through", lambda t: t.delivered_progress, p
 _NARROW_PROGRESS = replace(_PROGRESS, title="gets through")
 _CRITICAL_LR = Column("frozen below lr", lambda t: t.critical_lr, "{:.2g}".format)
 _CAUSE = Column("status", lambda t: t.cause, printable)
-_UNCHANGED = Column("unchanged at end", findings.unchanged_at_end, percent)
+_UNCHANGED = Column("unchanged in last comparison", findings.unchanged_at_end, percent)
 _NEVER_MOVED = Column("never changed", lambda t: optional_at_end(t, t.never_moved_share), percent)
 _UNCHANGED_SINCE = Column("no change since step", lambda t: t.unchanged_since, _integer)
 _CHANGED = Column("values changed per step", lambda t: t.mean_changed_share, words.small_percent)
-_FOLLOWED = Column("master's change followed", lambda t: t.shown_share, percent)
+_FOLLOWED = Column("change kept in copy", lambda t: t.shown_share, percent)
 
 _COPY_COLUMNS = (_SIZE, _CHANGED, _FOLLOWED)
 _PREDICTION_COLUMNS = (

@@ -9,8 +9,8 @@ from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, MAX_TENSOR_ROWS, Table
 from ulpfreeze.results.prediction import Prediction
 
 _OTHER_FORMATS = """
-In a block format, each block of that many values shares one scale. Its largest and smallest
-positive values are those of one element, before scaling.
+In a block format, each block of that many values shares one scale, which `bits` includes. Its
+largest and smallest values are those of one element, before scaling.
 
 --format also accepts these, where F is any format:
 m1 to m23    float32's exponent with that many mantissa bits
@@ -70,7 +70,7 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
         screen.add_text(words.left_out_tensors(prediction), "dim")
     else:
         for warning in _stall_warnings(prediction):
-            screen.add_text(warning, "yellow", optional=True)
+            screen.add_text(f"A separate problem: {warning}", "yellow", optional=True)
         screen.add_text(words.evidence(prediction), "dim")
         omitted = f", and {words.count(screen.omitted, 'more note')}" if screen.omitted else ""
         screen.add_text(f"--verbose shows the details{omitted}.", "dim")
@@ -84,12 +84,17 @@ def add_action(screen: Screen, action: verdict.Action) -> None:
 
 
 def _stall_warnings(prediction: Prediction) -> list[str]:
-    """Return the description of each stall that occurs, without repeats."""
+    """Describe each kind of stall once, and name the other formats that have it."""
+    by_kind: dict[str, dict[str, str]] = {}
+    for name, result in prediction.items():
+        for kind, stall in (result.stalls or {}).items():
+            if stall.stalls:
+                by_kind.setdefault(kind, {})[name] = stall.description
     warnings = []
-    for result in prediction.values():
-        for stall in (result.stalls or {}).values():
-            if stall.stalls and stall.description not in warnings:
-                warnings.append(stall.description)
+    for descriptions in by_kind.values():
+        first = next(iter(descriptions.values()))
+        others = [name for name, description in descriptions.items() if description != first]
+        warnings.append(f"{first} It also affects {', '.join(others)}." if others else first)
     return warnings
 
 
@@ -122,7 +127,7 @@ def show_formats() -> None:
         "exponent bits",
         "mantissa bits",
         "largest",
-        "smallest",
+        "smallest > 0",
         "block",
     )
     rows = [

@@ -52,8 +52,8 @@ def _headline(name: str, cost: Cost) -> str:
         return f"{start}; its loss was not finite, so there is no forecast."
     return (
         f"{start}; held-out loss {format_gap(cost.loss_gap)} compared with fp32 (90% interval: "
-        f"{format_gap_interval(cost)}), which gives up {words.harm_percent(cost.gain_lost)} of "
-        "the loss improvement."
+        f"{format_gap_interval(cost)}; higher is worse), so {words.harm_percent(cost.gain_lost)} "
+        "of fp32's loss improvement is lost."
     )
 
 
@@ -64,7 +64,9 @@ def _action(trial: Trial, name: str) -> Action:
     code = verdict.select_code(code_for, trial.trainer, len(trial)) if code_for else ""
     remarks = []
     if next_step is NextStep.UNTESTED_FIX:
-        remarks.append(f'To test this fix first, add --fix {fix} (in Python, fixes=["{fix}"]).')
+        remarks.append(
+            f'To test this fix first, use `ulpfreeze trial --fix {fix}` or fixes=["{fix}"].'
+        )
     if next_step in (NextStep.NOTHING, NextStep.UNTESTED_FIX) and cost.gain_lost_interval:
         other_levels = other_possible_levels(cost.harm, cost.gain_lost_interval)
         remarks.append(verdict.harm_doubt(other_levels, "a longer trial would narrow it down"))
@@ -98,11 +100,17 @@ def _table(trial: Trial) -> Table:
 def _evidence(trial: Trial) -> str:
     """Say which runs the forecast comes from."""
     start, end = trial.held_out_loss[[0, -1]]
+    fall = f"the held-out loss fell from {start:.4g} to {end:.4g}"
+    steps = f"{words.count(trial.steps, 'step')} with no fp32 master copy"
+    if trial.trial_steps == trial.steps:
+        return (
+            f"This was measured over all {steps}. The interval covers the choice of held-out "
+            f"batches, not other seeds. In the fp32 run, {fall}."
+        )
     return (
-        f"This is a forecast for {words.count(trial.steps, 'step')} with no fp32 master copy, from "
-        f"proxy runs of {words.count(trial.trial_steps, 'step')} each "
-        f"({words.count(trial.steps_taken, 'step')} in total). In the fp32 proxy run, the held-out "
-        f"loss fell from {start:.4g} to {end:.4g}."
+        f"This is a forecast for {steps}, from proxy runs: the same model, trained for up to "
+        f"{words.count(trial.trial_steps, 'step')} each ({trial.steps_taken:,} in total). In the "
+        f"fp32 proxy run, {fall}."
     )
 
 

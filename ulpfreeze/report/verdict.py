@@ -25,7 +25,7 @@ ROUNDING_NAMES = {"stochastic": "stochastic rounding", "kahan": "Kahan summation
 _CAUSE_LABELS = {
     Cause.ROUNDED: "Updates rounded away in",
     Cause.UNDETERMINED: "Cause undetermined, since these files cannot tell a freeze from a zero "
-    "gradient or from updates that add up elsewhere, for",
+    "gradient or from updates that add up in a master copy or the optimizer, for",
     Cause.NO_GRADIENT: "No gradient, which is not caused by rounding, in",
 }
 _MASTER_COPY = {
@@ -38,6 +38,8 @@ _MERGE_WARNING = (
     "`ulpfreeze export`."
 )
 _TRIAL_MEASURES = "`ulpfreeze trial` measures it with short training runs"
+_KEEP_THE_MASTER = "Nothing to change in the training, as long as it keeps fp32 master weights."
+_TRAIN_AGAIN = "It cannot bring back the updates that were lost: for those, train again."
 
 
 class Action(NamedTuple):
@@ -65,8 +67,8 @@ def headline(prediction: Prediction, name: str) -> str:
 
     if setup and name == setup.stored and setup.harm_without_master:
         clauses = [
-            "harm undetermined, because it is unknown whether this run keeps an fp32 master copy. "
-            f"With one, there is no harm. Without one: {_estimated(setup.harm_without_master)}"
+            "harm undetermined. This run may keep an fp32 master copy, which prevents the harm. "
+            f"Without one: {_estimated(setup.harm_without_master)}"
         ]
     else:
         clauses = [_estimated(result.harm)]
@@ -89,7 +91,7 @@ def _copy_headline(result: FormatResult, name: str) -> str:
     text = f"The {name} copy of the fp32 master weights: {changed} of its values change per step"
     if result.shown_share is None:
         return f"{text}."
-    return f"{text}, and it follows {percent(result.shown_share)} of the master's total change."
+    return f"{text}, and it keeps {percent(result.shown_share)} of the master's total change."
 
 
 def _predicted_freeze(prediction: Prediction, result: FormatResult) -> str:
@@ -117,7 +119,7 @@ def _audited_freeze(result: FormatResult) -> str:
     if rounded:
         text = f"rounding has frozen {rounded:,} of {tensors}"
         if result.cause == Cause.ROUNDED and result.freeze_step is not None:
-            return f"{text}, and the model by step {result.freeze_step:,}"
+            return f"{text}, from step {result.freeze_step:,} or earlier"
         return text
     if unknown:
         return f"the files cannot tell whether {unknown:,} of {tensors} are frozen"
@@ -145,7 +147,7 @@ def setup_summary(setup: Setup) -> str:
         text += f"; optimizer {setup.optimizer}, with {setup.moments} state"
     if setup.master_weights:  # `master_copy_verdict` gives the reasons
         return f"{text}."
-    return f"{text}. Why: {'; '.join(setup.because)}."
+    return f"{text}. How this is known: {'; '.join(setup.because)}."
 
 
 # What to do
@@ -155,9 +157,9 @@ def action(prediction: Prediction, name: str) -> Action:
     result, setup = prediction[name], prediction.setup
     if prediction.master:
         if setup and setup.trained == "adapters":
-            return Action("Nothing to change in the training.", remarks=_MERGE_WARNING)
+            return Action(_KEEP_THE_MASTER, remarks=_MERGE_WARNING)
         warning = words.final_cast_warning([result])
-        return Action("Nothing to change in the training.", remarks=warning or "")
+        return Action(_KEEP_THE_MASTER, remarks=warning or "")
     if setup and setup.master_weights:
         warning = words.final_cast_warning([result])
         return Action("Nothing to change while the run keeps fp32 weights.", remarks=warning or "")
@@ -175,16 +177,19 @@ def _fix_action(prediction: Prediction, result: FormatResult) -> Action:
     advice = result.advice  # read only here, since it is computed on first use
     if result.harm == Harm.UNDETERMINED:
         if prediction.kind != "audit" or advice is None:
-            return Action(f"To do: find out the harm first. {_TRIAL_MEASURES}.")
+            return Action(f"To do: find out the size of the harm. {_TRIAL_MEASURES}.")
         doubt = f"The size of the harm is unknown; {_TRIAL_MEASURES}."
     fix = findings.recommended_fix(advice) if advice else None
+    to_do = "To do:"
+    if words.assumes_no_master(prediction):
+        to_do = "To do: if you keep no fp32 master weights,"
     if advice is None or fix is None:
-        return Action(
-            "To do: store the weights in fp32, or in a format with more bits.", remarks=doubt
-        )
+        instruction = f"{to_do} store the weights in fp32, or in a format with more bits."
+        return Action(instruction, remarks=doubt)
     code = select_code(fix.code_for or {"loop": fix.code}, prediction.trainer, len(prediction))
-    remarks = join_sentences(_fix_memory(prediction, fix, advice), doubt)
-    return Action(f"To do: use {fix.description}.", code, remarks)
+    too_late = _TRAIN_AGAIN if prediction.kind == "audit" else None
+    remarks = join_sentences(_fix_memory(prediction, fix, advice), too_late, doubt)
+    return Action(f"{to_do} use {fix.description}.", code, remarks)
 
 
 def _config_action(prediction: Prediction, setup: Setup, result: FormatResult) -> Action:
@@ -210,7 +215,8 @@ def harm_doubt(other_levels: Sequence[Harm], how_to_find_out: str) -> str:
     """Name the other levels of harm that the likely range includes. Empty if there are none."""
     if not other_levels:
         return ""
-    return f"The harm is uncertain and could be {' or '.join(other_levels)}; {how_to_find_out}."
+    levels = ["negligible" if level == Harm.NONE else level for level in other_levels]
+    return f"The harm is uncertain and could be {' or '.join(levels)}; {how_to_find_out}."
 
 
 def select_code(code_for: dict[str, str], trainer: str | None, format_count: int) -> str:
@@ -225,7 +231,7 @@ def select_code(code_for: dict[str, str], trainer: str | None, format_count: int
         return code_for["loop"]
     return (
         f"# in a loop, or in Lightning's configure_optimizers:\n{code_for['loop']}\n"
-        f"# for Trainer:\n{code_for['trainer']}"
+        f"# for Trainer, before trainer.train():\n{code_for['trainer']}"
     )
 
 
@@ -273,7 +279,7 @@ def _memory_change(prediction: Prediction, before: float, after: float) -> str:
         )
     return (
         f"This {verb} the memory for the {count(prediction.parameters, 'weight')} checked, with "
-        f"their gradients and optimizer state, from {words.byte_size(total_before)} to "
+        f"gradients and optimizer state, from {words.byte_size(total_before)} to "
         f"{words.byte_size(total_after)}."
     )
 
@@ -282,7 +288,7 @@ def _adamw_alternative(prediction: Prediction, adamw: Fix) -> str:
     per_weight = adamw.total_bytes_per_parameter or 0
     total = findings.total_bytes(prediction, per_weight)
     memory = f"{per_weight:.3g} bytes" if total is None else words.byte_size(total)
-    return f"ulpfreeze.optim.AdamW also works and needs only {memory}"
+    return f"ulpfreeze.optim.AdamW works with {memory} in all"
 
 
 def format_choice(harms: Mapping[str, str]) -> str:
@@ -290,7 +296,10 @@ def format_choice(harms: Mapping[str, str]) -> str:
     smallest = findings.smallest_harmless_format(harms)
     if smallest is None:
         return "None of these formats is known to be harmless. Check one alone to see its fixes."
-    return f"The smallest of these formats that does no harm is {smallest}."
+    return (
+        f"The smallest of these formats in which rounding the weights does no harm is {smallest}. "
+        "Overflow and underflow in activations and gradients are not checked."
+    )
 
 
 # What the headline means
@@ -303,7 +312,11 @@ def explanations(prediction: Prediction, name: str) -> list[str]:
         if prediction.setup and prediction.setup.stored == "fp32":
             return []
         size = words.byte_size(result.sync_bytes or 0)
-        return [f"Syncing only the copy's changes, as to an RL sampler, takes {size} per step."]
+        return [
+            "The master loses nothing. Its copy moves in rounded jumps, so the change that the "
+            "copy keeps can be near 0% or above 100%.",
+            f"Sending only the changed values to an inference server takes {size} per step.",
+        ]
     lines = [_harm_explanation(result, name)]
     if result.delivered_progress is not None:
         lines.append(_update_explanation(result))
@@ -322,17 +335,21 @@ def _harm_explanation(result: FormatResult, name: str) -> str:
     interval = result.gain_lost_interval
     if interval is None or name == "fp32":
         return words.HARM_DEFINITION
-    improvement = "of the held-out loss improvement that fp32 training achieves"
+    than_fp32 = f"less with {name} weights than with fp32"
     if findings.is_surely_harmless(result):
-        return f"Harm: {name} gives up less than {MINOR_FROM:.1%} {improvement}."
-    low, high = map(harm_percent, interval)
-    if result.gain_lost is None:
-        amount = f"between {low} and {high} {improvement}"
-    else:
-        amount = (
-            f"about {harm_percent(result.gain_lost)} {improvement} (likely range: {low} to {high})"
+        return (
+            f"Harm: {name} weights lose under {MINOR_FROM:.1%} of fp32's held-out loss improvement."
         )
-    return f"Harm: {name} gives up {amount}. {words.HARM_LEVELS}"
+    low, high = map(harm_percent, interval)
+    if result.gain_lost is not None:
+        amount = (
+            f"about {harm_percent(result.gain_lost)} {than_fp32} (likely range: {low} to {high})"
+        )
+    elif interval[0] <= 0 and interval[1] >= 1:
+        return words.HARM_DEFINITION  # such a range says nothing
+    else:
+        amount = f"{low} to {high} {than_fp32}"
+    return f"Harm: held-out loss improves {amount}. {words.HARM_LEVELS}"
 
 
 def _update_explanation(result: FormatResult) -> str:
@@ -354,8 +371,8 @@ def _freeze_definition(prediction: Prediction) -> str:
             f"A tensor is frozen if rounding erases the update of at least {share} of its weights."
         )
     return (
-        f"Freeze: the step from which rounding always erases the update of at least {share} of the "
-        "weights."
+        f"Freeze: from that step on, {share} or more of the weights lose their update. The rest "
+        "still train."
     )
 
 
@@ -373,7 +390,7 @@ def badly_frozen_tensors(prediction: Prediction, name: str) -> str | None:
     names = findings.badly_frozen_minority(prediction, prediction[name])
     if not names:
         return None
-    return f"Frozen tensors that get less than half of their update: {abbreviate_names(names)}."
+    return f"Rounding erases most of the update of these tensors: {abbreviate_names(names)}."
 
 
 def details(prediction: Prediction, name: str) -> list[str]:
@@ -433,12 +450,11 @@ def _audit_details(prediction: Prediction, result: FormatResult) -> Iterator[str
     if math.isnan(unchanged):
         yield "One checkpoint cannot show which other weights change: give two or more to compare."
     else:
-        text = (
-            f"{percent(unchanged)} of the weights were unchanged in the last comparison (step "
-            f"{result.steps[-1]:,})"
-        )
-        if result.never_moved_share is not None:
-            text += f", and {percent(result.never_moved_share[-1])} never changed"
+        text = f"{percent(unchanged)} of the weights were unchanged"
+        if len(result.steps) > 1:
+            text += f" in the last comparison (step {result.steps[-1]:,})"
+            if result.never_moved_share is not None:
+                text += f", and {percent(result.never_moved_share[-1])} never changed"
         yield f"{text}."
         if result.unchanged_share is not None:
             yield "Under this run's rounding that is not a freeze: their updates add up over time."

@@ -31,9 +31,9 @@ _METHODS = {
     "carried": "Rounding errors carry over from step to step (--method carried).",
 }
 _NO_MASTER_ASSUMPTION = (
-    "This assumes that the weights are stored in low precision, with no fp32 master copy. "
-    "bf16=True and autocast keep one only if the model is loaded in fp32, and transformers 5 loads "
-    "a model in its saved dtype. To check your run, use `ulpfreeze preflight CONFIG`."
+    "This assumes no fp32 master copy. bf16=True keeps fp32 weights only if they are loaded in "
+    "fp32, and transformers 5 loads bf16 checkpoints as bf16. To check, give `ulpfreeze preflight` "
+    "your config."
 )
 _BYTE_UNITS = ("bytes", "kB", "MB", "GB", "TB")
 
@@ -81,9 +81,13 @@ def join_sentences(*sentences: str | None) -> str:
     return " ".join(sentence for sentence in sentences if sentence)
 
 
+def assumes_no_master(prediction: Prediction) -> bool:
+    """Return True unless the input showed whether the run keeps an fp32 master copy."""
+    return not (prediction.kind == "audit" or prediction.master or prediction.setup)
+
+
 def no_master_assumption(prediction: Prediction) -> str | None:
-    """Say that the result assumes no master copy, unless the input showed whether there is one."""
-    if prediction.kind == "audit" or prediction.master or prediction.setup:
+    if not assumes_no_master(prediction):
         return None
     harmed = [result for result in prediction.values() if result.harm != Harm.NONE]
     return join_sentences(_NO_MASTER_ASSUMPTION, final_cast_warning(harmed[:1]))
@@ -95,8 +99,8 @@ def final_cast_warning(results: Iterable[FormatResult]) -> str | None:
     if ulps is None:
         return None
     return (
-        f"In fp32 the median weight moves only {ulps:.2g} times the gap between adjacent "
-        "low-precision values (one ULP), so a final cast can undo much of the training: see "
+        f"Over a whole fp32 run, the median weight moves only {ulps:.2g} times the gap between "
+        "adjacent low-precision values, so a final cast can undo much of the training: see "
         "`ulpfreeze export`."
     )
 
@@ -124,15 +128,15 @@ def mantissa_summary(prediction: Prediction) -> str | None:
 def evidence(prediction: Prediction) -> str:
     """Say what data the result is based on."""
     meanings = _AUDIT_EVIDENCE if prediction.kind == "audit" else _PREDICTION_EVIDENCE
-    if prediction.evidence not in meanings:  # a level that a later release added
-        return f"Evidence: {prediction.evidence}."
-    return f"Evidence: {prediction.evidence} ({meanings[prediction.evidence]})."
+    # A later release may add a level.
+    return f"Evidence: {meanings.get(prediction.evidence, prediction.evidence)}."
 
 
 def evidence_in_detail(prediction: Prediction) -> str:
     sampled = ", by sampling" if prediction.sampled else ""
     coverage = f"The result covers {count(prediction.parameters, 'weight')}{sampled}."
-    return join_sentences(evidence(prediction), _METHODS.get(prediction.method), coverage)
+    level = f"This level of evidence is called {prediction.evidence}."
+    return join_sentences(evidence(prediction), level, _METHODS.get(prediction.method), coverage)
 
 
 def left_out_tensors(prediction: Prediction) -> str | None:

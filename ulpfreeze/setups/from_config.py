@@ -79,7 +79,7 @@ def read_settings(
     if reader != "torchtune":
         launchers.apply(config, settings, launcher)
     elif launcher not in (None, launchers.PLAIN):
-        raise InputError("torchtune shards by itself, and keeps its dtype: drop --launcher")
+        raise InputError("a launcher does not affect the precision in torchtune: drop --launcher")
     return settings
 
 
@@ -112,7 +112,10 @@ def _open_model(
             revision = settings.revision
         return open_weights(settings.model, revision=revision or None)
     except InputError as error:
-        message = f"{str(error).rstrip('.')}. Give a copy, or a model like it, with --weights."
+        message = (
+            f"{str(error).rstrip('.')}. Give a copy, or a pretrained model of the same family, "
+            "with --weights."
+        )
         if settings.trained_format != AS_SAVED:
             message += f" From the config alone: {'; '.join(settings.because)}."
         raise InputError(message) from error

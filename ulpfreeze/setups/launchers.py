@@ -58,7 +58,9 @@ def apply(config: Config, settings: TrainerSettings, named: str | None) -> None:
         _leave_open(settings, "Megatron decides by its own options whether it keeps a master copy")
     elif named is None and settings.launcher_is_external:
         _leave_open(
-            settings, "DeepSpeed or FSDP would keep a master copy, and no launcher is named"
+            settings,
+            "DeepSpeed or FSDP would keep a master copy, and no Accelerate or DeepSpeed "
+            "config was given",
         )
     elif settings.mixed_precision and settings.launcher_is_external:
         mixed = settings.mixed_precision

@@ -64,7 +64,9 @@ def _adapters(lora: Lora, saved: Checkpoint, notes: list[str]) -> dict[str, Lazy
         kinds = kinds_of({name: tensor.size for name, tensor in matrices.items()})
         chosen = [name for name in matrices if kinds[name] is not Kind.EMBEDDINGS]
         if lora.targets:
-            notes.append("No module matches a LoRA target, so all linear layers get adapters.")
+            notes.append(
+                "No module matches a LoRA target, so adapters on all linear layers are assumed."
+            )
     adapters, uniform = {}, np.random.default_rng(0).uniform(-1, 1, _DRAWS)
     for name in chosen:
         outputs, inputs = matrices[name].shape

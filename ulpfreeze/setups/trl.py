@@ -37,8 +37,8 @@ def read(config: Config, saved_format: str) -> TrainerSettings:
         settings.because = ["with no `dtype`, TRL loads the model in fp32"]
     elif key == "torch_dtype":
         settings.notes.append(
-            "`torch_dtype` is applied here, as older TRL versions did. TRL 1.20's scripts ignore "
-            "it, and load fp32."
+            "This result is for older TRL versions, which apply `torch_dtype`. TRL 1.20's scripts "
+            "ignore that key and load fp32, which does not freeze."
         )
     if config.flag("use_peft"):
         _add_lora(config, settings)
