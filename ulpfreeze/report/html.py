@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup
 
 from ulpfreeze.errors import printable
-from ulpfreeze.report import page_data, tables, verdict, words
+from ulpfreeze.report import actions, explanations, page_data, tables, verdict, words
+from ulpfreeze.report.actions import Action
 from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, MAX_TENSOR_ROWS, Table
-from ulpfreeze.report.verdict import Action
 from ulpfreeze.results import findings
 from ulpfreeze.results.prediction import FormatResult, Prediction
 
@@ -72,10 +72,10 @@ def format_verdict(prediction: Prediction, name: str) -> Markup:
     return verdict_box(
         "none" if has_master else result.harm,
         words.join_sentences(has_master, verdict.headline(prediction, name)),
-        verdict.action(prediction, name),
+        actions.action(prediction, name),
         verdict.setup_summary(setup) if setup else None,
-        *verdict.explanations(prediction, name),
-        *verdict.details(prediction, name),
+        *explanations.explain_headline(prediction, name),
+        *explanations.details(prediction, name),
         *(stall.description for stall in (result.stalls or {}).values()),
     )
 
@@ -108,7 +108,7 @@ def as_html(prediction: Prediction) -> str:
     """Return the result for display in a notebook."""
     if len(prediction) > MAX_DETAILED_FORMATS:
         blocks = [formats_table(prediction)]
-        blocks += [tag("p", line) for line in verdict.definitions(prediction)]
+        blocks += [tag("p", line) for line in explanations.definitions(prediction)]
     else:
         blocks = [_format_details(prediction, name) for name in prediction]
     if mantissa_summary := words.mantissa_summary(prediction):

@@ -78,9 +78,9 @@ _UNCHANGED = Column("unchanged in last comparison", findings.unchanged_at_end, p
 _NEVER_MOVED = Column("never changed", lambda t: optional_at_end(t, t.never_moved_share), percent)
 _UNCHANGED_SINCE = Column("no change since step", lambda t: t.unchanged_since, _integer)
 _CHANGED = Column("values changed per step", lambda t: t.mean_changed_share, words.small_percent)
-_FOLLOWED = Column("change kept in copy", lambda t: t.shown_share, percent)
+_KEPT_IN_COPY = Column("change kept in copy", lambda t: t.shown_share, percent)
 
-_COPY_COLUMNS = (_SIZE, _CHANGED, _FOLLOWED)
+_COPY_COLUMNS = (_SIZE, _CHANGED, _KEPT_IN_COPY)
 _PREDICTION_COLUMNS = (
     _SIZE,
     _FREEZE_STEP,
@@ -161,7 +161,7 @@ def kinds_table(prediction: Prediction, names: Sequence[str]) -> Table | None:
 def _kind_columns(prediction: Prediction, format_count: int) -> list[Column]:
     """Return the columns for each format. More formats get fewer columns, so that they fit."""
     if prediction.master:
-        return [_CHANGED, _FOLLOWED]
+        return [_CHANGED, _KEPT_IN_COPY]
     if prediction.kind == "audit":
         return [_UNCHANGED, _NEVER_MOVED]
     if format_count == 1:

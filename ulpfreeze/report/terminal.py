@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from ulpfreeze.formats import FORMATS
-from ulpfreeze.report import tables, verdict, words
+from ulpfreeze.report import actions, explanations, tables, verdict, words
 from ulpfreeze.report.screen import HARM_COLOURS, Screen, console, rich_table
 from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, MAX_TENSOR_ROWS, Table
 from ulpfreeze.results.prediction import Prediction
@@ -34,12 +34,12 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
     for name, result in prediction.items():
         screen.add_text(verdict.headline(prediction, name), f"bold {HARM_COLOURS[result.harm]}")
         if detailed:
-            add_action(screen, verdict.action(prediction, name))
+            add_action(screen, actions.action(prediction, name))
             if verbose:
                 _add_format_details(screen, prediction, name)
     if not detailed and not prediction.master:
         harms = {name: result.harm for name, result in prediction.items()}
-        screen.add_text(verdict.format_choice(harms), "bold")
+        screen.add_text(actions.format_choice(harms), "bold")
     if prediction.setup:
         screen.add_text(verdict.setup_summary(prediction.setup))
     if detailed and not verbose:
@@ -48,18 +48,18 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
 
     assumption = words.no_master_assumption(prediction)
     if len(names) == 1 and not verbose:
-        for line in verdict.explanations(prediction, names[0]):
+        for line in explanations.explain_headline(prediction, names[0]):
             screen.add_text(line)
         screen.add_text(assumption, "dim")
         if prediction.kind == "audit":
-            for paragraph in verdict.details(prediction, names[0]):
+            for paragraph in explanations.details(prediction, names[0]):
                 screen.add_text(paragraph, optional=True)
         else:
-            screen.add_text(verdict.badly_frozen_tensors(prediction, names[0]), optional=True)
+            screen.add_text(explanations.badly_frozen_tensors(prediction, names[0]), optional=True)
     else:
         screen.add_text(assumption, "dim", optional=not detailed)
         if not (detailed and verbose):  # otherwise each format's details explain the terms
-            for line in verdict.definitions(prediction):
+            for line in explanations.definitions(prediction):
                 screen.add_text(line, optional=True)
     for note in prediction.notes:
         screen.add_text(f"Note: {note}", "yellow", optional=True)
@@ -77,7 +77,7 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
     screen.print()
 
 
-def add_action(screen: Screen, action: verdict.Action) -> None:
+def add_action(screen: Screen, action: actions.Action) -> None:
     screen.add_text(action.instruction, "bold")
     screen.add_code(action.code)
     screen.add_text(action.remarks)
@@ -101,9 +101,9 @@ def _stall_warnings(prediction: Prediction) -> list[str]:
 def _add_format_details(screen: Screen, prediction: Prediction, name: str) -> None:
     result = prediction[name]
     screen.add_table(tables.kinds_table(prediction, [name]))
-    for line in verdict.explanations(prediction, name):
+    for line in explanations.explain_headline(prediction, name):
         screen.add_text(line)
-    for paragraph in verdict.details(prediction, name):
+    for paragraph in explanations.details(prediction, name):
         screen.add_text(paragraph)
     if len(result.tensors) > 1:
         screen.add_table(tables.narrow_worst_tensors_table(prediction, result))

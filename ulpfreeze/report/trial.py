@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from rich.console import Console
 
 from ulpfreeze.advice.trial_advice import NextStep, advise_trial
-from ulpfreeze.report import html, verdict, words
+from ulpfreeze.report import actions, html, words
+from ulpfreeze.report.actions import Action
 from ulpfreeze.report.screen import HARM_COLOURS, Screen
 from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, Table
 from ulpfreeze.report.terminal import add_action
-from ulpfreeze.report.verdict import HARM_LABELS, ROUNDING_NAMES, Action
+from ulpfreeze.report.verdict import HARM_LABELS, ROUNDING_NAMES
 from ulpfreeze.results.harm import Harm, other_possible_levels
 from ulpfreeze.results.trial import Cost, Trial
 
@@ -61,7 +62,7 @@ def _action(trial: Trial, name: str) -> Action:
     cost = trial[name]
     next_step, fix, code_for = advise_trial(trial, name)
     description = ROUNDING_NAMES.get(fix or "", f"the fix {fix}")
-    code = verdict.select_code(code_for, trial.trainer, len(trial)) if code_for else ""
+    code = actions.select_code(code_for, trial.trainer, len(trial)) if code_for else ""
     remarks = []
     if next_step is NextStep.UNTESTED_FIX:
         remarks.append(
@@ -69,7 +70,7 @@ def _action(trial: Trial, name: str) -> Action:
         )
     if next_step in (NextStep.NOTHING, NextStep.UNTESTED_FIX) and cost.gain_lost_interval:
         other_levels = other_possible_levels(cost.harm, cost.gain_lost_interval)
-        remarks.append(verdict.harm_doubt(other_levels, "a longer trial would narrow it down"))
+        remarks.append(actions.harm_doubt(other_levels, "a longer trial would narrow it down"))
     instruction = _INSTRUCTIONS[next_step].format(fix=description)
     return Action(instruction, code, words.join_sentences(*remarks))
 
@@ -124,7 +125,7 @@ def show(trial: Trial, out: Console, verbose: bool = False) -> None:
             add_action(screen, _action(trial, name))
     if not detailed:
         harms = {name: cost.harm for name, cost in trial.items()}
-        screen.add_text(verdict.format_choice(harms), "bold")
+        screen.add_text(actions.format_choice(harms), "bold")
     tried_fixes = any(cost.fixes for cost in trial.values())
     if verbose or (detailed and tried_fixes):
         screen.add_table(_table(trial))

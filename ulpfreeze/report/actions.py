@@ -1,0 +1,179 @@
+"""What the user should do about a result: the instruction, its code and its cost in memory."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import yaml
+
+from ulpfreeze.report import words
+from ulpfreeze.report.words import count, join_sentences
+from ulpfreeze.results import findings
+from ulpfreeze.results.harm import Harm, other_possible_levels
+from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction
+from ulpfreeze.results.setup import Setup
+from ulpfreeze.support.arrays import StateDict
+
+_MERGE_WARNING = (
+    "Merging the adapters into low-precision weights can lose much of what they learned: see "
+    "`ulpfreeze export`."
+)
+_TRIAL_MEASURES = "`ulpfreeze trial` measures it with short training runs"
+_KEEP_THE_MASTER = "Nothing to change in the training, as long as it keeps fp32 master weights."
+_TRAIN_AGAIN = "It cannot bring back the updates that were lost: for those, train again."
+
+
+class Action(NamedTuple):
+    """What the user should do, in the order in which it is shown."""
+
+    instruction: str
+    code: str = ""
+    remarks: str = ""
+
+
+def action(prediction: Prediction, name: str) -> Action:
+    result, setup = prediction[name], prediction.setup
+    if prediction.master:
+        if setup and setup.trained == "adapters":
+            return Action(_KEEP_THE_MASTER, remarks=_MERGE_WARNING)
+        warning = words.final_cast_warning([result])
+        return Action(_KEEP_THE_MASTER, remarks=warning or "")
+    if setup and setup.master_weights:
+        warning = words.final_cast_warning([result])
+        return Action("Nothing to change while the run keeps fp32 weights.", remarks=warning or "")
+    if setup and name == setup.stored and (setup.edit or setup.harm_without_master):
+        return _config_action(prediction, setup, result)
+    return _fix_action(prediction, result)
+
+
+def _fix_action(prediction: Prediction, result: FormatResult) -> Action:
+    other_levels = other_possible_levels(result.harm, result.gain_lost_interval)
+    doubt = harm_doubt(other_levels, _TRIAL_MEASURES)
+    if result.harm == Harm.NONE:
+        return Action("Nothing to change.", remarks=doubt)
+
+    advice = result.advice  # read only here, since it is computed on first use
+    if result.harm == Harm.UNDETERMINED:
+        if prediction.kind != "audit" or advice is None:
+            return Action(f"To do: find out the size of the harm. {_TRIAL_MEASURES}.")
+        doubt = f"The size of the harm is unknown; {_TRIAL_MEASURES}."
+    fix = findings.recommended_fix(advice) if advice else None
+    to_do = "To do:"
+    if words.assumes_no_master(prediction):
+        to_do = "To do: if you keep no fp32 master weights,"
+    if advice is None or fix is None:
+        instruction = f"{to_do} store the weights in fp32, or in a format with more bits."
+        return Action(instruction, remarks=doubt)
+    code = select_code(fix.code_for or {"loop": fix.code}, prediction.trainer, len(prediction))
+    too_late = _TRAIN_AGAIN if prediction.kind == "audit" else None
+    remarks = join_sentences(_fix_memory(prediction, fix, advice), too_late, doubt)
+    return Action(f"{to_do} use {fix.description}.", code, remarks)
+
+
+def _config_action(prediction: Prediction, setup: Setup, result: FormatResult) -> Action:
+    find_out = "To do: find out whether this run keeps an fp32 master copy."
+    if setup.settled_by:
+        find_out = f"To do: to find out, run this check again with {setup.settled_by}."
+    if not setup.edit:
+        return Action(find_out)
+
+    instruction = "To do: set this in the config:"
+    if setup.harm_without_master:
+        instruction = f"{find_out} If there is no master copy, set this in the config:"
+    memory_after = setup.edit_bytes_per_parameter or 0
+    remarks = _memory_change(prediction, setup.bytes_per_parameter or 0, memory_after)
+    if setup.trainer in ("trainer", "trl"):  # these run from a script that the user can edit
+        adamw = findings.cheaper_adamw(result.advice, memory_after)
+        if adamw:
+            remarks += f" If you can edit the script, {_adamw_alternative(prediction, adamw)}."
+    return Action(instruction, _as_yaml(setup.edit), remarks)
+
+
+def harm_doubt(other_levels: Sequence[Harm], how_to_find_out: str) -> str:
+    """Name the other levels of harm that the likely range includes. Empty if there are none."""
+    if not other_levels:
+        return ""
+    levels = ["negligible" if level == Harm.NONE else level for level in other_levels]
+    return f"The harm is uncertain and could be {' or '.join(levels)}; {how_to_find_out}."
+
+
+def select_code(code_for: dict[str, str], trainer: str | None, format_count: int) -> str:
+    """Return the code for that trainer.
+
+    If the trainer is unknown, return the code for a plain loop. With a single format there is
+    space to add the code for Hugging Face's Trainer.
+    """
+    if trainer in code_for:
+        return code_for[trainer]
+    if format_count > 1 or "trainer" not in code_for:
+        return code_for["loop"]
+    return (
+        f"# in a loop, or in Lightning's configure_optimizers:\n{code_for['loop']}\n"
+        f"# for Trainer, before trainer.train():\n{code_for['trainer']}"
+    )
+
+
+def _as_yaml(edit: dict[str, object]) -> str:
+    """Format a config edit as YAML, with dotted keys nested."""
+    nested: StateDict = {}
+    for dotted_key, value in edit.items():
+        *parent_keys, key = dotted_key.split(".")
+        section = nested
+        for parent_key in parent_keys:
+            section = section.setdefault(parent_key, {})
+        section[key] = value
+    return yaml.safe_dump(nested, sort_keys=False).strip()
+
+
+def _fix_memory(prediction: Prediction, fix: Fix, advice: Advice) -> str:
+    before, after = advice.current_bytes_per_parameter, fix.total_bytes_per_parameter
+    if before is None or after is None:  # a result saved by an older release
+        return ""
+    text = _memory_change(prediction, before, after)
+    if adamw := findings.cheaper_adamw(advice, after):
+        text += f" If your optimizer is AdamW, {_adamw_alternative(prediction, adamw)}."
+    return text
+
+
+def _memory_change(prediction: Prediction, before: float, after: float) -> str:
+    """Describe a change in memory. `before` and `after` are in bytes per weight."""
+    total_before = findings.total_bytes(prediction, before)
+    total_after = findings.total_bytes(prediction, after)
+    if after == before:
+        if total_after is None:
+            return "This needs no extra memory per trained weight."
+        return "This needs no extra memory."
+
+    if after == 2 * before:
+        verb = "doubles"
+    elif after > before:
+        verb = "raises"
+    else:
+        verb = "lowers"
+    if total_before is None or total_after is None:
+        return (
+            f"This {verb} the memory for each trained weight, with its gradient and optimizer "
+            f"state, from {before:.3g} to {after:.3g} bytes."
+        )
+    return (
+        f"This {verb} the memory for the {count(prediction.parameters, 'weight')} checked, with "
+        f"gradients and optimizer state, from {words.byte_size(total_before)} to "
+        f"{words.byte_size(total_after)}."
+    )
+
+
+def _adamw_alternative(prediction: Prediction, adamw: Fix) -> str:
+    per_weight = adamw.total_bytes_per_parameter or 0
+    total = findings.total_bytes(prediction, per_weight)
+    memory = f"{per_weight:.3g} bytes" if total is None else words.byte_size(total)
+    return f"ulpfreeze.optim.AdamW works with {memory} in all"
+
+
+def format_choice(harms: Mapping[str, str]) -> str:
+    """Say which of many formats to use. `harms` is by format name."""
+    smallest = findings.smallest_harmless_format(harms)
+    if smallest is None:
+        return "None of these formats is known to be harmless. Check one alone to see its fixes."
+    return (
+        f"The smallest of these formats in which rounding the weights does no harm is {smallest}. "
+        "Overflow and underflow in activations and gradients are not checked."
+    )
