@@ -70,10 +70,6 @@ def spread(values: Iterable[float | None], spec: str = ",g") -> str:
     return text if len(known) == len(given) else f"{text}; none in {len(given) - len(known)}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
 def panels(columns: int = 1, rows: int = 1, **options: Any) -> tuple[Figure, Any]:
     """A figure, and its axes as a flat array."""
     figure = Figure(figsize=(max(8.4, 4.2 * columns), 3.6 * rows), layout="constrained")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import hashlib
 import sys
 from collections.abc import Iterator
 from itertools import islice
@@ -16,6 +15,7 @@ import torch
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.files import write_atomically
 from validation.data import Text
+from validation.download import file_sha256
 
 VOCABULARY = 50_257
 TOKENIZER = "openai-community/gpt2"
@@ -46,8 +46,8 @@ def corpus(folder: Path) -> Text:
         "name": path.name,
         "split": "last tenth held out",
         "tokens": len(tokens),
-        "sha256": _digest(path),
-        "tokenizer_sha256": _digest(tokenizer_path),
+        "sha256": file_sha256(path),
+        "tokenizer_sha256": file_sha256(tokenizer_path),
     }
     return Text(tokens[:cut], tokens[cut:], tokenizer.get_vocab_size(), source)
 
@@ -90,14 +90,9 @@ def _token_files(folder: Path) -> Text:
         if tokens.max() >= VOCABULARY:
             raise InputError(f"{path} has ids outside GPT-2's vocabulary: write it again as uint16")
         parts.append(torch.from_numpy(tokens))
-        digests[path.name] = _digest(path)
+        digests[path.name] = file_sha256(path)
     source = {"name": "GPT-2 token files", "tokens": sum(map(len, parts)), "sha256": digests}
     return Text(parts[0], parts[1], VOCABULARY, source)
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def main(argv: list[str] | None = None) -> int:

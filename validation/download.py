@@ -62,13 +62,13 @@ def fetch(source: Source, folder: Path) -> Path:
     partial = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     try:
         if path.exists():
-            if _digest(path) != source.sha256:
+            if file_sha256(path) != source.sha256:
                 raise InputError(f"{path} is not the expected file: move it away, and fetch again")
             return path
         folder.mkdir(parents=True, exist_ok=True)
         with urllib.request.urlopen(source.url, timeout=60) as reply, partial.open("wb") as file:
             shutil.copyfileobj(reply, file)
-        if (found := _digest(partial)) != source.sha256:
+        if (found := file_sha256(partial)) != source.sha256:
             raise InputError(
                 f"{source.url} gave a file with SHA-256 {found}, not {source.sha256}: "
                 f"try again, or put a good copy at {path}"
@@ -83,7 +83,7 @@ def fetch(source: Source, folder: Path) -> Path:
             partial.unlink()
 
 
-def _digest(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -9,10 +9,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from papers.section import Picture, count, panels, spread, table
+from papers.section import Picture, panels, spread, table
 from papers.stored import Record
 from papers.studies import _pairs
 from papers.studies._pairs import WINDOW, Pair
+from ulpfreeze.report.words import count
 from ulpfreeze.results.freeze import REPLAY_MARGIN, freeze_interval, freeze_step, likely_freeze_step
 
 THRESHOLDS = np.linspace(0.45, 0.65, 21)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from papers.section import Finding, count, spread, table
+from papers.section import Finding, spread, table
 from papers.stored import Record, Stored
+from ulpfreeze.report.words import count
 
 MEMORIZED, NOT_MEMORIZED = 95, 30  # training accuracy on random labels, in percent
 

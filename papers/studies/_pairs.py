@@ -12,9 +12,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from papers.section import Finding, count, spread, table
+from papers.section import Finding, spread, table
 from papers.stored import Record, Stored
 from ulpfreeze.formats import get_format
+from ulpfreeze.report.words import count
 
 _MEASURED = re.compile(r"measured-((?:.*-)?seed=\d+)-([^-]+)(?:-(.+))?")
 

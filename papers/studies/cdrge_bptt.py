@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 from matplotlib.figure import Figure
 
-from papers.section import Finding, Picture, Section, count, panels, spread, table
+from papers.section import Finding, Picture, Section, panels, spread, table
 from papers.stored import Record, Stored
+from ulpfreeze.report.words import count
 
 ORDER = 10
 TITLE = "CD-RGE against BPTT"

@@ -8,9 +8,10 @@ from itertools import takewhile
 import numpy as np
 from matplotlib.figure import Figure
 
-from papers.section import Picture, Section, count, panels, spread, table
+from papers.section import Picture, Section, panels, spread, table
 from papers.stored import Record, Stored
 from papers.studies._pairs import WINDOW, moving_mean, rms
+from ulpfreeze.report.words import count
 from ulpfreeze.results.freeze import freeze_step
 
 ORDER = 9

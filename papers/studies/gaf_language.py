@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from papers.section import Finding, Picture, Section, count, panels, spread, table
+from papers.section import Finding, Picture, Section, panels, spread, table
 from papers.stored import Stored
+from ulpfreeze.report.words import count
 
 ORDER = 8.2
 TITLE = "GAF in a language model"

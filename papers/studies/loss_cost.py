@@ -10,8 +10,9 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
-from papers.section import Picture, Section, count, panels, spread, table
+from papers.section import Picture, Section, panels, spread, table
 from papers.stored import Record, Stored
+from ulpfreeze.report.words import count
 from ulpfreeze.results.harm import Harm
 
 ORDER = 7

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from papers.section import Picture, Section, count, panels, spread, table
+from papers.section import Picture, Section, panels, spread, table
 from papers.stored import Stored
 from papers.studies import _pairs
+from ulpfreeze.report.words import count
 
 ORDER = 1
 TITLE = "Frozen-feature regression"

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.axes import Axes
 
-from papers.section import Finding, Picture, Section, count, panels, spread
+from papers.section import Finding, Picture, Section, panels, spread
 from papers.stored import Stored
 from papers.studies import _crossing, _pairs
 from papers.studies._pairs import Pair
+from ulpfreeze.report.words import count
 
 ORDER = 4
 TITLE = "The small GPT"
