@@ -4,6 +4,7 @@ import pytest
 
 # The models are tiny, and tests run in parallel, so more threads would only compete for cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+pytest.register_assert_rewrite("tests.validation.checks")
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,15 +13,16 @@ from scipy.optimize import least_squares
 from scipy.special import expit
 
 from ulpfreeze.advice.calibration import REFERENCE_STEPS, ByLength, Calibration
-from ulpfreeze.advice.equivalent_lr import log_odds, sticking
+from ulpfreeze.advice.equivalent_lr import UpdateLost, log_odds, replay_offset, sticking
 from ulpfreeze.advice.gain_curve import (
+    GainCurves,
     chance_factor,
     expected_late_fall,
     frozen_cost_factor,
     log_gain,
 )
 from ulpfreeze.advice.harm import importance
-from ulpfreeze.advice.run_traits import Start, late_fall
+from ulpfreeze.advice.run_traits import RunTraits, Start, late_fall
 from ulpfreeze.formats import FORMATS
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.trials.extrapolation import shift_log_odds
@@ -30,6 +31,7 @@ from validation.sweep_results import Run, SweepResults
 Saved = dict[str, Any]
 _CHANGE_AND_WALK = ("squared_intended_change", "intended")
 _MIN_GAIN = 0.2  # of the best one. A curve is fitted to the runs that reach it.
+_FLAT = 3.0  # the log of a width above the best. Any wider curve is as good as flat there.
 
 
 class Curve(NamedTuple):
@@ -54,9 +56,14 @@ class Example:
 
     @property
     def start(self) -> Start:
-        if self.results.sweep.from_scratch:
-            return Start.SCRATCH
-        return Start.ADAPTERS if "lora" in self.results.sweep.task else Start.PRETRAINED
+        match self.results.sweep.task:
+            case "characters":
+                return Start.SCRATCH
+            case "gsm8k-lora":
+                return Start.ADAPTERS
+            case "subjects" | "fashion":
+                return Start.NEW_HEAD
+        return Start.PRETRAINED
 
     @property
     def steps(self) -> int:
@@ -107,9 +114,9 @@ def fit(examples: Sequence[Example]) -> Calibration:
         lr_sticking=slope,
         lr_sigma=sigma,
         audit_lr_offset=audit_offset,
-        best_movement=_by_length(examples, lambda e: e.best_movement),
-        width_below=_by_length(examples, lambda e: e.curve.width_below),
-        width_above=_by_length(examples, lambda e: e.curve.width_above),
+        best_movement=_by_length(examples, lambda e: e.best_movement, by_start=True),
+        width_below=_by_length(examples, lambda e: e.curve.width_below, by_start=True),
+        width_above=_by_length(examples, lambda e: min(e.curve.width_above, _FLAT), by_start=False),
         frozen_cost=frozen_cost,
         chance=chance,
         fall_at_best=fall_at_best,
@@ -118,21 +125,24 @@ def fit(examples: Sequence[Example]) -> Calibration:
     )
 
 
-def _by_length(examples: Sequence[Example], value: Callable[[Example], float]) -> ByLength:
+def _by_length(
+    examples: Sequence[Example], value: Callable[[Example], float], *, by_start: bool
+) -> ByLength:
     """The sigma is the error on a model that the fit leaves out, as a user's model will be."""
-    starts = sorted({e.start for e in examples})
-    x = np.array(
-        [[*(e.start is s for s in starts), math.log(e.steps / REFERENCE_STEPS)] for e in examples]
-    )
+    groups = np.array([str(e.start) if by_start else "all" for e in examples])
+    names = sorted(set(groups.tolist()))
+    lengths = np.log([e.steps / REFERENCE_STEPS for e in examples])
+    x = np.column_stack([groups[:, None] == names, lengths])
     y, models = np.array(list(map(value, examples))), np.array([_model(e) for e in examples])
     errors: list[float] = []
-    for model in set(models):
+    for model in sorted(set(models)):
         held_out = models == model
-        has_start = x[~held_out, :-1].any(axis=0)  # another model must show that start's mean
+        has_mean = np.isin(groups, groups[~held_out])  # another model must show the group's mean
         missed = y - x @ np.linalg.lstsq(x[~held_out], y[~held_out], rcond=None)[0]
-        errors += list(missed[held_out & (x[:, :-1] @ has_start > 0)])
+        errors += list(missed[held_out & has_mean])
     *means, slope = np.linalg.lstsq(x, y, rcond=None)[0]
-    return ByLength(dict(zip(map(str, starts), means, strict=True)), slope, _rms(errors))
+    mean = dict(zip(names, means, strict=True)) if by_start else means[0]
+    return ByLength(mean, slope, _rms(errors))
 
 
 def _model(example: Example) -> str:
@@ -189,17 +199,49 @@ def _unexplained(examples: Sequence[Example], offset: float, slope: float) -> tu
     return frozen_cost, _rms(y - frozen_cost * x)
 
 
-def _late_fall(examples: Sequence[Example]) -> tuple[float, tuple[float, float], float]:
+def _late_fall(examples: Sequence[Example]) -> tuple[ByLength, tuple[float, float], float]:
+    """Fit a level for each sweep, and two slopes for all of them."""
     rows = [
-        (math.log(lr) - e.curve.best_lr, fall)
-        for e in examples
+        (i, math.log(lr) - e.curve.best_lr, fall)
+        for i, e in enumerate(examples)
         for lr, run in e.results.fp32.items()
         if (fall := e.late_fall(run)) is not None
     ]
-    positions, falls = np.transpose(rows)
-    found = least_squares(lambda v: expected_late_fall(positions, v[0], v[1:]) - falls, [0.3] * 3)
-    at_best, below, above = found.x
+    sweeps, positions, falls = np.transpose(rows)
+
+    def errors(values: np.ndarray) -> np.ndarray:
+        below, above, *levels = values
+        at_best = np.take(levels, sweeps.astype(int))
+        return expected_late_fall(positions, at_best, (below, above)) - falls
+
+    found = least_squares(errors, [0.1, 0.1] + [0.3] * len(examples))
+    below, above, *levels = found.x
+    by_name = {e.results.name: level for e, level in zip(examples, levels, strict=True)}
+    at_best = _by_length(examples, lambda e: by_name[e.results.name], by_start=False)
     return at_best, (below, above), _rms(found.fun)
+
+
+def cross_validate(examples: Sequence[Example], with_loss_log: bool) -> dict[str, float]:
+    """Score the gain lost of each model by a fit to the others, where they show every start."""
+    rows = []
+    for model in sorted(set(map(_model, examples))):
+        others = [e for e in examples if _model(e) != model]
+        if {e.start for e in others} != {e.start for e in examples}:
+            continue
+        fitted = fit(others)
+        for e in (e for e in examples if _model(e) == model):
+            offset = replay_offset(e.steps, FORMATS["bf16"].mantissa_bits, fitted)
+            for each in e.evidence:
+                traits, real = RunTraits(**each["traits"]), e.results.gain_lost(each["lr"])
+                if with_loss_log:
+                    traits = replace(traits, late_fall=e.late_fall(e.results.fp32[each["lr"]]))
+                lost = UpdateLost(*each["update_lost"])
+                estimate, (low, high) = GainCurves(traits, fitted).gain_lost(lost, offset)
+                rows.append((low <= real <= high, high - low, abs(estimate - real)))
+    if not rows:
+        return {"settings": 0}
+    held, width, error = np.mean(rows, axis=0)
+    return {"settings": len(rows), "held": held, "mean_width": width, "mean_error": error}
 
 
 def change_per_walk(examples: Sequence[Example]) -> float:

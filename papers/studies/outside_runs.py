@@ -50,8 +50,9 @@ def section(stored: Stored) -> Section:
     losses = [row for row in rows if row.pair["bf16_loss"] is not None]
     blocks: list[str | Picture] = [
         "Each row is one published recipe, run with bf16 weights and with an fp32 master copy. "
-        "`preflight` got only that recipe. No row was used in fitting, but the rows were known "
-        "when the estimate was designed. The baseline is commit 11a3736.",
+        "`preflight` got only that recipe. No constant was fitted on these rows, but they are no "
+        "blind test. All were known when the estimate was designed, and a miss on `smollm2` led to "
+        "separate constants for language models and for new heads. The baseline is commit 11a3736.",
         "- `smollm2`: SmolLM2-135M on GSM8K, five seeds on H100s, not peer-reviewed "
         "(JuiceB0xC0de/bf16-update-realization-in-transformers).\n"
         "- `gpt`: from scratch on Wikipedia, for 20,000 steps (Collage, arXiv 2405.03637). The "

@@ -59,6 +59,19 @@ def test_the_harm_falls_as_the_learning_rate_rises_and_may_be_negative():
     assert results[2].gain_lost_interval[0] < 0 and results[2].harm == "undetermined"
 
 
+def test_a_model_with_a_new_head_loses_more_than_a_language_model():
+    classifier = PRETRAINED | {"classifier.weight": PRETRAINED["lm_head.weight"][:4]}
+    own, new = (preflight(w, Schedule(5e-5, 1000))["bf16"] for w in (PRETRAINED, classifier))
+    assert new.equivalent_lr == pytest.approx(own.equivalent_lr, rel=0.1)
+    assert new.gain_lost > own.gain_lost + 0.1
+
+
+@pytest.mark.parametrize("lr", [1e-4, 3e-4, 1e-3, 1e-2])
+def test_bf16_is_never_said_to_more_than_double_the_gain(lr):
+    low, high = preflight(PRETRAINED, Schedule(lr, 3000))["bf16"].gain_lost_interval
+    assert -1 < low < high
+
+
 def test_an_estimate_that_cannot_tell_says_so_and_still_gives_the_fix():
     text = text_of(preflight(PRETRAINED, Schedule(2e-4, 3000)))
     assert "Below 0%, bf16 does better" in text and "ulpfreeze.optim.AdamW(" in text

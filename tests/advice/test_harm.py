@@ -66,9 +66,7 @@ def test_each_kind_of_result_estimates_the_real_class(fmt):
     ]
     real = Harm.of(real_gap(fmt) / loss_improvement)
     predicted, forecast, audited = (result[fmt].harm for result in results)
-    assert predicted == forecast == real
-    # A recording's audit cannot see that this run starts from scratch, far below its best lr.
-    assert audited == ("undetermined" if real == "severe" else real)
+    assert predicted == forecast == audited == real
     low, high = results[1][fmt].progress_interval
     assert low <= results[0][fmt].delivered_progress <= high + 1e-3
 

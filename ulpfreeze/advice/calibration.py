@@ -12,11 +12,14 @@ REFERENCE_STEPS = 1000  # each slope is against the log of a run's length over t
 
 @dataclass(frozen=True)
 class ByLength:
-    """A normal variable whose mean depends on how a run starts, and on its length."""
+    """A normal variable whose mean depends on a run's length, and perhaps on how it starts."""
 
-    means: Mapping[str, float]  # by `Start`
+    mean: Mapping[str, float] | float  # by `Start`, or one for all
     slope: float
     sigma: float
+
+    def mean_for(self, start: str) -> float:
+        return self.mean[start] if isinstance(self.mean, Mapping) else self.mean
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,9 @@ class Calibration:
     frozen_cost: float
     chance: float
     # `late_fall` at the best learning rate, and its rise for each factor of e below and above.
-    fall_at_best: float
+    fall_at_best: ByLength
     fall_slopes: tuple[float, float]
-    fall_sigma: float
+    fall_sigma: float  # among the runs of one sweep
 
 
 FITTED = Calibration(
@@ -45,12 +48,16 @@ FITTED = Calibration(
     lr_sticking=-1.31,
     lr_sigma=0.41,
     audit_lr_offset=0.07,
-    best_movement=ByLength({"adapters": -6.32, "pretrained": -5.21, "scratch": 0.31}, 0.01, 0.77),
-    width_below=ByLength({"adapters": 2.31, "pretrained": 1.94, "scratch": 2.43}, 0.3, 0.75),
-    width_above=ByLength({"adapters": 2.05, "pretrained": 2.55, "scratch": 3.17}, 0.91, 2.13),
+    best_movement=ByLength(
+        {"adapters": -6.15, "new head": -4.46, "pretrained": -5.53, "scratch": 0.14}, 0.15, 0.56
+    ),
+    width_below=ByLength(
+        {"adapters": 2.14, "new head": 1.21, "pretrained": 2.26, "scratch": 2.59}, 0.16, 0.48
+    ),
+    width_above=ByLength(2.0, 0.55, 1.0),
     frozen_cost=0.52,
     chance=0.34,
-    fall_at_best=0.4,
-    fall_slopes=(0.06, -0.02),
-    fall_sigma=0.22,
+    fall_at_best=ByLength(0.31, -0.13, 0.1),
+    fall_slopes=(0.09, 0.05),
+    fall_sigma=0.12,
 )

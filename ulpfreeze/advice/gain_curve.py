@@ -23,6 +23,7 @@ _SIGMA_UNKNOWN = 2.0  # of the position, where the movement is not known
 _LOG_STEPS_SIGMA = 1.5  # where the length is not known
 _MAX_POSITION = 2.0  # the sweeps reach no higher
 _MIN_POSITION = -12.0
+_MIN_GAIN_ABOVE = 0.5  # of the best. No one keeps a learning rate that is so high as to lose more.
 _LENGTHS = (100, 30_000)  # the slopes are followed three times beyond the sweeps' lengths
 _MAX_LATE_FALL = 0.85
 
@@ -46,7 +47,9 @@ def chance_factor(position: np.ndarray) -> np.ndarray:
     return np.exp(position / 2)
 
 
-def expected_late_fall(position: np.ndarray, at_best: float, slopes: Sequence[float]) -> np.ndarray:
+def expected_late_fall(
+    position: np.ndarray, at_best: np.ndarray, slopes: Sequence[float]
+) -> np.ndarray:
     """It is high above the best learning rate too, where the loss falls only as that decays."""
     return np.minimum(at_best + np.where(position < 0, *slopes) * np.abs(position), _MAX_LATE_FALL)
 
@@ -67,12 +70,13 @@ class GainCurves:
             log_steps = np.full(_DRAWS, math.log(traits.steps / REFERENCE_STEPS))
         log_steps = np.clip(log_steps, *np.log(np.divide(_LENGTHS, REFERENCE_STEPS)))
 
-        def draw(variable: ByLength, z: np.ndarray) -> np.ndarray:
-            means = np.array([[variable.means[start]] for start in self._starts])
+        def draw(variable: ByLength, z: np.ndarray | float) -> np.ndarray:
+            means = np.array([[variable.mean_for(start)] for start in self._starts])
             return means + variable.slope * log_steps + variable.sigma * z
 
         self._below = np.exp(draw(fitted.width_below, z_below))
         self._above = np.exp(draw(fitted.width_above, z_above))
+        self._fall_at_best = draw(fitted.fall_at_best, 0.0)  # its sigma enters the weights
         position = np.broadcast_to(_SIGMA_UNKNOWN * z_position, self._below.shape)
         if traits.log_movement:
             movement = np.array([[traits.log_movement[start]] for start in self._starts])
@@ -83,6 +87,8 @@ class GainCurves:
             np.log(chances + 1e-300) - ((position - _USUAL_POSITION) / sigma) ** 2 / 2
         )
         self._position = np.clip(position, _MIN_POSITION, _MAX_POSITION)
+        too_high = self._log_gain(np.maximum(self._position, 0)) < math.log(_MIN_GAIN_ABOVE)
+        self._log_weights[too_high] = -np.inf
 
     def gain_lost(self, lost: UpdateLost, offset: float) -> tuple[float, Interval]:
         """Return the median and the 90% interval. `offset` is as for `lr_ratios`."""
@@ -103,9 +109,10 @@ class GainCurves:
         low, median, high = map(float, gains_lost.ravel()[order[places]])
         return median, (low, high)
 
-    def chance_of(self, start: Start) -> float:
+    @functools.cached_property
+    def chance_of_scratch(self) -> float:
         by_start = self._weights(None).sum(axis=1)
-        return float(dict(zip(self._starts, by_start, strict=True)).get(start, 0.0))
+        return float(dict(zip(self._starts, by_start, strict=True)).get(Start.SCRATCH, 0.0))
 
     def _log_gain(self, position: np.ndarray) -> np.ndarray:
         return log_gain(position, self._below, self._above)
@@ -115,7 +122,8 @@ class GainCurves:
         fitted, traits, log_weights = self._fitted, self.traits, self._log_weights
         logged = self._position if traits.log_is_of_fp32 else lowered
         if traits.late_fall is not None and logged is not None:
-            expected = expected_late_fall(logged, fitted.fall_at_best, fitted.fall_slopes)
-            log_weights = log_weights - ((traits.late_fall - expected) / fitted.fall_sigma) ** 2 / 2
+            expected = expected_late_fall(logged, self._fall_at_best, fitted.fall_slopes)
+            sigma = math.hypot(fitted.fall_at_best.sigma, fitted.fall_sigma)
+            log_weights = log_weights - ((traits.late_fall - expected) / sigma) ** 2 / 2
         weights = np.exp(log_weights - log_weights.max())
         return weights / weights.sum()

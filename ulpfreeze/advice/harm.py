@@ -13,7 +13,6 @@ import numpy as np
 from ulpfreeze.advice.calibration import FITTED
 from ulpfreeze.advice.equivalent_lr import UpdateLost, lr_ratio_with_interval, replay_offset
 from ulpfreeze.advice.gain_curve import GainCurves
-from ulpfreeze.advice.run_traits import Start
 from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio, update_lost
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.results.freeze import Z90
@@ -81,7 +80,7 @@ class HarmModel:
 
     def _improvement_in_nats(self) -> float | None:
         vocabulary = self.curves.traits.vocabulary
-        if vocabulary is None or self.curves.chance_of(Start.SCRATCH) < _SURELY_SCRATCH:
+        if vocabulary is None or self.curves.chance_of_scratch < _SURELY_SCRATCH:
             return None
         return _FALL_FROM_SCRATCH * math.log(vocabulary)
 
@@ -176,9 +175,10 @@ def estimate_audit(audit: Prediction, lr: np.ndarray | None, model: HarmModel) -
         low, high = _lost_by_frozen_shares(audit, lr)
     else:
         low, high = _lost_by_progress(result)
-    least, most = (
-        model.estimate(UpdateLost.exactly(share), FITTED.audit_lr_offset) for share in (low, high)
-    )
+    least = model.estimate(UpdateLost.exactly(low), FITTED.audit_lr_offset)
+    if low == high:
+        return least
+    most = model.estimate(UpdateLost.exactly(high), FITTED.audit_lr_offset)
     ends = *(least.gain_lost_interval or ()), *(most.gain_lost_interval or ())
     interval = min(ends), max(ends)
     if least.harm != most.harm:

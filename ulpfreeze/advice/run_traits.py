@@ -1,6 +1,7 @@
 """What shows whether a run's learning rate is too low or too high. See docs/methods.md."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -8,12 +9,17 @@ from enum import StrEnum
 import numpy as np
 
 from ulpfreeze.replay.movement import Movement
+from ulpfreeze.replay.snapshots import Snapshots
 from ulpfreeze.stream.tensor_kinds import Kind, kinds_of
 
 # Norm weights start out equal. If they differ by this many times the distance of the run's own
 # random walk, a start from scratch is half as likely as with equal ones.
 _SPREAD_OF_PRETRAINED = 8
 _MAX_SCRATCH_CHANCE = 0.95  # a model that was pretrained in bf16 can have equal norm weights too
+
+# The chance that a pretrained model gets a new head: for a language model, and for any other.
+_NEW_HEAD_OF_LANGUAGE_MODEL, _NEW_HEAD_OTHERWISE = 0.1, 0.8
+_CLASSIFIER_OR_ENCODER = re.compile(r"classif|(^|\.)score\.|pooler|token_type|vocab_transform")
 
 # Parts of the summed learning rate, at which the loss log is read.
 _EARLY, _LATE = (0.15, 0.35), (0.7, 1.0)
@@ -23,7 +29,8 @@ _MIN_COVERED = 0.9  # the share of the summed learning rate that the log must re
 
 
 class Start(StrEnum):
-    PRETRAINED = "pretrained"
+    PRETRAINED = "pretrained"  # with its own head, so the first small steps gain the most
+    NEW_HEAD = "new head"  # pretrained, apart from the head
     SCRATCH = "scratch"
     ADAPTERS = "adapters"
 
@@ -40,16 +47,29 @@ class RunTraits:
     vocabulary: int | None = None
 
 
+def traits_of_samples(
+    snapshots: Mapping[str, Snapshots], sizes: Mapping[str, int], steps: int
+) -> RunTraits:
+    movements = {name: Movement.of(snapshots[name], size, steps) for name, size in sizes.items()}
+    return traits_of(movements, steps)
+
+
 def traits_of(movements: Mapping[str, Movement], steps: int | None) -> RunTraits:
     sizes = {name: movement.size for name, movement in movements.items()}
     kinds = kinds_of(sizes)
+    vocabulary = _vocabulary(sizes, kinds)
+    new_head = _NEW_HEAD_OTHERWISE
+    if vocabulary and not any(map(_CLASSIFIER_OR_ENCODER.search, sizes)):
+        new_head = _NEW_HEAD_OF_LANGUAGE_MODEL
     moving = {name: m for name, m in movements.items() if 0 < m.walk < math.inf}
     if not moving:
-        return RunTraits(steps, {}, {Start.PRETRAINED: 0.5, Start.SCRATCH: 0.5})
+        return RunTraits(steps, {}, _chances(0.5, new_head))
     matrices = [m for name, m in moving.items() if kinds[name] not in (Kind.NORMS, Kind.BIASES)]
     size, walk, rms, _ = np.transpose(matrices or list(moving.values()))
+    relative_walk = walk / np.maximum(rms, walk)
     movement = {
-        Start.PRETRAINED: walk / np.maximum(rms, walk),
+        Start.PRETRAINED: relative_walk,
+        Start.NEW_HEAD: relative_walk,
         # Under Adam, the best learning rate falls as 1 / width (arXiv 2203.03466).
         Start.SCRATCH: walk * np.sqrt(size),
         Start.ADAPTERS: walk,
@@ -59,11 +79,20 @@ def traits_of(movements: Mapping[str, Movement], steps: int | None) -> RunTraits
     if spreads and np.isfinite(spreads).all():
         spread = np.median(spreads) / np.median(walk)
         scratch = _MAX_SCRATCH_CHANCE / (1 + (spread / _SPREAD_OF_PRETRAINED) ** 3)
-    chances = {Start.PRETRAINED: 1 - scratch, Start.SCRATCH: scratch}
+    chances = _chances(scratch, new_head)
     if sum(kinds[name] is Kind.ADAPTERS for name in moving) > len(moving) / 2:
         chances = {Start.ADAPTERS: 1.0}
     log_movement = {start: float(np.median(np.log(movement[start]))) for start in chances}
-    return RunTraits(steps, log_movement, chances, vocabulary=_vocabulary(sizes, kinds))
+    return RunTraits(steps, log_movement, chances, vocabulary=vocabulary)
+
+
+def _chances(scratch: float, new_head: float) -> dict[Start, float]:
+    """`new_head` is the chance for a model that is known to be pretrained."""
+    return {
+        Start.PRETRAINED: (1 - scratch) * (1 - new_head),
+        Start.NEW_HEAD: (1 - scratch) * new_head,
+        Start.SCRATCH: scratch,
+    }
 
 
 def _vocabulary(sizes: Mapping[str, int], kinds: Mapping[str, Kind]) -> int | None:

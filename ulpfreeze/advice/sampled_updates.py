@@ -1,5 +1,6 @@
 """What formats and roundings do to the sampled updates of a run."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -22,11 +23,12 @@ Factor = np.ndarray | float | None  # on the updates: one for all steps, or one 
 class SampledUpdates:
     """A sample of each tensor's updates. Sums are (steps, tensors), scaled to whole tensors."""
 
-    def __init__(self, snapshots: list[Snapshots], sizes: np.ndarray) -> None:
+    def __init__(self, by_name: Mapping[str, Snapshots], sizes: Mapping[str, int]) -> None:
+        snapshots = [by_name[name] for name in sizes]
         widths = np.array([s.after.shape[1] for s in snapshots])
         steps = snapshots[0].steps
         stride = max(1, min(len(steps) * widths.sum() // _MAX_SAMPLED, len(steps) // _MIN_STEPS))
-        self.steps, self._scale = steps[::stride], sizes / widths
+        self.steps, self._scale = steps[::stride], list(sizes.values()) / widths
         self._before = np.concatenate([s.before[::stride] for s in snapshots], axis=1)
         self._after = np.concatenate([s.after[::stride] for s in snapshots], axis=1)
         self._segments = Segments.packed(widths, [s.row for s in snapshots])

@@ -9,13 +9,12 @@ import numpy as np
 from ulpfreeze.advice import harm
 from ulpfreeze.advice.fixes import advise, advise_audit
 from ulpfreeze.advice.gain_curve import GainCurves
-from ulpfreeze.advice.run_traits import RunTraits, late_fall, traits_of
+from ulpfreeze.advice.run_traits import RunTraits, late_fall, traits_of, traits_of_samples
 from ulpfreeze.advice.sampled_updates import SampledUpdates
 from ulpfreeze.advice.setup import judge_setup
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
 from ulpfreeze.replay.copies import sync_bytes
-from ulpfreeze.replay.movement import Movement
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.harm import Harm
@@ -65,13 +64,9 @@ def finish(
 def sampled_run(analysis: Analysis) -> tuple[SampledUpdates, RunTraits]:
     """Return the updates and the traits of the run that a replay or a forecast has sampled."""
     measured, snapshots = analysis.prediction, analysis.snapshots or {}
-    sizes, length = (
-        tensor_sizes(next(iter(measured.values()))),
-        int(np.ptp(_all_steps(measured))) + 1,
-    )
-    updates = SampledUpdates([snapshots[name] for name in sizes], np.array(list(sizes.values())))
-    movements = {name: Movement.of(snapshots[name], size, length) for name, size in sizes.items()}
-    return updates, traits_of(movements, length)
+    sizes = tensor_sizes(next(iter(measured.values())))
+    length = int(np.ptp(_all_steps(measured))) + 1
+    return SampledUpdates(snapshots, sizes), traits_of_samples(snapshots, sizes, length)
 
 
 def _all_steps(measured: Prediction) -> np.ndarray:
@@ -93,10 +88,8 @@ def _predicted(
     analysis: Analysis, options: Options, lr: np.ndarray | None, losses: Mapping[int, float]
 ) -> dict[str, FormatResult]:
     measured = analysis.prediction
-    steps, lrs = (
-        _all_steps(measured),
-        lr if measured.forecast_steps is None else measured.forecast_lr,
-    )
+    steps = _all_steps(measured)
+    lrs = lr if measured.forecast_steps is None else measured.forecast_lr
     updates, traits = sampled_run(analysis)
     model = _harm_model(traits, steps, lrs, losses)
     results = {}

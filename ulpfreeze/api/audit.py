@@ -7,8 +7,8 @@ from ulpfreeze.api.predict import as_paths, find_trace, is_recording, predict
 from ulpfreeze.checkpoints.pairs import open_pair
 from ulpfreeze.checkpoints.run import open_run
 from ulpfreeze.errors import InputError
-from ulpfreeze.replay.audit import audit_in_memory, audit_run
 from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.weights_audit import audit_in_memory, audit_run
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.stream.in_memory import from_memory
 from ulpfreeze.stream.tensor_names import Scope

@@ -24,13 +24,13 @@ import numpy as np
 from ulpfreeze.advice import harm
 from ulpfreeze.advice.equivalent_lr import UpdateLost
 from ulpfreeze.advice.gain_curve import GainCurves
-from ulpfreeze.advice.run_traits import Start, traits_of
+from ulpfreeze.advice.run_traits import traits_of_samples
 from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio
-from ulpfreeze.replay.movement import Movement
 from ulpfreeze.replay.snapshots import Snapshots
 from ulpfreeze.results.freeze import Z90
 from ulpfreeze.results.harm import Harm, judge
 from ulpfreeze.results.trial import Cost
+from ulpfreeze.trials.compressed_schedule import CompressedSchedule
 from ulpfreeze.trials.proxy_run import ProxyRun
 from ulpfreeze.trials.storage import Variant
 
@@ -61,12 +61,18 @@ class Extrapolation:
     """Forecasts the real run's loss gap for any proxy run that is paired with `reference`."""
 
     reference: ProxyRun  # in fp32
-    steps: int  # of the real run
-    shortfall: float
-    mean_repeats: float  # of a proxy run's updates
+    schedule: CompressedSchedule
     near_stability_limit: bool  # a higher amplification did not help the probes
     epochs: float  # of the real run; 0 if unknown
-    is_whole_run: bool  # the proxy runs are as long as the real run, so gaps are measured
+
+    @property
+    def is_whole_run(self) -> bool:
+        """True if the proxy runs are as long as the real run, so that gaps are measured."""
+        return len(self.schedule) == self._real_steps
+
+    @property
+    def _real_steps(self) -> int:
+        return int(self.schedule.real_steps[-1])
 
     @property
     def improvement(self) -> float:
@@ -88,7 +94,7 @@ class Extrapolation:
         blended = measured + float(np.clip(weight * (estimate - measured), -2 * noise, 2 * noise))
 
         # 3. Extrapolate over the shortfall.
-        log_shortfall = math.log(self.shortfall)
+        log_shortfall = math.log(self.schedule.shortfall)
         headroom = self._loss_headroom()
         log_odds_shift = log_shortfall * self._log_odds_slope(headroom)
         lost = shift_log_odds(blended, log_odds_shift)
@@ -137,15 +143,18 @@ class Extrapolation:
     def _log_odds_slope(self, headroom: float) -> float:
         slope = float(np.interp(headroom, (0, 1), _LOG_ODDS_SLOPES))
         repeats = np.log([_NEAR_BEST_REPEATS, _FAR_FROM_BEST_REPEATS])
-        near_best = float(np.interp(math.log(self.mean_repeats), repeats, (1, 0)))
-        pretrained = 1 - self._harm_model.curves.chance_of(Start.SCRATCH)
+        near_best = float(np.interp(math.log(self.schedule.repeats.mean()), repeats, (1, 0)))
+        pretrained = 1 - self._harm_model.curves.chance_of_scratch
         return slope + near_best * pretrained * min(SLOPE_NEAR_BEST_LR - slope, 0)
 
     @cached_property
     def _harm_model(self) -> harm.HarmModel:
-        sizes, snapshots = self.reference.sizes, self.reference.snapshots
-        movements = {name: Movement.of(snapshots[name], sizes[name], self.steps) for name in sizes}
-        return harm.HarmModel(GainCurves(traits_of(movements, self.steps)))
+        traits = traits_of_samples(self.reference.snapshots, self.reference.sizes, self._real_steps)
+        return harm.HarmModel(GainCurves(traits))
+
+    @cached_property
+    def _updates(self) -> SampledUpdates:
+        return SampledUpdates(self.reference.snapshots, self.reference.sizes)
 
     def _loss_headroom(self) -> float:
         """Return from 0, for a loss near 0 where every gap shrinks with it, to 1 far from 0."""
@@ -185,8 +194,7 @@ class Extrapolation:
             variant = Variant(variant.fmt)
         if variant.rounding != "nearest":
             return harm.HARMLESS
-        sizes, snapshots = self.reference.sizes, self.reference.snapshots
-        updates = SampledUpdates(list(snapshots.values()), np.array(list(sizes.values())))
+        sizes, updates = self.reference.sizes, self._updates
         is_rounded = np.array([name not in variant.in_fp32 for name in sizes])
         by_step = updates.losses(variant.fmt)[updates.steps < variant.master_from]
         lost = by_step.sum(axis=0) @ (harm.importance(sizes) * is_rounded)
@@ -197,7 +205,7 @@ class Extrapolation:
         if self.is_whole_run:
             return 0.0
         sigma = _SIGMA_NEAR_LIMIT if self.near_stability_limit else _SIGMA_STABLE
-        return math.hypot(sigma, _SIGMA_SLOPE * math.log(self.shortfall))
+        return math.hypot(sigma, _SIGMA_SLOPE * math.log(self.schedule.shortfall))
 
     def _overfitting_margin(self) -> float:
         """Return how much smaller the share may be if the real fp32 run overfits."""

@@ -79,13 +79,7 @@ def run_trial(
         _check_learns(reference)
 
         extrapolation = Extrapolation(
-            reference,
-            task.schedule.steps,
-            schedule.shortfall,
-            float(schedule.repeats.mean()),
-            near_stability_limit=near_limit,
-            epochs=task.epochs or 0.0,
-            is_whole_run=steps == task.schedule.steps,
+            reference, schedule, near_stability_limit=near_limit, epochs=task.epochs or 0.0
         )
 
         def cost_of(variant: Variant) -> Cost:
@@ -198,9 +192,9 @@ def _fairness_notes(extrapolation: Extrapolation, steps: int, unstable: bool) ->
             "random variation in their loss can hide a small loss gap. The intervals include that "
             "variation."
         )
-    if extrapolation.shortfall > _MAX_FAIR_SHORTFALL:
+    if (shortfall := extrapolation.schedule.shortfall) > _MAX_FAIR_SHORTFALL:
         yield (
-            f"The real run moves the weights {extrapolation.shortfall:,.0f} times as far as the "
+            f"The real run moves the weights {shortfall:,.0f} times as far as the "
             "trial's proxy runs can while staying stable. The loss gaps are extrapolated, so their "
             "intervals are wide: a longer trial narrows them."
         )

@@ -36,8 +36,8 @@ from validation.studies._swept import sweep_data, trained
 from validation.sweep_results import SweepResults
 
 # The values that are tried, for each constant of the forecast.
-_STICKING_SPEEDS = (0.125, 0.25, 0.5, 1.0, 2.0)
-_SPIKES = tuple(product((0.1, 0.2, 0.4, 0.8), (1.5, 2.0, 2.5, 3.0, 4.0)))  # a chance and a power
+_STICKING_SPEEDS = (0.5, 1.0, 2.0, 4.0, 8.0)
+_SPIKES = tuple(product((0.1, 0.3, 1.0), (2.0, 3.0, 4.0, 6.0)))  # a chance and a power
 
 
 def run(context: Context) -> None:
@@ -62,6 +62,8 @@ def run(context: Context) -> None:
         "STICKING_SPEED": _STICKING_SPEEDS[best("progress")],
         "SPIKE_CHANCE": spike_chance,
         "SPIKE_POWER": spike_power,
+        "one_model_left_out": fitting.cross_validate(examples, with_loss_log=False),
+        "one_model_left_out_with_loss_log": fitting.cross_validate(examples, with_loss_log=True),
     }
     context.summarize(summary)
 
