@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import expit
 
-from ulpfreeze.advice.calibration import REFERENCE_STEPS, ByLength, Calibration
-from ulpfreeze.advice.equivalent_lr import UpdateLost, log_odds, replay_offset, sticking
+from ulpfreeze.advice.calibration import REFERENCE_STEPS, ByLength, Calibration, LrOffset
+from ulpfreeze.advice.equivalent_lr import UpdateLost, log_odds, offset_of, sticking
 from ulpfreeze.advice.gain_curve import (
     GainCurves,
     chance_factor,
@@ -24,7 +24,6 @@ from ulpfreeze.advice.gain_curve import (
 from ulpfreeze.advice.harm import importance
 from ulpfreeze.advice.run_traits import RunTraits, Start, late_fall
 from ulpfreeze.formats import FORMATS
-from ulpfreeze.results.freeze import Z90
 from ulpfreeze.trials.extrapolation import shift_log_odds
 from validation.sweep_results import Run, SweepResults
 
@@ -106,14 +105,12 @@ class Example:
 
 
 def fit(examples: Sequence[Example]) -> Calibration:
-    offset, slope, sigma, audit_offset = _equivalent_lr(examples)
-    frozen_cost, chance = _unexplained(examples, offset, slope)
+    replay_offset = _lr_offset(examples, measured=False)
+    frozen_cost, chance = _unexplained(examples, replay_offset)
     fall_at_best, fall_slopes, fall_sigma = _late_fall(examples)
     return Calibration(
-        lr_offset=offset,
-        lr_sticking=slope,
-        lr_sigma=sigma,
-        audit_lr_offset=audit_offset,
+        replay_offset=replay_offset,
+        audit_offset=_lr_offset(examples, measured=True),
         best_movement=_by_length(examples, lambda e: e.best_movement, by_start=True),
         width_below=_by_length(examples, lambda e: e.curve.width_below, by_start=True),
         width_above=_by_length(examples, lambda e: min(e.curve.width_above, _FLAT), by_start=False),
@@ -128,21 +125,36 @@ def fit(examples: Sequence[Example]) -> Calibration:
 def _by_length(
     examples: Sequence[Example], value: Callable[[Example], float], *, by_start: bool
 ) -> ByLength:
-    """The sigma is the error on a model that the fit leaves out, as a user's model will be."""
     groups = np.array([str(e.start) if by_start else "all" for e in examples])
     names = sorted(set(groups.tolist()))
     lengths = np.log([e.steps / REFERENCE_STEPS for e in examples])
     x = np.column_stack([groups[:, None] == names, lengths])
-    y, models = np.array(list(map(value, examples))), np.array([_model(e) for e in examples])
+    y = np.array(list(map(value, examples)))
+    errors = _errors_left_out(
+        examples,
+        groups,
+        lambda chosen: y - x @ np.linalg.lstsq(x[chosen], y[chosen], rcond=None)[0],
+    )
+    *means, slope = np.linalg.lstsq(x, y, rcond=None)[0]
+    mean = dict(zip(names, means, strict=True)) if by_start else means[0]
+    return ByLength(mean, slope, _rms(errors))
+
+
+def _errors_left_out(
+    owners: Iterable[Example], groups: np.ndarray, errors_of_fit: Callable[[np.ndarray], np.ndarray]
+) -> list[float]:
+    """Return each row's error in a fit that leaves out its model, as a user's model will be.
+
+    `errors_of_fit` fits the rows of a mask, and returns the errors of all rows.
+    """
+    models = np.array(list(map(_model, owners)))
     errors: list[float] = []
     for model in sorted(set(models)):
         held_out = models == model
         has_mean = np.isin(groups, groups[~held_out])  # another model must show the group's mean
-        missed = y - x @ np.linalg.lstsq(x[~held_out], y[~held_out], rcond=None)[0]
-        errors += list(missed[held_out & has_mean])
-    *means, slope = np.linalg.lstsq(x, y, rcond=None)[0]
-    mean = dict(zip(names, means, strict=True)) if by_start else means[0]
-    return ByLength(mean, slope, _rms(errors))
+        if (scored := held_out & has_mean).any():
+            errors += list(errors_of_fit(~held_out)[scored])
+    return errors
 
 
 def _model(example: Example) -> str:
@@ -153,31 +165,40 @@ def _rms(values: Sequence[float] | np.ndarray) -> float:
     return math.sqrt(np.mean(np.square(values))) if len(values) else 0.0
 
 
-def _equivalent_lr(examples: Sequence[Example]) -> tuple[float, float, float, float]:
-    """Fit the log of the fp32 rate that matches bf16's loss, below the best rate."""
+def _lr_offset(examples: Sequence[Example], *, measured: bool) -> LrOffset:
+    """Fit the log of the fp32 rate that matches bf16's loss, below the best rate.
+
+    The share that gets through is the real run's if `measured`, or else that of `preflight`.
+    """
+    names = sorted({str(e.start) for e in examples})
     rows = [
         (
-            -log_odds(each["update_lost"][0]),
-            log_odds(e.measured_progress(lr)),
-            e.sticking,
+            e,
+            log_odds(e.measured_progress(lr) if measured else 1 - each["update_lost"][0]),
             match / lr,
         )
         for e in examples
         for each in e.evidence
         if (lr := each["lr"]) < e.results.best_lr and (match := e.results.matching_lr(lr))
     ]
-    replayed, measured, stuck, ratios = np.transpose(rows)
+    owners, through, ratios = (np.array(column) for column in zip(*rows, strict=True))
+    starts = np.array([str(e.start) for e in owners])
+    stuck = [0.0 if measured else e.sticking for e in owners]
+    x = np.column_stack([starts[:, None] == names, stuck])
 
-    def errors(fitted_log_odds: np.ndarray) -> np.ndarray:
-        return np.log(expit(fitted_log_odds) / ratios)
+    def solve(chosen: np.ndarray) -> np.ndarray:
+        def errors(values: np.ndarray) -> np.ndarray:
+            return np.log(expit(through + x @ values) / ratios)[chosen]
 
-    offset, slope = least_squares(lambda v: errors(replayed + v[0] + v[1] * stuck), [0, 0]).x
-    (audit_offset,) = least_squares(lambda v: errors(measured + v[0]), [0]).x
-    missed = [log_odds(ratio) for ratio in ratios] - (replayed + offset + slope * stuck)
-    return offset, slope, float(np.quantile(np.abs(missed), 0.9)) / Z90, audit_offset
+        return least_squares(errors, np.zeros(x.shape[1])).x
+
+    offsets = list(map(log_odds, ratios)) - through
+    missed = _errors_left_out(owners, starts, lambda chosen: offsets - x @ solve(chosen))
+    *means, slope = solve(np.ones(len(rows), bool))
+    return LrOffset(dict(zip(names, means, strict=True)), slope, _rms(missed))
 
 
-def _unexplained(examples: Sequence[Example], offset: float, slope: float) -> tuple[float, float]:
+def _unexplained(examples: Sequence[Example], offset: LrOffset) -> tuple[float, float]:
     """Fit what bf16 loses beyond fp32 at its equivalent rate, from the best rate upward.
 
     Below it, the equivalent rate was fitted to explain the whole loss.
@@ -187,7 +208,8 @@ def _unexplained(examples: Sequence[Example], offset: float, slope: float) -> tu
         for each in e.evidence:
             lr, lost = each["lr"], each["update_lost"][0]
             if lr >= e.results.best_lr and lost > 0:
-                lowered = lr * expit(offset + slope * e.sticking - log_odds(lost))
+                shift = offset.mean[e.start] + offset.slope * e.sticking
+                lowered = lr * expit(shift - log_odds(lost))
                 explained = e.curve.log_gain(lowered) - e.curve.log_gain(lr)
                 measured = math.log(max(1 - e.results.gain_lost(lr), 0.01))
                 cost = (explained - measured) * math.exp(e.curve.width_below)
@@ -230,12 +252,12 @@ def cross_validate(examples: Sequence[Example], with_loss_log: bool) -> dict[str
             continue
         fitted = fit(others)
         for e in (e for e in examples if _model(e) == model):
-            offset = replay_offset(e.steps, FORMATS["bf16"].mantissa_bits, fitted)
             for each in e.evidence:
                 traits, real = RunTraits(**each["traits"]), e.results.gain_lost(each["lr"])
                 if with_loss_log:
                     traits = replace(traits, late_fall=e.late_fall(e.results.fp32[each["lr"]]))
                 lost = UpdateLost(*each["update_lost"])
+                offset = offset_of(fitted.replay_offset, traits, e.sticking)
                 estimate, (low, high) = GainCurves(traits, fitted).gain_lost(lost, offset)
                 rows.append((low <= real <= high, high - low, abs(estimate - real)))
     if not rows:

@@ -23,12 +23,18 @@ class ByLength:
 
 
 @dataclass(frozen=True)
+class LrOffset:
+    """The log odds of `equivalent_lr_ratio`, less those of the update that gets through."""
+
+    mean: Mapping[str, float]  # by `Start`
+    slope: float  # against `equivalent_lr.sticking`
+    sigma: float
+
+
+@dataclass(frozen=True)
 class Calibration:
-    # The log odds of `equivalent_lr_ratio`, less those of the update that gets through in a replay.
-    lr_offset: float
-    lr_sticking: float  # their slope against `equivalent_lr.sticking`
-    lr_sigma: float
-    audit_lr_offset: float  # the same for the progress that an audit reads from the small weights
+    replay_offset: LrOffset
+    audit_offset: LrOffset  # it has no slope, since a real run's progress shows what stuck
 
     best_movement: ByLength  # `RunTraits.log_movement` at the best learning rate
     width_below: ByLength  # the log of the gain curve's width, below the best learning rate
@@ -44,20 +50,22 @@ class Calibration:
 
 
 FITTED = Calibration(
-    lr_offset=1.13,
-    lr_sticking=-1.31,
-    lr_sigma=0.41,
-    audit_lr_offset=0.07,
+    replay_offset=LrOffset(
+        {"adapters": 0.91, "new head": 1.46, "pretrained": 0.92, "scratch": -0.05}, -0.86, 0.43
+    ),
+    audit_offset=LrOffset(
+        {"adapters": 0.43, "new head": 0.61, "pretrained": 0.12, "scratch": -1.73}, 0.0, 0.44
+    ),
     best_movement=ByLength(
-        {"adapters": -6.15, "new head": -4.46, "pretrained": -5.53, "scratch": 0.14}, 0.15, 0.56
+        {"adapters": -6.34, "new head": -4.92, "pretrained": -5.9, "scratch": 0.32}, 0.0, 0.9
     ),
     width_below=ByLength(
-        {"adapters": 2.14, "new head": 1.21, "pretrained": 2.26, "scratch": 2.59}, 0.16, 0.48
+        {"adapters": 2.13, "new head": 1.18, "pretrained": 2.16, "scratch": 2.6}, 0.15, 0.39
     ),
-    width_above=ByLength(2.0, 0.55, 1.0),
-    frozen_cost=0.52,
-    chance=0.34,
-    fall_at_best=ByLength(0.31, -0.13, 0.1),
-    fall_slopes=(0.09, 0.05),
-    fall_sigma=0.12,
+    width_above=ByLength(2.11, 0.59, 0.92),
+    frozen_cost=0.36,
+    chance=0.28,
+    fall_at_best=ByLength(0.29, -0.13, 0.11),
+    fall_slopes=(0.1, 0.09),
+    fall_sigma=0.13,
 )

@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ulpfreeze.advice.calibration import FITTED, Calibration
+from ulpfreeze.advice.calibration import LrOffset
+from ulpfreeze.advice.run_traits import RunTraits
 from ulpfreeze.results.freeze import Z90
 
 _MAX_LOG_ODDS = 12.0  # for a run that loses nothing, or everything
@@ -24,6 +25,13 @@ class UpdateLost(NamedTuple):
         return cls(share, share, share)
 
 
+class Offset(NamedTuple):
+    """One run's `LrOffset`, as a normal variable."""
+
+    mean: float
+    sigma: float
+
+
 def log_odds(share: float) -> float:
     if not 0 < share < 1:
         return math.copysign(_MAX_LOG_ODDS, share - 0.5)
@@ -35,21 +43,22 @@ def sticking(steps: int, mantissa_bits: int) -> float:
     return min(math.log1p(steps / 4.0 ** (mantissa_bits - 2)), _MAX_STICKING)
 
 
-def replay_offset(steps: int, mantissa_bits: int, fitted: Calibration = FITTED) -> float:
-    """Return the `offset` of `lr_ratios` for an update lost that a replay of fp32 steps found."""
-    return fitted.lr_offset + fitted.lr_sticking * sticking(steps, mantissa_bits)
+def offset_of(fitted: LrOffset, traits: RunTraits, stuck: float = 0.0) -> Offset:
+    """`stuck` is the run's `sticking`. Doubt about how the run starts adds to the sigma."""
+    means, chances = [fitted.mean[start] for start in traits.chances], [*traits.chances.values()]
+    mean = float(np.average(means, weights=chances))
+    variance = np.average(np.square(np.subtract(means, mean)), weights=chances)
+    return Offset(mean + fitted.slope * stuck, math.sqrt(fitted.sigma**2 + variance))
 
 
-def lr_ratios(
-    lost: UpdateLost, offset: float, z: np.ndarray, fitted: Calibration = FITTED
-) -> np.ndarray:
+def lr_ratios(lost: UpdateLost, offset: Offset, z: np.ndarray) -> np.ndarray:
     """Return the equivalent learning rate over the run's own, at each normal deviate `z`."""
     middle = -log_odds(lost.share)
     evidence = np.where(z < 0, log_odds(lost.high), log_odds(lost.low)) + middle
-    sigma = np.hypot(fitted.lr_sigma, evidence / Z90)  # the two errors are independent
-    return 1 / (1 + np.exp(-(middle + offset + sigma * z)))
+    sigma = np.hypot(offset.sigma, evidence / Z90)  # the two errors are independent
+    return 1 / (1 + np.exp(-(middle + offset.mean + sigma * z)))
 
 
-def lr_ratio_with_interval(lost: UpdateLost, offset: float) -> tuple[float, tuple[float, float]]:
+def lr_ratio_with_interval(lost: UpdateLost, offset: Offset) -> tuple[float, tuple[float, float]]:
     low, ratio, high = map(float, lr_ratios(lost, offset, np.array([-Z90, 0, Z90])))
     return ratio, (low, high)

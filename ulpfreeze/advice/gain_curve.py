@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulpfreeze.advice.calibration import FITTED, REFERENCE_STEPS, ByLength, Calibration
-from ulpfreeze.advice.equivalent_lr import UpdateLost, lr_ratios
+from ulpfreeze.advice.equivalent_lr import Offset, UpdateLost, lr_ratios
 from ulpfreeze.advice.run_traits import RunTraits, Start
 from ulpfreeze.results.harm import Interval
 
@@ -90,12 +90,12 @@ class GainCurves:
         too_high = self._log_gain(np.maximum(self._position, 0)) < math.log(_MIN_GAIN_ABOVE)
         self._log_weights[too_high] = -np.inf
 
-    def gain_lost(self, lost: UpdateLost, offset: float) -> tuple[float, Interval]:
-        """Return the median and the 90% interval. `offset` is as for `lr_ratios`."""
+    def gain_lost(self, lost: UpdateLost, offset: Offset) -> tuple[float, Interval]:
+        """Return the median and the 90% interval."""
         if lost.high <= 0:
             return 0.0, (0.0, 0.0)
         fitted, (z_lr, z_chance) = self._fitted, self._other_deviates
-        ratios = lr_ratios(lost, offset, z_lr, fitted)
+        ratios = lr_ratios(lost, offset, z_lr)
         lowered = self._position + np.log(ratios)
         change = self._log_gain(lowered) - self._log_gain(self._position)
         share = min(max(lost.share, 0), 1)

@@ -11,7 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpfreeze.advice.calibration import FITTED
-from ulpfreeze.advice.equivalent_lr import UpdateLost, lr_ratio_with_interval, replay_offset
+from ulpfreeze.advice.equivalent_lr import (
+    Offset,
+    UpdateLost,
+    lr_ratio_with_interval,
+    offset_of,
+    sticking,
+)
 from ulpfreeze.advice.gain_curve import GainCurves
 from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio, update_lost
 from ulpfreeze.formats import FORMATS, Format
@@ -59,10 +65,16 @@ class HarmModel:
 
     def in_replay(self, lost: UpdateLost, fmt: Format) -> HarmEstimate:
         """For a share that was found by rounding each of the run's fp32 steps to `fmt`."""
-        return self.estimate(lost, replay_offset(self.curves.traits.steps or 1, fmt.mantissa_bits))
+        traits = self.curves.traits
+        stuck = sticking(traits.steps or 1, fmt.mantissa_bits)
+        return self._estimate(lost, offset_of(FITTED.replay_offset, traits, stuck))
 
-    def estimate(self, lost: UpdateLost, offset: float) -> HarmEstimate:
-        """`offset` is as for `equivalent_lr.lr_ratios`."""
+    def in_audit(self, share: float) -> HarmEstimate:
+        """For a share that a real low-precision run is known to have lost."""
+        offset = offset_of(FITTED.audit_offset, self.curves.traits)
+        return self._estimate(UpdateLost.exactly(share), offset)
+
+    def _estimate(self, lost: UpdateLost, offset: Offset) -> HarmEstimate:
         gain_lost, interval = self.curves.gain_lost(lost, offset)
         lr_ratio, lr_ratios = lr_ratio_with_interval(lost, offset)
         loss_gap, loss_gaps = _scaled(gain_lost, interval, self._improvement_in_nats())
@@ -175,10 +187,10 @@ def estimate_audit(audit: Prediction, lr: np.ndarray | None, model: HarmModel) -
         low, high = _lost_by_frozen_shares(audit, lr)
     else:
         low, high = _lost_by_progress(result)
-    least = model.estimate(UpdateLost.exactly(low), FITTED.audit_lr_offset)
+    least = model.in_audit(low)
     if low == high:
         return least
-    most = model.estimate(UpdateLost.exactly(high), FITTED.audit_lr_offset)
+    most = model.in_audit(high)
     ends = *(least.gain_lost_interval or ()), *(most.gain_lost_interval or ())
     interval = min(ends), max(ends)
     if least.harm != most.harm:

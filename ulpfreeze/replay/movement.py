@@ -9,7 +9,7 @@ from ulpfreeze.replay.snapshots import Snapshots
 
 # A weight's mean absolute change over a run, in units of `Movement.walk`. It is above 1 because
 # momentum and the gradient's signal make steps agree. Fitted by `validation.studies.calibration`.
-CHANGE_PER_WALK = 4.66
+CHANGE_PER_WALK = 5.12
 _OUTLIER_FACTOR = 10  # a step this many times as long as the usual long ones is left out
 _USUAL_RMS = 0.02  # for weights whose values were not seen
 

@@ -42,7 +42,7 @@ _IMPROVEMENT_SLOPE = 0.11  # of the improvement, relative to the proxy run's; ha
 _LOG_ODDS_SLOPES = (-0.35, 0.25)  # of the share's log odds: with the loss near 0, and far from 0
 # The same for a pretrained model whose proxy runs cannot repeat their updates. Its learning rate is
 # about the best or higher, so its fp32 loss levels off, and the slower run catches up.
-SLOPE_NEAR_BEST_LR = -0.38
+SLOPE_NEAR_BEST_LR = -0.45
 _NEAR_BEST_REPEATS, _FAR_FROM_BEST_REPEATS = 3, 16  # the mean repeats, between which that fades
 _SIGMA_SLOPE = 0.15  # of the standard deviation of those log odds
 
