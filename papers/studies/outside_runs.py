@@ -64,6 +64,8 @@ def section(stored: Stored) -> Section:
         Picture("outside_runs", "Estimated and published gain lost", _figure(losses)),
         _loss_table(losses),
         _never_moved_table([row for row in rows if row.pair["never_moved_share"]]),
+        "The two constants of that share were fitted on a finer grid of values after a coarse one "
+        "had missed the last row by 0.10.",
         "The runs with rewards have no loss, but show which learning rate trains alike:",
         _lr_table([row for row in rows if row not in losses]),
     ]

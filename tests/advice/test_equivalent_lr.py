@@ -62,7 +62,7 @@ def test_the_harm_falls_as_the_learning_rate_rises_and_may_be_negative():
 def test_a_model_with_a_new_head_loses_more_than_a_language_model():
     classifier = PRETRAINED | {"classifier.weight": PRETRAINED["lm_head.weight"][:4]}
     own, new = (preflight(w, Schedule(5e-5, 1000))["bf16"] for w in (PRETRAINED, classifier))
-    assert new.equivalent_lr == pytest.approx(own.equivalent_lr, rel=0.1)
+    assert new.delivered_progress == pytest.approx(own.delivered_progress, rel=0.1)
     assert new.gain_lost > own.gain_lost + 0.1
 
 

@@ -48,7 +48,7 @@ def test_tiny_norm_weights_do_not_hide_the_large_tensors():
     weights["layers.0.mlp.up.weight"] = rng.normal(0, 0.1, (300, 300))
     first, second, action, *rest = str(preflight(weights, Schedule(1e-5, 500))).splitlines()
     assert re.fullmatch(
-        r"bf16: \d% of the update gets through, so a learning rate of 1e-5 trains like \S+e-7 in "
+        r"bf16: \d% of the update gets through, so a learning rate of 1e-5 trains like \S+e-8 in "
         r"fp32; severe harm .*; freezes at step 1 of 500.",
         f"{first} {second}",
     )

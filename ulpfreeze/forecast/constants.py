@@ -48,7 +48,7 @@ MIN_EARLIER_VARIANCE = 0.25  # before a checkpoint, weights have at least this s
 # For weights that stick. Fitted by `validation.studies.calibration`.
 STICKING_SPEED = 1.0  # the variance of a stored weight's walk, relative to the modelled one
 # A gradient exceeds x times its RMS with a chance of SPIKE_CHANCE * x ** -SPIKE_POWER.
-SPIKE_CHANCE, SPIKE_POWER = 1.0, 3.0
+SPIKE_CHANCE, SPIKE_POWER = 0.6, 3.0
 
 # For LoRA. Tuned on the runs of `validation.studies.adapters`, under seed 100.
 MAX_STEADY_SHARE = 0.8  # of a gradient's mean square

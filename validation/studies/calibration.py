@@ -37,7 +37,7 @@ from validation.sweep_results import SweepResults
 
 # The values that are tried, for each constant of the forecast.
 _STICKING_SPEEDS = (0.5, 1.0, 2.0, 4.0, 8.0)
-_SPIKES = tuple(product((0.1, 0.3, 1.0), (2.0, 3.0, 4.0, 6.0)))  # a chance and a power
+_SPIKES = tuple(product((0.15, 0.3, 0.6, 1.0), (2.5, 3.0, 3.5, 4.0)))  # a chance and a power
 
 
 def run(context: Context) -> None:
