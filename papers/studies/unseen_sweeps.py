@@ -153,6 +153,8 @@ def _figure(sweeps: list[str], settings: list[Setting]) -> Figure:
         panel.plot(lrs, [s.real["gain_lost"] for s in own], "ko", ms=4, label="real")
         panel.axvline(own[0].best_lr, color="0.85", lw=0.8, zorder=0)
         panel.set(title=sweep, xscale="log", xlabel="learning rate (the line is fp32's best)")
+    for unused in axes[len(sweeps) :]:
+        unused.remove()
     axes[0].set_ylabel("gain lost")
     axes[0].legend(fontsize=8, frameon=False)
     return figure

@@ -77,6 +77,13 @@ def test_an_estimate_that_cannot_tell_says_so_and_still_gives_the_fix():
     assert "Below 0%, bf16 does better" in text and "ulpfreeze.optim.AdamW(" in text
 
 
+def test_a_guess_that_the_learning_rate_is_too_high_is_no_all_clear():
+    prediction = preflight(FRESH, Schedule(4e-3, 20_000, warmup=200), weight_decay=0.1)
+    result = prediction["bf16"]
+    assert result.gain_lost < 0 < result.gain_lost_interval[1] < 0.05
+    assert result.harm == "undetermined" and "Nothing to change" not in text_of(prediction)
+
+
 def test_a_fix_comes_with_both_learning_rates():
     prediction = preflight(PRETRAINED, Schedule(2e-5, 1000))
     lr = words.learning_rate(prediction["bf16"].equivalent_lr)

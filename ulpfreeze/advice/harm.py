@@ -22,7 +22,7 @@ from ulpfreeze.advice.gain_curve import GainCurves
 from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio, update_lost
 from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.results.freeze import Z90
-from ulpfreeze.results.harm import SEVERE_FROM, Harm, Interval, judge
+from ulpfreeze.results.harm import MINOR_FROM, SEVERE_FROM, Harm, Interval, judge
 from ulpfreeze.results.prediction import Cause, FormatResult, Prediction, Shares, tensor_sizes
 from ulpfreeze.stream.tensor_kinds import Kind, kinds_of
 
@@ -80,7 +80,7 @@ class HarmModel:
         loss_gap, loss_gaps = _scaled(gain_lost, interval, self._improvement_in_nats())
         lr, lrs = _scaled(lr_ratio, lr_ratios, self.peak_lr)
         return HarmEstimate(
-            harm=judge(gain_lost, interval),
+            harm=_judge_estimate(gain_lost, interval),
             gain_lost=gain_lost,
             gain_lost_interval=interval,
             loss_gap=loss_gap,
@@ -95,6 +95,14 @@ class HarmModel:
         if vocabulary is None or self.curves.chance_of_scratch < _SURELY_SCRATCH:
             return None
         return _FALL_FROM_SCRATCH * math.log(vocabulary)
+
+
+def _judge_estimate(gain_lost: float | None, interval: Interval) -> str:
+    """Like `judge`, but a guess that the learning rate is too high never clears a run."""
+    harm, (low, high) = judge(gain_lost, interval), interval
+    if harm == Harm.NONE and high >= MINOR_FROM and high - low > SEVERE_FROM:
+        return Harm.UNDETERMINED.value
+    return harm
 
 
 def _scaled(
@@ -196,8 +204,10 @@ def estimate_audit(audit: Prediction, lr: np.ndarray | None, model: HarmModel) -
     if least.harm != most.harm:
         return HarmEstimate(gain_lost_interval=interval)
     if high - low > _SETTLED_WITHIN:  # the rate that trains alike is then too open to give
-        return HarmEstimate(judge(least.gain_lost, interval), least.gain_lost, interval)
-    return least._replace(harm=judge(least.gain_lost, interval), gain_lost_interval=interval)
+        return HarmEstimate(_judge_estimate(least.gain_lost, interval), least.gain_lost, interval)
+    return least._replace(
+        harm=_judge_estimate(least.gain_lost, interval), gain_lost_interval=interval
+    )
 
 
 def _lost_by_progress(result: FormatResult) -> tuple[float, float]:

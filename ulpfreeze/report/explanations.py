@@ -7,7 +7,7 @@ from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.report import words
 from ulpfreeze.report.words import count, harm_percent, join_sentences, percent
 from ulpfreeze.results import findings
-from ulpfreeze.results.harm import MINOR_FROM
+from ulpfreeze.results.harm import MINOR_FROM, Harm
 from ulpfreeze.results.prediction import Cause, FormatResult, Prediction
 
 _CAUSE_LABELS = {
@@ -76,10 +76,10 @@ def _in_nats(result: FormatResult) -> str | None:
     if result.loss_gap is None or result.loss_gap_interval is None:
         return None
     low, high = result.loss_gap_interval
-    return (
-        f"From scratch, that is {result.loss_gap:+.2g} nats ({low:+.2g} to {high:+.2g}), or "
-        f"{math.expm1(result.loss_gap):+.1%} in perplexity."
-    )
+    nats = f"From scratch, that is {result.loss_gap:+.2g} nats ({low:+.2g} to {high:+.2g})"
+    if result.harm == Harm.UNDETERMINED:
+        return f"{nats}, or at worst {math.expm1(high):+.0%} in perplexity."
+    return f"{nats}, or {math.expm1(result.loss_gap):+.1%} in perplexity."
 
 
 def _update_explanation(result: FormatResult) -> str:
