@@ -203,11 +203,10 @@ def estimate_audit(audit: Prediction, lr: np.ndarray | None, model: HarmModel) -
     interval = min(ends), max(ends)
     if least.harm != most.harm:
         return HarmEstimate(gain_lost_interval=interval)
+    harm = _judge_estimate(least.gain_lost, interval)
     if high - low > _SETTLED_WITHIN:  # the rate that trains alike is then too open to give
-        return HarmEstimate(_judge_estimate(least.gain_lost, interval), least.gain_lost, interval)
-    return least._replace(
-        harm=_judge_estimate(least.gain_lost, interval), gain_lost_interval=interval
-    )
+        return HarmEstimate(harm, least.gain_lost, interval)
+    return least._replace(harm=harm, gain_lost_interval=interval)
 
 
 def _lost_by_progress(result: FormatResult) -> tuple[float, float]:
