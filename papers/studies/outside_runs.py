@@ -72,7 +72,10 @@ def section(stored: Stored) -> Section:
     tried = [row for row in losses if stored.names(f"trial-{row.name}")]
     if not tried:
         return Section([*blocks, "`trial` has not been run on these recipes."])
-    introduction = "`ulpfreeze trial` at its default length, with one window of GSM8K in a step:"
+    introduction = (
+        "`ulpfreeze trial` at its default length, with one window of GSM8K in a step. For these "
+        "rows, the study's command below also needs `--data DIR`."
+    )
     return Section([*blocks, introduction, _trial_table(stored, tried)])
 
 
