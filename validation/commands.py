@@ -26,6 +26,7 @@ ESTIMATED = (
     "loss_gap",
     "loss_gap_interval",
     "delivered_progress",
+    "progress_interval",
     "equivalent_lr",
     "equivalent_lr_interval",
     "cause",

@@ -129,15 +129,18 @@ def _audit_table(stored: Stored, sweeps: list[str], settings: list[Setting]) -> 
     rows = []
     for label, (audits, real) in groups.items():
         errors = np.abs(np.array([audit["delivered_progress"] for audit in audits], float) - real)
-        lost = sum((audit["delivered_progress"] or 1) < 1 for audit in audits)
+        bounds = [audit.get("progress_interval") for audit in audits]
+        bounded = sum(map(bool, bounds))
+        lost = bounded + sum((audit["delivered_progress"] or 1) < 1 for audit in audits)
         blamed = sum(
             a["harm"] in ("minor", "severe") or a["cause"] == "rounded away" for a in audits
         )
-        rows.append(
-            [label, _share(errors <= PROGRESS_TOLERANCE), np.isnan(errors).sum(), lost, blamed]
-        )
-    header = ["Runs", f"Progress within {PROGRESS_TOLERANCE}", "Too small to tell"]
-    return table([*header, "Said to have lost updates", "Called harmed or frozen"], rows)
+        held = f"{bounded}, and {sum(map(_within, real, bounds))} held" if bounded else 0
+        too_small = np.isnan(errors).sum() - bounded
+        rows.append([label, _share(errors <= PROGRESS_TOLERANCE), held, too_small, lost, blamed])
+    header = ["Runs", f"Progress within {PROGRESS_TOLERANCE}", "Only an upper bound"]
+    header += ["Too small to tell", "Said to have lost updates", "Called harmed or frozen"]
+    return table(header, rows)
 
 
 def _figure(sweeps: list[str], settings: list[Setting]) -> Figure:

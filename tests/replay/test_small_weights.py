@@ -2,22 +2,25 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from ulpfreeze import audit, optim
+from ulpfreeze import audit, optim, quantize
+from ulpfreeze.formats import FORMATS
+from ulpfreeze.replay.pile_up import count_near_powers, piles_up
 
 STEPS = 100
 
 
-def trained(folder, lr, rounding, steps=STEPS, frozen=None):
+def trained(folder, lr, rounding, steps=STEPS, frozen=None, std=0.05):
     """Train, and save both ends in bf16. `rounding` None stands for an fp32 master copy."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 256), nn.LayerNorm(256))
     for layer in model[0], model[2]:
-        nn.init.normal_(layer.weight, std=0.05)
+        nn.init.normal_(layer.weight, std=std)
     model.bfloat16().float()
     if frozen:
         model.get_parameter(frozen).requires_grad_(False)
@@ -59,6 +62,34 @@ def test_a_run_that_kept_its_updates_is_never_blamed(tmp_path, lr, rounding):
     assert all(tensor.cause != "rounded away" for tensor in result.tensors.values())
     if lr == 4e-4:
         assert (result.delivered_progress, result.harm) == (1, "none")
+
+
+@pytest.mark.parametrize("lr", [1.5e-4, 3e-4])  # the largest weights are stuck, or pile up
+def test_weights_that_moved_far_give_only_an_upper_bound(tmp_path, lr):
+    files, optimizer = trained(tmp_path, lr, "nearest", steps=2000, std=0.015)
+    prediction = audit(files)
+    result, real = prediction["bf16"], optimizer.measured().delivered_progress
+    assert result.delivered_progress is None and result.equivalent_lr_ratio is None
+    assert result.progress_interval[0] <= real <= result.progress_interval[1]
+    assert result.harm != "none"
+    assert any("moved too far" in note for note in prediction.notes)
+    assert "100% of the update" not in str(prediction)
+
+
+@pytest.mark.parametrize("rounding", [None, "stochastic"])
+def test_weights_that_moved_far_and_kept_their_updates_are_cleared(tmp_path, rounding):
+    result = audit(trained(tmp_path, 3e-4, rounding, steps=2000, std=0.015)[0])["bf16"]
+    assert (result.delivered_progress, result.harm) == (1, "none")
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp16", "e4m3", "e5m2", "e2m1"])
+@pytest.mark.parametrize("scale", [1e-5, 0.05, 1.0])
+def test_rounding_once_makes_no_pile_up(name, scale):
+    rng = np.random.default_rng(0)
+    gaussian, heavy_tailed = rng.normal(size=500_000), rng.standard_t(3, 500_000)
+    for weights in gaussian, heavy_tailed, gaussian.clip(-1, 1):
+        stored = quantize(scale * weights, name)
+        assert not piles_up([count_near_powers(stored, FORMATS[name])])
 
 
 def test_a_change_that_is_too_small_says_so(tmp_path):

@@ -191,10 +191,17 @@ def estimate_audit(audit: Prediction, lr: np.ndarray | None, model: HarmModel) -
     if audit.rounding != "nearest":
         # An audit sees neither the rounding noise nor the steps before a master copy began.
         return HarmEstimate()
-    if result.delivered_progress is None:
-        low, high = _lost_by_frozen_shares(audit, lr)
-    else:
-        low, high = _lost_by_progress(result)
+    if result.delivered_progress is not None:
+        return _between(*_lost_by_progress(result), model)
+    if progress := result.progress_interval:
+        return _between(1 - progress[1], 1 - progress[0], model)._replace(
+            progress_interval=progress
+        )
+    return _between(*_lost_by_frozen_shares(audit, lr), model)
+
+
+def _between(low: float, high: float, model: HarmModel) -> HarmEstimate:
+    """Estimate the harm from an audit's two bounds on the update lost."""
     least = model.in_audit(low)
     if low == high:
         return least

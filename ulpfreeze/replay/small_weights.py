@@ -3,6 +3,9 @@
 A weight near 0 has a ULP far below any update, so its change is the unrounded one. The size of an
 update hardly depends on the size of its weight. So if larger weights changed less than small ones,
 and less than one rounding on saving explains, then their updates were lost.
+
+That fails once the small weights have grown large, as in a run from scratch. They have then lost
+updates too, and give only an upper bound.
 """
 
 from collections.abc import Mapping
@@ -15,6 +18,7 @@ import numpy as np
 from ulpfreeze.formats import Format
 from ulpfreeze.kernels import reference
 from ulpfreeze.replay.movement import Movement
+from ulpfreeze.replay.pile_up import NearPowers, count_near_powers, piles_up
 from ulpfreeze.stream.chunks import Chunk, Group
 
 _MAX_SAMPLE = 1 << 20  # weights of each tensor
@@ -26,6 +30,9 @@ _VISIBLE = 0.5  # a change is visible if rounding it once would keep this share 
 # should have been at least so many.
 _STUCK_BELOW, _MIN_EXPECTED = 0.25, 30
 _MIN_STUCK_TENSORS = 0.2  # of those that have enough small weights
+# A tensor has moved far if its small weights' mean change is over this share of its first RMS.
+_FAR = 0.3
+_MIN_FAR_WEIGHTS = 0.2  # the share of the weights in such tensors that leaves only a bound
 
 
 class Finding(Enum):
@@ -44,6 +51,7 @@ class Changes:
     changed: np.ndarray  # how many of them changed
     distances: np.ndarray  # their summed absolute change
     unrounded: np.ndarray | None  # quantiles of the small weights' absolute change
+    near_powers: NearPowers  # of the last weights
 
     @classmethod
     def between(cls, before: np.ndarray, after: np.ndarray, size: int, fmt: Format) -> Self:
@@ -66,7 +74,9 @@ class Changes:
             last = np.argmax(usable * means * (1 - 2 / np.sqrt(cumulative)))
             unrounded = np.quantile(distance[level <= last], _QUANTILES)
         changed = np.bincount(level, distance > 0)
-        return cls(start, ulps, counts, changed, distances, unrounded)
+        # Weights that all start at 0 can move in step, which makes peaks too.
+        near_powers = count_near_powers(after[(distance > 0) & (before != 0)], fmt)
+        return cls(start, ulps, counts, changed, distances, unrounded, near_powers)
 
 
 class EndsOfRun:
@@ -110,6 +120,7 @@ class Measured:
     progress: dict[str, float] = field(default_factory=dict)  # of the tensors that show it
     stuck: set[str] = field(default_factory=set)  # the tensors whose largest weights lost all
     untrained: set[str] = field(default_factory=set)  # not even their small weights changed
+    most_progress: float | None = None  # an upper bound, in place of `delivered_progress`
 
 
 class _Compared(NamedTuple):
@@ -138,10 +149,17 @@ def measure(tensors: Mapping[str, Changes]) -> Measured:
     movements = {n: t.start.with_change(changes.get(n, np.nan)) for n, t in tensors.items()}
 
     stuck = {name for name in own if compared[name].stuck}
-    if len(stuck) >= _MIN_STUCK_TENSORS * len(own):
+    far = {name for name in own if changes[name] > _FAR * tensors[name].start.rms}
+    moved_far = sum(tensors[name].start.size for name in far) >= _MIN_FAR_WEIGHTS * sizes.sum()
+    piled_up = moved_far and piles_up(tensors[name].near_powers for name in far)
+    if piled_up or len(stuck) >= _MIN_STUCK_TENSORS * len(own):
         progress = {name: each.progress for name, each in compared.items()}
         lengths = sizes * [changes.get(name, typical.mean()) for name in trained]
         overall = float(np.average(list(progress.values()), weights=lengths))
+        if moved_far:
+            # A tensor in which nothing changed needs no reference.
+            progress = {name: 0.0 for name in progress if not progress[name]}
+            return Measured(Finding.LOST, None, movements, progress, stuck, untrained, overall)
         return Measured(Finding.LOST, overall, movements, progress, stuck, untrained)
     if np.average([each.visible_share for each in compared.values()], weights=sizes) < 0.5:
         return Measured(Finding.TOO_SMALL)

@@ -41,6 +41,11 @@ _FINDING_NOTES = {
     "added up in an fp32 master copy and were rounded on saving. Compare weights that are more "
     "steps apart.",
 }
+_MOVED_FAR_NOTE = (
+    "This run lost updates: its large weights stuck, or gathered just above a power of two, where "
+    "the ULP doubles. They moved too far to show how much was lost. To measure it, audit two "
+    "checkpoints that are fewer steps apart, or give the recipe to `ulpfreeze preflight`."
+)
 _UNEXPLAINED_NOTE = (
     "In most tensors the large weights changed as much as the small ones. But nothing changed in "
     "{}. Unless that was meant, rounding erased those updates."
@@ -146,7 +151,9 @@ def _with_measurement(analysis: Analysis, measured: Measured) -> Analysis:
             _settle(shares, Cause.MOVING)
     _settle(result, Cause.ROUNDED if measured.finding is Finding.LOST else Cause.MOVING)
     note = _FINDING_NOTES[measured.finding]
-    if unexplained := result.tensors.keys() - measured.progress.keys() - measured.untrained:
+    if measured.most_progress is not None:
+        result.progress_interval, note = (0.0, measured.most_progress), _MOVED_FAR_NOTE
+    elif unexplained := result.tensors.keys() - measured.progress.keys() - measured.untrained:
         note = _UNEXPLAINED_NOTE.format(abbreviate_names(sorted(unexplained)))
     prediction.notes.append(note)
     return analysis._replace(movements=measured.movements)

@@ -59,7 +59,7 @@ def _harm_explanation(result: FormatResult, name: str) -> str:
         amount = (
             f"about {harm_percent(result.gain_lost)} {than_fp32} (likely range: {low} to {high})"
         )
-    elif interval[0] <= 0 and interval[1] >= 1:
+    elif interval[0] < MINOR_FROM and interval[1] > 1 - MINOR_FROM:
         return words.HARM_DEFINITION  # such a range says nothing
     else:
         amount = f"{low} to {high} {than_fp32}"

@@ -21,6 +21,7 @@ _MASTER_COPY = {
     False: "with no fp32 master copy",
     None: "possibly with an fp32 master copy",
 }
+_USEFUL_BOUND = 0.9  # an upper bound on the progress that is higher would read as an all-clear
 
 
 def headline(prediction: Prediction, name: str) -> str:
@@ -44,6 +45,8 @@ def headline(prediction: Prediction, name: str) -> str:
         harm = setup.harm_without_master
     if result.delivered_progress is not None:
         clauses.append(_what_gets_through(result))
+    elif result.progress_interval:
+        clauses.append(_most_that_gets_through(result.progress_interval[1]))
     clauses.append(_estimated(harm))
     if prediction.kind == "audit":
         clauses.append(_audited_freeze(result))
@@ -61,6 +64,12 @@ def _what_gets_through(result: FormatResult) -> str:
         return f"{text}, like fp32 at a learning rate {words.factor(1 / ratio)} times lower"
     own, equivalent = map(words.learning_rate, (result.equivalent_lr / ratio, result.equivalent_lr))
     return f"{text}, so a learning rate of {own} trains like {equivalent} in fp32"
+
+
+def _most_that_gets_through(bound: float) -> str:
+    if bound > _USEFUL_BOUND:
+        return "part of the update is lost"
+    return f"at most {percent(bound)} of the update gets through"
 
 
 def _estimated(harm: str) -> str:

@@ -174,7 +174,8 @@ class FormatResult(Shares):
             even where that rate is not known.
         harm: `none` if `gain_lost` is under 0.5%, `minor` if under 5%, and otherwise `severe`;
             or `undetermined` if the input cannot tell.
-        progress_interval: The likely range of a real run's `delivered_progress`.
+        progress_interval: The likely range of a real run's `delivered_progress`. An audit has it
+            only in place of that, if the weights moved too far to show more than an upper bound.
         likely_freeze_step: The best guess for a real run's freeze step.
         movement_in_ulps: How far the median weight moves over the whole run, in units of the gap
             between adjacent values of the format.
