@@ -135,8 +135,7 @@ def section(stored: Stored) -> Section:
         "### The class of harm",
         f"The real runs have {harms['none']} settings with no harm, {harms['minor']} with minor "
         f"and {harms['severe']} with severe. `preflight` was run on those that use AdamW. "
-        "`audit` read a recording of the real run. **These rows are for the estimate of commit "
-        "11a3736.** The current one has not been run on these settings.",
+        "`audit` read a recording of the real run.",
         _harm_table(settings),
     ]
     if longer:
@@ -226,7 +225,7 @@ def _harm_row(command: str, settings: list[Setting]) -> list[object]:
         _share(list(estimates), lambda s: estimates[s]["harm"] == s.harm),
         sum(estimate["harm"] == "undetermined" for estimate in estimates.values()),
         sum({estimate["harm"], s.harm} == {"none", "severe"} for s, estimate in estimates.items()),
-        held("gain_lost_interval", lambda s: min(max(s.gain_lost, 0), 1)),
+        held("gain_lost_interval", lambda s: s.gain_lost),
         held("progress_interval", lambda s: s.real["delivered_progress"]),
     ]
 
