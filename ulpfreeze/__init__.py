@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ulpfreeze.kernels.quantize import quantize as quantize
     from ulpfreeze.live.recording import Recording as Recording
     from ulpfreeze.live.recording import record as record
+    from ulpfreeze.optim.fixed import fix as fix
     from ulpfreeze.results.export import Export as Export
     from ulpfreeze.results.prediction import Prediction as Prediction
     from ulpfreeze.results.trial import Trial as Trial
@@ -36,6 +37,7 @@ _MODULE_OF = {
     "preflight": "api.preflight",
     "trial": "api.trial",
     "export": "api.export",
+    "fix": "optim.fixed",
     "Export": "results.export",
     "Trial": "results.trial",
     "Prediction": "results.prediction",

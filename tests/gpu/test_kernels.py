@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.adamw_cases import assert_equals_reference
+from tests.kernels.adamw_cases import assert_downcast_equals_reference, assert_equals_reference
 from tests.kernels.cases import (
     EVERY_KIND,
     assert_same_bits,
@@ -207,10 +207,12 @@ def test_predict_gives_the_cpus_answer(backend, monkeypatch):
         np.testing.assert_array_equal(got[name].frozen_share, want[name].frozen_share)
 
 
+@pytest.mark.parametrize("fp16", [False, True])
 @pytest.mark.parametrize("kahan", [False, True])
-def test_adamw(backend, kahan, monkeypatch):
+def test_adamw_and_downcast(backend, kahan, fp16, monkeypatch):
     monkeypatch.setattr(eager, "BATCH", 1 << 14)
-    assert_equals_reference(backend.device, kahan)
+    assert_equals_reference(backend.device, kahan, fp16=fp16)
+    assert_downcast_equals_reference(backend.device, kahan, fp16)
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.0, 0.95), (0.5, 1 - 1e-12)])

@@ -89,9 +89,13 @@ def test_record(count, dtype, monkeypatch, record_property):
     assert "gather" in count.names and len(count.names) + copies_to_the_host <= MAX_OPERATIONS
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
-def test_adamw(count, rounding):
-    optimizer = AdamW(gpt2(torch.bfloat16).parameters(), rounding=rounding)
+def test_adamw(count, rounding, dtype):
+    unaligned = [torch.empty(n, dtype=dtype, device="meta", requires_grad=True) for n in (0, 5)]
+    for p in unaligned:
+        p.grad = torch.empty_like(p)
+    optimizer = AdamW([*gpt2(dtype).parameters(), *unaligned], rounding=rounding)
     optimizer.step()
     for p in optimizer.param_groups[0]["params"]:
         p.grad = torch.empty_like(p)  # as after zero_grad

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from ulpfreeze.formats import get_format, get_formats
-from ulpfreeze.kernels import adamw, tensors
+from ulpfreeze.kernels import adamw, downcast, tensors
 from ulpfreeze.kernels.device.passes import COUNT, WEIGHT_PEAK, CarriedStep, Stored
 from ulpfreeze.kernels.gather import Gather
 from ulpfreeze.kernels.types import Key, Rebuild, Segments
@@ -116,7 +116,18 @@ def gathering(gpu):
 def adamw_with_kahan(gpu):
     sizes = (2**20, 5)
     table = np.full((2, adamw.COLUMNS), 16)  # addresses are not read, and meta tensors have none
-    gpu.adamw_by_address(table, Segments.packed(sizes), empty(2, adamw.COEFFICIENTS))
+    gpu.adamw_by_address(table, Segments.packed(sizes), empty(2, adamw.COEFFICIENTS), False)
+
+
+def adamw_in_fp16(gpu):
+    table = np.zeros((1, adamw.COLUMNS), np.int64)
+    gpu.adamw_by_address(table, Segments.packed([4096]), empty(1, adamw.COEFFICIENTS), True)
+
+
+def downcasts(gpu):
+    for address, fp16 in ((0, False), (2, True)):
+        table = np.full((1, downcast.COLUMNS), address)
+        gpu.downcast_by_address(table, Segments.packed([4096]), 1, fp16, empty().device)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -130,6 +141,8 @@ def adamw_with_kahan(gpu):
         carried_steps,
         gathering,
         adamw_with_kahan,
+        adamw_in_fp16,
+        downcasts,
     ],
 )
 def test_compiled_code_is_exact(launch, capability):
@@ -141,7 +154,7 @@ def test_compiled_code_is_exact(launch, capability):
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert not set(INEXACT.findall(instructions(kernel)))
         assert not int32_offsets(kernel)
-    if launch in (adam_and_sweep, adamw_with_kahan):
+    if launch in (adam_and_sweep, adamw_with_kahan, adamw_in_fp16):
         for wanted in ("div.rn.f32", "sqrt.rn.f32", "ld.global.v4"):
             assert wanted in instructions(kernels[0])
 

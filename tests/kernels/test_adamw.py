@@ -7,29 +7,34 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tests.kernels.adamw_cases import assert_equals_reference
-from ulpfreeze.kernels import adamw
-from ulpfreeze.optim.adamw_batch import _salts
+from tests.kernels.adamw_cases import assert_downcast_equals_reference, assert_equals_reference
+from ulpfreeze.kernels import downcast
 
 N = 1 << 18
 
 
+@pytest.mark.parametrize("fp16", [False, True])
 @pytest.mark.parametrize("kahan", [False, True])
-def test_numba_equals_the_reference(kahan):
-    assert_equals_reference("cpu", kahan, (1, 77, 0, 4096, 300_008))
+def test_numba_equals_the_reference(kahan, fp16):
+    assert_equals_reference("cpu", kahan, (1, 77, 0, 4096, 300_008), fp16)
+    assert_downcast_equals_reference("cpu", kahan, fp16)
 
 
-def test_rounding_takes_a_neighbour_with_the_right_chance():
-    for x in np.float32([1.003, -0.0371, 3e-39, 255.99]):
-        values = adamw.bf16_to_fp32(
-            adamw.round_to_bf16(np.full(1 << 16, x), np.arange(1 << 16, dtype=np.uint32))
-        )
-        assert len(set(values)) == 2 and x.astype(ml_dtypes.bfloat16) in values
-        assert values.astype(float).mean() == x
+@pytest.mark.parametrize(
+    ("dtype", "x"),
+    [(ml_dtypes.bfloat16, x) for x in (1.003, -0.0371, 3e-39, 255.99)]
+    + [(np.float16, x) for x in (1.003, -0.0371, 3 * 2.0**-30, -(2.0**-14 - 2.0**-26), 255.99)],
+)
+def test_rounding_takes_a_neighbour_with_the_right_chance(dtype, x):
+    x, stored, fp16 = np.float32(x), np.empty(1 << 16, np.uint16), dtype is np.float16
+    downcast.store(np.full(1 << 16, x), np.arange(1 << 16, dtype=np.uint32), stored, None, fp16)
+    values = stored.view(dtype).astype(float)
+    assert np.ptp(stored) == 1 and float(x.astype(dtype)) in values
+    assert values.mean() == x
 
 
 def bits(seed=0, place=0, step=1, offset=0, size=N):
-    return adamw.random_bits(_salts(seed, place), step, offset, size)
+    return downcast.random_bits(downcast.salts(seed, place), step, offset, size)
 
 
 def assert_independent(a, b):

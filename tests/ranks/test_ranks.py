@@ -6,12 +6,13 @@ import traceback
 import pytest
 import torch.distributed as dist
 
-from tests.ranks import optimizer_checks, recording_checks, storage_checks
+from tests.ranks import fix_checks, optimizer_checks, recording_checks, storage_checks
 from validation.processes import as_ranks
 
 pytestmark = pytest.mark.slow
 
 CHECKS = recording_checks.CHECKS | storage_checks.CHECKS | optimizer_checks.CHECKS
+CHECKS |= fix_checks.CHECKS
 
 
 def run_checks(rank, names, folder):

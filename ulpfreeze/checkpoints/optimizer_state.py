@@ -12,7 +12,7 @@ from ulpfreeze.checkpoints.checkpoint import (
 from ulpfreeze.checkpoints.learning_rates import FLAGS, GroupId, GroupLrs, group_lrs
 from ulpfreeze.checkpoints.matching import Match, Slot, match, never_moves
 from ulpfreeze.errors import abbreviate_names
-from ulpfreeze.rules import ADAM, UNKNOWN, footprint_of, rounding_in, rule_for
+from ulpfreeze.rules import ADAM, FIX_VERSION_KEY, UNKNOWN, footprint_of, rounding_in, rule_for
 from ulpfreeze.schedules.schedule import Schedule, stopped
 from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import as_number, identical
@@ -95,8 +95,10 @@ def _describe_optimizer(run: SavedRun, raw_checkpoints: list[RawCheckpoint]) -> 
     groups = [group for optimizer in saved.optimizers for group in optimizer.groups if group.keys]
     settings = saved.optimizers[0].low_precision_settings() if saved.optimizers else {}
     run.rounding = str(settings.get("rounding") or rounding_in([g.options for g in groups]))
+    # The mark of `fix` does not show that every step had it, so the weights must decide.
     rounds_to_nearest = bool(groups) and all(
-        rule_for(group).rounds_to_nearest(group) for group in groups
+        rule_for(group).rounds_to_nearest(group) and FIX_VERSION_KEY not in group.options
+        for group in groups
     )
     run.rounding_known = rounds_to_nearest or bool(settings) or run.rounding != "nearest"
     run.footprint, run.trainer = footprint_of(groups), saved.trainer

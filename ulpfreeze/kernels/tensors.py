@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self, cast
 
@@ -20,9 +20,11 @@ from ulpfreeze.formats import Format
 from ulpfreeze.kernels import adamw, cpu, types
 from ulpfreeze.kernels.adamw import ParameterState
 from ulpfreeze.kernels.cpu import adamw as cpu_adamw
-from ulpfreeze.kernels.device import eager, passes, tables
+from ulpfreeze.kernels.cpu import downcast as cpu_downcast
+from ulpfreeze.kernels.device import eager, passes
 from ulpfreeze.kernels.device.ops import sums_device
 from ulpfreeze.kernels.device.passes import Stored
+from ulpfreeze.kernels.downcast import Downcast
 from ulpfreeze.kernels.types import Carry, Counts, Key, Replayed, Segments, Updates
 from ulpfreeze.support.arrays import as_floats
 
@@ -192,8 +194,7 @@ def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: adamw.Option
 class AdamWLaunch:
     """Runs the step of `adamw.reference_step` on many tensors at once.
 
-    The tables that depend on the tensors' sizes are built once. The addresses are read at each
-    call.
+    The tables that depend on the tensors' sizes are built once.
     """
 
     def __init__(
@@ -202,34 +203,77 @@ class AdamWLaunch:
         self._salts, self._offsets = salts, offsets
         self._table = np.zeros((len(sizes), adamw.COLUMNS), np.int64)
         self._table[:, adamw.SALT0 :] = salts
-        self._nonempty = np.flatnonzero(sizes)
-        lengths = np.array(sizes, np.int64)
-        self._spans = Segments(np.array(offsets, np.int64), lengths, lengths).take(self._nonempty)
+        self._spans = _spans(offsets, sizes)
 
-    def __call__(self, arrays: Sequence[Sequence[Tensor]], coefficients: Tensor) -> None:
+    @functools.cached_property
+    def _cpu_step(self) -> cpu_adamw.Step:
+        return cpu_adamw.Step(self._spans)
+
+    def __call__(
+        self, arrays: Sequence[Sequence[Tensor]], coefficients: Tensor, moved: Iterable[int]
+    ) -> None:
         """Take a step. `arrays` lists the weights, gradients, both moments and any Kahan buffers.
 
         The caller has checked that all tensors are contiguous, of the right size and on one device.
+        `moved` are the indices of the lists whose addresses may differ from the last call's.
         """
-        if not len(self._nonempty):
-            return
         weights = arrays[adamw.WEIGHTS][0]
-        kernels = kernels_for(weights.device)
-        if weights.dtype == torch.float16 or kernels is eager:
+        kernels, fp16 = kernels_for(weights.device), weights.dtype == torch.float16
+        if kernels is eager:
             eager.adamw(self._parameter_states(arrays), coefficients)
             return
-        table = self._table
-        for column, tensors in enumerate(arrays):
-            table[:, column] = list(map(Tensor.data_ptr, tensors))
-        if len(self._nonempty) < len(table):
-            table = table[self._nonempty]
-            coefficients = coefficients[tables.upload(self._nonempty, weights.device)]
+        for column in moved:
+            self._table[:, column] = list(map(Tensor.data_ptr, arrays[column]))
         if kernels is None:
-            cpu_adamw.step(table, self._spans, coefficients.numpy())
+            self._cpu_step(self._table, coefficients.numpy(), fp16)
         else:
-            kernels.adamw_by_address(table, self._spans, coefficients)  # type: ignore[attr-defined]
+            kernels.adamw_by_address(self._table, self._spans, coefficients, fp16)  # type: ignore[attr-defined]
 
     def _parameter_states(self, arrays: Sequence[Sequence[Tensor]]) -> list[ParameterState]:
         buffers = arrays[adamw.BUFFER] if len(arrays) > adamw.BUFFER else [None] * len(self._salts)
         rows = zip(*arrays[: adamw.BUFFER], buffers, self._salts, self._offsets, strict=True)
         return list(map(ParameterState._make, rows))
+
+
+def _spans(offsets: Sequence[int], sizes: Sequence[int]) -> Segments:
+    lengths = np.array(sizes, np.int64)
+    return Segments(np.array(offsets, np.int64), lengths, lengths)
+
+
+def downcast_all(jobs: Iterable[Downcast], step: int) -> None:
+    """Run `downcast.reference_downcast` on plain tensors of any layout, in a few launches."""
+    groups, copies = defaultdict(list), []
+    for job in jobs:
+        source, target, buffer, salts, offset = job
+        _check_downcast(job)
+        contiguous = [x if x is None else x.contiguous() for x in (target, buffer)]
+        copies += [(x, y) for x, y in zip((target, buffer), contiguous, strict=True) if x is not y]
+        job = Downcast(source.contiguous(), *contiguous, salts, offset)
+        groups[target.device, target.dtype == torch.float16, buffer is None].append(job)
+    for (device, fp16, _), members in groups.items():
+        kernels = kernels_for(device)
+        if kernels is eager:
+            eager.downcast(members, step)
+            continue
+        rows = [
+            [*(0 if x is None else x.data_ptr() for x in job[:3]), *job.salts] for job in members
+        ]
+        table = np.array(rows, np.int64)
+        spans = _spans([job.offset for job in members], [job.source.numel() for job in members])
+        if kernels is None:
+            cpu_downcast.run(table, spans.start, spans.length, step, fp16)
+        else:
+            kernels.downcast_by_address(table, spans, step, fp16, device)  # type: ignore[attr-defined]
+    for original, copy in copies:
+        original.copy_(copy)
+
+
+def _check_downcast(job: Downcast) -> None:
+    """The kernels take raw pointers."""
+    allowed = (torch.float32,), (torch.bfloat16, torch.float16), (torch.bfloat16,)
+    for x, dtypes in zip(job, allowed, strict=False):
+        if x is None:
+            continue
+        fits = (x.shape, x.device) == (job.source.shape, job.source.device)
+        if not (fits and x.dtype in dtypes and has_memory(x)):
+            raise TypeError("expected float32 values and 16-bit targets, of one shape and device")

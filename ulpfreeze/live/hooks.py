@@ -10,22 +10,13 @@ from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.gather import Gather, layout_of
-from ulpfreeze.optim.wrapper import chain
+from ulpfreeze.optim.wrapper import HOOK_DISPATCHER, chain
 from ulpfreeze.ranks.shards import local
 from ulpfreeze.stream.frames import Frame
 from ulpfreeze.stream.trace import Header
 from ulpfreeze.support.frames import call_depth, in_dcp_state_dict
 
-# The function in torch that runs an optimizer's hooks around its step.
-_HOOK_DISPATCHER = torch.optim.Optimizer.profile_hook_step(len).__code__  # type: ignore[attr-defined]
 _LARGEST_EVERY = 64  # steps between reading whole tensors for their largest magnitude
-
-
-def steps_taken(optimizer: Optimizer) -> int | None:
-    """Return the optimizer's own count of its steps, or None if it keeps none."""
-    states = [*optimizer.state.values(), *optimizer.param_groups]
-    counts = [int(s["step"]) for s in states if isinstance(s, dict) and "step" in s]
-    return max(counts, default=None)
 
 
 class StepHooks:
@@ -67,7 +58,7 @@ class StepHooks:
             self._depth = 0
             return
         # A subclass that calls super().step() enters twice, and a step that raised never left.
-        self._depth = max(call_depth(_HOOK_DISPATCHER, optimizer), 1) if self._depth else 1
+        self._depth = max(call_depth(HOOK_DISPATCHER, optimizer), 1) if self._depth else 1
         if self._depth == 1:
             if id(optimizer) in self._stepped:
                 self._end_step()

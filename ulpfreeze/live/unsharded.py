@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.live.hooks import Gatherer, StepHooks, steps_taken
+from ulpfreeze.live.hooks import Gatherer, StepHooks
+from ulpfreeze.optim.wrapper import steps_taken
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.sources import analyse, analyse_trace, counter_for
 from ulpfreeze.replay.tally import Analysis

@@ -5,6 +5,7 @@ from ulpfreeze.optim.cdrge import CDRGE
 from ulpfreeze.optim.gaf import GAF
 from ulpfreeze.optim.lost_probes import ProbeFreeze, probe_freeze, smallest_epsilon
 from ulpfreeze.optim.low_precision import LowPrecision
+from ulpfreeze.optim.moving_average import ema
 from ulpfreeze.optim.sampler import MatchedBatchSampler
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "LowPrecision",
     "MatchedBatchSampler",
     "ProbeFreeze",
+    "ema",
     "probe_freeze",
     "smallest_epsilon",
 ]

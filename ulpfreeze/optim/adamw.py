@@ -1,9 +1,6 @@
 """`AdamW`: a replacement for torch's AdamW, for weights and moments that are stored in bf16."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,13 +9,13 @@ from torch.optim.optimizer import ParamsT
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.optim import state_dicts
-from ulpfreeze.optim.adamw_batch import MOMENTS, Batch, Plan, complete_states
+from ulpfreeze.optim.adamw_batch import MOMENTS
+from ulpfreeze.optim.adamw_steps import FusedSteps, complete_loaded_states
 from ulpfreeze.optim.scaling import UnscalesGradients
 from ulpfreeze.ranks import shards
 from ulpfreeze.rules.adam import VERSION_KEY
 from ulpfreeze.support.arrays import StateDict, dtype_name
 from ulpfreeze.support.checks import check_choice, check_fraction, check_number, check_seed
-from ulpfreeze.support.frames import in_dcp_state_dict
 from ulpfreeze.support.uncompiled import uncompiled
 
 STATE_VERSION = 1
@@ -32,8 +29,6 @@ _OTHER_OPTIMIZERS_OPTIONS = {
 }
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _SCHEDULED_OPTIONS = ("lr", "betas")  # OneCycleLR and CyclicLR also set the betas
-_BatchKey = tuple[int, torch.device, torch.dtype]  # the int is the index of the parameter group
-_Members = dict[_BatchKey, dict[Tensor, int]]  # each batch's parameters, with their overall indices
 
 
 class AdamW(UnscalesGradients, torch.optim.AdamW):  # type: ignore[override]
@@ -103,14 +98,13 @@ class AdamW(UnscalesGradients, torch.optim.AdamW):  # type: ignore[override]
             VERSION_KEY: STATE_VERSION,
         }
         _check_options(defaults)
-        self._plans: dict[_BatchKey, Plan] = {}
-        self._grouping: tuple[list[object], _Members] = [], {}  # a signature, and its batches
+        self._fused = FusedSteps()
         self._links: dict[int, _SchedulerLink] = {}  # by the index of the parameter group
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
-        self._plans, self._grouping = {}, ([], {})
+        self._fused = FusedSteps()
         vars(self).setdefault("_links", {})  # a copied or unpickled optimizer has none
 
     def add_param_group(self, param_group: StateDict) -> None:
@@ -124,8 +118,8 @@ class AdamW(UnscalesGradients, torch.optim.AdamW):  # type: ignore[override]
         """
         if foreign := param_group.keys() & _OTHER_OPTIMIZERS_OPTIONS:
             raise InputError(
-                f"AdamW has no option {min(foreign)}: to use the optimizer that has it, wrap that "
-                "one in ulpfreeze.optim.LowPrecision"
+                f"AdamW has no option {min(foreign)}: to use the optimizer that has it, pass that "
+                "one to ulpfreeze.fix"
             )
         _check_options(self.defaults | param_group)
         super().add_param_group(dict(param_group))  # a copy, since it may be another optimizer's
@@ -168,41 +162,8 @@ class AdamW(UnscalesGradients, torch.optim.AdamW):  # type: ignore[override]
         if gradient_factor is None:
             return loss
         self._follow_scheduler()
-        with torch.no_grad():
-            batches = {
-                key: Batch(self.param_groups[key[0]], indices, self.state, self._plans.get(key))
-                for key, indices in self._batches_with_gradients().items()
-            }
-            self._plans = {key: batch.plan for key, batch in batches.items()}
-            if not in_dcp_state_dict():  # DCP calls step() only to create the state
-                for batch in batches.values():
-                    batch.step(gradient_factor)
+        self._fused.step(self.param_groups, self.state, gradient_factor)
         return loss
-
-    def _batches_with_gradients(self) -> _Members:
-        """Reuse the last step's batches, unless a parameter or its kind of gradient has changed."""
-        groups = [group["params"] for group in self.param_groups]
-        params = list(chain.from_iterable(groups))
-        signature: list[object] = [
-            list(map(len, groups)),
-            list(map(id, params)),
-            list(map(attrgetter("device", "dtype"), params)),
-            [getattr(p.grad, "layout", None) for p in params],
-        ]
-        if signature != self._grouping[0]:
-            self._grouping = signature, self._group_into_batches(_has_gradient)
-        return self._grouping[1]
-
-    def _group_into_batches(self, is_included: Callable[[Tensor, int], object]) -> _Members:
-        """Group the parameters that one kernel launch can update."""
-        batches: _Members = defaultdict(dict)
-        first = 0
-        for g, group in enumerate(self.param_groups):
-            for index, p in enumerate(group["params"], first):
-                if is_included(p, index):
-                    batches[g, p.device, p.dtype][p] = index
-            first += len(group["params"])
-        return batches
 
     def state_dict(self) -> StateDict:
         """Return everything that a resumed run needs, apart from the model's weights.
@@ -236,11 +197,9 @@ class AdamW(UnscalesGradients, torch.optim.AdamW):  # type: ignore[override]
                     f"this is not a state dict of AdamW: it lacks {', '.join(sorted(missing))}"
                 )
         # torch would cast the moments to a float16 parameter's dtype, and most second moments to 0.
-        state_dicts.load_without_downcast(
-            self, {"state": state_dict["state"], "param_groups": groups}, torch.bfloat16
-        )
-        for (g, _, _), indices in self._group_into_batches(lambda p, _: self.state.get(p)).items():
-            complete_states(self.param_groups[g], {p: self.state[p] for p in indices})
+        with state_dicts.loading_as(self, torch.bfloat16):
+            super().load_state_dict({"state": state_dict["state"], "param_groups": groups})
+        complete_loaded_states(self.param_groups, self.state)
         for g, group in enumerate(self.param_groups):
             if g in self._links:
                 self._links[g].push(group)
@@ -273,27 +232,17 @@ class _SchedulerLink:
             self._source[key] = self._last_in_source[key] = self._last_in_copy[key] = group[key]
 
 
-def _has_gradient(p: Tensor, index: int) -> bool:
-    grad = p.grad
-    if grad is not None and grad.layout is not torch.strided:
-        raise InputError(
-            f"parameter {index} has a sparse gradient, which AdamW does not support: "
-            "use sparse=False in its embedding, or torch's SparseAdam for it"
-        )
-    return grad is not None
-
-
 def _check_options(group: StateDict) -> None:
     for option in ("amsgrad", "differentiable"):
         if group[option]:
             raise InputError(
-                f"AdamW does not support {option}: remove it, or wrap torch's AdamW in "
-                "ulpfreeze.optim.LowPrecision"
+                f"AdamW does not support {option}: remove it, or pass torch's AdamW to "
+                "ulpfreeze.fix"
             )
     if group["weight_decay"] and not group["decoupled_weight_decay"]:
         raise InputError(
-            "AdamW has only decoupled weight_decay, and this group has Adam's coupled one: wrap "
-            "torch's Adam in ulpfreeze.optim.LowPrecision"
+            "AdamW has only decoupled weight_decay, and this group has Adam's coupled one: pass "
+            "torch's Adam to ulpfreeze.fix"
         )
     if group[VERSION_KEY] > STATE_VERSION:
         raise InputError(

@@ -4,8 +4,6 @@ Our kernels and torch's fused one read memory by address. So every step compares
 layout with the last one that was checked, and a non-contiguous tensor is updated through a copy.
 """
 
-import functools
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -20,6 +18,7 @@ from torch.optim.adam import adam
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.adamw import GRAD, WEIGHTS, Options
 from ulpfreeze.kernels.device.tables import capture_arena, upload
+from ulpfreeze.kernels.downcast import salts
 from ulpfreeze.kernels.tensors import AdamWLaunch, adamw_coefficients, has_memory
 from ulpfreeze.optim.scaling import is_capturing_cuda_graph
 from ulpfreeze.optim.widening import is_low_precision
@@ -31,7 +30,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 _ARRAY_NAMES = ("data", "gradient", *MOMENTS, KAHAN_KEY)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """How to update a batch, reused while the layout of its tensors stays the same.
 
@@ -42,6 +41,7 @@ class Plan:
     copied: list[int]  # the parameters that are updated through contiguous copies
     step_counts: Tensor | None  # a view of them all, if they are consecutive in memory
     launch: AdamWLaunch | None  # None for torch's own kernel
+    launched: bool = False  # if so, `launch` has the addresses that are in the signature
 
 
 class Batch:
@@ -108,7 +108,7 @@ class Batch:
         if is_low_precision(self._params[0]):
             launch = AdamWLaunch(
                 [x.numel() for x in self._arrays[WEIGHTS]],
-                [_salts(self._group["seed"], index) for index in self._indices],
+                [salts(self._group["seed"], index) for index in self._indices],
                 [shards.local_range(p).start for p in self._params],
             )
         step_counts = _as_vector([state["step"] for state in self._states])
@@ -147,7 +147,9 @@ class Batch:
             separate = [state["step"] for state in self._states]
             step_counts = torch.stack(separate)
             torch._foreach_add_(separate, 1)
-        launch(self._arrays, adamw_coefficients(step_counts, group["lr"], options))
+        moved = [GRAD] if self.plan.launched and not self.plan.copied else range(len(self._arrays))
+        launch(self._arrays, adamw_coefficients(step_counts, group["lr"], options), moved)
+        self.plan.launched = True
 
     def _step_with_torch(self, gradient_factor: float) -> None:
         group = self._group
@@ -189,6 +191,7 @@ def complete_states(group: StateDict, states: dict[Tensor, StateDict]) -> None:
         p: state
         for p, state in states.items()
         if not _has_device_and_dtype(state.get("step"), device, torch.float32)
+        or state["step"]._base is None  # a count of torch's own, or one that was loaded
         or not all(_has_device_and_dtype(state.get(key), device, dtype) for key in keys)
         or (KAHAN_KEY in state and KAHAN_KEY not in keys)
     }
@@ -278,10 +281,3 @@ def _has_one_dense_layout(row: Sequence[Tensor]) -> bool:
         return False
     dense = torch.empty_like(weights, device="meta").stride()
     return all(x.stride() == dense for x in row)
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _salts(seed: int, index: int) -> tuple[int, int]:
-    """Return the two 31-bit numbers that key one parameter's random bits."""
-    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest[:4]) >> 1, int.from_bytes(digest[4:]) >> 1

@@ -7,7 +7,8 @@ in tensors that have the same shape at every step.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -48,31 +49,33 @@ def check_fits(optimizer: Optimizer, state_dict: StateDict) -> None:
                 )
 
 
-def load_without_downcast(
-    optimizer: Optimizer, state_dict: StateDict, dtype: torch.dtype | None = None
-) -> None:
-    """Load a state dict without torch's cast of the moments to a low-precision parameter's dtype.
+@contextmanager
+def loading_as(optimizer: Optimizer, dtype: torch.dtype) -> Iterator[None]:
+    """Make `load_state_dict` cast the state of low-precision parameters to `dtype`, not to theirs.
 
-    The state of those parameters is loaded as float32, or as `dtype` if that is given. With `dtype`
-    it calls torch's base method, so that an optimizer's own `load_state_dict` can use it.
+    With an integer dtype, torch does not cast it at all.
     """
     real_parameters = [group["params"] for group in optimizer.param_groups]
     placeholders = {
-        p: torch.empty(0, dtype=dtype or torch.float32, device=p.device)
+        p: torch.empty(0, dtype=dtype, device=p.device)
         for p in parameters_of(optimizer)
         if is_low_precision(p)
     }
     for group, parameters in zip(optimizer.param_groups, real_parameters, strict=True):
         group["params"] = [placeholders.get(p, p) for p in parameters]
-    loading_class = type(optimizer) if dtype is None else Optimizer
     try:
-        loading_class.load_state_dict(optimizer, state_dict)
+        yield
     finally:
         for group, parameters in zip(optimizer.param_groups, real_parameters, strict=True):
             group["params"] = parameters
         for p, placeholder in placeholders.items():
             if placeholder in optimizer.state:
                 optimizer.state[p] = optimizer.state.pop(placeholder)
+
+
+def load_without_downcast(optimizer: Optimizer, state_dict: StateDict) -> None:
+    with loading_as(optimizer, torch.float32):
+        optimizer.load_state_dict(state_dict)
 
 
 def encode_json(fields: StateDict, device: torch.device) -> Tensor:

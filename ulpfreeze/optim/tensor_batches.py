@@ -12,10 +12,24 @@ from ulpfreeze.ranks.shards import local
 T = TypeVar("T")
 CPU_BATCH_ELEMENTS = 1 << 17  # small enough to stay in the cache
 DEVICE_BATCH_ELEMENTS = 1 << 26  # only bounds the memory of temporary copies
+CPU_WIDENED_ELEMENTS = 1 << 20  # enough to outweigh the Python in an optimizer's step
+DEVICE_WIDENED_ELEMENTS = 1 << 24
+
+
+def widened_at_a_time(x: Tensor) -> int:
+    """Return how many weights `fix` and `ema` hold in float32 at a time, on the tensor's device."""
+    return CPU_WIDENED_ELEMENTS if x.is_cpu else DEVICE_WIDENED_ELEMENTS
+
+
+def _limit(x: Tensor) -> int:
+    return CPU_BATCH_ELEMENTS if x.is_cpu else DEVICE_BATCH_ELEMENTS
 
 
 def in_batches(
-    items: Iterable[T], tensor_of: Callable[[T], Tensor], kind_of: Callable[[T], object] = type
+    items: Iterable[T],
+    tensor_of: Callable[[T], Tensor],
+    kind_of: Callable[[T], object] = type,
+    limit_of: Callable[[Tensor], int] = _limit,
 ) -> Iterator[list[T]]:
     """Group consecutive items that have the same device and the same `kind_of`.
 
@@ -27,8 +41,7 @@ def in_batches(
         x = tensor_of(item)
         size += x.numel()
         kind = x.device, kind_of(item)
-        limit = CPU_BATCH_ELEMENTS if x.is_cpu else DEVICE_BATCH_ELEMENTS
-        if batch and (kind != batch_kind or size > limit):
+        if batch and (kind != batch_kind or size > limit_of(x)):
             yield batch
             batch, size = [], x.numel()
         batch.append(item)

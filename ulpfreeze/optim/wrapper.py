@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.arrays import StateDict
 
+# The function in torch that runs an optimizer's hooks around its step.
+HOOK_DISPATCHER = Optimizer.profile_hook_step(len).__code__  # type: ignore[attr-defined]
 _WRAPPED_BY = weakref.WeakKeyDictionary[Optimizer, "weakref.ref[Wrapper]"]()
 
 
@@ -40,6 +42,13 @@ def _wrapper_of(optimizer: Optimizer) -> "Wrapper | None":
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def steps_taken(optimizer: Optimizer) -> int | None:
+    """Return the optimizer's own count of its steps, or None if it keeps none."""
+    states = [*optimizer.state.values(), *optimizer.param_groups]
+    counts = [int(s["step"]) for s in states if isinstance(s, dict) and "step" in s]
+    return max(counts, default=None)
 
 
 def _inner_attribute(name: str) -> Any:

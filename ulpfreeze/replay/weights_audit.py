@@ -28,9 +28,9 @@ _MASTERS_NOTE = (
     "not mean that the weight is frozen: its updates add up in the master copy."
 )
 _ROUNDING_NOTE = (
-    "This optimizer's state does not say how it rounds. If it rounds stochastically, as torchao's "
-    "does with bf16_stochastic_round, an unchanged value does not mean that the weight is frozen. "
-    "To find out, use ulpfreeze.record() during training."
+    "This optimizer's state does not say how it rounds. If it rounds stochastically, as it does "
+    "under ulpfreeze.fix or torchao's bf16_stochastic_round, an unchanged value does not mean that "
+    "the weight is frozen. To find out, use ulpfreeze.record() during training."
 )
 _FINDING_NOTES = {
     Finding.LOST: "This run lost updates: its small weights changed, but its large ones changed "

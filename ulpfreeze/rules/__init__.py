@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ulpfreeze.rules.adafactor import Adafactor
-from ulpfreeze.rules.adam import ADAM, VERSION_KEY
+from ulpfreeze.rules.adam import ADAM, KAHAN_KEY, VERSION_KEY
 from ulpfreeze.rules.base import Footprint, ParamGroup, UpdateRule
 from ulpfreeze.rules.lion import Lion
 from ulpfreeze.rules.muon import Muon
@@ -33,9 +33,12 @@ NAMED = {
 }
 RULES = (*{type(rule): rule for rule in NAMED.values()}.values(), OtherAdam())
 
-# The options of torchao, optimi, torchdistx and apex, and the rounding that each amounts to.
+FIX_VERSION_KEY = "ulpfreeze_fix_version"  # in the groups of an optimizer that `fix` has stepped
+FIX_ROUNDING = "_ulpfreeze_rounding"  # an attribute of such an optimizer, which is not saved
+# The options of torchao, adv_optm, optimi, torchdistx and apex, and the rounding that each gives.
 _ROUNDING_OPTIONS = {
     "bf16_stochastic_round": "stochastic",
+    "stochastic_rounding": "stochastic",
     "kahan_sum": "kahan",
     "use_kahan_summation": "kahan",
     "master_weights": "master",
@@ -53,7 +56,8 @@ def with_state(groups: Sequence[ParamGroup], state: dict[str, StateDict]) -> lis
 
     def described(group: ParamGroup) -> ParamGroup:
         keys = {str(name) for key in group.keys for name in unnested(state.get(key, {}))}
-        return replace(group, state_keys={k for k in keys if not k.startswith("low_precision")})
+        ours = {key for key in keys if key.startswith("low_precision") or key == KAHAN_KEY}
+        return replace(group, state_keys=keys - ours)
 
     result = []
     for group in map(described, groups):
@@ -90,6 +94,8 @@ def rounding_in(options: Sequence[Mapping[str, object]]) -> str:
     for mapping in options:
         if VERSION_KEY in mapping:
             return str(mapping["rounding"])
+        if FIX_ROUNDING in mapping:
+            return str(mapping[FIX_ROUNDING])
         if mapping.get("setup") is False and mapping.get("kahan_sum", False) is None:
             return "kahan"  # optimi turns it on for low-precision weights, at its first step
     for option, rounding in _ROUNDING_OPTIONS.items():

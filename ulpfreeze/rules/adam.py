@@ -14,7 +14,7 @@ from ulpfreeze.rules.base import (
 from ulpfreeze.support.arrays import LazyTensor, as_count, as_number
 
 KAHAN_KEY, VERSION_KEY = "compensation", "ulpfreeze_version"  # in the state of our own AdamW
-_STATE_KEYS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", KAHAN_KEY}
+_STATE_KEYS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 
 
 class Adam(UpdateRule):

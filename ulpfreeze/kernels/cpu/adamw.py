@@ -1,46 +1,39 @@
-"""The fused AdamW step in Numba: one pass over the bf16 arrays of many tensors."""
+"""The fused AdamW step in Numba: one pass over the 16-bit arrays of many tensors."""
 
 import numpy as np
-from numpy import float32, uint16, uint32
+from numpy import uint16, uint32
 
 from ulpfreeze.kernels import adamw
-from ulpfreeze.kernels.cpu import intrinsics as llvm
 from ulpfreeze.kernels.cpu import tasks as tk
+from ulpfreeze.kernels.cpu.downcast import hash_keys, mix, round_to_bf16, store, to_fp32
 from ulpfreeze.kernels.cpu.intrinsics import Pointer, inline, kernel, pointer
+from ulpfreeze.kernels.downcast import MIX_THIRD
 from ulpfreeze.kernels.types import Segments
 
 
-def step(table: np.ndarray, spans: Segments, coefficients: np.ndarray) -> None:
-    """Update the tensors at the addresses in `table`, which the caller must keep alive.
+class Step:
+    """`spans` has each tensor's length, and its offset within the full, unsharded tensor."""
 
-    `spans` has each tensor's length, and its offset within the full, unsharded tensor.
-    """
-    tk.run(_step, tk.split_into_tasks(spans, 1)[0], table, coefficients, cost=4)
+    def __init__(self, spans: Segments) -> None:
+        nonempty = np.flatnonzero(spans.length)
+        self._tasks = tk.split_into_tasks(spans.take(nonempty), 1)[0]
+        self._tasks[:, tk.SEGMENT] = nonempty[self._tasks[:, tk.SEGMENT]]
 
-
-# Numba widens integer arithmetic to 64 bits, and these casts let LLVM narrow it again.
-@inline
-def _mix(x: int, key: int) -> int:
-    y = uint32(uint32(x ^ (x >> uint32(16))) * uint32(adamw.MIX0))
-    y = uint32(uint32(y ^ (y >> uint32(15)) ^ key) * uint32(adamw.MIX1))
-    y = uint32(uint32(y ^ (y >> uint32(15))) * uint32(adamw.MIX0))
-    return uint32(y ^ (y >> uint32(16)))  # type: ignore[return-value]
-
-
-@inline
-def _bf16_to_fp32(bf16: int) -> float:
-    return llvm.from_bits(np.int32(uint32(bf16) << uint32(16)))
-
-
-@inline
-def _round_to_bf16(x: float, random: int) -> int:
-    rounded = uint32(uint32(llvm.bits(x)) + random) >> uint32(16)
-    return uint16(rounded if x == x else adamw.NAN)  # type: ignore[return-value]
+    def __call__(self, table: np.ndarray, coefficients: np.ndarray, fp16: bool) -> None:
+        """Update the tensors at the addresses in `table`, which the caller must keep alive."""
+        if len(self._tasks):
+            tk.run(_step, self._tasks, table, coefficients, fp16, cost=4)
 
 
 @inline
 def _step_span(
-    arrays: tuple[Pointer, ...], n: int, c: np.ndarray, start: int, key: int, kahan: bool
+    arrays: tuple[Pointer, ...],
+    n: int,
+    c: np.ndarray,
+    start: int,
+    key: int,
+    kahan: bool,
+    fp16: bool,
 ) -> None:
     weights, grads, exp_avgs, exp_avg_sqs, buffer = arrays
     grad_scale, decay_factor = c[adamw.GRAD_SCALE], c[adamw.DECAY_FACTOR]
@@ -49,37 +42,31 @@ def _step_span(
     eps, step_size, rsqrt_correction2 = c[adamw.EPS], c[adamw.STEP_SIZE], c[adamw.RSQRT_CORRECTION2]
     position = uint32(start)
     for i in range(n):
-        word = _mix(position, key)
+        word = mix(position, key)
         position = uint32(position + uint32(1))
-        grad = _bf16_to_fp32(grads[i]) * grad_scale
-        exp_avg = _bf16_to_fp32(exp_avgs[i]) * beta1 + grad * one_minus_beta1
-        exp_avg_sq = _bf16_to_fp32(exp_avg_sqs[i]) * beta2 + grad * grad * one_minus_beta2
-        old = _bf16_to_fp32(weights[i])
+        grad = to_fp32(grads[i], fp16) * grad_scale
+        exp_avg = to_fp32(exp_avgs[i], False) * beta1 + grad * one_minus_beta1
+        exp_avg_sq = to_fp32(exp_avg_sqs[i], False) * beta2 + grad * grad * one_minus_beta2
+        old = to_fp32(weights[i], fp16)
         if kahan:
-            old += _bf16_to_fp32(buffer[i])
+            old += to_fp32(buffer[i], False)
         denominator = np.sqrt(exp_avg_sq) * rsqrt_correction2 + eps
         new = old * decay_factor - exp_avg * step_size / denominator
-        exp_avgs[i] = _round_to_bf16(exp_avg, uint32(word & uint32(0xFFFF)))
-        exp_avg_sqs[i] = _round_to_bf16(
-            exp_avg_sq, uint32(uint32(word * uint32(adamw.MIX_THIRD)) >> uint32(16))
+        exp_avgs[i] = round_to_bf16(exp_avg, uint32(word & uint32(0xFFFF)))
+        exp_avg_sqs[i] = round_to_bf16(
+            exp_avg_sq, uint32(uint32(word * uint32(MIX_THIRD)) >> uint32(16))
         )
-        if kahan:
-            odd = (uint32(llvm.bits(new)) >> uint32(16)) & uint32(1)
-            weights[i] = nearest = _round_to_bf16(new, uint32(uint32(0x7FFF) + odd))
-            remainder = new - _bf16_to_fp32(nearest)
-            buffer[i] = _round_to_bf16(
-                remainder if abs(remainder) < np.inf else float32(0), uint32(word >> uint32(16))
-            )
-        else:
-            weights[i] = _round_to_bf16(new, uint32(word >> uint32(16)))
+        store(new, uint32(word >> uint32(16)), weights, buffer, i, kahan, fp16)
 
 
 @kernel
-def _step(tasks: np.ndarray, _: int, table: np.ndarray, coefficients: np.ndarray) -> None:
+def _step(
+    tasks: np.ndarray, _: int, table: np.ndarray, coefficients: np.ndarray, fp16: bool
+) -> None:
     like = uint16(0)
     for k in range(len(tasks)):
         row, c = table[tasks[k, tk.SEGMENT]], coefficients[tasks[k, tk.SEGMENT]]
-        byte_offset, step_count = 2 * tasks[k, tk.POSITION], uint32(c[adamw.STEP])
+        byte_offset, n = 2 * tasks[k, tk.POSITION], tasks[k, tk.LENGTH]
         arrays = (
             pointer(row[adamw.WEIGHTS] + byte_offset, like),
             pointer(row[adamw.GRAD] + byte_offset, like),
@@ -87,10 +74,14 @@ def _step(tasks: np.ndarray, _: int, table: np.ndarray, coefficients: np.ndarray
             pointer(row[adamw.EXP_AVG_SQ] + byte_offset, like),
             pointer(row[adamw.BUFFER] + byte_offset, like),
         )
-        salt0, salt1 = uint32(row[adamw.SALT0]), uint32(row[adamw.SALT1])
-        start = tasks[k, tk.START] + _mix(uint32(salt0 + step_count), salt1)
-        key = _mix(uint32(salt1 + step_count), salt0)
-        if row[adamw.BUFFER]:  # a constant flag gives two copies of the loop, neither with a branch
-            _step_span(arrays, tasks[k, tk.LENGTH], c, start, key, True)
+        shift, key = hash_keys(row[adamw.SALT0], row[adamw.SALT1], uint32(c[adamw.STEP]))
+        start, kahan = tasks[k, tk.START] + shift, row[adamw.BUFFER] != 0
+        # Constant flags give copies of the loop that have no branch.
+        if fp16 and kahan:
+            _step_span(arrays, n, c, start, key, True, True)
+        elif fp16:
+            _step_span(arrays, n, c, start, key, False, True)
+        elif kahan:
+            _step_span(arrays, n, c, start, key, True, False)
         else:
-            _step_span(arrays, tasks[k, tk.LENGTH], c, start, key, False)
+            _step_span(arrays, n, c, start, key, False, False)

@@ -13,11 +13,11 @@ power-of-two scale.
 
 from torch import Tensor
 
-from ulpfreeze.kernels.adamw import MIX0, MIX1, MIX_THIRD, NAN
 from ulpfreeze.kernels.device import ops
 from ulpfreeze.kernels.device import ops as xp  # replaced by `triton.language` in Triton
 from ulpfreeze.kernels.device.ops import bits, from_bits, layout, magnitude, upcast
 from ulpfreeze.kernels.device.tables import PAD, Grid
+from ulpfreeze.kernels.downcast import BF16_NAN, FP16_NAN, MIX0, MIX1, MIX_THIRD
 from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS
 
 OptionalTensor = Tensor | None
@@ -301,18 +301,50 @@ def random_bits(position: Tensor, step: Tensor, salt0: Tensor, salt1: Tensor) ->
     return (word >> 16) & 0xFFFF, word & 0xFFFF, ((word * MIX_THIRD) >> 16) & 0xFFFF
 
 
+def to_fp32(code: Tensor, fp16: bool) -> Tensor:
+    """Decode a 16-bit float, whose bits are the low half of `code`."""
+    wide = code << 16
+    if fp16:
+        exponent = xp.maximum((code >> 10) & 31, 1)
+        significand = from_bits(ops.float_bits((code & 0x7FFF) - ((exponent - 1) << 10)))
+        size = bits(significand * from_bits((exponent + 102) << 23))
+        size = xp.where(exponent == 31, ((code & 0x3FF) << 13) | 0x7F800000, size)
+        wide = size | ((code & 0x8000) << 16)
+    return from_bits(wide)
+
+
 def round_to_bf16(x: Tensor, random: Tensor) -> Tensor:
-    return xp.where(x == x, (bits(x) + random) >> 16, NAN)
+    return xp.where(x == x, (bits(x) + random) >> 16, BF16_NAN)
 
 
-def nearest_even_offset(x: Tensor) -> Tensor:
-    """Return what `round_to_bf16` takes in place of random bits to round to nearest even."""
-    return ((bits(x) >> 16) & 1) + 0x7FFF
+def round_to_fp16(x: Tensor, random: Tensor, nearest: bool) -> Tensor:
+    """fp16 is not a truncated float32, so count the ULPs in `x`, and round that number."""
+    size = xp.minimum(magnitude(x), 0x47800000)  # 2**16, which becomes infinity
+    exponent = xp.maximum(size >> 23, 113)  # that of the smallest normal value
+    ulps = from_bits(size) * from_bits((264 - exponent) << 23)
+    rounded = (ulps + 8388608.0) - 8388608.0  # at 2**23, float32 holds only whole numbers
+    if not nearest:
+        whole = xp.where(rounded > ulps, rounded - 1.0, rounded)
+        up = (ulps - whole) * 65536.0 + from_bits(ops.float_bits(random)) >= 65536.0
+        rounded = xp.where(up & (size < 0x477FE000), whole + 1.0, whole)  # never up to infinity
+    code = ((exponent - 113) << 10) + (bits(rounded + 8388608.0) & 0xFFFF)
+    return xp.where(x == x, code | ((bits(x) >> 16) & 0x8000), FP16_NAN)
 
 
-def finite_remainder(new: Tensor, stored: Tensor) -> Tensor:
-    remainder = new - stored
-    return xp.where(magnitude(remainder) < 0x7F800000, remainder, 0.0)
+def round_to_16_bits(x: Tensor, random: Tensor, nearest: bool, fp16: bool) -> Tensor:
+    if fp16:
+        code = round_to_fp16(x, random, nearest)
+    elif nearest:
+        code = round_to_bf16(x, ((bits(x) >> 16) & 1) + 0x7FFF)  # ties to even
+    else:
+        code = round_to_bf16(x, random)
+    return code
+
+
+def compensation(x: Tensor, stored: Tensor, random: Tensor, fp16: bool) -> Tensor:
+    """Return the error of storing `x` as the bits `stored`, rounded stochastically to bf16."""
+    remainder = x - to_fp32(stored, fp16)
+    return round_to_bf16(xp.where(magnitude(remainder) < 0x7F800000, remainder, 0.0), random)
 
 
 def adamw_update(

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.adamw import BUFFER, DECAY_FACTOR, STEP, STEP_SIZE, Options, ParameterState
+from ulpfreeze.kernels.adamw import DECAY_FACTOR, STEP, STEP_SIZE, Options, ParameterState
 from ulpfreeze.kernels.device import arithmetic, tables
 from ulpfreeze.kernels.device.ops import bits, from_bits, magnitude, sums_device, upcast
 from ulpfreeze.kernels.device.passes import COUNT, WEIGHT_PEAK, CarriedStep, Pass, Slab, Stored
 from ulpfreeze.kernels.device.tables import Grid, scale_kind
+from ulpfreeze.kernels.downcast import Downcast
 from ulpfreeze.kernels.reference import PHILOX_INCREMENTS, PHILOX_MULTIPLIERS
 from ulpfreeze.kernels.types import (
     MANTISSAS,
@@ -135,45 +136,46 @@ def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: Options) -> 
 
 
 def adamw(params: Sequence[ParameterState], coefficients: Tensor) -> None:
-    """Take the step of `adamw.reference_step`. Unlike the fused kernels, this supports float16."""
+    """Take the step of `adamw.reference_step`."""
     for param, row in zip(params, coefficients, strict=True):
-        step = row[STEP].int()
-        salt0, salt1 = (torch.full_like(step, salt) for salt in param.salts)
-        for start in range(0, param.weights.numel(), BATCH):
-            batch = slice(start, start + BATCH)
-            weights, grad, exp_avg, exp_avg_sq = (x.view(-1)[batch] for x in param.arrays[:BUFFER])
-            buffer = None if param.buffer is None else param.buffer.view(-1)[batch]
-            position = torch.arange(len(weights), device=row.device) + (param.offset + start)
-            weight_random, exp_avg_random, exp_avg_sq_random = arithmetic.random_bits(
-                position.int(), step, salt0, salt1
-            )
+        arrays, step = param.arrays, row[STEP].int()
+        for batch, randoms in _with_random_bits(arrays, param.salts, param.offset, step):
+            weights, grad, exp_avg, exp_avg_sq, buffer = batch
             old = weights.float() if buffer is None else weights.float() + buffer
             new, new_exp_avg, new_exp_avg_sq = arithmetic.adamw_update(
                 old, grad.float(), exp_avg.float(), exp_avg_sq.float(), row[:STEP].unbind()
             )
-            _round_into(exp_avg, new_exp_avg, exp_avg_random)
-            _round_into(exp_avg_sq, new_exp_avg_sq, exp_avg_sq_random)
-            if buffer is None:
-                _round_into(weights, new, weight_random)
-                continue
-            if weights.dtype == torch.float16:
-                weights.copy_(new)
-            else:  # with a plain cast, the bits of NaN would differ between devices
-                _round_into(weights, new, arithmetic.nearest_even_offset(new))
-            _round_into(buffer, arithmetic.finite_remainder(new, weights.float()), weight_random)
+            _store_16_bits(new, randoms[0], weights, buffer)
+            _store_16_bits(new_exp_avg, randoms[1], exp_avg)
+            _store_16_bits(new_exp_avg_sq, randoms[2], exp_avg_sq)
 
 
-def _round_into(target: Tensor, x: Tensor, random: Tensor) -> None:
-    if target.dtype == torch.bfloat16:
-        target.view(torch.int16).copy_(arithmetic.round_to_bf16(x, random))
-        return
-    # float16 is not a truncated float32, so choose between the two neighbouring values instead.
-    size = x.abs()
-    nearest = size.half()
-    code = nearest.view(torch.int16) - ((nearest > size) & (size < 2**16)).short()
-    low, high = code.view(torch.float16).float(), (code + 1).view(torch.float16).float()
-    up = (size - low) / (high - low) * 2**16 + random >= 2**16
-    target.copy_(torch.where(up, high, low).copysign(x))
+def downcast(jobs: Sequence[Downcast], step: int) -> None:
+    """Round as `downcast.reference_downcast` does."""
+    count = torch.full((), step, dtype=torch.int32, device=jobs[0].source.device)
+    for job in jobs:
+        for batch, randoms in _with_random_bits(job[:3], job.salts, job.offset, count):
+            source, target, buffer = batch
+            _store_16_bits(source, randoms[0], target, buffer)
+
+
+def _with_random_bits(
+    arrays: Sequence[Any], salts: tuple[int, int], offset: int, step: Tensor
+) -> Iterator[tuple[list[Any], tuple]]:
+    """Yield a batch of each array at a time, with the batch's `downcast.random_bits`."""
+    salt0, salt1 = (torch.full_like(step, salt) for salt in salts)
+    for start in range(0, arrays[0].numel(), BATCH):
+        batch = [x if x is None else x.view(-1)[start : start + BATCH] for x in arrays]
+        position = torch.arange(len(batch[0]), device=step.device) + (offset + start)
+        yield batch, arithmetic.random_bits(position.int(), step, salt0, salt1)
+
+
+def _store_16_bits(x: Tensor, random: Tensor, target: Tensor, buffer: Tensor | None = None) -> None:
+    fp16 = target.dtype == torch.float16
+    stored = arithmetic.round_to_16_bits(x, random, buffer is not None, fp16)
+    target.view(torch.int16).copy_(stored)
+    if buffer is not None:
+        buffer.view(torch.int16).copy_(arithmetic.compensation(x, stored, random, fp16))
 
 
 def measure(slab: Slab, job: Pass, peaks: Tensor | None) -> Tensor:

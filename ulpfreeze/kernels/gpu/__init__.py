@@ -10,10 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ulpfreeze.formats import Format
-from ulpfreeze.kernels.adamw import BUFFER, COEFFICIENTS, SALT0, Options
+from ulpfreeze.kernels.adamw import BUFFER, COEFFICIENTS, Options
 from ulpfreeze.kernels.device import tables
 from ulpfreeze.kernels.device.passes import COUNT, CarriedStep, Pass, Slab, Stored
-from ulpfreeze.kernels.gpu import adamw, counting, gathering, rounding
+from ulpfreeze.kernels.downcast import BUFFER as DOWNCAST_BUFFER
+from ulpfreeze.kernels.gpu import adamw, counting, downcast, gathering, rounding
 from ulpfreeze.kernels.types import REPLAY_SUMS, STORE_SUMS, Key, Segments, kahan_format
 
 STORE_WIDTHS = (32, 256, 1024)  # task widths for exact rounding, which needs many registers
@@ -204,31 +205,39 @@ def adamw_coefficients(counts: Tensor, lr: float | Tensor, options: Options) -> 
     return table
 
 
-def adamw_by_address(table: np.ndarray, spans: Segments, coefficients: Tensor) -> None:
-    """Do on the GPU what `cpu.adamw.step` does."""
-    device = coefficients.device
-    aligned = ~((table[:, :SALT0] % 16).any(axis=1) | (spans.length % 8 > 0))
-    if aligned.all() or not aligned.any():
-        _adamw(table, spans, coefficients, 8 if aligned[0] else 1)
-        return
-    # Two launches, so that one unaligned tensor does not deny the others their vector loads.
-    for chosen, align in ((aligned, 8), (~aligned, 1)):
-        rows = coefficients[tables.upload(np.flatnonzero(chosen), device)]
-        _adamw(table[chosen], spans.take(chosen), rows, align)
+def adamw_by_address(table: np.ndarray, spans: Segments, coefficients: Tensor, fp16: bool) -> None:
+    """Do on the GPU what `cpu.adamw.Step` does."""
+    _by_address(adamw.step, table, spans, coefficients.device, coefficients, BUFFER, fp16)
 
 
-def _adamw(table: np.ndarray, spans: Segments, coefficients: Tensor, align: int) -> None:
-    tiling = tables.tiling(spans, False, coefficients.device)
+def downcast_by_address(
+    table: np.ndarray, spans: Segments, step: int, fp16: bool, device: torch.device
+) -> None:
+    """Do on the GPU what `cpu.downcast.run` does."""
+    _by_address(downcast.run, table, spans, device, step, DOWNCAST_BUFFER, fp16)
+
+
+def _by_address(
+    kernel: triton.JITFunction,
+    table: np.ndarray,
+    spans: Segments,
+    device: torch.device,
+    argument: object,
+    buffer_column: int,  # the last of the table's addresses
+    fp16: bool,
+) -> None:
+    tiling = tables.tiling(spans, False, device)
     launch(
-        adamw.step,
+        kernel,
         len(tiling.segment_of),
-        tables.upload(table, coefficients.device),
-        coefficients,
+        tables.upload(table, device),
+        argument,
         tiling.table,
         tiling.segment_of,
         len(table),
-        KAHAN=bool(table[0, BUFFER]),
-        ALIGN=align,
+        KAHAN=bool(table[:, buffer_column].any()),
+        FP16=fp16,
+        ALL_ALIGNED=not ((table[:, : buffer_column + 1] % 16).any() or (spans.length % 8).any()),
         WIDTH=tiling.width,
         warps=max(tiling.width // 256, 1),
     )

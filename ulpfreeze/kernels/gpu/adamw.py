@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ulpfreeze.kernels import adamw
 from ulpfreeze.kernels.gpu import arithmetic
+from ulpfreeze.kernels.gpu.downcast import array, is_aligned, locate, store
 from ulpfreeze.kernels.gpu.ops import from_bits
-from ulpfreeze.kernels.gpu.rounding import FIRST, LENGTH, START
 
 WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, BUFFER, SALT0, SALT1, COLUMNS = map(
     tl.constexpr, range(adamw.COLUMNS + 1)
@@ -78,7 +78,7 @@ def prepare(
     correction1 = _one_minus_exp(count.to(tl.float64) * _float64(log_beta1))
     correction2 = _one_minus_exp(count.to(tl.float64) * _float64(log_beta2))
     row = coefficients + tensor * COEFFICIENTS
-    tl.debug_barrier()  # as in `step`
+    tl.debug_barrier()  # as in `_step_lanes`
     tl.store(counts + tensor, count, inside)
     tl.store(row + GRAD_SCALE, _float64(grad_scale), inside)
     tl.store(row + BETA1, _float64(beta1), inside)
@@ -93,13 +93,8 @@ def prepare(
 
 
 @triton.jit
-def _array(row: tl.tensor, column: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(tl.load(row + column).to(tl.pointer_type(tl.int16)), 2 * ALIGN)
-
-
-@triton.jit
-def _load(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return from_bits(tl.load(at, inside, 0).to(tl.int32) << 16)
+def _load(at: tl.tensor, inside: tl.tensor, FP16: tl.constexpr) -> tl.tensor:
+    return arithmetic.to_fp32(tl.load(at, inside, 0).to(tl.int32), FP16)
 
 
 @triton.jit(do_not_specialize=["tensors"])
@@ -110,31 +105,49 @@ def step(
     segment_of: tl.tensor,
     tensors: tl.int64,
     KAHAN: tl.constexpr,
-    ALIGN: tl.constexpr,  # divides every length and half of every address, to allow vector loads
+    FP16: tl.constexpr,
+    ALL_ALIGNED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    task = tl.program_id(0).to(tl.int64)
-    tensor = tl.load(segment_of + task)
+    tensor, index, length, offset = locate(tiling, segment_of, tensors, WIDTH)
     row, c = table + tensor * COLUMNS, coefficients + tensor * COEFFICIENTS
-    index = (task - tl.load(tiling + tensor + tensors * FIRST)) * WIDTH + tl.arange(0, WIDTH)
-    inside = index < tl.load(tiling + tensor + tensors * LENGTH) // ALIGN * ALIGN
-    weights, buffer = _array(row, WEIGHTS, ALIGN) + index, _array(row, BUFFER, ALIGN) + index
-    exp_avgs = _array(row, EXP_AVG, ALIGN) + index
-    exp_avg_sqs = _array(row, EXP_AVG_SQ, ALIGN) + index
+    if ALL_ALIGNED:  # noqa: SIM114 (Triton drops the other branches when it compiles this one)
+        _step_lanes(row, c, index, length, offset, KAHAN, FP16, 8)
+    elif is_aligned(row, length, SALT0):
+        _step_lanes(row, c, index, length, offset, KAHAN, FP16, 8)
+    else:
+        _step_lanes(row, c, index, length, offset, KAHAN, FP16, 1)
 
-    old = _load(weights, inside)
+
+@triton.jit
+def _step_lanes(
+    row: tl.tensor,
+    c: tl.tensor,
+    index: tl.tensor,
+    length: tl.tensor,
+    offset: tl.tensor,
+    KAHAN: tl.constexpr,
+    FP16: tl.constexpr,
+    ALIGN: tl.constexpr,  # divides the length and half of every address, to allow vector loads
+) -> None:
+    inside = index < length // ALIGN * ALIGN
+    weights, buffer = array(row, WEIGHTS, ALIGN) + index, array(row, BUFFER, ALIGN) + index
+    exp_avgs = array(row, EXP_AVG, ALIGN) + index
+    exp_avg_sqs = array(row, EXP_AVG_SQ, ALIGN) + index
+
+    old = _load(weights, inside, FP16)
     if KAHAN:
-        old += _load(buffer, inside)
-    grad = _load(_array(row, GRAD, ALIGN) + index, inside)
+        old += _load(buffer, inside, False)
+    grad = _load(array(row, GRAD, ALIGN) + index, inside, FP16)
     factors = (
         tl.load(c), tl.load(c + 1), tl.load(c + 2), tl.load(c + 3), tl.load(c + 4),
         tl.load(c + 5), tl.load(c + 6), tl.load(c + 7), tl.load(c + 8),
     )  # fmt: skip
     new, exp_avg, exp_avg_sq = arithmetic.adamw_update(
-        old, grad, _load(exp_avgs, inside), _load(exp_avg_sqs, inside), factors
+        old, grad, _load(exp_avgs, inside, False), _load(exp_avg_sqs, inside, False), factors
     )
     weight_random, exp_avg_random, exp_avg_sq_random = arithmetic.random_bits(
-        (index + tl.load(tiling + tensor + tensors * START)).to(tl.int32),
+        (index + offset).to(tl.int32),
         tl.load(c + STEP).to(tl.int32),
         tl.load(row + SALT0).to(tl.int32),
         tl.load(row + SALT1).to(tl.int32),
@@ -145,10 +158,4 @@ def step(
     tl.store(
         exp_avg_sqs, arithmetic.round_to_bf16(exp_avg_sq, exp_avg_sq_random).to(tl.int16), inside
     )
-    if KAHAN:
-        stored = arithmetic.round_to_bf16(new, arithmetic.nearest_even_offset(new))
-        remainder = arithmetic.finite_remainder(new, from_bits(stored << 16))
-        tl.store(buffer, arithmetic.round_to_bf16(remainder, weight_random).to(tl.int16), inside)
-    else:
-        stored = arithmetic.round_to_bf16(new, weight_random)
-    tl.store(weights, stored.to(tl.int16), inside)
+    store(new, weight_random, weights, buffer, inside, KAHAN, FP16)
