@@ -31,7 +31,7 @@ def assert_equals_reference(device, kahan, sizes=SIZES, fp16=False):
         arrays = (typical.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
         if fp16:
             arrays[:2] = typical[:2].astype(np.float16).view(np.uint16)
-        wild = arrays[:, : size // 2 + 1]  # the rest has no NaN, which is a kernel's usual path
+        wild = arrays[:, size // 2 :]  # a CPU leaves its main loop at the first NaN
         wild[:, ::3] = rng.integers(2**16, size=wild[:, ::3].shape)
         wild[:, 1::50] = rng.choice(SPECIAL, wild[:, 1::50].shape)
         salts = tuple(rng.integers(2**31, size=2).tolist())
@@ -42,6 +42,7 @@ def assert_equals_reference(device, kahan, sizes=SIZES, fp16=False):
     coefficients = np.array(
         [[*row, 1 + 5_000_000 * index] for index in range(len(sizes))], np.float32
     )
+    coefficients[::2, adamw.GRAD_SCALE] = 1  # which has a loop of its own on a CPU
 
     columns = range(5 if kahan else 4)
     got = [[tensor(t[column], device, fp16 and column < 2) for t in want] for column in columns]

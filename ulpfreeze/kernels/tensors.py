@@ -244,12 +244,11 @@ def downcast_all(jobs: Iterable[Downcast], step: int) -> None:
     """Run `downcast.reference_downcast` on plain tensors of any layout, in a few launches."""
     groups, copies = defaultdict(list), []
     for job in jobs:
-        source, target, buffer, salts, offset = job
         _check_downcast(job)
-        contiguous = [x if x is None else x.contiguous() for x in (target, buffer)]
-        copies += [(x, y) for x, y in zip((target, buffer), contiguous, strict=True) if x is not y]
-        job = Downcast(source.contiguous(), *contiguous, salts, offset)
-        groups[target.device, target.dtype == torch.float16, buffer is None].append(job)
+        source, target, buffer = (x if x is None else x.contiguous() for x in job[:3])
+        copies += [(x, y) for x, y in ((job.target, target), (job.buffer, buffer)) if x is not y]
+        kind = job.target.device, job.target.dtype == torch.float16, buffer is None
+        groups[kind].append(Downcast(source, target, buffer, job.salts, job.offset))
     for (device, fp16, _), members in groups.items():
         kernels = kernels_for(device)
         if kernels is eager:
@@ -261,7 +260,7 @@ def downcast_all(jobs: Iterable[Downcast], step: int) -> None:
         table = np.array(rows, np.int64)
         spans = _spans([job.offset for job in members], [job.source.numel() for job in members])
         if kernels is None:
-            cpu_downcast.run(table, spans.start, spans.length, step, fp16)
+            cpu_downcast.run(table, spans, step, fp16)
         else:
             kernels.downcast_by_address(table, spans, step, fp16, device)  # type: ignore[attr-defined]
     for original, copy in copies:
@@ -271,7 +270,7 @@ def downcast_all(jobs: Iterable[Downcast], step: int) -> None:
 def _check_downcast(job: Downcast) -> None:
     """The kernels take raw pointers."""
     allowed = (torch.float32,), (torch.bfloat16, torch.float16), (torch.bfloat16,)
-    for x, dtypes in zip(job, allowed, strict=False):
+    for x, dtypes in zip(job[:3], allowed, strict=True):
         if x is None:
             continue
         fits = (x.shape, x.device) == (job.source.shape, job.source.device)

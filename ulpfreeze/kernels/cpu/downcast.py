@@ -1,11 +1,15 @@
 """Rounding float32 to bf16 or fp16 in Numba, to the bits of `kernels.downcast`."""
 
+from functools import partial
+
 import numpy as np
 from numpy import float32, int32, uint16, uint32
 
 from ulpfreeze.kernels import downcast
 from ulpfreeze.kernels.cpu import intrinsics as llvm
+from ulpfreeze.kernels.cpu import torch_threads
 from ulpfreeze.kernels.cpu.intrinsics import Pointer, inline, kernel, pointer
+from ulpfreeze.kernels.types import Segments
 
 _INFINITY = 0x7F800000
 _FP16_NORMAL = 113  # float32's biased exponent of fp16's smallest normal value
@@ -30,7 +34,7 @@ def hash_keys(salt0: int, salt1: int, step: int) -> tuple[int, int]:
 def to_fp32(bits: int, fp16: bool) -> float:
     if not fp16:
         return llvm.from_bits(int32(uint32(bits) << uint32(16)))
-    exponent = int32(max(int32(bits >> 10) & 31, 1))
+    exponent = int32(max(bits >> 10 & 31, 1))
     significand = int32((bits & 0x7FFF) - ((exponent - 1) << 10))
     size = llvm.bits(float32(significand) * llvm.from_bits(int32((exponent + 102) << 23)))
     size = int32((bits & 0x3FF) << 13 | _INFINITY) if exponent == 31 else size
@@ -80,32 +84,46 @@ def store(
 
 
 @inline
-def _span(row: np.ndarray, n: int, start: int, key: int, kahan: bool, fp16: bool) -> None:
+def _span(
+    row: np.ndarray, first: int, end: int, start: int, key: int, kahan: bool, fp16: bool
+) -> None:
     source = pointer(row[downcast.SOURCE], float32(0))
     target = pointer(row[downcast.TARGET], uint16(0))
     buffer = pointer(row[downcast.BUFFER], uint16(0))
-    position = uint32(start)
-    for i in range(n):
+    position = uint32(start + first)
+    for i in range(first, end):
         store(source[i], uint32(mix(position, key) >> uint32(16)), target, buffer, i, kahan, fp16)
         position = uint32(position + uint32(1))
 
 
 @kernel
-def run(table: np.ndarray, offsets: np.ndarray, lengths: np.ndarray, step: int, fp16: bool) -> None:
-    """Round the tensors at the addresses in `table`, which the caller must keep alive.
-
-    It runs on one thread, between torch's operations, whose own threads still spin on the others.
-    """
+def _part(
+    table: np.ndarray,
+    offsets: np.ndarray,
+    lengths: np.ndarray,
+    step: int,
+    fp16: bool,
+    parts: int,
+    part: int,
+) -> None:
+    """Round the same part of each tensor as torch's operations give to one thread."""
     for k in range(len(table)):
-        row = table[k]
+        row, first, end = table[k], lengths[k] * part // parts, lengths[k] * (part + 1) // parts
         shift, key = hash_keys(row[downcast.SALT0], row[downcast.SALT1], step)
         start, kahan = offsets[k] + shift, row[downcast.BUFFER] != 0
         # Constant flags give copies of the loop that have no branch.
         if fp16 and kahan:
-            _span(row, lengths[k], start, key, True, True)
+            _span(row, first, end, start, key, True, True)
         elif fp16:
-            _span(row, lengths[k], start, key, False, True)
+            _span(row, first, end, start, key, False, True)
         elif kahan:
-            _span(row, lengths[k], start, key, True, False)
+            _span(row, first, end, start, key, True, False)
         else:
-            _span(row, lengths[k], start, key, False, False)
+            _span(row, first, end, start, key, False, False)
+
+
+def run(table: np.ndarray, spans: Segments, step: int, fp16: bool) -> None:
+    """Round the tensors at the addresses in `table`, which the caller must keep alive."""
+    threads = torch_threads.threads_for(int(spans.length.sum()))
+    round_part = partial(_part, table, spans.start, spans.length, step, fp16, threads)
+    torch_threads.for_each(round_part, range(threads), threads)

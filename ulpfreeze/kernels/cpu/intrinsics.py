@@ -140,7 +140,7 @@ def line_max(_: object, x: Type, first: Type, second: Type) -> Typed:
         )
         magnitudes = builder.select(builder.icmp_signed(">", a, b), a, b)
         for address in addresses:
-            _prefetch(builder, address)
+            prefetch(builder, address)
         kind = ir.FunctionType(line.element, [line])
         name = f"llvm.vector.reduce.smax.v{LINE}i{width}"
         return builder.call(
@@ -246,7 +246,7 @@ class _VectorSums:
         return [*results[:-1], b.bitcast(results[-1], self.float_type)]
 
 
-def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
     signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
@@ -272,7 +272,7 @@ def fast_tile(_: object, w0: Type, w1: Type, n: Type, magic: Type, floor: Type) 
         end = builder.and_(count, count.type(-lanes))
         with cgutils.for_range_slice(builder, count.type(0), end, count.type(lanes)) as (at, _):
             for w in (before, after):
-                _prefetch(builder, builder.gep(w, [at]))
+                prefetch(builder, builder.gep(w, [at]))
             vectorized.add(before, after, at, *constants)
         with cgutils.for_range_slice(builder, end, count, count.type(1)) as (at, _):
             tail.add(before, after, at, *constants)

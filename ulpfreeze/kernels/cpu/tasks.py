@@ -81,6 +81,10 @@ def run(kernel: Callable[..., None], tasks: np.ndarray, *arguments: object, cost
         for batch in batches:
             with_scratch(kernel, batch, *arguments)
 
+    in_threads(work, threads)
+
+
+def in_threads(work: Callable[[], None], threads: int) -> None:
     futures = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:
         work()

@@ -165,7 +165,7 @@ def _with_random_bits(
     """Yield a batch of each array at a time, with the batch's `downcast.random_bits`."""
     salt0, salt1 = (torch.full_like(step, salt) for salt in salts)
     for start in range(0, arrays[0].numel(), BATCH):
-        batch = [x if x is None else x.view(-1)[start : start + BATCH] for x in arrays]
+        batch: list[Any] = [x if x is None else x.view(-1)[start : start + BATCH] for x in arrays]
         position = torch.arange(len(batch[0]), device=step.device) + (offset + start)
         yield batch, arithmetic.random_bits(position.int(), step, salt0, salt1)
 
