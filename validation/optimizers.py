@@ -7,6 +7,7 @@ import importlib
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ from torch.optim import Optimizer
 from ulpfreeze import Schedule
 from ulpfreeze.results.freeze import freeze_step
 from validation import results
+from validation.bf16 import FastProducts
 from validation.data import Data
 from validation.loop import loss
 from validation.recipes import Recipe
 from validation.studies._checkpointed import saved_steps
 
 _ADAMW_LR_WITH_MUON = 2e-3  # the peak learning rate of the tensors that Muon leaves to AdamW
+_BLOCKS = ("blocks", "bert.encoder")
 
 
 @dataclass(frozen=True)
@@ -32,16 +35,23 @@ class Choice:
     lr: float
     options: dict[str, Any] = field(default_factory=dict)
 
-    def build(self, model: nn.Module) -> list[Optimizer]:
+    def on(self, parameters: list[Any]) -> Optimizer:
         module, _, name = self.maker.rpartition(".")
-        kind = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)(
+            parameters, lr=self.lr, **self.options
+        )
+
+    def build(self, model: nn.Module) -> list[Optimizer]:
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        if name != "Muon":
-            return [kind(list(trained.values()), lr=self.lr, **self.options)]
-        hidden = [p for name, p in trained.items() if p.ndim == 2 and name.startswith("blocks")]
+        if not self.maker.endswith("Muon"):
+            return [self.on(list(trained.values()))]
+        hidden = [p for name, p in trained.items() if p.ndim == 2 and name.startswith(_BLOCKS)]
         rest = [p for p in trained.values() if all(p is not matrix for matrix in hidden)]
-        muon = kind(hidden, lr=self.lr, **self.options)
-        return [muon, torch.optim.AdamW(rest, _ADAMW_LR_WITH_MUON)]
+        shares_lr = self.options.get("adjust_lr_fn") == "match_rms_adamw"
+        return [
+            self.on(hidden),
+            torch.optim.AdamW(rest, self.lr if shares_lr else _ADAMW_LR_WITH_MUON),
+        ]
 
 
 _FIXED_LR = {"scale_parameter": False, "relative_step": False}  # as Trainer sets them
@@ -60,6 +70,26 @@ CHOICES = {
     "AdamW, optimi": Choice("optimi.AdamW", 1.5e-3),
     "AdamW, ulpfreeze": Choice("ulpfreeze.optim.AdamW", 1.5e-3),
 }
+# Usual learning rates for a fine-tuning, and otherwise each library's defaults.
+FINE_TUNING = {
+    "AdamW": Choice("torch.optim.AdamW", 2e-5),
+    "Adam": Choice("torch.optim.Adam", 2e-5),
+    "Adam, coupled decay": Choice("torch.optim.Adam", 2e-5, {"weight_decay": 1e-4}),
+    "SGD, momentum": Choice("torch.optim.SGD", 1e-3, {"momentum": 0.9}),
+    "SGD, no momentum": Choice("torch.optim.SGD", 1e-2),
+    "Lion": Choice("lion_pytorch.Lion", 5e-6),
+    "Muon": Choice("torch.optim.Muon", 2e-5, {"adjust_lr_fn": "match_rms_adamw"}),
+    "Adafactor, torch": Choice("torch.optim.Adafactor", 5e-4),
+    "Adafactor, transformers": Choice("transformers.Adafactor", 2e-5, _FIXED_LR),
+    "AdamW, bitsandbytes 8-bit": Choice("bitsandbytes.optim.AdamW8bit", 2e-5),
+    "AdamW, torchao 8-bit": Choice("torchao.optim.AdamW8bit", 2e-5),
+}
+
+
+def step_all(optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers:
+        with FastProducts() if isinstance(optimizer, torch.optim.Muon) else nullcontext():
+            optimizer.step()
 
 
 def schedule_of(choice: Choice, recipe: Recipe) -> Schedule:

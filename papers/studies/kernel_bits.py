@@ -33,6 +33,12 @@ def section(stored: Stored) -> Section:
             *(f"Not timed: {cause}." for cause in speed[name]["not timed"].values()),
         ]
     for name in (storage := stored.other_study("native_storage")).names("*"):
+        if "copy" not in storage[name]["seconds"]:
+            blocks += [
+                f"Steps of `native_storage`'s part {name}.",
+                _times(storage[name]["seconds"]),
+            ]
+            continue
         blocks += [
             "One AdamW step on GPT-2's 148 tensors. The baseline is a copy that moves as many "
             "bytes as a bf16 step.",

@@ -30,6 +30,7 @@ CHECKS = {
     "gaf_language": gaf.gaf_language,
     "gaf_overhead": gaf.gaf_overhead,
     "gpt2": freeze.gpt2,
+    "in_place": fixes.in_place,
     "kernel_bits": speed.kernel_bits,
     "loss_cost": harm.loss_cost,
     "lr_sweep": harm.lr_sweep,

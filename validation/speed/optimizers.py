@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ulpfreeze import fix
 from ulpfreeze.kernels.types import ROUNDINGS
 from ulpfreeze.optim import AdamW, LowPrecision
+from validation.optimizers import Choice, step_all
 from validation.speed.timing import device_medians
 
 Make = Callable[[list[Tensor]], Optimizer]
@@ -28,6 +31,7 @@ def _contenders(peers: bool) -> dict[str, tuple[Make, torch.dtype]]:
     in_bf16: dict[str, Make] = {
         "torch fused, bf16": _fused,
         "AdamW": partial(AdamW, lr=1e-4),
+        "fix": lambda parameters: fix(torch.optim.AdamW(parameters, 1e-4)),
         "AdamW, kahan": partial(AdamW, lr=1e-4, rounding="kahan"),
         **{f"LowPrecision, {name}": _low_precision(name) for name in ROUNDINGS},
     }
@@ -39,8 +43,12 @@ def _contenders(peers: bool) -> dict[str, tuple[Make, torch.dtype]]:
         import optimi
 
         in_bf16["optimi, kahan"] = partial(optimi.AdamW, lr=1e-4, kahan_sum=True)
-    in_fp32 = {"torch fused, fp32": (_fused, torch.float32)}
-    return {name: (make, torch.bfloat16) for name, make in in_bf16.items()} | in_fp32
+    others: dict[str, tuple[Make, torch.dtype]] = {
+        "torch fused, fp32": (_fused, torch.float32),
+        "torch fused, fp16": (_fused, torch.float16),
+        "AdamW, fp16": (partial(AdamW, lr=1e-4), torch.float16),
+    }
+    return {name: (make, torch.bfloat16) for name, make in in_bf16.items()} | others
 
 
 def steps(
@@ -71,6 +79,61 @@ def steps(
             work["AdamW, in a CUDA graph"] = graph.replay
         held[name] = 2 * dtype.itemsize + _bytes(optimizer.state_dict()) / size
     return {"weights": size, "bytes": held, "seconds": device_medians(work, repeats, device)}
+
+
+def _with_gradients(shapes: Sequence[Sequence[int]], device: str) -> list[Tensor]:
+    torch.manual_seed(0)
+    parameters = [
+        (0.02 * torch.randn(s, device=device)).bfloat16().requires_grad_() for s in shapes
+    ]
+    for p in parameters:
+        p.grad = torch.randn_like(p)
+    return parameters
+
+
+def host_steps(tensors: int, repeats: int, device: str) -> dict[str, Any]:
+    """Time a step on tensors so small that only the host's work counts.
+
+    Every step has new gradients, as after `zero_grad`. Setting those is timed apart.
+    """
+    work: dict[str, Callable[[], object]] = {}
+    for name in ("torch fused, bf16", "AdamW", "fix"):
+        parameters = _with_gradients([(8, 8)] * tensors, device)
+
+        def reallocate(parameters: list[Any] = parameters) -> None:
+            for p in parameters:
+                p.grad = p.grad.clone()
+
+        work[f"new gradients for {name}"] = reallocate
+        work[name] = _contenders(peers=False)[name][0](parameters).step
+    return {"seconds": device_medians(work, repeats, device)}
+
+
+def fixed_steps(
+    choice: Choice, shapes: Sequence[Sequence[int]], repeats: int, device: str
+) -> dict[str, Any]:
+    """Time an optimizer's own bf16 step and its fixed one, and weigh what each keeps in memory."""
+    if choice.maker.endswith("Muon"):  # it takes neither vectors nor embeddings
+        shapes = [shape for shape in shapes[2:] if len(shape) == 2]
+    size = sum(map(math.prod, shapes))
+    work: dict[str, Callable[[], object]] = {}
+    held = {}
+    for name in ("own", "fixed"):
+        parameters = _with_gradients(shapes, device)
+        before = _bytes_in_use()
+        optimizer = choice.on(parameters)
+        work[name] = partial(step_all, [fix(optimizer) if name == "fixed" else optimizer])
+        work[name]()
+        held[name] = (_bytes_in_use() - before) / size
+    return {"weights": size, "bytes": held, "seconds": device_medians(work, repeats, device)}
+
+
+def _bytes_in_use() -> int:
+    """Count every tensor of the process, whether an optimizer's state shows it or not."""
+    gc.collect()
+    tensors = [x for x in gc.get_objects() if type(x) in (Tensor, torch.nn.Parameter)]
+    storages = [x.untyped_storage() for x in tensors if x.layout == torch.strided and not x.is_meta]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def _bytes(held: object) -> int:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 import ulpfreeze
+from validation.bf16 import store_in
 from validation.context import Context, Result
 from validation.data import Text
 from validation.loop import Run, train
@@ -30,6 +32,8 @@ def train_with_code(
 
     def apply(step: int, run: Run) -> None:
         if step == 0:
+            if "ulpfreeze.fix(" in code:  # it leaves float32 parameters alone
+                store_in(run.model, torch.bfloat16)
             names: dict[str, Any] = {"model": run.model, "optimizer": run.optimizer}
             exec(code, {"ulpfreeze": ulpfreeze}, names)
             run.optimizer = names["optimizer"]
@@ -51,7 +55,7 @@ def try_advice(
     """Get advice from the fp32 run, and then train in each format with the advised fixes.
 
     Those are stochastic rounding, and the other fixes that `formats` names for the format. The
-    parameters are float32: `optim.AdamW` has its own study.
+    arithmetic is float32, and so are the parameters, except under `fix`.
     """
     recipe = replace(recipe, matrices_only=False)
 

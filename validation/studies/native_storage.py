@@ -1,13 +1,15 @@
-"""The memory and the step time of real bfloat16 storage, compared with torchao and optimi."""
+"""The memory and the step time of `optim.AdamW`, `fix` and `LowPrecision`, beside their peers."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from validation.context import Context
+from validation.context import Context, Result
 from validation.gpt2 import GPT2
+from validation.optimizers import FINE_TUNING
 from validation.speed import optimizers
 
 BENCHMARK = True
@@ -23,8 +25,19 @@ def run(context: Context) -> None:
         cpu=(real, 9),
         gpu=(tiny, 1) if context.rehearsal else ({"gpt2": real["gpt2"]}, 5),
     )
-    for name, shapes in sizes.items():
-        timed = partial(optimizers.steps, shapes, repeats, context.device, context.scale == "cpu")
-        config = {"shapes": shapes, "threads": torch.get_num_threads()}
+    parts: dict[str, Callable[[], Result]] = {
+        name: partial(optimizers.steps, shapes, repeats, context.device, context.scale == "cpu")
+        for name, shapes in sizes.items()
+    }
+    parts["host"] = partial(optimizers.host_steps, len(gpt2), 100 * repeats, context.device)
+    shapes = [(8, 32)] * 4 if context.tiny else gpt2
+    for name, choice in FINE_TUNING.items():
+        # A GPU machine may lack the other libraries, and they are slow to start.
+        if context.scale == "cpu" or choice.maker.startswith("torch."):
+            parts[f"fix-{name}"] = partial(
+                optimizers.fixed_steps, choice, shapes, min(repeats, 5), context.device
+            )
+    for name, timed in parts.items():
+        config = {"shapes": sizes.get(name), "threads": torch.get_num_threads()}
         result = context.run(f"{context.device}-{name}", timed, config=config)
         print(f"native_storage: {name}: {result}")

@@ -12,7 +12,7 @@ def advised(runs):
         fp32, nearest = runs[f"{name}-fp32"], runs[label]
         fixes = {fix["kind"]: fix for fix in fp32["advice"][fmt]["fixes"]}
         assert (row["fp32_loss"], row["nearest_loss"]) == (val_loss(fp32), val_loss(nearest))
-        assert row["recommended"] == ("adamw" if fmt == "bf16" else "stochastic")
+        assert row["recommended"] == "stochastic"
         assert "stochastic" in row["fixes"]
         for kind, tried in row["fixes"].items():
             fixed = runs[f"{label}-{kind}"]
@@ -72,3 +72,12 @@ def adamw(runs):
         assert (fp32["arithmetic"], ours["arithmetic"]) == ("float32", "bfloat16")
         assert row["gap_closed"]["stochastic"] == gap_closed(fp32, nearest, ours)
         assert val_loss(ours) < val_loss(nearest)
+
+
+def in_place(runs):
+    for name in ("Lion", "Muon"):
+        kinds = ("fp32", "nearest", "stochastic", "kahan")
+        fp32, nearest, *fixed = (runs[f"{name}-seed=0-{kind}"] for kind in kinds)
+        closed = list(runs[f"gap-{name}-seed=0"]["gap_closed"].values())
+        assert closed == approx([gap_closed(fp32, nearest, each) for each in fixed])
+        assert val_loss(nearest) > val_loss(fp32) and closed[0] == approx(1, abs=0.25)

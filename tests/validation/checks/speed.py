@@ -20,6 +20,9 @@ def native_storage(runs):
     sizes = {"torch fused, fp32": 16, "torch fused, bf16": 8, "AdamW": 8, "AdamW, kahan": 10}
     sizes |= {"LowPrecision, stochastic": 12, "LowPrecision, kahan": 14}
     assert {name: held[name] for name in sizes} == approx(sizes, abs=0.25)
+    assert runs["cpu-host"]["seconds"].keys() >= {"torch fused, bf16", "AdamW", "fix"}
+    for name, state in {"AdamW": 4, "SGD, momentum": 2, "SGD, no momentum": 0}.items():
+        assert runs[f"cpu-fix-{name}"]["bytes"] == approx({"own": state, "fixed": state}, abs=0.05)
 
 
 def speed(runs):
