@@ -74,7 +74,7 @@ def test_bf16_is_never_said_to_more_than_double_the_gain(lr):
 
 def test_an_estimate_that_cannot_tell_says_so_and_still_gives_the_fix():
     text = text_of(preflight(PRETRAINED, Schedule(2e-4, 3000)))
-    assert "Below 0%, bf16 does better" in text and "ulpfreeze.optim.AdamW(" in text
+    assert "Below 0%, bf16 does better" in text and "ulpfreeze.fix(" in text
 
 
 def test_a_guess_that_the_learning_rate_is_too_high_is_no_all_clear():

@@ -58,9 +58,9 @@ def test_a_fix_takes_the_bytes_that_it_says(advice, kind):
 
 
 def test_the_cheapest_is_chosen_on_all_the_bytes(advice):
-    assert (advice.recommended, advice.current_bytes_per_parameter) == ("adamw", 8)
+    assert (advice.recommended, advice.current_bytes_per_parameter) == ("stochastic", 8)
     stochastic = fix_of(advice, "stochastic")
-    assert (stochastic.bytes_per_parameter, stochastic.total_bytes_per_parameter) == (2, 12)
+    assert (stochastic.bytes_per_parameter, stochastic.total_bytes_per_parameter) == (2, 8)
     totals = [fix.total_bytes_per_parameter for fix in advice.fixes]
     assert totals == sorted(totals)
 
@@ -74,30 +74,38 @@ def recorded(make, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(
-    ("make", "now", "recommended"),
+    ("make", "now"),
     [
-        (lambda p: torch.optim.AdamW(p, 1e-6), 8, "adamw"),
-        (lambda p: torch.optim.Adam(p, 1e-6, weight_decay=0.1), 8, "stochastic"),
-        (lambda p: torch.optim.AdamW(p, 1e-6, amsgrad=True), 10, "stochastic"),
-        (lambda p: torch.optim.SGD(p, 1e-5, momentum=0.9), 6, "stochastic"),
-        (lambda p: torch.optim.Adafactor(p, 1e-5), 4, "stochastic"),
+        (lambda p: torch.optim.AdamW(p, 1e-6), 8),
+        (lambda p: torch.optim.Adam(p, 1e-6, weight_decay=0.1), 8),
+        (lambda p: torch.optim.AdamW(p, 1e-6, amsgrad=True), 10),
+        (lambda p: torch.optim.SGD(p, 1e-5, momentum=0.9), 6),
+        (lambda p: torch.optim.Adafactor(p, 1e-5), 4),
     ],
 )
-def test_the_advice_fits_the_runs_own_optimizer(make, now, recommended):
+def test_the_advice_keeps_the_runs_own_optimizer_and_its_memory(make, now):
     for result in (predict(recorded(make)), audit(recorded(make, torch.bfloat16))):
         advice = result["bf16"].advice
-        assert (advice.current_bytes_per_parameter, advice.recommended) == (now, recommended)
+        fix = fix_of(advice, advice.recommended)
+        assert advice.current_bytes_per_parameter == fix.total_bytes_per_parameter == now
+        assert fix.code == "ulpfreeze.fix(optimizer)"
+        assert fix_of(advice, "kahan").total_bytes_per_parameter == now + 2
+        assert ('rounding="kahan"' in str(result)) == fix_of(advice, "kahan").suffices
 
 
 @pytest.mark.slow
-def test_8_bit_state_gets_torchaos_optimizer():
+def test_8_bit_state_is_also_offered_torchaos_optimizer():
     torchao = pytest.importorskip("torchao.optim")
     with torch.compiler.set_stance("force_eager"):
         advice = audit(recorded(lambda p: torchao.AdamW8bit(p, 1e-6), torch.bfloat16))[
             "bf16"
         ].advice
-        fix = fix_of(advice, advice.recommended)
-        assert (fix.kind, fix.total_bytes_per_parameter) == ("torchao-8bit", 6)
+        fix = fix_of(advice, "torchao-8bit")
+        assert (
+            fix.total_bytes_per_parameter
+            == fix_of(advice, advice.recommended).total_bytes_per_parameter
+            == 6
+        )
         model = Net().bfloat16()
         exec(fix.code, names := {"optimizer": torchao.AdamW8bit(model.parameters(), 2e-5)})
         assert names["optimizer"].bf16_stochastic_round
@@ -192,4 +200,4 @@ def test_a_trainers_checkpoints_get_the_trainers_code(tmp_path):
         tmp_path, save_strategy="steps", save_steps=4, max_steps=8, learning_rate=1e-5
     ).train()
     code = [line.strip() for line in str(predict(tmp_path)).splitlines() if line.startswith("   ")]
-    assert code[0].startswith("assert trainer.") and code[1].startswith("trainer.optimizer = ")
+    assert code == ["ulpfreeze.fix(trainer.create_optimizer())"]

@@ -26,12 +26,14 @@ CODE = {
     "adamw": snippets.adamw("stochastic"),
     "torchao": snippets.torchao(),
     "stochastic": snippets.rounded("bf16", "stochastic"),
+    "kahan": snippets.rounded("bf16", "kahan"),
     "fp32-tensors": snippets.low_precision("bf16", "keep_fp32=['*bias']", names_tensors=True),
     "fp16": snippets.cast(get_format("fp16")),
     "fp32": snippets.cast(get_format("fp32")),
     "lr-floor": snippets.lr_floor(FLOOR),
 }
-SAME_OPTIMIZER = ["stochastic", "fp32-tensors", "fp16", "fp32", "lr-floor"]  # or wrapped
+SAME_OBJECT = ["stochastic", "kahan", "fp32", "lr-floor"]
+SAME_OPTIMIZER = [*SAME_OBJECT, "fp32-tensors", "fp16"]  # or wrapped
 
 
 @pytest.fixture
@@ -172,7 +174,7 @@ def run_lightning(before="", after=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "when"), places(CODE, ["fp32", "lr-floor"]))
+@pytest.mark.parametrize(("kind", "when"), places(CODE, SAME_OBJECT))
 def test_lightning_follows_its_scheduler(kind, when, rates):
     run_lightning()
     run_lightning(**{when: CODE[kind]["lightning"]})
@@ -180,7 +182,7 @@ def test_lightning_follows_its_scheduler(kind, when, rates):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [kind for kind in CODE if kind not in ("fp32", "lr-floor")])
+@pytest.mark.parametrize("kind", [kind for kind in CODE if kind not in SAME_OBJECT])
 def test_lightning_refuses_an_optimizer_that_is_replaced_after_its_scheduler(kind):
     with pytest.raises(Exception, match="scheduler"):
         run_lightning(after=CODE[kind]["lightning"])
@@ -190,5 +192,7 @@ def test_lightning_refuses_an_optimizer_that_is_replaced_after_its_scheduler(kin
 def test_code_that_replaces_the_optimizer_says_where_it_goes(kind):
     fix = fix_of(preflight(Net(), Schedule(2e-4, 200))["bf16"].advice, kind)
     assert fix.code == fix.code_for["loop"]
-    for code in fix.code_for.values():
-        assert ("ulpfreeze.optim" in code) == ("before the lr scheduler is made" in code)
+    for place, code in fix.code_for.items():
+        assert ("ulpfreeze.optim" in code or place == "backward") == (
+            "before the lr scheduler is made" in code
+        )

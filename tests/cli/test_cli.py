@@ -173,3 +173,12 @@ def test_a_result_whose_curves_differ_in_length_is_refused(folder, tmp_path, cur
     (tmp_path / "r.json").write_text(json.dumps(saved))
     with pytest.raises(InputError, match=r"values for \d+ steps"):
         Prediction.load(tmp_path / "r.json")
+
+
+def test_a_stalled_average_fails_a_gate_that_the_weights_pass(cli, tmp_path):
+    weights = np.random.default_rng(0).normal(0, 0.02, (64, 64)).astype(np.float32)
+    save_file({"weight": weights}, file := tmp_path / "model.safetensors")
+    flags = ["preflight", file, "--lr", "1e-4", "--steps", "500", "--master", "--fail-on", "severe"]
+    assert cli(*flags)[0] == 0
+    code, out, _ = cli(*flags, "--ema-decay", "0.9999")
+    assert code == 1 and "ulpfreeze.optim.ema(0.9999)" in out and "Nothing to change" not in out

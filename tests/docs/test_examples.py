@@ -79,7 +79,7 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
     preflight, _, checkpoints, bf16_audit, fixed_audit, _ = printed
     assert re.match("bf16: [^;]*; severe harm .* freezes at step 1 ", " ".join(preflight.split()))
     assert "Evidence: computed from each checkpoint's last update" in checkpoints
-    fix = next(line for line in checkpoints.splitlines() if "trainer.optimizer =" in line)
+    fix = next(line for line in checkpoints.splitlines() if "ulpfreeze.fix(" in line)
     assert fix.strip() in text
     assert "Updates rounded away" in bf16_audit
     assert re.match("bf16 with stochastic rounding: .* none of", fixed_audit)

@@ -52,8 +52,7 @@ def test_the_other_figures_match_the_replay_of_every_step(adam_run):
         prediction.mantissa_freeze_steps[5:10], replay.mantissa_freeze_steps[5:10], atol=10
     )
     assert ours.tensors["norm.weight"].freeze_step == 2  # step 1 has lr 0, so it is skipped
-    # Bare weights do not show that their optimizer is AdamW.
-    assert (ours.advice.recommended, theirs.advice.recommended) == ("adamw", "stochastic")
+    assert ours.advice.recommended == theirs.advice.recommended == "stochastic"
 
 
 @pytest.mark.parametrize("fmt", ["fp16", "m5", "e5m2", "e4m3", "e4m3:scaled", "mxfp8", "nvfp4"])

@@ -514,6 +514,22 @@ def test_an_unfixed_optimizer_is_not_cleared_by_a_fixed_runs_checkpoint():
     assert result.rounding == "nearest" and result["bf16"].harm != "none"
 
 
+@pytest.mark.parametrize("name", ["AdamW", "Lion"])
+@pytest.mark.parametrize("fixes", [(True, True), (True, False), (False, True)], ids=str)
+def test_an_audit_trusts_the_checkpoints_only_if_every_step_was_fixed(name, fixes, tmp_path):
+    model, state = nn.ParameterList(weights()), None
+    for step, fixed in zip((3, 6), fixes, strict=True):
+        optimizer = fix(build(name, model)) if fixed else build(name, model)
+        if state:
+            optimizer.load_state_dict(state)
+        train(list(model), optimizer, range(step - 3, step))
+        state = saved_and_read(optimizer)
+        saved = {"model": model.state_dict(), "optimizer": state, "step": step}
+        torch.save(saved, tmp_path / f"step_{step}.pt")
+    result = ulpfreeze.audit(tmp_path)
+    assert (result.rounding == "stochastic") == (result["bf16"].harm == "none") == all(fixes)
+
+
 def test_inside_gaf():
     parameters, plain = weights(), weights()
     gaf = fix(GAF(build("Lion", parameters), threshold=2))

@@ -5,7 +5,8 @@ import torch
 
 import ulpfreeze
 from ulpfreeze.results import freeze
-from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction, Shares, Stall
+from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction, Shares
+from ulpfreeze.results.stall import Stall
 
 HOSTILE = [
     "</script><script>window.broken=1</script>",

@@ -52,8 +52,8 @@ def test_tiny_norm_weights_do_not_hide_the_large_tensors():
         r"fp32; severe harm .*; freezes at step 1 of 500.",
         f"{first} {second}",
     )
-    assert re.match("To do: if you keep no fp32 master weights, use .*AdamW", action)
-    assert any("ulpfreeze.optim.AdamW(" in line for line in rest)
+    assert re.match("To do: if you keep no fp32 master weights, use stochastic", action)
+    assert any("ulpfreeze.fix(optimizer)" in line for line in rest)
     assert [line.split()[:3] for line in rest if line.startswith(("MLP", "norms"))] == [
         ["MLP", "1", "90,000"],
         ["norms", "9", "72"],
@@ -61,7 +61,9 @@ def test_tiny_norm_weights_do_not_hide_the_large_tensors():
 
 
 def test_a_harmless_freeze_is_green_and_needs_no_fix():
-    prediction = preflight({"w": np.full((64, 64), 0.01)}, Schedule(1e-2, 1000), "fp16")
+    run = {"w": np.full((64, 64), 0.01)}, Schedule(1e-2, 1000), "fp16"
+    with_lost_decay, prediction = preflight(*run), preflight(*run, weight_decay=0)
+    assert "Nothing to change for the weights' updates." in str(with_lost_decay)
     assert prediction["fp16"].freeze_step is not None
     assert str(prediction).splitlines()[1].startswith("Nothing to change.")
     assert 'class="verdict good"' in as_page(prediction)

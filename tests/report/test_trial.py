@@ -58,10 +58,9 @@ def printed(format_name, format_cost, is_adamw=True):
 def test_each_outcome_gets_its_advice(format_cost, advice, has_code):
     text = printed("bf16", format_cost)
     assert advice in text
-    assert ("ulpfreeze.optim.AdamW(" in text) == has_code
+    assert ("ulpfreeze.fix(" in text) == has_code
 
 
-@pytest.mark.parametrize(("format_name", "is_adamw"), [("e5m2", True), ("bf16", False)])
-def test_the_code_wraps_the_optimizer_if_adamw_cannot_replace_it(format_name, is_adamw):
-    text = printed(format_name, cost("severe"), is_adamw)
-    assert f'LowPrecision(optimizer, "{format_name}", rounding="stochastic")' in text
+def test_the_code_wraps_the_optimizer_for_a_format_that_torch_cannot_train_in():
+    text = printed("e5m2", cost("severe"))
+    assert 'LowPrecision(optimizer, "e5m2", rounding="stochastic")' in text

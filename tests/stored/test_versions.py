@@ -1,11 +1,13 @@
 """What version 1 of each stored format looks like. Add to these; never edit them."""
 
+import hashlib
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
-from ulpfreeze import Export, Prediction, Trial, predict
+from ulpfreeze import Export, Prediction, Trial, fix, predict
 from ulpfreeze.optim import CDRGE, GAF, AdamW, LowPrecision
 
 HERE = Path(__file__).parent
@@ -95,3 +97,47 @@ def test_adamws_state_loads_and_draws_the_same_bits():
     w.grad = torch.ones_like(w)
     optimizer.step()
     assert "".join(str(int(moved)) for moved in w < 1) == "0100100011111100"
+
+
+def test_a_fixed_optimizers_state_loads_and_draws_the_same_bits():
+    w = torch.nn.Parameter(torch.ones(16, dtype=torch.bfloat16))
+    optimizer = fix(torch.optim.SGD([w], 2.0**-9), seed=7)
+    (group,) = optimizer.state_dict()["param_groups"]
+    group |= {"ulpfreeze_fix_version": 1, "ulpfreeze_rounding": "stochastic"}
+    group |= {"ulpfreeze_step": 99, "ulpfreeze_fixed_steps": 99}
+    optimizer.load_state_dict({"state": {}, "param_groups": [group]})
+    w.grad = torch.ones_like(w)
+    optimizer.step()
+    assert "".join(str(int(moved)) for moved in w < 1) == "0100100011111100"  # as AdamW's above
+
+
+def digest_of_a_run(wrapper, dtype, rounding):
+    """The inputs are exact in either dtype, and reach down into float16's subnormals."""
+    position = torch.arange(70_001)
+    w = (((position * 37) % 255 - 127) * 2.0 ** -(position % 18 + 7)).to(dtype).requires_grad_()
+    if wrapper == "AdamW":
+        optimizer = AdamW([w], 1e-4, rounding=rounding, seed=7)
+    else:
+        name = "bf16" if dtype == torch.bfloat16 else "fp16"
+        optimizer = LowPrecision(torch.optim.SGD([w], 2.0**-13, 0.5), name, rounding, 7)
+    for step in range(1, 11):
+        w.grad = (((position * step) % 63 - 31) / 16).to(dtype)
+        optimizer.step()
+    return hashlib.sha256(w.detach().view(torch.int16).numpy().tobytes()).hexdigest()[:12]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "dtype", "rounding", "at_commit_11a3736"),
+    [
+        ("AdamW", torch.bfloat16, "stochastic", "dc26bdb82a6b"),
+        ("AdamW", torch.bfloat16, "kahan", "6df4b6f0fc42"),
+        ("AdamW", torch.float16, "stochastic", "a353664e762c"),
+        ("AdamW", torch.float16, "kahan", "7ea8c89f932c"),
+        ("LowPrecision", torch.bfloat16, "stochastic", "3d473bd6b5db"),
+        ("LowPrecision", torch.bfloat16, "kahan", "796bad116096"),
+        ("LowPrecision", torch.float16, "stochastic", "eb5c4eb395ab"),
+        ("LowPrecision", torch.float16, "kahan", "116922732300"),
+    ],
+)
+def test_a_seed_gives_the_released_bits(wrapper, dtype, rounding, at_commit_11a3736):
+    assert digest_of_a_run(wrapper, dtype, rounding) == at_commit_11a3736

@@ -75,24 +75,23 @@ def test_a_trainers_length_and_own_optimizer_are_used(tmp_path):
     assert not custom.optimizer.state and "initial_lr" not in custom.optimizer.param_groups[0]
 
 
-@pytest.mark.parametrize(
-    ("optim", "fixed"),
-    [("adamw_torch", ulpfreeze.optim.AdamW), ("adagrad", ulpfreeze.optim.LowPrecision)],
-)
-def test_the_printed_fix_runs_in_that_trainer(optim, fixed, tmp_path):
+@pytest.mark.parametrize("optim", ["adamw_torch", "adagrad"])
+def test_the_printed_fix_runs_in_that_trainer(optim, tmp_path):
     tried = trainer(tmp_path, max_steps=30, optim=optim)
     trial(tried).save(tmp_path / "trial.json")
     lines = str(Trial.load(tmp_path / "trial.json")).splitlines()
     code = "\n".join(line[4:] for line in lines if line.startswith("    "))
     exec(code, {"trainer": tried, "ulpfreeze": ulpfreeze})
-    assert type(tried.optimizer) is fixed
+    with pytest.warns(UserWarning, match="already rounds stochastically"):
+        ulpfreeze.fix(tried.optimizer, "kahan")
+    assert trial(tried).steps == 30
     assert tried.evaluate()["eval_loss"] > final_loss(tried)
 
 
 def test_a_trainer_that_was_given_its_scheduler_gets_a_fix_that_can_precede_it(tmp_path):
     custom = trainer(tmp_path, lambda optimizer: optimizer, max_steps=30)
     custom.lr_scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(custom.optimizer, 30)
-    assert "    optimizer = ulpfreeze.optim.AdamW(optimizer.param_groups)" in str(trial(custom))
+    assert "    ulpfreeze.fix(optimizer)" in str(trial(custom))
 
 
 def test_a_missing_eval_dataset_or_unknown_schedule_is_named(tmp_path):

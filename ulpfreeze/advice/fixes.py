@@ -47,6 +47,8 @@ def advise_audit(fmt: Format, footprint: Footprint) -> Advice:
             snippets.low_precision(fmt.name, "master_from=1"),
         ),
     }
+    if fmt.name in snippets.TORCH_DTYPES:  # `ulpfreeze.fix` rounds its buffer stochastically
+        fixes_by_kind["kahan"] = "Kahan summation", 2.0, snippets.in_place("kahan")
     fixes = [
         Fix(
             kind=kind,

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ulpfreeze.advice import snippets
-from ulpfreeze.formats import FORMATS, Format
+from ulpfreeze.formats import Format
 from ulpfreeze.results.prediction import Advice, Fix
 from ulpfreeze.rules.base import Footprint
 
@@ -28,22 +28,20 @@ _OUR_ADAMWS = (
 
 
 def rank_fixes(fixes: list[Fix], fmt: Format, footprint: Footprint) -> Advice:
-    """Add the optimizers that could replace the run's, and recommend the cheapest that suffices."""
+    """Add the optimizers that could replace the run's. Recommend the cheapest that keeps it."""
     weight = _weight_bytes(fmt)
     current = 2 * weight + footprint.values * (1 if footprint.eight_bit else weight)
     priced = [
         replace(fix, total_bytes_per_parameter=_total_bytes(fix, fmt, footprint, current))
         for fix in fixes
     ]
-    # The sort is stable, so at equal cost a replacement optimizer comes before a wrapper.
+    # The sort is stable, so at equal cost a fix in place comes before another optimizer.
     ranked = sorted(
-        [*_replacements(fixes, fmt, footprint), *priced],
+        [*priced, *_replacements(fixes, fmt, footprint)],
         key=lambda fix: (fix.total_bytes_per_parameter, fix.kind != "none"),
     )
-    sufficient = [fix.kind for fix in ranked if fix.suffices]
-    if not footprint.is_adamw:  # ours is recommended only if the run is known to use AdamW
-        ours = {replacement.kind for replacement in _OUR_ADAMWS}
-        sufficient = [kind for kind in sufficient if kind not in ours]
+    replacing = {each.kind for each in (_TORCHAO, *_OUR_ADAMWS)}
+    sufficient = [fix.kind for fix in ranked if fix.suffices and fix.kind not in replacing]
     return Advice(
         recommended=sufficient[0] if sufficient else None,
         fixes=ranked,
@@ -59,6 +57,8 @@ def _weight_bytes(fmt: Format) -> int:
 def _total_bytes(fix: Fix, fmt: Format, footprint: Footprint, current: float) -> float:
     if fix.kind in ("none", "lr-floor"):
         return float(current)
+    if fix.kind in ("stochastic", "kahan") and fmt.name in snippets.TORCH_DTYPES:
+        return current + fix.bytes_per_parameter - fmt.bits / 8  # `ulpfreeze.fix` keeps the state
     state = footprint.values * (1 if footprint.eight_bit else 4)  # LowPrecision's is float32
     if fix.kind == "mantissa":
         return float(2 * fix.bytes_per_parameter + state)
@@ -66,7 +66,7 @@ def _total_bytes(fix: Fix, fmt: Format, footprint: Footprint, current: float) ->
 
 
 def _replacements(fixes: list[Fix], fmt: Format, footprint: Footprint) -> list[Fix]:
-    if footprint.is_adamw is False or fmt not in (FORMATS["bf16"], FORMATS["fp16"]):
+    if footprint.is_adamw is False or fmt.name not in snippets.TORCH_DTYPES:
         return []
     candidates = [(each, snippets.adamw(each.rounding)) for each in _OUR_ADAMWS]
     if footprint.eight_bit and fmt.name == "bf16":

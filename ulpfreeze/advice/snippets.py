@@ -7,7 +7,7 @@ Each function gives the code by the keys of `Fix.code_for`.
 
 from ulpfreeze.formats import Format
 
-_WIDTH = 96  # the longest line that the terminal shows without wrapping
+WIDTH = 96  # the longest line that the terminal shows without wrapping
 _BEFORE = "before the lr scheduler is made"
 _IN_LIGHTNING = f"# in configure_optimizers, {_BEFORE}:"
 # Every scheduler of torch's but ReduceLROnPlateau leaves this key.
@@ -15,7 +15,7 @@ _NO_SCHEDULER = f'assert "initial_lr" not in optimizer.param_groups[0], "do this
 _NO_TRAINER_SCHEDULER = f'assert trainer.lr_scheduler is None, "do this {_BEFORE}"'
 _TRAINER_GROUPS = "trainer.create_optimizer().param_groups"
 _ONE_TENSOR = "[group | {'params': [p]}]"
-_CASTS = {"bf16": "bfloat16()", "fp16": "half()"}
+TORCH_DTYPES = {"bf16": "bfloat16()", "fp16": "half()"}  # the formats that torch trains in
 
 
 def adamw(rounding: str) -> dict[str, str]:
@@ -58,7 +58,7 @@ def low_precision(fmt: str, option: str = "", names_tensors: bool = False) -> di
         return f"ulpfreeze.optim.LowPrecision({', '.join(arguments)})"
 
     in_trainer = f"trainer.optimizer = {call('trainer.create_optimizer()', 'trainer.model')}"
-    if len(in_trainer) > _WIDTH:
+    if len(in_trainer) > WIDTH:
         wrap = f"trainer.optimizer = {call('optimizer', 'trainer.model')}"
         in_trainer = _lines("optimizer = trainer.create_optimizer()", wrap)
     return {
@@ -68,7 +68,22 @@ def low_precision(fmt: str, option: str = "", names_tensors: bool = False) -> di
     }
 
 
+def in_place(rounding: str) -> dict[str, str]:
+    option = "" if rounding == "stochastic" else f', rounding="{rounding}"'
+    line = f"ulpfreeze.fix(optimizer{option})"
+    return {
+        "loop": line,
+        "trainer": f"ulpfreeze.fix(trainer.create_optimizer(){option})",
+        "lightning": f"{line}  # in configure_optimizers",
+        "backward": _in_backward(
+            f"ulpfreeze.fix(type(optimizer)({_ONE_TENSOR}){option}, seed=seed)"
+        ),
+    }
+
+
 def rounded(fmt: str, rounding: str) -> dict[str, str]:
+    if fmt in TORCH_DTYPES:
+        return in_place(rounding)
     option = f'rounding="{rounding}"'
     code = low_precision(fmt, option)
     if rounding == "stochastic":
@@ -79,13 +94,13 @@ def rounded(fmt: str, rounding: str) -> dict[str, str]:
 
 def cast(fmt: Format) -> dict[str, str]:
     """Cast the model to `fmt` if torch has that dtype, and otherwise to float32."""
-    if fmt.name not in _CASTS:
+    if fmt.name not in TORCH_DTYPES:
         return {
             "loop": "model.float()",
             "trainer": "trainer.model.float()",
             "lightning": "# in configure_optimizers:\nself.float()",
         }
-    method, code = _CASTS[fmt.name], low_precision(fmt.name)
+    method, code = TORCH_DTYPES[fmt.name], low_precision(fmt.name)
     return {
         "loop": _lines(f"model.{method}", code["loop"]),
         "trainer": _lines(f"trainer.model.{method}", code["trainer"]),
@@ -125,7 +140,7 @@ def _in_backward(call: str) -> str:
 
 def _with_reminder(line: str) -> str:
     commented = f"{line}  # {_BEFORE}"
-    if len(commented) <= _WIDTH:
+    if len(commented) <= WIDTH:
         return commented
     return _lines(f"# {_BEFORE}:", line)
 

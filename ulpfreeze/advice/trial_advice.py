@@ -35,7 +35,7 @@ def advise_trial(trial: Trial, format_name: str) -> TrialAdvice:
     if cost.gain_lost is None:
         return TrialAdvice(NextStep.WIDER_RANGE)
     if fix := _best_fix(cost):
-        code = _code_for(trial, format_name, fix.removesuffix(AT_EQUIVALENT_LR))
+        code = _code_for(format_name, fix.removesuffix(AT_EQUIVALENT_LR))
         return TrialAdvice(NextStep.TESTED_FIX, fix, code)
     if cost.harm == Harm.NONE:
         return TrialAdvice(NextStep.KEEP_BETTER if beats_fp32(cost) else NextStep.NOTHING)
@@ -43,7 +43,7 @@ def advise_trial(trial: Trial, format_name: str) -> TrialAdvice:
         return TrialAdvice(NextStep.LONGER_TRIAL)
     if cost.fixes:
         return TrialAdvice(NextStep.MASTER_WEIGHTS)
-    code = _code_for(trial, format_name, "stochastic")
+    code = _code_for(format_name, "stochastic")
     return TrialAdvice(NextStep.UNTESTED_FIX, "stochastic", code)
 
 
@@ -61,10 +61,8 @@ def _best_fix(cost: Cost) -> str | None:
     return best if harmless[best] < (cost.gain_lost or 0.0) - margin else None
 
 
-def _code_for(trial: Trial, format_name: str, fix: str) -> dict[str, str] | None:
+def _code_for(format_name: str, fix: str) -> dict[str, str] | None:
     """Return the code for a rounding fix. A trial does not store the settings of other fixes."""
     if fix not in ("stochastic", "kahan"):
         return None
-    if trial.is_adamw and format_name in ("bf16", "fp16"):
-        return snippets.adamw(fix)
     return snippets.rounded(format_name, fix)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ulpfreeze.advice import harm
+from ulpfreeze.advice.batch_norm import with_batch_norm
 from ulpfreeze.advice.fixes import advise, advise_audit
 from ulpfreeze.advice.gain_curve import GainCurves
 from ulpfreeze.advice.run_traits import RunTraits, late_fall, traits_of, traits_of_samples
@@ -53,6 +54,11 @@ def finish(
     elif analysis.snapshots:
         formats = formats | _predicted(analysis, options, lr, losses or {})
         master = options.master or None
+    is_cast = measured.kind != "audit" and not options.master
+    for name, result in formats.items():
+        result.stalls = with_batch_norm(
+            result.stalls, analysis.running_stats, name if is_cast else None
+        )
     if trainer is not None:
         setup, formats = judge_setup(trainer, formats, options.master)
         framework = "trainer" if trainer.name in _BUILT_ON_TRAINER else None

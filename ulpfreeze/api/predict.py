@@ -13,6 +13,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.from_checkpoints import forecast_from_checkpoints
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.sources import analyse, analyse_trace, replay_run
+from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.spec.from_checkpoints import spec_from_checkpoints
@@ -108,7 +109,11 @@ def predict_files(
     saved = open_run(paths, schedule=schedule, skip_broken=skip_broken)
     is_fp32 = not model_format(saved.checkpoints[-1].weights.values())
     losses = saved.losses if is_fp32 else None  # otherwise the logged run may have lost updates
-    finish_run = partial(finish, options=options, framework=saved.trainer, losses=losses)
+
+    def finish_run(analysis: Analysis, schedule: Schedule | None = None) -> Prediction:
+        analysis = analysis._replace(running_stats=saved.checkpoints[-1].running_stats())
+        return finish(analysis, options, schedule=schedule, framework=saved.trainer, losses=losses)
+
     if saved.has_every_step and is_fp32:
         return replay_run(saved, options, scope).then(partial(finish_run, schedule=saved.schedule))
     spec, weights = spec_from_checkpoints(saved, scope, optimizer)

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from ulpfreeze.advice.batch_norm import with_batch_norm
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import Format, get_format, get_formats
 from ulpfreeze.results.prediction import Fix
 from ulpfreeze.results.trial import Trial
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.stream import running_stats
 from ulpfreeze.stream.tensor_kinds import Kind, kinds_of
 from ulpfreeze.stream.tensor_names import module_weights
 from ulpfreeze.support.checks import check_choice, check_seed
@@ -137,7 +139,11 @@ def trial_of(
         if equivalent_lr and not any(variant.keeps_every_update for variant in fixed.values()):
             fixed["stochastic"] = Variant(fmt, rounding="stochastic")
         variants[fmt.name] = Variant(fmt), fixed
-    return run_trial(task, variants, trial_steps, check_seed(seed), equivalent_lr)
+    result = run_trial(task, variants, trial_steps, check_seed(seed), equivalent_lr)
+    layers = running_stats.of_module(task.model)
+    for name, cost in result.items():
+        cost.stalls = with_batch_norm(None, layers, cast_to=name)
+    return result
 
 
 def _variant_with_fix(fmt: Format, fix: str | Fix, sizes: dict[str, int]) -> tuple[str, Variant]:

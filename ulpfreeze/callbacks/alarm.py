@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ulpfreeze.errors import printable
-from ulpfreeze.report import verdict, words
+from ulpfreeze.report import actions, verdict, words
 from ulpfreeze.results import findings
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.prediction import FormatResult, Prediction
@@ -20,9 +20,8 @@ _EARLY_MARGIN = 0.1  # a freeze this share of the run ahead of its forecast is r
 # Users filter warnings by "ulpfreeze: .* This run is at risk", so keep those words.
 _AT_RISK = (
     "This run is at risk: it stores its weights in {} with no fp32 master copy, so small updates "
-    "are rounded away. To fix it, load the model in fp32 and train with mixed precision, or use "
-    "ulpfreeze.optim.AdamW (or ulpfreeze.optim.LowPrecision with rounding='stochastic' around "
-    "another optimizer), created before the lr scheduler."
+    "are rounded away. To fix it, call ulpfreeze.fix(optimizer), or load the model in fp32 and "
+    "train with mixed precision."
 )
 _NOT_AT_RISK = (
     "This run is not at risk: it keeps fp32 weights, in which small updates add up. "
@@ -43,13 +42,14 @@ class Alarm:
         self._streaks: dict[str, int] = {}  # by format
         self._required_streak = _REQUIRED_STREAK
         self._previous_lr = 0.0
-        self._warned = False
+        self._warned = self._warned_of_averages = False
         self.freeze_found = False
 
     def report_forecast(self, prediction: Prediction) -> None:
         """Report the format for which the forecast is worst."""
         name = max(prediction, key=lambda name: prediction[name].gain_lost or 0)
         result = prediction[name]
+        self._report_averages(prediction)
         self._report(f"forecast for this run: {verdict.headline(prediction, name)}", name, result)
         if result.freeze_step is not None and (self._warned or not self._at_risk):
             earliest = result.freeze_interval[0] if result.freeze_interval else result.freeze_step
@@ -90,6 +90,7 @@ class Alarm:
             is_frozen = self._reaches_threshold(findings.at_end(result), idle)
             if result.freeze_step is not None and is_frozen:
                 freeze_steps[name] = result.freeze_step
+        self._report_averages(prediction)
         name = min(freeze_steps, key=freeze_steps.__getitem__, default=next(iter(prediction)))
         result, headline = prediction[name], verdict.headline(prediction, name)
         harmless_so_far = self._at_risk and result.harm == Harm.NONE and not ended
@@ -100,6 +101,14 @@ class Alarm:
                 self._report(f"{freeze} So far, {headline}", name, result)
         elif ended and self._at_risk and result.harm != Harm.NONE and not self._warned:
             self._report(f"result of the finished run: {headline}", name, result)
+
+    def _report_averages(self, prediction: Prediction) -> None:
+        if self._warned_of_averages or not (self._at_risk and self._is_main):
+            return
+        for action in actions.for_averages(next(iter(prediction.values())).stalls):
+            self._warned_of_averages = True
+            text = f"ulpfreeze: {action.remarks} {action.instruction}"
+            warnings.warn(printable(text), RuntimeWarning, stacklevel=2)
 
     def _describe_freeze(self, name: str, step: int) -> str:
         share = words.percent(self._threshold)

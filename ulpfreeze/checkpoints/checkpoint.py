@@ -10,6 +10,7 @@ from ulpfreeze.rules import decoded, with_state
 from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, UpdateRule
 from ulpfreeze.schedules.schedule import Schedule
 from ulpfreeze.schedules.schedulers import SchedulePlan
+from ulpfreeze.stream.running_stats import RunningStats, of_tensors
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_count
 
 
@@ -100,10 +101,15 @@ class Checkpoint:
     # Masks from `UpdateRule.has_gradient`; None for a tensor that is frozen on purpose.
     has_gradient: dict[str, LazyTensor | None] = field(default_factory=dict)
     tensors: dict[str, LazyTensor] = field(default_factory=dict)  # every tensor, weight or not
+    # Of a model in memory, whose `tensors` are only its weights.
+    stats_in_memory: tuple[RunningStats, ...] = ()
 
     @property
     def shapes(self) -> dict[str, Shape]:
         return {name: tensor.shape for name, tensor in self.weights.items()}
+
+    def running_stats(self) -> tuple[RunningStats, ...]:
+        return self.stats_in_memory or of_tensors(self.tensors)
 
 
 class Coverage(Enum):

@@ -12,7 +12,16 @@ from ulpfreeze.checkpoints.checkpoint import (
 from ulpfreeze.checkpoints.learning_rates import FLAGS, GroupId, GroupLrs, group_lrs
 from ulpfreeze.checkpoints.matching import Match, Slot, match, never_moves
 from ulpfreeze.errors import abbreviate_names
-from ulpfreeze.rules import ADAM, FIX_VERSION_KEY, UNKNOWN, footprint_of, rounding_in, rule_for
+from ulpfreeze.rules import (
+    ADAM,
+    FIX_ROUNDING_KEY,
+    FIX_STEPS_KEY,
+    FIX_VERSION_KEY,
+    UNKNOWN,
+    footprint_of,
+    rounding_in,
+    rule_for,
+)
 from ulpfreeze.schedules.schedule import Schedule, stopped
 from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import as_number, identical
@@ -95,7 +104,12 @@ def _describe_optimizer(run: SavedRun, raw_checkpoints: list[RawCheckpoint]) -> 
     groups = [group for optimizer in saved.optimizers for group in optimizer.groups if group.keys]
     settings = saved.optimizers[0].low_precision_settings() if saved.optimizers else {}
     run.rounding = str(settings.get("rounding") or rounding_in([g.options for g in groups]))
-    # The mark of `fix` does not show that every step had it, so the weights must decide.
+    # If `fix` took only some of the steps, the weights must show whether updates were lost.
+    steps = max([saved.step or 0, *(optimizer.count() for optimizer in saved.optimizers)])
+    if groups and steps and all(group.number(FIX_STEPS_KEY) == steps for group in groups):
+        run.rounding = (
+            "kahan" if groups[0].options.get(FIX_ROUNDING_KEY) == "kahan" else "stochastic"
+        )
     rounds_to_nearest = bool(groups) and all(
         rule_for(group).rounds_to_nearest(group) and FIX_VERSION_KEY not in group.options
         for group in groups

@@ -14,6 +14,7 @@ from ulpfreeze.checkpoints.layouts.trainer import refuse_quantized_config
 from ulpfreeze.checkpoints.run import build_run, open_run
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.stream import running_stats
 from ulpfreeze.stream.in_memory import Arrays, state_weights
 from ulpfreeze.stream.tensor_names import module_weights, unwrapped
 from ulpfreeze.support.arrays import Array, LazyTensor, is_float, is_tensor, named_arrays
@@ -89,8 +90,13 @@ def _in_memory(source: object) -> Checkpoint:
                 f"{name!r} is sharded or on the meta device, so its values cannot be read: "
                 "pass the whole weights, or a checkpoint's path"
             )
-    if not is_module:
+    if is_module:
+        stats = running_stats.of_module(module)
+    else:
+        stats = running_stats.of_tensors({name: LazyTensor.of(x) for name, x in state.items()})
         state, left_out = state_weights(state)
         state = {plain: state[name] for name, plain in unwrapped(state).items()}
     weights = {name: LazyTensor.of(x) for name, x in state.items()}
-    return Checkpoint(Path("weights"), None, weights, left_out=left_out, tensors=weights)
+    return Checkpoint(
+        Path("weights"), None, weights, left_out=left_out, tensors=weights, stats_in_memory=stats
+    )

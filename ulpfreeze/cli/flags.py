@@ -35,7 +35,8 @@ _BUDGET_HELP = (
     "Also recommend which tensors to keep in fp32 within this much extra memory, such as 200MB."
 )
 _FAIL_ON_HELP = (
-    "minor or severe: exit with code 1 if the harm is at least that, or is undetermined and may be."
+    "minor or severe: exit with code 1 if the harm is at least that, or is undetermined and may "
+    "be, or if a moving average stalls."
 )
 _THRESHOLD_HELP = "The share of the weights that must lose their update to count as a freeze."
 _LR_FILE_HELP = (

@@ -13,6 +13,7 @@ from typer import Option
 from ulpfreeze.cli.flags import FailOn, Json, Plot, Verbose, option
 from ulpfreeze.errors import InputError
 from ulpfreeze.results.harm import reaches
+from ulpfreeze.results.stall import stalled_averages
 from ulpfreeze.support.checks import check_choice
 from ulpfreeze.support.files import write_atomically
 
@@ -106,7 +107,8 @@ class Outputs:
         if not self.fail_on:
             return
         for result in results:
-            if reaches(result.harm, result.gain_lost_interval, self.fail_on):
+            is_harmed = reaches(result.harm, result.gain_lost_interval, self.fail_on)
+            if is_harmed or stalled_averages(result.stalls):
                 raise typer.Exit(1)
 
 

@@ -47,9 +47,10 @@ class Forecast:
         spec, options, timeline, lrs = self.spec, self.options, self.timeline, self._lrs
         rounding = "master" if options.master else options.rounding
         totals = {fmt: Summary(timeline) for fmt in options.formats}
-        has_reference = rounding == "nearest" and REFERENCE_FORMAT in totals
+        nearest = rounding == "nearest"
+        has_reference = nearest and REFERENCE_FORMAT in totals
         reference = totals[REFERENCE_FORMAT] if has_reference else Summary(timeline)
-        stalls = {fmt: StallCounter(fmt, spec, chosen.beta2) for fmt in totals}
+        stalls = {fmt: StallCounter(fmt, spec, chosen.beta2, nearest) for fmt in totals}
         tensors: dict[Format, dict[str, Shares]] = {fmt: {} for fmt in totals}
         followers = {fmt: Follower(fmt, timeline) for fmt in totals if self._follows(fmt, rounding)}
         snapshots = {}
@@ -81,7 +82,7 @@ class Forecast:
                 **vars(self._shares(total, counted)),
                 steps=self.reported,
                 tensors=tensors[fmt],
-                stalls=stalls[fmt].result() if rounding == "nearest" and lrs else None,
+                stalls=stalls[fmt].result() if lrs else None,
             )
         largest = {name: model.sample.largest for name, model in chosen.models.items()}
         overflows = overflow_notes(largest, options.formats, with_policy=False)
@@ -108,7 +109,13 @@ class Forecast:
         movement = np.sqrt(reference.curves["intended"]) * timeline.spans + 1e-300
         smaller = float(np.average(reference.mean("smaller"), weights=movement))
         larger = float(np.average(reference.mean("late"), weights=movement))
-        return Analysis(prediction, snapshots, (smaller, larger), spec.footprint)
+        return Analysis(
+            prediction,
+            snapshots,
+            (smaller, larger),
+            spec.footprint,
+            running_stats=spec.running_stats,
+        )
 
     def _follows(self, fmt: Format, rounding: str) -> bool:
         """True if the forecast follows the stored weights. Checkpoints show only the fp32 ones."""

@@ -8,11 +8,12 @@ from ulpfreeze.analytic.stalls import decay_limits, decay_stalls, ema_stalls
 from ulpfreeze.forecast.update_model import UpdateModel, magnitude_ranks, normal_draws
 from ulpfreeze.formats import Format, get_format
 from ulpfreeze.kernels.reference import tensor_scale
-from ulpfreeze.results.prediction import Stall
+from ulpfreeze.results.stall import EMA, Stall
 from ulpfreeze.spec.run_spec import RunSpec
 
 _SAMPLE = 512  # weights of each tensor
 _STALLS_FROM = 0.5  # the stalled share that counts as a stall
+_EMA_FIX = "average = AveragedModel(model, multi_avg_fn=ulpfreeze.optim.ema({}))"
 
 
 @dataclass
@@ -26,10 +27,15 @@ class _Count:
 
 
 class StallCounter:
-    """Counts over the tensors, in one format."""
+    """Counts over the tensors, in one format.
 
-    def __init__(self, fmt: Format, spec: RunSpec, beta2: float | None) -> None:
-        self._fmt, self._beta2, self._ema_decay = fmt, beta2, spec.ema_decay
+    Unless the optimizer rounds to `nearest`, only the moving average is counted: it is updated
+    outside the optimizer.
+    """
+
+    def __init__(self, fmt: Format, spec: RunSpec, beta2: float | None, nearest: bool) -> None:
+        self._fmt, self._ema_decay, self._nearest = fmt, spec.ema_decay, nearest
+        self._beta2 = beta2 if nearest else None
         self._maybe_bf16_state = not spec.trainer or spec.trainer.precision.state_format == "bf16"
         self._decay, self._ema = _Count(), _Count()
         self._largest_shrink = 0.0  # lr * weight decay
@@ -42,7 +48,7 @@ class StallCounter:
         scaled = model.weights[-1, ::stride] / np.float64(scale)
         weights = np.clip(scaled, -grid.largest, grid.largest)
         lrs, size = model.lrs, model.sample.size
-        if shrink := min(lrs.peak * model.weight_decay, 1.0):
+        if self._nearest and (shrink := min(lrs.peak * model.weight_decay, 1.0)):
             self._largest_shrink = max(self._largest_shrink, shrink)
             self._decay.add(size, decay_stalls(weights, shrink, grid))
         if self._ema_decay is not None:
@@ -80,11 +86,13 @@ class StallCounter:
         if self._ema.total:
             share = self._ema.stalled / self._ema.total
             text = f"An EMA kept in {name}, at decay {self._ema_decay:g},"
-            stalls["ema"] = _stall(
+            stall = stalls[EMA] = _stall(
                 share,
-                f"{text} stops following {share:.0%} of the weights: keep it in fp32.",
+                f"{text} stops following {share:.0%} of the weights.",
                 f"{text} follows {1 - share:.0%} of the weights at the peak learning rate.",
             )
+            if stall.stalls and name in ("bf16", "fp16"):
+                stall.code = _EMA_FIX.format(self._ema_decay)
         return stalls
 
 

@@ -20,6 +20,7 @@ from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import Replay
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.rules import footprint_of
+from ulpfreeze.stream import running_stats
 from ulpfreeze.stream.frames import Sample
 from ulpfreeze.stream.tensor_names import Reason, Scope, module_names
 from ulpfreeze.stream.trace import (
@@ -87,7 +88,8 @@ def record(
         )
     writes_trace = not distributed or shards.is_first_replica(model, parameters)
     recording_class = ShardedRecording if is_sharded else Recording
-    return recording_class(optimizers, inspect_model, options, path, step, writes_trace)
+    read_stats = partial(running_stats.of_module, model)
+    return recording_class(optimizers, inspect_model, read_stats, options, path, step, writes_trace)
 
 
 def _inspect_model(
@@ -107,7 +109,12 @@ def _inspect_model(
     dtype = "float64" if any(p.dtype == torch.float64 for p in parameters) else "float32"
     footprint = footprint_of([group for group, _ in live_groups(optimizers)])
     return parameters, Header(
-        Sample.draw(shapes, sample, seed), dtype, left_out, storage, footprint
+        Sample.draw(shapes, sample, seed),
+        dtype,
+        left_out,
+        storage,
+        footprint,
+        running_stats.of_module(model),
     )
 
 
@@ -126,7 +133,8 @@ def recorded_formats(recording: Recording) -> list[str]:
 
 def analyse_recording(recording: Recording, options: Options, scope: Scope) -> Analysis:
     with recording._lock:
-        return recording._analyse(options, scope)
+        analysis = recording._analyse(options, scope)
+        return analysis._replace(running_stats=recording._read_stats())
 
 
 def replay_of(recording: Recording) -> Replay:

@@ -51,7 +51,8 @@ class ShardedRecording(Recording):
         # For keys in the process group's store, which outlives a restarted job.
         self._unique_name = hosts.run_on_first(secrets.token_hex)
         self._outer_exception = sys.exc_info()[1]  # set if record() is called in an `except` block
-        arguments = zlib.crc32(self._header.to_bytes() + repr(self._options).encode())
+        shared = replace(self._header, running_stats=())  # each rank has its own
+        arguments = zlib.crc32(shared.to_bytes() + repr(self._options).encode())
         if len(set(all_gather(arguments, hosts.group))) > 1:
             raise InputError(
                 "the ranks differ in their model or options: give record() the same arguments on "

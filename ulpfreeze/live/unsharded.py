@@ -22,6 +22,7 @@ from ulpfreeze.replay.sources import analyse, analyse_trace, counter_for
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.stream.chunks import Chunk, Trajectory
 from ulpfreeze.stream.frames import Batcher, Frame
+from ulpfreeze.stream.running_stats import RunningStats
 from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.stream.trace import (
     MORE_GROUPS,
@@ -49,6 +50,7 @@ class Recording:
         self,
         optimizers: list[Optimizer],
         inspect_model: Callable[[], tuple[list[Tensor], Header]],
+        read_stats: Callable[[], tuple[RunningStats, ...]],
         options: Options,
         path: str | os.PathLike[str] | None,
         step_number: Callable[[], int] | None,
@@ -57,6 +59,7 @@ class Recording:
         self._optimizers, self._lock = optimizers, threading.RLock()
         self._inspect_model: Callable[[], tuple[list[Tensor], Header]] | None = inspect_model
         self._parameters, self._header = inspect_model()
+        self._read_stats = read_stats
         self._options, self._step_number, self._writes_trace = options, step_number, writes_trace
         self._path = None if path is None else Path(path).absolute()
         self._notes: list[str] = []
@@ -112,6 +115,7 @@ class Recording:
             if self._resumed_trace:
                 self._resumed_trace.file.close()
             self._gatherer, self._parameters, self._inspect_model = None, [], None
+            self._read_stats = partial(tuple, self._read_stats())  # lets go of the model
 
     def latest(self) -> dict[str, float] | None:
         """Return the last step's metrics for the whole model, to pass to a logger.

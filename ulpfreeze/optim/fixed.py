@@ -21,7 +21,13 @@ from ulpfreeze.optim.widened_step import WidenedStep
 from ulpfreeze.optim.widening import Float32Stepper, StandIn, is_low_precision, replaced
 from ulpfreeze.optim.wrapper import chain, steps_taken
 from ulpfreeze.ranks.shards import local
-from ulpfreeze.rules import FIX_ROUNDING, FIX_VERSION_KEY, rounding_in
+from ulpfreeze.rules import (
+    FIX_ROUNDING,
+    FIX_ROUNDING_KEY,
+    FIX_STEPS_KEY,
+    FIX_VERSION_KEY,
+    rounding_in,
+)
 from ulpfreeze.rules.adam import VERSION_KEY
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.checks import check_choice, check_seed
@@ -30,7 +36,7 @@ from ulpfreeze.support.uncompiled import uncompiled
 
 T = TypeVar("T")
 STATE_VERSION = 1
-_COUNT_KEY = "ulpfreeze_step"  # in each group; it selects the random bits
+_COUNT_KEY = "ulpfreeze_step"  # in each group, like the keys of `rules`; it selects the random bits
 _ALREADY = {
     "stochastic": "rounds stochastically",
     "kahan": "uses Kahan summation",
@@ -64,7 +70,8 @@ def fix(optimizer: T, rounding: str = "stochastic", seed: int = 0) -> T:
     check_choice("rounding", rounding, ("stochastic", "kahan"))
     seed = check_seed(seed)
     nested = chain(optimizer)
-    inner, kind = nested[-1], type(nested[-1])
+    inner: Any = nested[-1]
+    kind: Any = type(inner)
     if isinstance(inner, _Fixed):
         if (earlier := vars(inner)[FIX_ROUNDING]) != rounding:
             _leave(inner, earlier)
@@ -223,7 +230,7 @@ class _Fixed(UnscalesGradients, Optimizer):  # type: ignore[misc]
         if widened or others:
             # A subclass's `super().step()` would run the hooks again, and a fused step would
             # unscale the gradients again.
-            unset = {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
+            unset: StateDict = {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
             with (
                 replaced(self, grad_scale=None, found_inf=None, **unset),
                 Float32Stepper(self, gradient_factor) as stepper,
@@ -236,7 +243,7 @@ class _Fixed(UnscalesGradients, Optimizer):  # type: ignore[misc]
                 _step_in_full_precision(stepper, own_step, others)
             torch.autograd.graph.increment_version(widened)  # the kernels write through addresses
         if not in_dcp_state_dict():  # DCP calls step() only to create the state
-            self._mark(count)
+            self._mark(count, stepped=True)
 
     def _without_the_kernel(self, has_kernel: bool) -> tuple[dict[Tensor, int], list[Tensor]]:
         """Return the parameters for its own step: the 16-bit ones by index, and the others."""
@@ -256,15 +263,17 @@ class _Fixed(UnscalesGradients, Optimizer):  # type: ignore[misc]
         counts = [group[_COUNT_KEY] for group in self.param_groups if _COUNT_KEY in group]
         return max(counts) if counts else steps_taken(self) or 0
 
-    def _mark(self, count: int) -> None:
+    def _mark(self, count: int, stepped: bool) -> None:
+        fixed_steps = max(group.get(FIX_STEPS_KEY, 0) for group in self.param_groups) + stepped
+        marks = {FIX_VERSION_KEY: STATE_VERSION, FIX_ROUNDING_KEY: vars(self)[FIX_ROUNDING]}
         for group in self.param_groups:
-            group.update({FIX_VERSION_KEY: STATE_VERSION, _COUNT_KEY: count})
+            group.update(marks | {_COUNT_KEY: count, FIX_STEPS_KEY: fixed_steps})
 
     def state_dict(self) -> StateDict:
         # DCP loads only the keys that this has, and fails on those that the checkpoint lacks. So
         # before a first step, ask for our count only if the optimizer has none of its own.
         if in_dcp_state_dict() and steps_taken(self) is None:
-            self._mark(self._steps_so_far())
+            self._mark(self._steps_so_far(), stepped=False)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict, *args: Any, **kwargs: Any) -> None:

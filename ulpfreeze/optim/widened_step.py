@@ -94,7 +94,7 @@ class WidenedStep:
     def _step(self, batch: list[_Piece]) -> None:
         stand_ins = self._widen(batch)
         self.stepper.run(self.own_step, stand_ins)
-        jobs = []
+        jobs: list[Downcast] = []
         for piece, (_, weights, state) in zip(batch, stand_ins, strict=True):
             self._learn_dtypes(piece, state)
             jobs += self._store_state(piece, state)
@@ -102,7 +102,7 @@ class WidenedStep:
         downcast_all(jobs, self.count)
 
     def _widen(self, batch: list[_Piece]) -> list[StandIn]:
-        states = [dict(piece.own_state) for piece in batch]
+        states: list[StateDict] = [dict(piece.own_state) for piece in batch]
         narrow = [(s, key) for s in states for key in s if _is_plain(s[key], is_low_precision)]
         copies = upcast_copies([piece.weights for piece in batch] + [s[key] for s, key in narrow])
         for (state, key), copy in zip(narrow, copies[len(batch) :], strict=True):

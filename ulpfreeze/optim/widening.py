@@ -14,7 +14,7 @@ from ulpfreeze.support.arrays import StateDict
 
 def is_low_precision(x: object) -> bool:
     """Return True for a floating-point tensor of fewer than 32 bits."""
-    return isinstance(x, Tensor) and x.is_floating_point() and x.element_size() < 4
+    return isinstance(x, Tensor) and x.dtype.is_floating_point and x.dtype.itemsize < 4
 
 
 def widen(x: Tensor) -> Tensor:

@@ -42,7 +42,9 @@ def analyse_trace(path: Path, options: Options, scope: Scope) -> Analysis:
             "was written"
         ) from None
     with file:
-        return analyse(Trace(file, str(path)).trajectory(scope), options)
+        trace = Trace(file, str(path))
+        analysis = analyse(trace.trajectory(scope), options)
+    return analysis._replace(running_stats=trace.header.running_stats)
 
 
 def replay_run(run: SavedRun, options: Options, scope: Scope) -> Work[ReplayPart, Analysis]:

@@ -16,6 +16,7 @@ from ulpfreeze.results import freeze
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
 from ulpfreeze.rules.base import Footprint
 from ulpfreeze.stream.chunks import Chunk
+from ulpfreeze.stream.running_stats import RunningStats
 from ulpfreeze.stream.tensor_names import Reason
 
 # A column's key: a format's name (None if it holds for every format), and the quantity summed.
@@ -170,6 +171,7 @@ class Analysis(NamedTuple):
     # From an audit, which has no snapshots: each tensor's movement, and over how many steps.
     movements: dict[str, Movement] | None = None
     length: int | None = None
+    running_stats: tuple[RunningStats, ...] = ()
 
 
 def summarize(

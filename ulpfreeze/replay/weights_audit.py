@@ -91,7 +91,7 @@ def audit_run(run: SavedRun, options: Options, scope: Scope) -> Analysis:
     # Notes about the optimizer and the schedule matter only to explain why saved state was unused.
     unused_state = run.rule is not None and not last.has_gradient
     result.notes = run.notes if unused_state else list(dict.fromkeys(run.file_notes))
-    analysis = analysis._replace(footprint=run.footprint)
+    analysis = analysis._replace(footprint=run.footprint, running_stats=last.running_stats())
     if fmt == "fp32":
         result.notes.append(_FP32_NOTE)
         return analysis

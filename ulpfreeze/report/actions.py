@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 import yaml
 
+from ulpfreeze.advice.snippets import WIDTH
 from ulpfreeze.report import words
 from ulpfreeze.report.words import count, join_sentences
 from ulpfreeze.results import findings
 from ulpfreeze.results.harm import Harm, other_possible_levels
 from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction
 from ulpfreeze.results.setup import Setup
+from ulpfreeze.results.stall import BATCH_NORM, EMA, Stall, averages_to_fix
+from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import StateDict
 
 _MERGE_WARNING = (
@@ -19,6 +22,17 @@ _MERGE_WARNING = (
 )
 _TRIAL_MEASURES = "`ulpfreeze trial` measures it with short training runs"
 _KEEP_THE_MASTER = "Nothing to change in the training, as long as it keeps fp32 master weights."
+_NOTHING = "Nothing to change"
+_WEIGHTS_NEED_NO_FIX = "The weights' own updates need no fix."
+_UNCHECKED = (
+    "The model also holds a moving average of its weights, which can stall in 16 bits: check it "
+    "with `ulpfreeze preflight --ema-decay`."
+)
+_FIX_AVERAGE = {
+    EMA: "To do: round the EMA stochastically, or keep it in fp32.",
+    BATCH_NORM: "To do: keep the BatchNorm layers in fp32, before training starts.",
+}
+_EMA_IN_FP32 = "To do: keep the EMA in fp32."
 _TRAIN_AGAIN = "It cannot bring back the updates that were lost: for those, train again."
 
 
@@ -30,7 +44,42 @@ class Action(NamedTuple):
     remarks: str = ""
 
 
-def action(prediction: Prediction, name: str) -> Action:
+def actions(prediction: Prediction, name: str) -> list[Action]:
+    stalls, first = prediction[name].stalls or {}, _weights_action(prediction, name)
+    if first.instruction.startswith(_NOTHING):
+        if Reason.AVERAGE in prediction.left_out.values() and EMA not in stalls:
+            first = Action(_WEIGHTS_NEED_NO_FIX, remarks=join_sentences(first.remarks, _UNCHECKED))
+        elif first.instruction == f"{_NOTHING}." and _something_else_stalls(stalls, name):
+            first = first._replace(instruction=f"{_NOTHING} for the weights' updates.")
+    return with_averages(first, stalls)
+
+
+def _something_else_stalls(stalls: dict[str, Stall], name: str) -> bool:
+    """The second moment's entry is for bf16 state, which only bf16 weights get."""
+    return any(
+        stall.stalls and (kind != "second_moment" or name == "bf16")
+        for kind, stall in stalls.items()
+    )
+
+
+def with_averages(for_weights: Action, stalls: dict[str, Stall] | None) -> list[Action]:
+    """Add the fix of each moving average that stalls. There is then something to change."""
+    others = for_averages(stalls)
+    if others and for_weights.instruction.startswith(_NOTHING):
+        return [*others, for_weights._replace(instruction=_WEIGHTS_NEED_NO_FIX)]
+    return [for_weights, *others]
+
+
+def for_averages(stalls: dict[str, Stall] | None) -> list[Action]:
+    return [
+        Action(
+            _FIX_AVERAGE[kind] if stall.code else _EMA_IN_FP32, stall.code or "", stall.description
+        )
+        for kind, stall in averages_to_fix(stalls).items()
+    ]
+
+
+def _weights_action(prediction: Prediction, name: str) -> Action:
     result, setup = prediction[name], prediction.setup
     if prediction.master:
         if setup and setup.trained == "adapters":
@@ -89,9 +138,10 @@ def _config_action(prediction: Prediction, setup: Setup, name: str) -> Action:
     memory_after = setup.edit_bytes_per_parameter or 0
     remarks = _memory_change(prediction, setup.bytes_per_parameter or 0, memory_after)
     if setup.trainer in ("trainer", "trl"):  # these run from a script that the user can edit
-        adamw = findings.cheaper_adamw(result.advice, memory_after)
-        if adamw:
-            remarks += f" If you can edit the script, {_adamw_alternative(prediction, adamw)}."
+        fix = findings.in_place_fix(result.advice, "stochastic")
+        if fix and memory_after > (setup.bytes_per_parameter or 0):
+            line = (fix.code_for or {})["trainer"]
+            remarks += f" If you can edit the script, `{line}` needs no extra memory."
     remarks = join_sentences(_learning_rate_advice(name, result), remarks)
     return Action(instruction, _as_yaml(setup.edit), remarks)
 
@@ -114,10 +164,18 @@ def select_code(code_for: dict[str, str], trainer: str | None, format_count: int
         return code_for[trainer]
     if format_count > 1 or "trainer" not in code_for:
         return code_for["loop"]
-    return (
-        f"# in a loop, or in Lightning's configure_optimizers:\n{code_for['loop']}\n"
-        f"# for Trainer, before trainer.train():\n{code_for['trainer']}"
-    )
+    places = {
+        "loop": "in a loop, or in Lightning's configure_optimizers",
+        "trainer": "for Trainer, before trainer.train()",
+    }
+    return "\n".join(_labelled(code_for[place], label) for place, label in places.items())
+
+
+def _labelled(code: str, label: str) -> str:
+    beside = f"{code}  # {label}"
+    if "\n" in code or "#" in code or len(beside) > WIDTH:
+        return f"# {label}:\n{code}"
+    return beside
 
 
 def _as_yaml(edit: dict[str, object]) -> str:
@@ -137,8 +195,12 @@ def _fix_memory(prediction: Prediction, fix: Fix, advice: Advice) -> str:
     if before is None or after is None:  # a result saved by an older release
         return ""
     text = _memory_change(prediction, before, after)
-    if adamw := findings.cheaper_adamw(advice, after):
-        text += f" If your optimizer is AdamW, {_adamw_alternative(prediction, adamw)}."
+    kahan = findings.in_place_fix(advice, "kahan")
+    if kahan and fix is findings.in_place_fix(advice, "stochastic"):
+        extra = (kahan.total_bytes_per_parameter or after) - after
+        total = findings.total_bytes(prediction, extra)
+        memory = f"{extra:.3g} bytes a weight" if total is None else words.byte_size(total)
+        text += f' rounding="kahan" stays closer to fp32, for {memory} more.'
     return text
 
 
@@ -167,13 +229,6 @@ def _memory_change(prediction: Prediction, before: float, after: float) -> str:
         f"gradients and optimizer state, from {words.byte_size(total_before)} to "
         f"{words.byte_size(total_after)}."
     )
-
-
-def _adamw_alternative(prediction: Prediction, adamw: Fix) -> str:
-    per_weight = adamw.total_bytes_per_parameter or 0
-    total = findings.total_bytes(prediction, per_weight)
-    memory = f"{per_weight:.3g} bytes" if total is None else words.byte_size(total)
-    return f"ulpfreeze.optim.AdamW works with {memory} in all"
 
 
 def format_choice(harms: Mapping[str, str]) -> str:

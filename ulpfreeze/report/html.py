@@ -10,6 +10,7 @@ from ulpfreeze.report.actions import Action
 from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, MAX_TENSOR_ROWS, Table
 from ulpfreeze.results import findings
 from ulpfreeze.results.prediction import FormatResult, Prediction
+from ulpfreeze.results.stall import other_stalls
 
 _CHART_POINTS = 400
 _HARM_CLASSES = {"none": "good", "minor": "mixed", "severe": "bad", "undetermined": "unknown"}
@@ -56,12 +57,16 @@ def code_block(code: str) -> Markup:
     return tag("pre", Markup("\n").join(map(printable, code.splitlines())), tabindex="0")
 
 
-def verdict_box(harm: str, headline: str, action: Action, *details: str | None) -> Markup:
+def verdict_box(harm: str, headline: str, to_do: list[Action], *details: str | None) -> Markup:
     """Build a box in the colour of the harm, with the headline, what to do, and any details."""
-    children = [tag("p", tag("strong", headline), class_="headline"), tag("p", action.instruction)]
-    if action.code:
-        children.append(code_block(action.code))
-    children += [tag("p", text) for text in (action.remarks, *details) if text]
+    children = [tag("p", tag("strong", headline), class_="headline")]
+    for action in to_do:
+        children.append(tag("p", action.instruction))
+        if action.code:
+            children.append(code_block(action.code))
+        if action.remarks:
+            children.append(tag("p", action.remarks))
+    children += [tag("p", text) for text in details if text]
     return tag("div", *children, class_=f"verdict {_HARM_CLASSES[harm]}")
 
 
@@ -70,13 +75,13 @@ def format_verdict(prediction: Prediction, name: str) -> Markup:
     result, setup = prediction[name], prediction.setup
     has_master = verdict.master_copy_verdict(prediction)
     return verdict_box(
-        "none" if has_master else result.harm,
+        verdict.shown_harm("none" if has_master else result.harm, result.stalls),
         words.join_sentences(has_master, verdict.headline(prediction, name)),
-        actions.action(prediction, name),
+        actions.actions(prediction, name),
         verdict.setup_summary(setup) if setup else None,
         *explanations.explain_headline(prediction, name),
         *explanations.details(prediction, name),
-        *(stall.description for stall in (result.stalls or {}).values()),
+        *(stall.description for stall in other_stalls(result.stalls).values()),
     )
 
 

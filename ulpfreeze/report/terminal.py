@@ -7,6 +7,7 @@ from ulpfreeze.report import actions, explanations, tables, verdict, words
 from ulpfreeze.report.screen import HARM_COLOURS, Screen, console, rich_table
 from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, MAX_TENSOR_ROWS, Table
 from ulpfreeze.results.prediction import Prediction
+from ulpfreeze.results.stall import averages_to_fix, other_stalls
 
 _OTHER_FORMATS = """
 In a block format, each block of that many values shares one scale, which `bits` includes. Its
@@ -32,9 +33,10 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
 
     screen.add_text(verdict.master_copy_verdict(prediction), "bold green")
     for name, result in prediction.items():
-        screen.add_text(verdict.headline(prediction, name), f"bold {HARM_COLOURS[result.harm]}")
+        colour = HARM_COLOURS[verdict.shown_harm(result.harm, result.stalls)]
+        screen.add_text(verdict.headline(prediction, name), f"bold {colour}")
         if detailed:
-            add_action(screen, actions.action(prediction, name))
+            add_actions(screen, actions.actions(prediction, name))
             if verbose:
                 _add_format_details(screen, prediction, name)
     if not detailed and not prediction.master:
@@ -42,7 +44,9 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
         screen.add_text(actions.format_choice(harms), "bold")
     if prediction.setup:
         screen.add_text(verdict.setup_summary(prediction.setup))
-    if detailed and not verbose:
+    # The fixes of moving averages take the table's lines.
+    has_averages = any(averages_to_fix(result.stalls) for result in prediction.values())
+    if detailed and not (verbose or has_averages):
         screen.add_table(tables.kinds_table(prediction, names))
     screen.add_blank_line()
 
@@ -69,7 +73,7 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
         screen.add_text(words.evidence_in_detail(prediction))
         screen.add_text(words.left_out_tensors(prediction), "dim")
     else:
-        for warning in _stall_warnings(prediction):
+        for warning in _stall_warnings(prediction, with_averages=not detailed):
             screen.add_text(f"A separate problem: {warning}", "yellow", optional=True)
         screen.add_text(words.evidence(prediction), "dim")
         omitted = f", and {words.count(screen.omitted, 'more note')}" if screen.omitted else ""
@@ -77,17 +81,19 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
     screen.print()
 
 
-def add_action(screen: Screen, action: actions.Action) -> None:
-    screen.add_text(action.instruction, "bold")
-    screen.add_code(action.code)
-    screen.add_text(action.remarks)
+def add_actions(screen: Screen, to_do: list[actions.Action]) -> None:
+    for action in to_do:
+        screen.add_text(action.instruction, "bold")
+        screen.add_code(action.code)
+        screen.add_text(action.remarks)
 
 
-def _stall_warnings(prediction: Prediction) -> list[str]:
+def _stall_warnings(prediction: Prediction, with_averages: bool) -> list[str]:
     """Describe each kind of stall once, and name the other formats that have it."""
     by_kind: dict[str, dict[str, str]] = {}
     for name, result in prediction.items():
-        for kind, stall in (result.stalls or {}).items():
+        stalls = (result.stalls or {}) if with_averages else other_stalls(result.stalls)
+        for kind, stall in stalls.items():
             if stall.stalls:
                 by_kind.setdefault(kind, {})[name] = stall.description
     warnings = []
@@ -111,7 +117,7 @@ def _add_format_details(screen: Screen, prediction: Prediction, name: str) -> No
     if unlisted > 0:
         more = words.count(unlisted, "more tensor")
         screen.add_text(f"... and {more}. --json, --csv and --report list them all.", "dim")
-    for stall in (result.stalls or {}).values():
+    for stall in other_stalls(result.stalls).values():
         screen.add_text(stall.description, "yellow" if stall.stalls else "")
     if result.advice and len(result.advice.fixes) > 1:
         screen.add_table(tables.fixes_table(result))

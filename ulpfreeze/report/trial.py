@@ -9,8 +9,8 @@ from ulpfreeze.report import actions, html, words
 from ulpfreeze.report.actions import Action
 from ulpfreeze.report.screen import HARM_COLOURS, Screen
 from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, Table
-from ulpfreeze.report.terminal import add_action
-from ulpfreeze.report.verdict import HARM_LABELS, ROUNDING_NAMES
+from ulpfreeze.report.terminal import add_actions
+from ulpfreeze.report.verdict import HARM_LABELS, ROUNDING_NAMES, about_averages, shown_harm
 from ulpfreeze.results.findings import acts_as_lower_lr
 from ulpfreeze.results.harm import Harm, other_possible_levels
 from ulpfreeze.results.trial import AT_EQUIVALENT_LR, Cost, Trial
@@ -65,11 +65,11 @@ def _headline(name: str, cost: Cost) -> str:
         effect = f"the loss improves {share} more than in fp32"
     return (
         f"{start}; held-out loss {format_gap(cost.loss_gap)} compared with fp32 (90% interval: "
-        f"{format_gap_interval(cost)}; higher is worse), so {effect}."
+        f"{format_gap_interval(cost)}; higher is worse), so {effect}.{about_averages(cost.stalls)}"
     )
 
 
-def _action(trial: Trial, name: str) -> Action:
+def _actions(trial: Trial, name: str) -> list[Action]:
     cost = trial[name]
     next_step, fix, code_for = advise_trial(trial, name)
     code = actions.select_code(code_for, trial.trainer, len(trial)) if code_for else ""
@@ -82,7 +82,8 @@ def _action(trial: Trial, name: str) -> Action:
         other_levels = other_possible_levels(cost.harm, cost.gain_lost_interval)
         remarks.append(actions.harm_doubt(other_levels, "a longer trial would narrow it down"))
     instruction = _INSTRUCTIONS[next_step].format(fix=fix and _fix_description(cost, fix))
-    return Action(instruction, code, words.join_sentences(*remarks))
+    for_weights = Action(instruction, code, words.join_sentences(*remarks))
+    return actions.with_averages(for_weights, cost.stalls)
 
 
 def _fix_description(cost: Cost, fix: str) -> str:
@@ -156,9 +157,11 @@ def show(trial: Trial, out: Console, verbose: bool = False) -> None:
     screen = Screen(out, verbose)
     detailed = len(trial) <= MAX_DETAILED_FORMATS
     for name, cost in trial.items():
-        screen.add_text(_headline(name, cost), f"bold {HARM_COLOURS[cost.harm]}")
+        screen.add_text(
+            _headline(name, cost), f"bold {HARM_COLOURS[shown_harm(cost.harm, cost.stalls)]}"
+        )
         if detailed:
-            add_action(screen, _action(trial, name))
+            add_actions(screen, _actions(trial, name))
     if not detailed:
         harms = {name: cost.harm for name, cost in trial.items()}
         screen.add_text(actions.format_choice(harms), "bold")
@@ -177,7 +180,9 @@ def show(trial: Trial, out: Console, verbose: bool = False) -> None:
 
 def as_html(trial: Trial) -> str:
     verdicts = [
-        html.verdict_box(cost.harm, _headline(name, cost), _action(trial, name))
+        html.verdict_box(
+            shown_harm(cost.harm, cost.stalls), _headline(name, cost), _actions(trial, name)
+        )
         for name, cost in trial.items()
     ]
     return html.notebook_block(

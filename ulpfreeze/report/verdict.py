@@ -8,6 +8,7 @@ from ulpfreeze.results import findings
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.prediction import Cause, FormatResult, Prediction
 from ulpfreeze.results.setup import Setup
+from ulpfreeze.results.stall import Stall, stalled_averages
 
 HARM_LABELS = {
     Harm.NONE: "no harm",
@@ -28,7 +29,7 @@ def headline(prediction: Prediction, name: str) -> str:
     """Summarize what gets through in one format, the harm, and the freeze step."""
     result, setup = prediction[name], prediction.setup
     if prediction.master:
-        return _copy_headline(result, name)
+        return _copy_headline(result, name) + about_averages(result.stalls)
 
     subject = name
     if prediction.rounding in ROUNDING_NAMES:
@@ -52,7 +53,18 @@ def headline(prediction: Prediction, name: str) -> str:
         clauses.append(_audited_freeze(result))
     else:
         clauses.append(_predicted_freeze(prediction, result))
-    return f"{subject}: {'; '.join(clauses)}."
+    return f"{subject}: {'; '.join(clauses)}.{about_averages(result.stalls)}"
+
+
+def about_averages(stalls: dict[str, Stall] | None) -> str:
+    """Return the sentence that follows a headline if a moving average stalls, with its space."""
+    stalled = stalled_averages(stalls)
+    return f" But rounding stalls {' and '.join(stalled)}." if stalled else ""
+
+
+def shown_harm(harm: str, stalls: dict[str, Stall] | None) -> str:
+    """Return the harm whose colour a verdict has. That of a stalled average is not estimated."""
+    return Harm.UNDETERMINED.value if harm == Harm.NONE and stalled_averages(stalls) else harm
 
 
 def _what_gets_through(result: FormatResult) -> str:

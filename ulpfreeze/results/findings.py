@@ -290,13 +290,10 @@ def recommended_fix(advice: Advice) -> Fix | None:
     return next((fix for fix in advice.fixes if fix.kind == advice.recommended), None)
 
 
-def cheaper_adamw(advice: Advice | None, bytes_per_parameter: float) -> Fix | None:
-    """Return the fix `optim.AdamW`, if it suffices and needs less memory than that."""
-    if advice is None:
-        return None
-    for fix in advice.fixes:
-        memory = fix.total_bytes_per_parameter
-        if fix.kind == "adamw" and fix.suffices and memory and memory < bytes_per_parameter:
+def in_place_fix(advice: Advice | None, kind: str) -> Fix | None:
+    """Return the fix of that kind, if it suffices and `ulpfreeze.fix` applies it."""
+    for fix in advice.fixes if advice else ():
+        if fix.kind == kind and fix.suffices and fix.code.startswith("ulpfreeze.fix("):
             return fix
     return None
 

@@ -19,6 +19,7 @@ from ulpfreeze.results.serialization import (
     to_json_value,
 )
 from ulpfreeze.results.setup import Setup
+from ulpfreeze.results.stall import Stall
 from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import write_atomically
 
@@ -140,21 +141,6 @@ class Advice:
     recommended: str | None
     fixes: list[Fix]
     current_bytes_per_parameter: float | None = None
-
-
-@dataclass(kw_only=True)
-class Stall:
-    """Whether rounding loses another small change: weight decay, Adam's second moment or an EMA.
-
-    Attributes:
-        stalls: True if that change is lost.
-        share: The share of the values that lose it.
-        description: The finding as a sentence.
-    """
-
-    stalls: bool
-    share: float
-    description: str
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from ulpfreeze.results.serialization import ByFormat, from_json_value, load_result
+from ulpfreeze.results.stall import Stall
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,6 +37,7 @@ class Cost:
         lr: The peak learning rate that this cost is for.
         equivalent_lr: The estimated peak learning rate at which fp32 weights would train like
             this format with no fix. It is None for a fix.
+        stalls: Whether BatchNorm's running statistics stall. The proxy runs keep them in fp32.
     """
 
     harm: str
@@ -49,6 +51,7 @@ class Cost:
     fixes: "dict[str, Cost] | None" = None
     lr: float | None = None
     equivalent_lr: float | None = None
+    stalls: dict[str, Stall] | None = None
 
     def __repr__(self) -> str:
         return f"Cost(harm={self.harm!r}, loss_gap={self.loss_gap})"

@@ -33,8 +33,10 @@ NAMED = {
 }
 RULES = (*{type(rule): rule for rule in NAMED.values()}.values(), OtherAdam())
 
-FIX_VERSION_KEY = "ulpfreeze_fix_version"  # in the groups of an optimizer that `fix` has stepped
-FIX_ROUNDING = "_ulpfreeze_rounding"  # an attribute of such an optimizer, which is not saved
+# What `fix` writes into an optimizer's groups. An unfixed optimizer that loads them keeps them.
+FIX_VERSION_KEY, FIX_ROUNDING_KEY = "ulpfreeze_fix_version", "ulpfreeze_rounding"
+FIX_STEPS_KEY = "ulpfreeze_fixed_steps"
+FIX_ROUNDING = "_ulpfreeze_rounding"  # an attribute of a fixed optimizer, which is not saved
 # The options of torchao, adv_optm, optimi, torchdistx and apex, and the rounding that each gives.
 _ROUNDING_OPTIONS = {
     "bf16_stochastic_round": "stochastic",

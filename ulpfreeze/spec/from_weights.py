@@ -116,6 +116,7 @@ def spec_from_weights(
         adamw_lr=adamw_lr,
         grad_norm=grad_norm,
         ema_decay=flags.ema_decay,
+        running_stats=weights.running_stats(),
         trainer=trainer,
     )
     return spec, weights

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ulpfreeze.rules.base import Footprint, UpdateRule
 from ulpfreeze.schedules.schedule import Schedule
+from ulpfreeze.stream.running_stats import RunningStats
 
 T = TypeVar("T")
 
@@ -113,6 +114,7 @@ class RunSpec:
     adamw_lr: Fact[float] | None = None  # if an AdamW trains the tensors that `rule` does not
     grad_norm: Fact[float] = Fact(1.0, Origin.ASSUMED)  # noqa: RUF009 (a tuple is immutable)
     ema_decay: float | None = None
+    running_stats: tuple[RunningStats, ...] = ()
     trainer: TrainerSpec | None = None  # None if only weights or checkpoints were given
 
     @property

@@ -20,6 +20,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.rules.base import Footprint
 from ulpfreeze.stream.chunks import Storage, Trajectory
 from ulpfreeze.stream.frames import Batcher, Frame, Sample
+from ulpfreeze.stream.running_stats import RunningStats
 from ulpfreeze.stream.tensor_names import Scope, unwrapped
 from ulpfreeze.support.arrays import Shape, StateDict
 from ulpfreeze.support.files import write_atomically
@@ -44,13 +45,14 @@ class Header:
     left_out: dict[str, str]
     storage: Storage | None  # None for an fp32 reference
     footprint: Footprint = field(default_factory=Footprint)
+    running_stats: tuple[RunningStats, ...] = ()  # when the trace began
 
     def to_bytes(self) -> bytes:
         shapes, starts = self.sample.shapes, self.sample.starts
         blocks = {n: None if at is None else at.tolist() for n, at in starts.items()}
         tensors = [{"name": n, "shape": s, "blocks": blocks[n]} for n, s in shapes.items()]
         fields: StateDict = {"dtype": self.dtype, "left_out": self.left_out, "stored": self.storage}
-        fields |= {"footprint": astuple(self.footprint)}
+        fields |= {"footprint": astuple(self.footprint), "running_stats": self.running_stats}
         text = json.dumps({"tensors": tensors, **fields}).encode()
         return _FILE_START.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
 
@@ -75,7 +77,8 @@ class Header:
         is_adamw = None if is_adamw is None else bool(is_adamw)
         footprint = Footprint(int(values), bool(eight_bit), is_adamw)
         left_out = dict(fields["left_out"])
-        return cls(Sample(shapes, starts), fields["dtype"], left_out, storage, footprint)
+        stats = tuple(map(RunningStats.from_json, fields.get("running_stats", ())))
+        return cls(Sample(shapes, starts), fields["dtype"], left_out, storage, footprint, stats)
 
 
 class Entry(NamedTuple):
