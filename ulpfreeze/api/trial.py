@@ -140,10 +140,23 @@ def trial_of(
             fixed["stochastic"] = Variant(fmt, rounding="stochastic")
         variants[fmt.name] = Variant(fmt), fixed
     result = run_trial(task, variants, trial_steps, check_seed(seed), equivalent_lr)
+    if _real_run_is_fp32(task):
+        result.what_if = [name for name in result if name != "fp32"]
     layers = running_stats.of_module(task.model)
     for name, cost in result.items():
         cost.stalls = with_batch_norm(None, layers, cast_to=name)
     return result
+
+
+def _real_run_is_fp32(task: Task) -> bool:
+    """True for a Trainer or adapters that train in fp32. A plain fp32 module may yet be cast."""
+    parameters = dict(task.model.named_parameters())
+    trained = {name: p for name, p in parameters.items() if p.requires_grad}
+    if any(p.element_size() < 4 for p in trained.values()):
+        return False
+    has_adapters = hasattr(task.model, "peft_config") or any("lora_" in name for name in trained)
+    has_low_precision_base = any(p.element_size() < 4 for p in parameters.values())
+    return task.trainer == "trainer" or has_adapters or has_low_precision_base
 
 
 def _variant_with_fix(fmt: Format, fix: str | Fix, sizes: dict[str, int]) -> tuple[str, Variant]:

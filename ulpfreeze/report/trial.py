@@ -53,8 +53,20 @@ def labelled_costs(trial: Trial) -> Iterator[tuple[str, Cost]]:
             yield f"{name}, {fix}", remaining
 
 
-def _headline(name: str, cost: Cost) -> str:
-    start = f"{name}: {HARM_LABELS[Harm(cost.harm)]}"
+def _is_what_if(trial: Trial, name: str) -> bool:
+    return name in (trial.what_if or ())
+
+
+def _shown_harm(trial: Trial, name: str) -> str:
+    cost = trial[name]
+    return shown_harm(Harm.NONE.value if _is_what_if(trial, name) else cost.harm, cost.stalls)
+
+
+def _headline(trial: Trial, name: str) -> str:
+    cost, subject = trial[name], name
+    if _is_what_if(trial, name):
+        subject = f"A what-if, since this run trains fp32 weights. If they were stored in {name}"
+    start = f"{subject}: {HARM_LABELS[Harm(cost.harm)]}"
     if cost.gain_lost is None:
         return f"{start}; its loss was not finite, so there is no forecast."
     if beats_fp32(cost):
@@ -82,6 +94,9 @@ def _actions(trial: Trial, name: str) -> list[Action]:
         other_levels = other_possible_levels(cost.harm, cost.gain_lost_interval)
         remarks.append(actions.harm_doubt(other_levels, "a longer trial would narrow it down"))
     instruction = _INSTRUCTIONS[next_step].format(fix=fix and _fix_description(cost, fix))
+    if _is_what_if(trial, name) and instruction.startswith("To do:"):
+        step = instruction.removeprefix("To do:")
+        instruction = f"In fp32 they need no fix. To store them in {name},{step}"
     for_weights = Action(instruction, code, words.join_sentences(*remarks))
     return actions.with_averages(for_weights, cost.stalls)
 
@@ -156,10 +171,8 @@ def show(trial: Trial, out: Console, verbose: bool = False) -> None:
     """Print the result within one screen, or with `verbose` print the table and every note."""
     screen = Screen(out, verbose)
     detailed = len(trial) <= MAX_DETAILED_FORMATS
-    for name, cost in trial.items():
-        screen.add_text(
-            _headline(name, cost), f"bold {HARM_COLOURS[shown_harm(cost.harm, cost.stalls)]}"
-        )
+    for name in trial:
+        screen.add_text(_headline(trial, name), f"bold {HARM_COLOURS[_shown_harm(trial, name)]}")
         if detailed:
             add_actions(screen, _actions(trial, name))
     if not detailed:
@@ -180,10 +193,8 @@ def show(trial: Trial, out: Console, verbose: bool = False) -> None:
 
 def as_html(trial: Trial) -> str:
     verdicts = [
-        html.verdict_box(
-            shown_harm(cost.harm, cost.stalls), _headline(name, cost), _actions(trial, name)
-        )
-        for name, cost in trial.items()
+        html.verdict_box(_shown_harm(trial, name), _headline(trial, name), _actions(trial, name))
+        for name in trial
     ]
     return html.notebook_block(
         *verdicts,

@@ -79,6 +79,7 @@ class Trial(ByFormat[Cost]):
         held_out_loss: The fp32 proxy run's held-out loss at each of `evaluated_steps`.
         trainer: `trainer` or `loop`, if the input shows which one trains the real run.
         is_adamw: True if `optim.AdamW` can replace the run's optimizer.
+        what_if: The formats that the real run does not use, if it is known to train fp32 weights.
     """
 
     kind: str = "trial"
@@ -96,6 +97,7 @@ class Trial(ByFormat[Cost]):
     notes: list[str] = field(default_factory=list)
     trainer: str | None = None
     is_adamw: bool | None = None
+    what_if: list[str] | None = None
 
     def __repr__(self) -> str:
         loss_gaps = {name: cost.loss_gap for name, cost in self.items()}
