@@ -64,28 +64,11 @@ READINGS = [
     (AXOLOTL | {"deepspeed": ZERO}, None, "axolotl", "bf16", True),
     (FACTORY, None, "llama-factory", "fp32", True),
     (FACTORY | {"pure_bf16": True}, None, "llama-factory", "bf16", False),
-    (
-        FACTORY | {"pure_bf16": True, "finetuning_type": "lora"},
-        None,
-        "llama-factory",
-        "bf16",
-        False,
-    ),
+    (FACTORY | {"pure_bf16": True, "finetuning_type": "lora"}, None, "llama-factory", "fp32", True),
     (TUNE, None, "torchtune", "bf16", False),
     (TUNE | {"model": TUNE_LORA}, None, "torchtune", "bf16", False),
     (TUNE | {"dtype": "fp32"}, None, "torchtune", "fp32", True),
 ]
-
-
-@pytest.fixture
-def check(tmp_path, models):
-    def run(values, launcher="none", **options):
-        if isinstance(launcher, dict):
-            launcher = written(tmp_path, launcher, "launcher.yaml")
-        path = written(tmp_path, values)
-        return preflight(path, model=models["bfloat16"], launcher=launcher, **options)
-
-    return run
 
 
 @pytest.mark.parametrize(("values", "launcher", "trainer", "stored", "master"), READINGS)
@@ -93,14 +76,14 @@ def test_trainer_format_and_master_copy_are_read(check, values, launcher, traine
     prediction = check(values, launcher)
     setup, first = prediction.setup, str(prediction).splitlines()[0]
     assert (setup.trainer, setup.stored, setup.master_weights) == (trainer, stored, master)
-    assert setup.because and len(str(prediction).splitlines()) <= 30
+    assert setup.because and len(str(prediction).splitlines()) <= 28
     assert [result.harm for result in prediction.values()] == [setup.harm]
     if master:
         assert setup.harm == "none" and first.startswith("No harm, since")
     elif master is None:
         assert (setup.harm, setup.harm_without_master) == ("undetermined", "severe")
         text = " ".join(str(prediction).split())
-        assert re.search("which prevents the harm. Without one: [^;]*; severe", text)
+        assert re.search(r"(Without one|plain launch \(.*?\)): [^;]*; severe", text)
         assert setup.settled_by.split()[0] in str(prediction)
     elif setup.trained == "all":
         assert setup.harm != "none"

@@ -16,7 +16,7 @@ from ulpfreeze.replay.options import Options
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.rules import NAMED
 from ulpfreeze.schedules.schedule import Overrides, Schedule, check_trains
-from ulpfreeze.setups.config import is_config
+from ulpfreeze.setups.config import is_config, refuse_script
 from ulpfreeze.setups.from_config import spec_from_config
 from ulpfreeze.spec.flags import Flags
 from ulpfreeze.spec.from_weights import spec_from_weights
@@ -75,7 +75,7 @@ def preflight(
         steps: The run's length, where a config or a Trainer leaves that to the data.
         launcher: For a config: its Accelerate or DeepSpeed file, or "none" for python or torchrun.
         model: For a config: weights to use in place of the model that it names.
-        trainer: For a config: which trainer it is for, if its keys do not show that.
+        trainer: For a config: which trainer it is for, if its keys fit more than one.
 
     Returns:
         A `Prediction`. For a config or a live object, its `setup` says how the weights are stored.
@@ -83,6 +83,7 @@ def preflight(
     Raises:
         InputError: The weights or the config cannot be read, or a setting is out of range.
     """
+    refuse_script(weights)
     rule = None
     if isinstance(optimizer, str):
         rule, optimizer = NAMED[check_choice("optimizer", optimizer.lower(), tuple(NAMED))], None

@@ -194,10 +194,11 @@ def preflight(
     """Check before training whether rounding will erase your updates.
 
     Give a training config, whose settings the flags override. Or give a model's weights with --lr
-    and --steps. Nothing is trained.
+    and --steps. Nothing is trained. For a script, or another trainer's config, use `ulpfreeze run`.
     """
-    from ulpfreeze.setups.config import is_config
+    from ulpfreeze.setups.config import is_config, refuse_script
 
+    refuse_script(source)
     inputs = [Path(path) for path in (source, launcher, weights) if path]
     outputs.check([*inputs, schedule_flags.lr_file])
     if is_config(source):

@@ -11,7 +11,7 @@ from ulpfreeze.report.words import count, join_sentences
 from ulpfreeze.results import findings
 from ulpfreeze.results.harm import Harm, other_possible_levels
 from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction
-from ulpfreeze.results.setup import Setup
+from ulpfreeze.results.setup import BY_LAUNCHER, BY_RUN, Setup
 from ulpfreeze.results.stall import BATCH_NORM, EMA, Stall, averages_to_fix
 from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import StateDict
@@ -126,24 +126,49 @@ def _learning_rate_advice(name: str, result: FormatResult) -> str:
 
 def _config_action(prediction: Prediction, setup: Setup, name: str) -> Action:
     result = prediction[name]
-    find_out = "To do: find out whether this run keeps an fp32 master copy."
+    if setup.settled_by == BY_RUN:
+        return Action(f"To do: measure it, with your training command in `{BY_RUN}`.")
+    find_out = f"To do: find out whether this run keeps an fp32 master copy, with `{BY_RUN}`."
     if setup.settled_by:
-        find_out = f"To do: to find out, run this check again with {setup.settled_by}."
+        find_out = (
+            f"To do: to find out, use `ulpfreeze run`, or check again with {setup.settled_by}."
+        )
     if not setup.edit:
         return Action(find_out)
 
+    memory_after = setup.edit_bytes_per_parameter or 0
+    remarks = join_sentences(
+        _learning_rate_advice(name, result),
+        _memory_change(prediction, setup.bytes_per_parameter or 0, memory_after),
+    )
+    if setup.harm_without_master and setup.settled_by != BY_LAUNCHER:
+        # The other fixes wait until the doubt is settled, so that the text fits one screen.
+        return Action(f"{find_out} With no master copy, set:", _as_yaml(setup.edit), remarks)
+
     instruction = "To do: set this in the config:"
     if setup.harm_without_master:
-        instruction = f"{find_out} If there is no master copy, set this in the config:"
-    memory_after = setup.edit_bytes_per_parameter or 0
-    remarks = _memory_change(prediction, setup.bytes_per_parameter or 0, memory_after)
+        instruction = "To do: give --launcher FILE or --launcher none. For a plain launch, set:"
+    remarks = join_sentences(remarks, _cheaper_edit(prediction, setup))
     if setup.trainer in ("trainer", "trl"):  # these run from a script that the user can edit
         fix = findings.in_place_fix(result.advice, "stochastic")
         if fix and memory_after > (setup.bytes_per_parameter or 0):
             line = (fix.code_for or {})["trainer"]
-            remarks += f" If you can edit the script, `{line}` needs no extra memory."
-    remarks = join_sentences(_learning_rate_advice(name, result), remarks)
+            remarks += f" In a script, `{line}` needs no extra memory."
     return Action(instruction, _as_yaml(setup.edit), remarks)
+
+
+def _cheaper_edit(prediction: Prediction, setup: Setup) -> str | None:
+    if not setup.cheaper_edit:
+        return None
+    keys = " and ".join(f"`{_as_yaml({key: value})}`" for key, value in setup.cheaper_edit.items())
+    memory = _memory(prediction, setup.cheaper_edit_bytes_per_parameter or 0)
+    needs = " (with torchao)" if "bf16_stochastic_round" in keys else ""
+    return f"Or, for {memory}, set {keys}{needs}."
+
+
+def _memory(prediction: Prediction, bytes_per_weight: float) -> str:
+    total = findings.total_bytes(prediction, bytes_per_weight)
+    return f"{bytes_per_weight:.3g} bytes a weight" if total is None else words.byte_size(total)
 
 
 def harm_doubt(other_levels: Sequence[Harm], how_to_find_out: str) -> str:
@@ -198,8 +223,7 @@ def _fix_memory(prediction: Prediction, fix: Fix, advice: Advice) -> str:
     kahan = findings.in_place_fix(advice, "kahan")
     if kahan and fix is findings.in_place_fix(advice, "stochastic"):
         extra = (kahan.total_bytes_per_parameter or after) - after
-        total = findings.total_bytes(prediction, extra)
-        memory = f"{extra:.3g} bytes a weight" if total is None else words.byte_size(total)
+        memory = _memory(prediction, extra)
         text += f' rounding="kahan" stays closer to fp32, for {memory} more.'
     return text
 

@@ -7,7 +7,7 @@ from ulpfreeze.report.words import count, percent
 from ulpfreeze.results import findings
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.prediction import Cause, FormatResult, Prediction
-from ulpfreeze.results.setup import Setup
+from ulpfreeze.results.setup import BY_LAUNCHER, BY_RUN, Setup
 from ulpfreeze.results.stall import Stall, stalled_averages
 
 HARM_LABELS = {
@@ -37,13 +37,22 @@ def headline(prediction: Prediction, name: str) -> str:
     if setup and name in setup.what_if:
         subject = f"If the weights were stored in {subject}"
 
-    harm, clauses = result.harm, []
+    harm, clauses, doubt = result.harm, [], ""
     if setup and name == setup.stored and setup.harm_without_master:
-        subject += (
-            ": harm undetermined. This run may keep an fp32 master copy, which prevents the harm. "
-            "Without one"
-        )
         harm = setup.harm_without_master
+        if setup.settled_by == BY_LAUNCHER:
+            subject += ", in a plain launch (python or torchrun)"
+            doubt = " The harm is undetermined until you rule out DeepSpeed and FSDP."
+        elif setup.settled_by == BY_RUN:
+            subject = (
+                "Harm undetermined: only a run can show how the trained weights are stored. If in "
+                f"{subject}, with no fp32 master copy"
+            )
+        else:
+            subject += (
+                ": harm undetermined. This run may keep an fp32 master copy, which prevents the "
+                "harm. Without one"
+            )
     if result.delivered_progress is not None:
         clauses.append(_what_gets_through(result))
     elif result.progress_interval:
@@ -53,7 +62,7 @@ def headline(prediction: Prediction, name: str) -> str:
         clauses.append(_audited_freeze(result))
     else:
         clauses.append(_predicted_freeze(prediction, result))
-    return f"{subject}: {'; '.join(clauses)}.{about_averages(result.stalls)}"
+    return f"{subject}: {'; '.join(clauses)}.{doubt}{about_averages(result.stalls)}"
 
 
 def about_averages(stalls: dict[str, Stall] | None) -> str:
@@ -140,6 +149,8 @@ def master_copy_verdict(prediction: Prediction) -> str | None:
 def setup_summary(setup: Setup) -> str:
     """Say how the run stores its weights, and which settings decide that."""
     trained = "adapters" if setup.trained == "adapters" else "weights"
+    if setup.settled_by == BY_RUN:
+        return f"Why it is undetermined (read as {setup.trainer}): {'; '.join(setup.because)}."
     text = f"Detected setup ({setup.trainer}): {trained} stored in {setup.stored}"
     if setup.stored != "fp32":
         text += f", {_MASTER_COPY[setup.master_weights]}"

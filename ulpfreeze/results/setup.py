@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 
 from ulpfreeze.results.harm import Harm
 
+# Two values of `Setup.settled_by`: only the launcher is in doubt, or no flag can settle the doubt.
+BY_LAUNCHER = "--launcher FILE, or --launcher none for python or torchrun"
+BY_RUN = "ulpfreeze run --stop-after 30 -- COMMAND"
+
 
 @dataclass(kw_only=True)
 class Setup:
@@ -19,12 +23,15 @@ class Setup:
         harm: The harm to this run.
         what_if: The formats in the result that were asked for, but that this run does not use.
         harm_without_master: If `master_weights` is unknown, the harm without a master copy.
-        settled_by: If `master_weights` is unknown, the flag that supplies the missing fact.
+        settled_by: If `master_weights` is unknown, the flag or the command that supplies the
+            missing fact.
         trained: `all` or `adapters`.
         moments: The format of the optimizer state.
         bytes_per_parameter: The memory for one trained weight, its gradient and its optimizer
             state.
         edit_bytes_per_parameter: That memory after `edit`.
+        cheaper_edit: If `edit` takes more memory, other keys and values that suffice with less.
+        cheaper_edit_bytes_per_parameter: That memory after `cheaper_edit`.
         read_in: The framework versions whose source code the rules come from.
     """
 
@@ -43,4 +50,6 @@ class Setup:
     moments: str | None = None
     bytes_per_parameter: float | None = None
     edit_bytes_per_parameter: float | None = None
+    cheaper_edit: dict[str, object] | None = None
+    cheaper_edit_bytes_per_parameter: float | None = None
     read_in: str | None = None

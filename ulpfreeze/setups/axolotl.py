@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from ulpfreeze.rules import NAMED
-from ulpfreeze.setups import optimizers, trainer
+from ulpfreeze.setups import optimizers, saved_model, trainer
 from ulpfreeze.setups.config import Config
+from ulpfreeze.setups.saved_model import SavedModel
 from ulpfreeze.setups.settings import Edit, Lora, TrainerSettings
 from ulpfreeze.setups.tensors import module_globs
 from ulpfreeze.spec.optimizer import QUANTIZED_STATES, OptimizerSpec
@@ -13,18 +14,25 @@ from ulpfreeze.spec.optimizer import QUANTIZED_STATES, OptimizerSpec
 _UPCAST = ["*norm*", "*embed_tokens*", "*lm_head*"]
 _CAST_BACK = ("adapter", "fsdp", "fsdp_config", "cut_cross_entropy", "plugins")
 _ATTENTIONS = ("flash", "flex", "xformers", "sage")  # each with the key `..._attention`
+# The kinds of `rl` whose TRL trainers cast a quantized model's adapters. ORPO's and SimPO's do not.
+_CASTING_RL = ("dpo", "ipo", "kto", "grpo", "gdpo", "ebft")
+# The plugins in `axolotl.integrations` that do not change how the weights are stored.
+_PLAIN_PLUGINS = (
+    *("cut_cross_entropy", "densemixer", "diffusion", "expert_parallel", "grokfast", "kd"),
+    *("kernels", "liger", "llm_compressor", "lm_eval", "nemo_gym", "spectrum", "swanlab"),
+)
 
 
 def owns(config: Config) -> bool:
     return config.has("base_model")
 
 
-def read(config: Config, saved_format: str) -> TrainerSettings:
+def read(config: Config, saved: SavedModel) -> TrainerSettings:
     model_format, key = _dtype(config)
     optimizer = _optimizer(config)
     if not config.has("learning_rate"):
         raise config.wrong("learning_rate", "a number")
-    lr = config.number("learning_rate")
+    lr = config.number("learning_rate", 5e-5)  # the default stands in for an unresolved reference
     schedule = trainer.schedule_arguments(config, lr, "lr_scheduler", "cosine")
     if floor := config.number("cosine_min_lr_ratio", most=1):
         schedule["lr_scheduler_type"] = "cosine_with_min_lr"
@@ -33,13 +41,13 @@ def read(config: Config, saved_format: str) -> TrainerSettings:
         schedule["warmup_steps"] = min(int(0.03 * (trainer.max_steps(config) or 1000)), 100)
     settings = TrainerSettings(
         trainer="axolotl",
-        read_in="Axolotl 0.18 (067b021)",
-        model=config.text("base_model"),
-        revision=config.text("revision_of_model"),
+        read_in="Axolotl 0.18 (067b021), TRL 1.8",
+        model=config.label("base_model"),
+        revision=config.label("revision_of_model"),
         model_format=model_format,
         because=[f"with {config.quote(key)}, Axolotl loads the model in {model_format}"],
         mixed_precision=None if model_format == "fp32" else model_format,
-        four_bit=config.flag("load_in_4bit"),
+        four_bit=config.flag("load_in_4bit") or saved.bnb_bits == 4,
         optimizer=optimizer,
         schedule=schedule,
         steps=trainer.max_steps(config),
@@ -50,15 +58,20 @@ def read(config: Config, saved_format: str) -> TrainerSettings:
     keys = (*_CAST_BACK, *(f"{name}_attention" for name in _ATTENTIONS))
     if not (attention or any(map(config.get, keys))):
         settings.in_fp32 = _UPCAST
-    if config.has("adapter"):
+    plain_plugins = tuple(f"axolotl.integrations.{name}." for name in _PLAIN_PLUGINS)
+    for plugin in config.names("plugins"):
+        if not plugin.startswith(plain_plugins):
+            settings.doubts.append(f"the plugin {plugin[:80]} may change the precision")
+    if config.get("adapter"):
         _add_lora(config, settings)
+        _cast_adapters(config, settings, saved)
     elif config.has("unfrozen_parameters"):
         settings.notes.append("`unfrozen_parameters` is not applied: choose them with --include.")
     return settings
 
 
 def _optimizer(config: Config) -> OptimizerSpec:
-    options = optimizers.arguments(config.get("optim_args"))
+    options = optimizers.arguments(config, "optim_args")
     optimizer = optimizers.by_name(config.text("optimizer", "adamw_torch_fused"), options)
     if optimizer.name == "muon":  # Moonshot's, or Dion's under FSDP
         optimizer = replace(optimizer, rule=NAMED["muon-spectral" if _fsdp(config) else "muon-rms"])
@@ -80,16 +93,13 @@ def _dtype(config: Config) -> tuple[str, str]:
 
 
 def _fsdp(config: Config) -> bool:
-    return config.has("fsdp", "fsdp_config")
+    return bool(config.get("fsdp") or config.get("fsdp_config"))
 
 
 def _edits(config: Config, settings: TrainerSettings) -> list[Edit]:
     edits = []
+    stochastic = {"optimizer": "adamw_torch_8bit", "optim_args": trainer.STOCHASTIC["optim_args"]}
     if settings.uses_adamw and settings.optimizer.state_format in QUANTIZED_STATES:
-        stochastic = {
-            "optimizer": "adamw_torch_8bit",
-            "optim_args": trainer.STOCHASTIC["optim_args"],
-        }
         edits.append(Edit(dict(stochastic), "torchao-8bit"))
     if settings.uses_adamw and not _fsdp(config):
         edits.append(Edit({"optimizer": "optimi_adamw"}, "kahan"))
@@ -100,10 +110,15 @@ def _edits(config: Config, settings: TrainerSettings) -> list[Edit]:
     plain: dict[str, object] = dict.fromkeys(fused, False)
     if config.has("attn_implementation"):
         plain["attn_implementation"] = "sdpa"
-    return [*edits, Edit({"bf16": False, "fp16": False, **plain})]
+    edits.append(Edit({"bf16": False, "fp16": False, **plain}))
+    if settings.uses_adamw:
+        edits.append(Edit(dict(stochastic), "stochastic"))
+    return edits
 
 
 def _add_lora(config: Config, settings: TrainerSettings) -> None:
+    if config.text("adapter") not in ("lora", "qlora"):
+        settings.doubts.append(f"the dtype of {config.quote('adapter')} is unknown")
     targets = config.names("lora_target_modules")
     every = config.flag("lora_target_linear") or targets in ([], ["all-linear"])
     upcast = config.flag("peft_autocast_adapter_dtype", True)
@@ -117,3 +132,26 @@ def _add_lora(config: Config, settings: TrainerSettings) -> None:
     else:
         adapter = config.quote("adapter")
         settings.because = [f"with {adapter} only the adapters train, and PEFT makes them fp32"]
+
+
+def _cast_adapters(config: Config, settings: TrainerSettings, saved: SavedModel) -> None:
+    """Follow the casts that come after PEFT has made the adapters."""
+    rl = config.text("rl", "").lower()
+    is_cast_by_trl = config.flag("reward_model") or (
+        rl in _CASTING_RL and config.get("ebft.mode") != "strided"  # that mode uses plain Trainer
+    )
+    is_quantized = settings.four_bit or config.flag("load_in_8bit") or saved.bnb_bits
+    if rl and _fsdp(config):  # its `ensure_dtype`
+        settings.cast_to(settings.model_format)
+        settings.because = [
+            f"with {config.quote('rl')} under FSDP, Axolotl casts the adapters to "
+            f"{settings.model_format}"
+        ]
+    elif is_cast_by_trl and is_quantized:
+        key = config.quote("rl" if rl else "reward_model")
+        settings.cast_to("bf16")
+        settings.because = [f"with {key} on a quantized model, TRL casts the adapters to bf16"]
+    elif is_cast_by_trl:
+        saved_model.allow_for_quantized(settings, saved)
+    elif _fsdp(config) and saved.is_quantized and not saved.bnb_bits:
+        settings.doubts.append("under FSDP, Axolotl casts the adapters of some quantized models")

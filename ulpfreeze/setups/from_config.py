@@ -9,24 +9,19 @@ from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
 from ulpfreeze.checkpoints.weights import is_model_id, open_weights
 from ulpfreeze.errors import InputError
 from ulpfreeze.schedules.schedule import Overrides, Schedule
-from ulpfreeze.setups import axolotl, launchers, llama_factory, torchtune, trainer, trl
-from ulpfreeze.setups.config import Config
+from ulpfreeze.setups import launchers, optimizers, saved_model, trainer
+from ulpfreeze.setups.config import MEASURE_IT, Config
+from ulpfreeze.setups.recognize import READERS, choose_reader, doubts_about_keys
+from ulpfreeze.setups.saved_model import SavedModel
 from ulpfreeze.setups.schedule import schedule_of
-from ulpfreeze.setups.settings import AS_SAVED, DTYPES, TrainerSettings
+from ulpfreeze.setups.settings import AS_SAVED, TrainerSettings
 from ulpfreeze.setups.tensors import trained_tensors
 from ulpfreeze.spec.flags import Flags
 from ulpfreeze.spec.from_weights import spec_from_weights
 from ulpfreeze.spec.run_spec import ConfigEdit, RunSpec
-from ulpfreeze.support.checks import check_choice
 
-# The first that recognizes a config reads it. The later ones' keys are among the earlier ones'.
-_READERS = {
-    "torchtune": torchtune,
-    "axolotl": axolotl,
-    "llama-factory": llama_factory,
-    "trl": trl,
-    "trainer": trainer,
-}
+_LR_KEYS = ("learning_rate", "optimizer.lr")
+_LENGTH_KEYS = ("max_steps", "max_steps_per_epoch", "epochs")
 
 
 def spec_from_config(
@@ -41,16 +36,20 @@ def spec_from_config(
 ) -> tuple[RunSpec, Checkpoint]:
     """Return the run's spec, and the weights that it trains. The keywords are `preflight`'s."""
     config = Config.load(path)
-    settings = read_settings(config, launcher, trainer_name, AS_SAVED)
+    read = partial(
+        read_settings, launcher=launcher, name=trainer_name, overridden=_overridden(schedule)
+    )
+    settings = read(config, saved=SavedModel())
     notes: list[str] = []
     if not isinstance(schedule, Schedule):
         schedule, notes = schedule_of(settings, schedule, path.name)
     saved = _open_model(config, settings, model, revision)
 
-    # What the trainer does may depend on the model's saved format, which is only known now.
-    read = partial(
-        read_settings, launcher=launcher, name=trainer_name, saved_format=_saved_format(saved)
-    )
+    # What the trainer does may depend on how the model was saved, which is only known now.
+    if model is None:
+        read = partial(read, saved=saved_model.describe(saved))
+    else:
+        read = partial(read, saved=saved_model.describe_replaced(config, settings, saved))
     settings = read(config)
     if flags.optimizer.rule is not None:
         settings.optimizer = replace(settings.optimizer, rule=flags.optimizer.rule)
@@ -69,32 +68,42 @@ def spec_from_config(
 
 
 def read_settings(
-    config: Config, launcher: str | None, name: str | None, saved_format: str
+    config: Config,
+    launcher: str | None,
+    name: str | None,
+    saved: SavedModel,
+    overridden: tuple[str, ...],
 ) -> TrainerSettings:
-    """Apply the trainer's rules, then its launcher's. `name` is the user's --trainer."""
-    reader = _recognize(config) if name is None else check_choice("trainer", name, tuple(_READERS))
-    settings: TrainerSettings = _READERS[reader].read(config, saved_format)
+    """Apply the trainer's rules, then its launcher's.
+
+    `name` is the user's --trainer, and `overridden` has the keys that other flags replace.
+    """
+    reader = choose_reader(config, name)
+    doubts = doubts_about_keys(config, reader)
+    try:
+        settings: TrainerSettings = READERS[reader].read(config, saved)
+    except InputError as error:
+        if not doubts:
+            raise
+        raise InputError(f"{error}. Besides, {doubts[0]}. {MEASURE_IT}") from None
     if reader == "trainer" and name is None:
         trainer.allow_for_trl(config, settings)
     if reader != "torchtune":
         launchers.apply(config, settings, launcher)
     elif launcher not in (None, launchers.PLAIN):
         raise InputError("a launcher does not affect the precision in torchtune: drop --launcher")
+    settings.doubts += doubts
+    if unresolved := [key for key in config.unresolved if key not in overridden]:
+        settings.doubts.append(f"`{unresolved[0]}` refers to a value that is not in the file")
+    if settings.doubts:
+        settings.assume_the_worst()
+    settings.optimizer = optimizers.for_weights_in(settings.trained_format, settings.optimizer)
     return settings
 
 
-def _recognize(config: Config) -> str:
-    for name, reader in _READERS.items():
-        if reader.owns(config):
-            return name
-    if launchers.owns(config):
-        raise InputError(
-            f"{config.path} is a launcher's file: give it with --launcher, after the config"
-        )
-    raise InputError(
-        f"{config.path} is not recognized as a config of {', '.join(_READERS)}: say which it is "
-        "with --trainer, or give the weights and a schedule in its place"
-    )
+def _overridden(schedule: Schedule | Overrides) -> tuple[str, ...]:
+    lr_keys = () if schedule.lr is None else _LR_KEYS
+    return lr_keys if schedule.steps is None else (*lr_keys, *_LENGTH_KEYS)
 
 
 def _open_model(
@@ -112,29 +121,29 @@ def _open_model(
             revision = settings.revision
         return open_weights(settings.model, revision=revision or None)
     except InputError as error:
+        is_quantized = "is a quantized model" in str(error)  # which the config alone does not show
         message = (
             f"{str(error).rstrip('.')}. Give a copy, or a pretrained model of the same family, "
             "with --weights."
         )
-        if settings.trained_format != AS_SAVED:
+        if settings.doubts:
+            message += f" The config cannot decide it, though: {settings.doubts[0]}. {MEASURE_IT}"
+        elif settings.trained_format != AS_SAVED and not is_quantized:
             message += f" From the config alone: {'; '.join(settings.because)}."
         raise InputError(message) from error
-
-
-def _saved_format(saved: SavedRun) -> str:
-    """from_pretrained goes by config.json, and else by the weights."""
-    named = saved.model_config.get("dtype") or saved.model_config.get("torch_dtype")
-    largest = max(saved.checkpoints[-1].weights.values(), key=lambda tensor: tensor.size)
-    return DTYPES.get(str(named)) or DTYPES.get(largest.dtype, "bf16")
 
 
 def _working_edits(
     config: Config, settings: TrainerSettings, read: Callable[[Config], TrainerSettings]
 ) -> list[ConfigEdit]:
-    """Read the config with each edit, and drop those that fail to bring the fp32 they promise."""
+    """Read the config with each edit, and drop those that fail to bring what they promise."""
     edits = []
     for values, fix_kind in settings.edits:
         edited = read(config.edited(values))
-        if fix_kind is not None or edited.updates_in_fp32:
+        if fix_kind is None:
+            works = bool(edited.updates_in_fp32)
+        else:
+            works = edited.optimizer.rounding != "nearest"
+        if works:
             edits.append(ConfigEdit(values, fix_kind, edited.bytes_per_parameter))
     return edits

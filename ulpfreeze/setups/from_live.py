@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from ulpfreeze.checkpoints.checkpoint import Checkpoint
 from ulpfreeze.checkpoints.weights import open_weights
 from ulpfreeze.live.optimizers import as_optimizers, live_groups, peak_lr, recorded_parameters
-from ulpfreeze.rules import UNKNOWN, footprint_of, rule_for
+from ulpfreeze.rules import FIX_ROUNDING, UNKNOWN, footprint_of, rule_for
 from ulpfreeze.schedules.schedule import Overrides, Schedule, scaled
-from ulpfreeze.setups import launchers
+from ulpfreeze.setups import launchers, trl
 from ulpfreeze.setups.config import Config
 from ulpfreeze.setups.settings import DTYPES, TrainerSettings
 from ulpfreeze.setups.tensors import trained_tensors
@@ -55,6 +55,7 @@ def spec_from_live(
         weights = _only_optimized(weights, tensors)
     settings = _settings(parameters, optimizers, storage)
     if is_trainer:
+        _apply_generation_cast(source, settings)
         _apply_launcher(source, settings)
     has_master = bool(flags.master or settings.updates_in_fp32)
     # A bare module may yet be cast, so it is checked in bf16 unless it is known to have a master.
@@ -119,6 +120,8 @@ def _settings(
     rounding = "nearest"
     if storage:
         fmt, rounding = storage.format, storage.rounding
+    if fmt == "fp16" and all(map(_rounds_only_bf16, optimizers)):
+        rounding = "nearest"
     has_master, because = False, f"the parameters that train are {fmt}"
     if rounding == "master":
         has_master, because, rounding = True, "the optimizer keeps an fp32 master copy", "nearest"
@@ -130,6 +133,11 @@ def _settings(
         optimizer=_optimizer_spec(optimizers, rounding),
         in_fp32=in_fp32,
     )
+
+
+def _rounds_only_bf16(optimizer: Optimizer) -> bool:
+    """True for torchao's optimizers, unless `fix` has changed them."""
+    return hasattr(optimizer, "bf16_stochastic_round") and not hasattr(optimizer, FIX_ROUNDING)
 
 
 def _optimizer_spec(optimizers: list[Optimizer], rounding: str) -> OptimizerSpec:
@@ -144,6 +152,14 @@ def _optimizer_spec(optimizers: list[Optimizer], rounding: str) -> OptimizerSpec
         state_format="8-bit" if footprint_of(groups).eight_bit else None,
         rounding=rounding,
     )
+
+
+def _apply_generation_cast(trainer: Any, settings: TrainerSettings) -> None:
+    """Amend the settings by the cast that TRL's GRPO and RLOO make once training starts."""
+    args = trainer.args
+    options = [key for key in trl.CASTING_KEYS if getattr(args, key, False)]
+    if options and (args.bf16 or args.fp16) and not getattr(args, "use_vllm", False):
+        trl.cast_for_generation(settings, "bf16" if args.bf16 else "fp16", f"`{options[0]}=True`")
 
 
 def _apply_launcher(trainer: Any, settings: TrainerSettings) -> None:

@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ulpfreeze.errors import InputError
+from ulpfreeze.results.setup import BY_LAUNCHER, BY_RUN
 from ulpfreeze.setups import optimizers
 from ulpfreeze.setups.config import Config
 from ulpfreeze.setups.settings import Edit, TrainerSettings
 
 PLAIN = "none"  # for --launcher: python or torchrun
-_FLAG = "--launcher FILE, or --launcher none for python or torchrun"
+MEGATRON = "Megatron decides by its own options whether it keeps a master copy"
+_BY_DEEPSPEED_FILE = "--launcher COPY_OF_THE_DEEPSPEED_FILE"
 _SCHEDULERS = {
     "WarmupLR": "constant_with_warmup",
     "WarmupDecayLR": "linear",
@@ -31,7 +33,7 @@ def _is_deepspeed(config: Config) -> bool:
 
 def apply(config: Config, settings: TrainerSettings, named: str | None) -> None:
     """Amend the settings by the config's own keys, and by the launcher's file if it is `named`."""
-    launcher = Config.load(Path(named)) if named and named != PLAIN else None
+    launcher = config.related(Path(named)) if named and named != PLAIN else None
     if launcher and not owns(launcher):
         raise InputError(
             f"{launcher.path} is not an Accelerate or DeepSpeed config: check --launcher"
@@ -41,26 +43,25 @@ def apply(config: Config, settings: TrainerSettings, named: str | None) -> None:
         settings.mixed_precision = settings.mixed_precision or launcher.get("mixed_precision")
     if launcher and _is_deepspeed(launcher):
         deepspeed(launcher, settings)
-    elif config.has("deepspeed"):
+    elif config.get("deepspeed"):  # an empty one starts no DeepSpeed
         _named_deepspeed(config, "deepspeed", settings)
     elif launcher and kind == "DEEPSPEED":
-        if launcher.has(key := "deepspeed_config.deepspeed_config_file"):
+        if launcher.get(key := "deepspeed_config.deepspeed_config_file"):
             _named_deepspeed(launcher, key, settings)
         else:
             stage = launcher.get("deepspeed_config.zero_stage", 2)
-            deepspeed(Config(launcher.path, {"zero_optimization": {"stage": stage}}), settings)
-    elif config.get("fsdp") or (settings.trainer == "axolotl" and config.has("fsdp_config")):
+            deepspeed(launcher.related({"zero_optimization": {"stage": stage}}), settings)
+    elif config.get("fsdp") or (settings.trainer == "axolotl" and config.get("fsdp_config")):
         _own_fsdp(config, settings)
     elif launcher and kind == "FSDP":
         version = launcher.number("fsdp_config.fsdp_version", 1, least=1, most=2)
         fsdp(settings, version, f"{launcher.path.name} starts FSDP")
     elif launcher and kind == "MEGATRON_LM":
-        _leave_open(settings, "Megatron decides by its own options whether it keeps a master copy")
+        settings.doubts.append(MEGATRON)
     elif named is None and settings.launcher_is_external:
         _leave_open(
             settings,
-            "DeepSpeed or FSDP would keep a master copy, and no Accelerate or DeepSpeed "
-            "config was given",
+            "no Accelerate or DeepSpeed config was given",
         )
     elif settings.mixed_precision and settings.launcher_is_external:
         mixed = settings.mixed_precision
@@ -80,22 +81,25 @@ def _decide(settings: TrainerSettings, master: bool, why: str) -> None:
         settings.because.append(why)
 
 
-def _leave_open(settings: TrainerSettings, why: str) -> None:
-    if settings.trained_format != "fp32":
-        flags = filter(None, [settings.settled_by, _FLAG])
-        settings.master_copy, settings.settled_by = None, "; and ".join(flags)
-        settings.because.append(why)
+def _leave_open(settings: TrainerSettings, why: str, settled_by: str = BY_LAUNCHER) -> None:
+    if settings.trained_format == "fp32":
+        return
+    ways = [way for way in (settings.settled_by, settled_by) if way]
+    settings.master_copy = None
+    settings.settled_by = BY_RUN if BY_RUN in ways else "; and ".join(ways)  # a run settles all
+    settings.because.append(why)
 
 
 def _named_deepspeed(config: Config, key: str, settings: TrainerSettings) -> None:
     if isinstance(inline := config.get(key), dict):
-        deepspeed(Config(config.path, inline), settings, f"{key}.")
+        deepspeed(config.related(inline), settings, f"{key}.")
     elif path := config.beside(config.text(key)):
-        deepspeed(Config.load(path), settings)
+        deepspeed(config.related(path), settings)
     else:
         _leave_open(
             settings,
             f"{config.quote(key)} decides whether there is a master copy, and that file is missing",
+            _BY_DEEPSPEED_FILE,
         )
 
 
@@ -110,9 +114,7 @@ def deepspeed(config: Config, settings: TrainerSettings, inline: str = "") -> No
     fmt, where = next(filter(enabled, ("bf16", "fp16")), None), config.path.name
     stage = _unless_auto(config, "zero_optimization.stage", most=3)
     if fmt:
-        settings.model_format, settings.in_fp32 = fmt, []
-        if settings.lora:
-            settings.lora = settings.lora._replace(format=None)
+        settings.cast_to(fmt)
     if name := config.text("optimizer.type"):
         given = settings.optimizer
         settings.optimizer = replace(
@@ -150,7 +152,7 @@ def _own_fsdp(config: Config, settings: TrainerSettings) -> None:
     if config.get("fsdp_config.xla") or (
         isinstance(config.get("fsdp_config"), str) and settings.four_bit
     ):
-        _leave_open(settings, "its `fsdp_config` is not read")
+        _leave_open(settings, "its `fsdp_config` is not read", BY_RUN)
     elif settings.trainer == "axolotl" and version == 2:
         _decide(settings, False, f"with {config.quote(key)}, Axolotl shards without upcasting")
     else:
@@ -162,6 +164,10 @@ def fsdp(settings: TrainerSettings, version: float, started: str) -> None:
         _decide(settings, False, f"{started}, which does not upcast without mixed precision")
     elif settings.four_bit and version == 2:
         _decide(settings, False, f"{started}, which does not upcast a 4-bit model")
+    elif settings.cast_while_training:
+        _leave_open(
+            settings, f"{started}, whose fp32 weights that cast may or may not undo", BY_RUN
+        )
     else:
         _decide(settings, True, f"{started}, which under mixed precision upcasts them to fp32")
         settings.in_fp32 = ["*"]

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ulpfreeze.rules import NAMED, UNKNOWN, rounding_in
 from ulpfreeze.rules.adam import VERSION_KEY
+from ulpfreeze.setups.config import Config
 from ulpfreeze.spec.optimizer import OptimizerSpec
 
 # The parts of a name that say which library or implementation it is, and not which update rule.
@@ -13,7 +15,9 @@ _IMPLEMENTATION = re.compile(
     r"|anyprecision|paged|fused|apex|xla|npu|bnb|(?<![a-z])ao_|\d+bit|fp8|cpu|[._]"
 )
 _STATE_FORMATS = {"8bit|fp8": "8-bit", "4bit": "4-bit", "32bit|bitsandbytes|bnb|adafactor": "fp32"}
-_TRUE = ("true", "1", "yes")
+_TRUE = ("true", "1", "yes", "on", "t", "y")
+_FALSE = ("false", "0")
+_TORCHAO = re.compile("torchao|torch_.bit|^ao_")
 
 
 def by_name(name: str, arguments: Mapping[str, object] | None = None) -> OptimizerSpec:
@@ -49,17 +53,27 @@ def _group_options(name: str, arguments: dict[str, str]) -> dict[str, object]:
     if name.startswith("ulpfreeze."):
         return {VERSION_KEY: True, "rounding": arguments.get("rounding", "stochastic")}
     if re.match("optimi[._]", name):
-        return {"kahan_sum": arguments.get("kahan_sum") != "false"}
-    options = ["use_kahan_summation"]
-    if re.search("torchao|torch_.bit|^ao_", name):
-        options.append("bf16_stochastic_round")
-    return {option: arguments.get(option) in _TRUE for option in options}
+        return {"kahan_sum": arguments.get("kahan_sum") not in _FALSE}
+    if "anyprecision" in name:
+        return {"use_kahan_summation": arguments.get("use_kahan_summation") in _TRUE}
+    if _TORCHAO.search(name):
+        return {"bf16_stochastic_round": arguments.get("bf16_stochastic_round") in _TRUE}
+    return {}
 
 
-def arguments(value: object) -> dict[str, object]:
-    """Parse `optim_args`: a mapping, or text such as "a=1, b=2"."""
+def for_weights_in(fmt: str, optimizer: OptimizerSpec) -> OptimizerSpec:
+    """torchao rounds only bf16 weights stochastically."""
+    if fmt == "fp16" and _TORCHAO.search((optimizer.name or "").lower()):
+        return replace(optimizer, rounding="nearest")
+    return optimizer
+
+
+def arguments(config: Config, key: str) -> dict[str, object]:
+    """Parse an optimizer's arguments: a mapping, or text such as "a=1, b=2"."""
+    value = config.get(key)
     if isinstance(value, dict):
-        return {str(key): item for key, item in value.items() if not isinstance(item, dict | list)}
+        items = config.mapping(key).items()
+        return {name: item for name, item in items if not isinstance(item, dict | list)}
     if isinstance(value, str):
         return dict(re.findall(r"(\w+)\s*=\s*([^,\s]+)", value))
     return {}

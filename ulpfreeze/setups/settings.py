@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ulpfreeze.results.setup import BY_RUN
 from ulpfreeze.rules import ADAM, NAMED
 from ulpfreeze.rules.base import ParamGroup
 from ulpfreeze.spec.optimizer import OptimizerSpec
@@ -48,6 +49,9 @@ class TrainerSettings:
     # True if something keeps an fp32 master copy of low-precision weights; None if unknown.
     master_copy: bool | None = False
     settled_by: str | None = None
+    # Why the trainer's rules may not tell how the weights are stored. See `assume_the_worst`.
+    doubts: list[str] = field(default_factory=list)
+    cast_while_training: bool = False  # so after FSDP has upcast the weights
     launcher_is_external: bool = False  # so the config alone does not show a DeepSpeed or an FSDP
     optimizer: OptimizerSpec
     schedule: StateDict = field(default_factory=dict)  # under the names of Trainer's arguments
@@ -101,6 +105,19 @@ class TrainerSettings:
             total += 2
         return total
 
+    def cast_to(self, fmt: str) -> None:
+        """Cast the whole model, with any adapters."""
+        self.model_format, self.in_fp32 = fmt, []
+        if self.lora:
+            self.lora = self.lora._replace(format=None)
+
+    def assume_the_worst(self) -> None:
+        """Answer `doubts` with a forecast for low-precision weights, and no verdict or edit."""
+        if self.trained_format == "fp32":
+            self.cast_to("fp16" if self.mixed_precision == "fp16" else "bf16")
+        self.master_copy, self.settled_by = None, BY_RUN
+        self.because, self.edits = list(self.doubts), []
+
     def to_spec(
         self,
         master_flag: bool,
@@ -118,6 +135,7 @@ class TrainerSettings:
             if master_flag
             else tuple(self.because),
             settled_by=self.settled_by,
+            is_assumed=bool(self.doubts),
         )
         return TrainerSpec(
             name=self.trainer,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ulpfreeze.rules import NAMED
 from ulpfreeze.setups import optimizers
 from ulpfreeze.setups.config import Config
+from ulpfreeze.setups.saved_model import SavedModel
 from ulpfreeze.setups.settings import DTYPES, Edit, Lora, TrainerSettings
 from ulpfreeze.spec.optimizer import QUANTIZED_STATES, OptimizerSpec
 from ulpfreeze.support.arrays import as_number
@@ -18,7 +19,7 @@ def owns(config: Config) -> bool:
     return config.has("model._component_", "checkpointer._component_")
 
 
-def read(config: Config, saved_format: str) -> TrainerSettings:
+def read(config: Config, saved: SavedModel) -> TrainerSettings:
     model_format = DTYPES.get(config.text("dtype", "fp32"), "")
     if model_format not in ("bf16", "fp32"):
         raise config.wrong("dtype", "bf16 or fp32")
@@ -36,7 +37,7 @@ def read(config: Config, saved_format: str) -> TrainerSettings:
     settings = TrainerSettings(
         trainer="torchtune",
         read_in="torchtune 0.7 (bd2a0fc)",
-        model=config.text("checkpointer.checkpoint_dir"),
+        model=config.label("checkpointer.checkpoint_dir"),
         model_format=model_format,
         because=[because],
         optimizer=optimizer,
@@ -57,7 +58,7 @@ def _optimizer(config: Config) -> OptimizerSpec:
     if not config.has("optimizer.lr", _COMPONENT):
         raise config.wrong("optimizer", "the optimizer of a training recipe")
     name = config.text(_COMPONENT, "torch.optim.AdamW")
-    optimizer = optimizers.by_name(name, optimizers.arguments(config.get("optimizer")))
+    optimizer = optimizers.by_name(name, optimizers.arguments(config, "optimizer"))
     rule = optimizer.rule
     if rule is NAMED["muon"] and config.get("optimizer.adjust_lr_fn") == "match_rms_adamw":
         rule = NAMED["muon-rms"]

@@ -1,12 +1,11 @@
 """Hugging Face's Trainer, under its example scripts' arguments. Other trainers extend them."""
 
-import json
 import math
-from contextlib import suppress
 from dataclasses import replace
 
 from ulpfreeze.setups import optimizers
 from ulpfreeze.setups.config import Config
+from ulpfreeze.setups.saved_model import SavedModel
 from ulpfreeze.setups.settings import DTYPES, Edit, TrainerSettings
 from ulpfreeze.spec.optimizer import QUANTIZED_STATES
 from ulpfreeze.support.arrays import StateDict
@@ -14,7 +13,7 @@ from ulpfreeze.support.checks import MAX_STEPS
 
 READ_IN = "transformers 5.27, PEFT 0.22"
 # Arguments of Trainer's example scripts that TRL's scripts lack.
-_OWN_KEYS = ("block_size", "train_file", "tokenizer_name", "config_name", "task_name")
+OWN_KEYS = ("block_size", "train_file", "tokenizer_name", "config_name", "task_name")
 # Selects torchao's 8-bit AdamW, with stochastic rounding.
 STOCHASTIC = {"optim": "adamw_torch_8bit", "optim_args": "bf16_stochastic_round=True"}
 # The numbers among lr_scheduler_kwargs, and each one's maximum.
@@ -30,32 +29,34 @@ def owns(config: Config) -> bool:
     return config.has("model_name_or_path", "learning_rate", "per_device_train_batch_size")
 
 
-def read(config: Config, saved_format: str) -> TrainerSettings:
-    settings = from_arguments(config, "trainer", saved_format, default_format=saved_format)
-    if _named_format(config) in (None, "auto"):
-        key = config.quote(dtype_key(config))
+def read(config: Config, saved: SavedModel) -> TrainerSettings:
+    key = _dtype_key(config)
+    named = named_format(config, key)
+    settings = from_arguments(config, "trainer", saved.format if named in (None, "auto") else named)
+    if named in (None, "auto"):
         settings.because = [
-            f"with {key}, transformers 5 loads the model as it was saved, in {saved_format}"
+            f"with {config.quote(key)}, transformers 5 loads the model as it was saved, in "
+            f"{saved.format}"
         ]
+    else:
+        settings.because = [f"{config.quote(key)} loads the model in {named}"]
+    settings.edits = edits(settings, {key: "float32"})
     return settings
 
 
 def allow_for_trl(config: Config, settings: TrainerSettings) -> None:
     """Leave the answer open for a config that may be TRL's, which loads fp32 by default."""
-    if settings.model_format != "fp32" and not config.has(dtype_key(config), *_OWN_KEYS):
+    if settings.model_format != "fp32" and not config.has(_dtype_key(config), *OWN_KEYS):
         settings.master_copy, settings.settled_by = None, "--trainer trl, or --trainer trainer"
         settings.because.append("TRL would load it in fp32, and the config could be either's")
 
 
-def dtype_key(config: Config) -> str:
-    return config.first(
-        "dtype", "torch_dtype", "model_init_kwargs.dtype", "model_init_kwargs.torch_dtype"
-    )
+def _dtype_key(config: Config) -> str:
+    return config.first("dtype", "torch_dtype")
 
 
-def _named_format(config: Config) -> str | None:
-    """Return the format that the config loads the model in, "auto", or None if it names none."""
-    key = dtype_key(config)
+def named_format(config: Config, key: str) -> str | None:
+    """Return the format that this key loads the model in, "auto", or None if it names none."""
     if not (named := config.text(key)):
         return None
     named = named.lower().removeprefix("torch.")
@@ -65,18 +66,15 @@ def _named_format(config: Config) -> str | None:
 
 
 def from_arguments(
-    config: Config, trainer: str, saved_format: str, default_format: str, default_lr: float = 5e-5
+    config: Config, trainer: str, model_format: str, default_lr: float = 5e-5
 ) -> TrainerSettings:
-    """Read the keys of TrainingArguments, with that trainer's own defaults."""
-    key, model_format = dtype_key(config), _named_format(config) or default_format
-    if model_format == "auto":
-        model_format = saved_format
+    """Read the keys of TrainingArguments. The caller adds `because` and `edits`."""
     mixed = None
     if config.flag("fp16"):
         mixed = "fp16"
     elif config.flag("bf16"):
         mixed = "bf16"
-    options = optimizers.arguments(config.get("optim_args"))
+    options = optimizers.arguments(config, "optim_args")
     optimizer = replace(
         optimizers.by_name(config.text("optim", "adamw_torch_fused"), options),
         betas=adam_betas(config),
@@ -87,22 +85,30 @@ def from_arguments(
     settings = TrainerSettings(
         trainer=trainer,
         read_in=READ_IN,
-        model=config.text("model_name_or_path"),
-        revision=config.text("model_revision"),
+        model=config.label("model_name_or_path"),
+        revision=config.label("model_revision"),
         model_format=model_format,
-        because=[f"{config.quote(key)} loads the model in {model_format}"],
+        because=[],
         mixed_precision=mixed,
         launcher_is_external=not config.flag("use_cpu"),
         optimizer=optimizer,
         schedule=schedule_arguments(config, lr, "lr_scheduler_type", "linear"),
         steps=max_steps(config),
     )
-    if settings.uses_adamw and optimizer.state_format in QUANTIZED_STATES:
-        settings.edits.append(Edit(dict(STOCHASTIC), "torchao-8bit"))
-    settings.edits.append(Edit({key: "float32"} if mixed else {key: "float32", "bf16": True}))
     if not config.has("learning_rate"):
         settings.notes.append(f"With no learning_rate, {lr:g} is assumed: give --lr if it differs.")
     return settings
+
+
+def edits(settings: TrainerSettings, *for_fp32: dict[str, object]) -> list[Edit]:
+    """Return the candidate edits, given those that should keep the weights in fp32."""
+    mixed = {} if settings.mixed_precision else {"bf16": True}
+    in_fp32 = [Edit(values | mixed) for values in for_fp32]
+    if not settings.uses_adamw:
+        return in_fp32
+    if settings.optimizer.state_format in QUANTIZED_STATES:
+        return [Edit(dict(STOCHASTIC), "torchao-8bit"), *in_fp32]
+    return [*in_fp32, Edit(dict(STOCHASTIC), "stochastic")]
 
 
 def _clipped_norm(config: Config) -> float | None:
@@ -132,15 +138,9 @@ def schedule_arguments(config: Config, lr: float, kind_key: str, default_kind: s
 
 def _scheduler_options(config: Config) -> StateDict:
     key = "lr_scheduler_kwargs"
-    options = config.get(key, {})
-    if isinstance(options, str):
-        with suppress(ValueError, RecursionError):
-            options = json.loads(options)
-    if not isinstance(options, dict):
-        raise config.wrong(key, "a mapping")
-    parsed = Config(config.path, config.values | {key: options})
+    options = config.mapping(key)
     numbers = {
-        name: parsed.number(f"{key}.{name}", most=most)
+        name: config.number(f"{key}.{name}", most=most)
         for name, most in _SCHEDULER_NUMBERS.items()
         if name in options
     }

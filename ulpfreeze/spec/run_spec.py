@@ -65,6 +65,7 @@ class Precision:
     state_format: str  # of the optimizer's state
     because: tuple[str, ...]  # where these facts came from, as clauses for the user
     settled_by: str | None  # the flags that would say whether there is a master copy
+    is_assumed: bool = False  # the config was not understood, so even no harm is not an all-clear
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,191 @@
+# The top-level keys of each trainer's config, in the versions that its reader names. `*` matches any
+# text. A key that passes its contents on unseen, such as TRL's `env`, is left out on purpose: the
+# contents of an unknown key are searched for anything that may bear on precision.
+
+# TrainingArguments, with keys of transformers 4, and the model's name. Trainer, TRL and LLaMA-
+# Factory all take them.
+training-arguments: >
+  accelerator_config activation_checkpointing activation_checkpointing_kwargs adam_beta1 adam_beta2
+  adam_epsilon auto_find_batch_size average_tokens_across_devices batch_eval_metrics bf16
+  bf16_full_eval data_seed dataloader_* ddp_* debug deepspeed disable_tqdm dispatch_batches do_eval
+  do_predict do_train enable_jit_checkpoint eval_accumulation_steps eval_delay
+  eval_do_concat_batches eval_on_start eval_steps eval_strategy eval_use_gather_object
+  evaluation_strategy fp16 fp16_backend fp16_full_eval fp16_opt_level fsdp fsdp_config
+  fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap full_determinism generation_config
+  generation_max_length generation_num_beams gradient_accumulation_steps gradient_checkpointing
+  gradient_checkpointing_kwargs greater_is_better group_by_length half_precision_backend hub_*
+  ignore_data_skip include_for_metrics include_inputs_for_metrics include_num_input_tokens_seen
+  include_tokens_per_second jit_mode_eval label_names label_smoothing_factor learning_rate
+  length_column_name liger_kernel_config load_best_model_at_end local_rank log_level
+  log_level_replica log_on_each_node logging_* lr_scheduler_kwargs lr_scheduler_type max_grad_norm
+  max_steps metric_for_best_model model_name_or_path model_revision neftune_noise_alpha no_cuda
+  num_train_epochs optim optim_args optim_target_modules output_dir overwrite_output_dir
+  parallelism_config past_index per_device_eval_batch_size per_device_train_batch_size
+  predict_with_generate prediction_loss_only project push_to_hub remove_unused_columns report_to
+  restore_callback_states_from_checkpoint resume_from_checkpoint run_name save_on_each_node
+  save_only_model save_safetensors save_steps save_strategy save_total_limit seed
+  skip_memory_metrics sortish_sampler split_batches tf32 torch_compile torch_compile_backend
+  torch_compile_mode torch_empty_cache_steps trackio_* train_sampling_strategy trust_remote_code
+  use_cache use_cpu use_liger_kernel use_mps_device warmup_ratio warmup_steps weight_decay
+
+# The arguments of transformers' example scripts.
+trainer: >
+  attn_implementation block_size cache_dir config_name config_overrides dataset_config_name
+  dataset_name doc_stride dtype ignore_mismatched_sizes ignore_pad_token_for_loss keep_linebreaks
+  line_by_line low_cpu_mem_usage max_eval_samples max_predict_samples max_seq_length
+  max_source_length max_target_length max_train_samples mlm_probability model_type num_beams
+  overwrite_cache pad_to_max_length preprocessing_num_workers source_lang source_prefix streaming
+  summary_column target_lang task_name test_file text_column token tokenizer_name torch_dtype
+  train_file use_fast_tokenizer val_max_target_length validation_file validation_split_percentage
+
+# TRL's ModelConfig, its script arguments and its trainers' configs, with keys of older versions.
+trl: >
+  activation_offloading assistant_only_loss attn_implementation beta bnb_4bit_quant_storage
+  bnb_4bit_quant_type cache_implementation cast_lm_head_to_fp32 center_rewards_coefficient
+  chat_template_kwargs chat_template_path completion_only_loss dataset_batch_size dataset_config
+  dataset_kwargs dataset_name dataset_num_proc dataset_streaming dataset_test_split
+  dataset_text_field dataset_train_split datasets delta desirable_weight disable_dropout
+  discopop_tau ds3_gather_for_generation dtype entropy_* eos_token epsilon epsilon_high eval_packing
+  f_alpha_divergence_coef f_divergence_type generation_batch_size generation_kwargs
+  ignore_bias_buffers importance_sampling_level label_smoothing ld_alpha load_in_4bit load_in_8bit
+  log_completions log_completions_hub_repo log_multimodal log_unique_prompts lora_alpha lora_dropout
+  lora_modules_to_save lora_r lora_target_modules lora_target_parameters lora_task_type loss_type
+  loss_weights mask_truncated_completions max_completion_length max_length max_prompt_length
+  max_seq_length max_tool_calling_iterations min_p model_init_kwargs multi_objective_aggregation
+  normalize_advantages num_completions_to_print num_generations num_generations_eval num_iterations
+  off_policy_mask_threshold packing packing_strategy pad_to_multiple_of pad_token padding_free
+  precompute_ref_batch_size precompute_ref_log_probs ref_model_mixup_alpha ref_model_sync_steps
+  reference_free repetition_penalty reward_clip_range reward_funcs reward_model_name_or_path
+  reward_weights router_aux_loss_coef rpo_alpha sapo_temperature_neg sapo_temperature_pos
+  scale_rewards shuffle_dataset steps_per_generation streaming sync_ref_model
+  teacher_model_init_kwargs teacher_model_name_or_path teacher_model_revision temperature
+  test_split_size top_entropy_quantile top_k top_p torch_dtype
+  transformers_continuous_batching_config truncation_mode undesirable_weight use_adaptive_entropy
+  use_bias_correction_kl use_bnb_nested_quant use_dora use_liger_loss use_peft use_rslora
+  use_transformers_continuous_batching use_transformers_paged use_vllm use_weighting vespo_* vllm_*
+
+# LLaMA-Factory's model, data, fine-tuning and generation arguments.
+llama-factory: >
+  account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split adapter_folder
+  adapter_name_or_path add_special_tokens add_tokens additional_target apollo_* apply_rope_fusion
+  asft_alpha audio_sampling_rate badam_* batch_size bias_activation_fusion block_diag_attn
+  buffer_size cache_dir calculate_per_token_loss compute_accuracy context_parallel_size
+  create_new_adapter crop_to_patches cross_entropy_loss_fusion cutoff_len data_shared_file_system
+  dataset dataset_dir default_system device_map disable_gradient_checkpointing disable_shuffling
+  do_sample double_quantization download_mode dpo_label_smoothing eaft_alpha early_stopping_steps
+  enable_liger_kernel enable_thinking enable_torch_profiler eval_dataset eval_num_beams
+  eval_on_each_dataset expert_model_parallel_size export_* extra_config finetuning_type flash_attn
+  fp8 fp8_backend fp8_enable_fsdp_float8_all_gather freeze_extra_modules freeze_language_model
+  freeze_multi_modal_projector freeze_trainable_layers freeze_trainable_modules freeze_vision_tower
+  fsdp_version galore_* hf_hub_token hyper_parallel_args hyper_parallel_cp_size
+  ignore_pad_token_for_loss image_do_pan_and_scan image_max_pixels image_min_pixels
+  include_effective_tokens_per_second infer_backend infer_dtype init_special_tokens interleave_probs
+  kt_* kto_chosen_weight kto_rejected_weight lang ld_alpha length_penalty lora_alpha lora_dropout
+  lora_rank lora_target loraplus_lr_embedding loraplus_lr_ratio low_cpu_mem_usage mask_history
+  masked_softmax_fusion master_addr master_port max_length max_new_tokens max_samples media_dir
+  megatron_bridge_args megatron_pretrained_checkpoint mix_strategy mixed_precision mixture_of_depths
+  model_max_length module_dropout moe_aux_loss_coef moe_grouped_gemm moe_token_dispatcher_type
+  ms_hub_token n_shot neat_packing new_special_tokens_config num_beams offload_folder oft_block_size
+  oft_rank oft_target om_hub_token overlap_grad_reduce overlap_param_gather overwrite_cache packing
+  pipeline_model_parallel_size pissa_convert pissa_init pissa_iter plot_loss ppo_* pref_bco_weight
+  pref_beta pref_ftx pref_loss preprocessing_batch_size preprocessing_num_workers preserve_thinking
+  print_param_status profile_modules profiler_* pure_bf16 quantization_bit quantization_device_map
+  quantization_method quantization_type ray_init_kwargs ray_num_workers recompute_granularity
+  recompute_method recompute_num_layers ref_model ref_model_adapters ref_model_quantization_bit
+  repetition_penalty resize_vocab reward_model reward_model_adapters reward_model_quantization_bit
+  reward_model_type rope_scaling save_dir sequence_parallel sglang_* shift_attn simpo_gamma
+  skip_special_tokens split_special_tokens stage streaming swanlab_* task task_dir temperature
+  template tensor_model_parallel_size tokenized_path tool_format top_k top_p train_from_scratch
+  train_on_prompt upcast_layernorm upcast_lmhead_output use_adam_mini use_apollo use_asft_loss
+  use_audio_in_video use_badam use_dft_loss use_distributed_optimizer use_dora use_eaft_loss
+  use_fast_tokenizer use_galore use_hyper_parallel use_kt use_kv_cache use_llama_pro use_mca
+  use_megatron_bridge use_muon use_packed_sequences use_reentrant_gc use_rslora use_swanlab
+  use_unsloth use_unsloth_gc use_v1_kernels val_size video_* virtual_pipeline_model_parallel_size
+  vllm_*
+
+# Axolotl's schema, and the keys of the plugins that it ships.
+axolotl: >
+  accelerator_config activation_offloading adam_beta1 adam_beta2 adam_beta3 adam_eps adam_epsilon
+  adam_epsilon2 adapter added_tokens_overrides attn_implementation auto_find_batch_size
+  auto_resume_from_checkpoints axolotl_config_path base_model base_model_config
+  base_model_ignore_patterns batch_flattening batch_size bench_dataset bench_split bf16 bfloat16
+  bnb_config_kwargs capabilities center_rewards_coefficient chat_template chat_template_jinja
+  chat_template_kwargs chunked_cross_entropy chunked_cross_entropy_num_chunks cls_model_config
+  comet_* context_parallel_size cosine_constant_lr_ratio cosine_min_lr_ratio cpo_alpha
+  curriculum_sampling cut_cross_entropy dataloader_* dataset_exact_deduplication
+  dataset_keep_in_memory dataset_num_proc dataset_prepared_path dataset_processes dataset_shard_idx
+  dataset_shard_num datasets ddp ddp_* debug deepcompile deepspeed default_system_message
+  dense_mixer device device_map diffusion dion_* do_bench_eval do_causal_lm_eval dp_replicate_size
+  dp_shard_size dpo_* dsv4_fp4_grouped_mode dynamic_checkpoint eaft_alpha eaft_k eager_attention
+  early_stopping_patience ebft embedding_lr embedding_lr_scale embeddings_skip_upcast
+  env_capabilities eot_tokens eval_batch_size eval_causal_lm_metrics eval_max_new_tokens
+  eval_sample_packing eval_sequence_len eval_steps eval_strategy eval_table_size evals_per_epoch
+  evaluation_strategy excess_length_strategy experimental_skip_move_to_device expert_parallel_*
+  experts_implementation fix_untrained_tokens flash_attention flash_attn_cross_entropy
+  flash_attn_d512 flash_attn_fuse_mlp flash_attn_rms_norm flash_optimum flex_attention
+  flex_attn_compile_kwargs float16 float32 fp16 fp32_norm_classes fp32_norms fp8
+  fp8_enable_fsdp_float8_all_gather freeze_mm_modules fsdp fsdp_config fsdp_final_state_dict_type
+  fsdp_version fused_attn_kernel gc_collect_steps gc_steps gemma4_hybrid_attn_impl generate_samples
+  generation_* gptq gptq_disable_exllama gptq_groupsize gptq_model_v1 gpu_memory_limit
+  gradient_accumulation_steps gradient_checkpointing gradient_checkpointing_kwargs gradio_*
+  greater_is_better grokfast_* group_by_length heads_k_stride hf_mlflow_log_artifacts
+  hf_use_auth_token hub_model_id hub_revision hub_strategy image_resize_algorithm image_size
+  include_tkps include_tokens_per_second is_falcon_derived_model is_llama_derived_model
+  is_mistral_derived_model is_preprocess is_qwen_derived_model jagged_restart_anneal_steps
+  jagged_restart_steps jagged_restart_warmup_steps kd_* kto_desirable_weight kto_undesirable_weight
+  large_head_attention layer_offloading learning_rate liger_* lisa_layers_attribute lisa_n_layers
+  lisa_step_interval llama4_linearized_experts llmcompressor lm_eval_* load_best_model_at_end
+  load_in_4bit load_in_8bit local_rank logging_steps lora_alpha lora_alpha_pattern lora_dropout
+  lora_embedding_kernel lora_fan_in_fan_out lora_mlp_kernel lora_model_dir lora_modules_to_save
+  lora_o_kernel lora_on_cpu lora_qkv_kernel lora_r lora_rank_pattern lora_target_linear
+  lora_target_modules lora_target_parameters loraplus_lr_embedding loraplus_lr_ratio
+  loss_watchdog_patience loss_watchdog_threshold low_cpu_mem_usage lr_div_factor lr_groups
+  lr_quadratic_warmup lr_scheduler lr_scheduler_kwargs max_grad_norm max_memory
+  max_packed_sequence_len max_prompt_len max_steps mean_resizing_embeddings merge_lora merge_method
+  metric_for_best_model micro_batch_size min_sample_len mlflow_* model_quantization_config
+  model_quantization_config_kwargs model_type multipack_real_batches neftune_noise_alpha
+  noisy_embedding_alpha num_dataset_shards_to_save num_epochs num_generation_samples num_labels
+  nvfp4_merge_aware optim_args optim_target_modules optimizer orpo_alpha otel_metrics_host
+  otel_metrics_port output_dir pad_to_multiple_of pad_to_sequence_len peft
+  peft_autocast_adapter_dtype peft_ensure_weight_tying peft_init_lora_weights peft_layer_replication
+  peft_layers_pattern peft_layers_to_transform peft_trainable_token_indices peft_use_dora
+  peft_use_rslora plugins pose_max_context_len pose_num_chunks pose_split_on_token_ids
+  precompute_ref_log_probs preprocess_iterable pretrain_multipack_attn
+  pretrain_multipack_buffer_size pretraining_dataset pretraining_sample_concatenation
+  process_reward_model processor_kwargs processor_type profiler_steps profiler_steps_start
+  push_dataset_to_hub qat qgalore_* qlora_sharded_model_loading quantization quantize_moe_experts
+  ray_num_workers ray_run_name recompute_layer_types reinit_weights relora relora_cpu_offload
+  relora_prune_method relora_prune_ratio remove_unused_columns resize_token_embeddings_to_32x
+  resources_per_worker resume_from_checkpoint revision_of_model reward_model ring_attn_func rl
+  rl_beta role_boundaries rope_scaling rpo_alpha s2_attention sage_attention sample_packing*
+  save_first_step save_only_model save_safetensors save_steps save_strategy save_total_limit
+  saves_per_epoch scaling_softmax scaling_softmax_bias scaling_softmax_factor sdp_attention
+  sdpa_varlen seed selective_checkpointing sequence_len sequence_parallel_degree shrink_embeddings
+  shuffle_before_merging_datasets shuffle_merged_datasets simpo_gamma skip_prepare_dataset
+  special_tokens spectrum_* streaming streaming_multipack_buffer_size strict swanlab_*
+  tensor_parallel_size test_datasets tf32 tiled_mlp tiled_mlp_num_shards tiled_mlp_use_original_mlp
+  tokenizer_config tokenizer_legacy tokenizer_save_jinja_files tokenizer_type tokenizer_use_fast
+  tokenizer_use_mistral_common tokens torch_compile torch_compile_backend torch_compile_mode
+  torch_compile_options torch_dtype torch_empty_cache_steps torchdistx_path total_num_tokens
+  total_supervised_tokens trackio_* train_on_inputs trl trust_remote_code type_of_model
+  unfrozen_parameters use_comet use_dsv4_kernels use_eaft use_glm_dsa_kernels use_kernels use_mlflow
+  use_onebitllms use_otel_metrics use_pose use_ray use_scattermoe use_sonicmoe use_swanlab
+  use_tensorboard use_trackio use_wandb val_set_size vllm wandb_* warmup_ratio warmup_steps
+  weight_decay world_size xformers_attention
+
+# The keys that torchtune's training recipes read.
+torchtune: >
+  ac_mode ac_option batch_size batch_size_val checkpointer clip_grad_norm collate_fn compile
+  context_parallel_dim custom_sharded_layers data_parallel_replicate_dim data_parallel_shard_dim
+  dataloader dataset dataset_val datasets device dtype early_exit_loss
+  enable_activation_checkpointing enable_activation_offloading enable_async_checkpointing epochs
+  forward_batch_size fsdp fsdp_cpu_offload fsdp_reshard_after_forward gamma
+  gradient_accumulation_steps grpo_samples kd_loss kd_ratio kl_coeff layer_dropout lmbda
+  log_every_n_steps log_level log_peak_memory_stats loss low_cpu_ram lr_scheduler
+  max_generated_tokens max_steps_per_epoch memory_efficient_fsdp_wrap metric_logger
+  min_response_length model num_steps optimizer optimizer_in_bwd output_dir penalise_no_eos
+  policy_model ppo_batch_size ppo_epochs profiler quantizer ref_checkpointer ref_policy_checkpointer
+  resume_from_checkpoint reward_and_value_model reward_checkpointer reward_functions reward_penalty
+  run_val_every_n_steps save_adapter_weights_only save_every_n_epochs save_every_n_steps seed
+  shuffle stop_token_ids teacher_checkpointer teacher_model temperature tensor_parallel_dim
+  tensor_parallel_plan tokenizer top_k use_distributed_state_dict value_checkpointer whiten_rewards
