@@ -34,6 +34,7 @@ QLORA = {"use_peft": True, "load_in_4bit": True}
 READINGS = [
     (HF | {"block_size": 64}, "none", "trainer", "bf16", False),
     (HF, "none", "trainer", "bf16", None),  # TRL would load it in fp32
+    (HF, None, "trainer", "bf16", None),
     (HF | {"dtype": "float32"}, None, "trainer", "fp32", True),
     (HF | {"packing": True}, None, "trl", "fp32", True),
     (TRL, None, "trl", "bf16", None),

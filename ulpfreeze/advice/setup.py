@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ulpfreeze.results.harm import Harm
 from ulpfreeze.results.prediction import FormatResult
-from ulpfreeze.results.setup import BY_RUN, Setup
+from ulpfreeze.results.setup import AND_ALSO, BY_RUN, Setup
 from ulpfreeze.spec.run_spec import ConfigEdit, TrainerSpec
 
 
@@ -34,7 +34,7 @@ def judge_setup(
             }
         if not trainer.optimizer_is_known:
             if settled_by != BY_RUN:
-                settled_by = "; and ".join(filter(None, [settled_by, "--optimizer"]))
+                settled_by = AND_ALSO.join(filter(None, [settled_by, "--optimizer"]))
             because.append(
                 f"the optimizer {trainer.optimizer_name} is unknown, and may keep a master copy"
             )

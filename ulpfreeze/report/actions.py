@@ -11,7 +11,7 @@ from ulpfreeze.report.words import count, join_sentences
 from ulpfreeze.results import findings
 from ulpfreeze.results.harm import Harm, other_possible_levels
 from ulpfreeze.results.prediction import Advice, Fix, FormatResult, Prediction
-from ulpfreeze.results.setup import BY_LAUNCHER, BY_RUN, Setup
+from ulpfreeze.results.setup import AND_ALSO, BY_LAUNCHER, BY_RUN, Setup
 from ulpfreeze.results.stall import BATCH_NORM, EMA, Stall, averages_to_fix
 from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import StateDict
@@ -133,7 +133,7 @@ def _config_action(prediction: Prediction, setup: Setup, name: str) -> Action:
         find_out = (
             f"To do: to find out, use `ulpfreeze run`, or check again with {setup.settled_by}."
         )
-    if not setup.edit:
+    if not setup.edit or AND_ALSO in (setup.settled_by or ""):  # two doubts fill the screen
         return Action(find_out)
 
     memory_after = setup.edit_bytes_per_parameter or 0
@@ -149,7 +149,8 @@ def _config_action(prediction: Prediction, setup: Setup, name: str) -> Action:
     if setup.harm_without_master:
         instruction = "To do: give --launcher FILE or --launcher none. For a plain launch, set:"
     remarks = join_sentences(remarks, _cheaper_edit(prediction, setup))
-    if setup.trainer in ("trainer", "trl"):  # these run from a script that the user can edit
+    # These trainers run from a script that the user can edit.
+    if setup.trainer in ("trainer", "trl") and not (setup.cheaper_edit and setup.settled_by):
         fix = findings.in_place_fix(result.advice, "stochastic")
         if fix and memory_after > (setup.bytes_per_parameter or 0):
             line = (fix.code_for or {})["trainer"]

@@ -110,8 +110,10 @@ def _edits(config: Config, settings: TrainerSettings) -> list[Edit]:
     plain: dict[str, object] = dict.fromkeys(fused, False)
     if config.has("attn_implementation"):
         plain["attn_implementation"] = "sdpa"
-    edits.append(Edit({"bf16": False, "fp16": False, **plain}))
-    if settings.uses_adamw:
+    if config.flag("fp16"):
+        plain["fp16"] = False
+    edits.append(Edit({"bf16": False, **plain}))
+    if settings.uses_adamw and config.has("adapter"):  # TRL may cast adapters whatever `bf16` says
         edits.append(Edit(dict(stochastic), "stochastic"))
     return edits
 

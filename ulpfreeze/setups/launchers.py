@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ulpfreeze.errors import InputError
-from ulpfreeze.results.setup import BY_LAUNCHER, BY_RUN
+from ulpfreeze.results.setup import AND_ALSO, BY_LAUNCHER, BY_RUN
 from ulpfreeze.setups import optimizers
 from ulpfreeze.setups.config import Config
 from ulpfreeze.setups.settings import Edit, TrainerSettings
@@ -86,7 +86,7 @@ def _leave_open(settings: TrainerSettings, why: str, settled_by: str = BY_LAUNCH
         return
     ways = [way for way in (settings.settled_by, settled_by) if way]
     settings.master_copy = None
-    settings.settled_by = BY_RUN if BY_RUN in ways else "; and ".join(ways)  # a run settles all
+    settings.settled_by = BY_RUN if BY_RUN in ways else AND_ALSO.join(ways)  # a run settles all
     settings.because.append(why)
 
 
