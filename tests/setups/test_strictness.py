@@ -44,7 +44,7 @@ def assert_only_a_run_can_tell(prediction, cause):
     setup = prediction.setup
     assert (setup.harm, setup.master_weights, setup.edit) == ("undetermined", None, None)
     assert str(prediction).startswith("Harm undetermined")
-    assert "ulpfreeze run --stop-after 30 -- COMMAND" in text_of(prediction)
+    assert "ulpfreeze run --stop-after 40 -- COMMAND" in text_of(prediction)
     assert cause in text_of(prediction) and len(str(prediction).splitlines()) <= 28
 
 

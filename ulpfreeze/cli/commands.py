@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import ulpfreeze
-from ulpfreeze.cli import flags
+from ulpfreeze.cli import flags, run
 from ulpfreeze.cli.flags import option
 from ulpfreeze.cli.outputs import Outputs
 
@@ -39,8 +39,12 @@ def _root(
     between the weight and the next representable value. The weight stays frozen for as long as its
     updates are that small.
 
-    Start with `ulpfreeze preflight CONFIG` on your training config, or with `ulpfreeze demo`.
+    Start with `ulpfreeze run --stop-after 40 -- COMMAND` on your training command, or with
+    `ulpfreeze demo`.
     """
+
+
+app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 
 
 @app.command()

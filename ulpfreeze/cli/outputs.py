@@ -59,7 +59,7 @@ class Outputs:
         sources = [path.resolve() for path in inputs if path is not None]
         targets = [path for path in (self.plot, self.report, self.csv) if path is not None]
         for path in targets:
-            _check_target(path, sources)
+            check_target(path, sources)
         if len({path.resolve() for path in targets}) < len(targets):
             raise InputError("two outputs name the same file: give each a different path")
         if self.plot is not None:
@@ -89,7 +89,7 @@ class Outputs:
         results = [result for name, result in prediction.items() if name not in what_if]
         if self.fail_on_freeze and any(map(_anything_freezes, results)):
             raise typer.Exit(1)
-        self._fail_on_harm(results)
+        self.fail_on_harm(results)
 
     def emit_trial(self, result: "Trial") -> None:
         """Print the trial and save its plot. Then exit with code 1 if `--fail-on` asks for that."""
@@ -101,9 +101,13 @@ class Outputs:
             trial.show(result, screen.console(), self.verbose)
         if self.plot is not None:
             result.plot(self.plot)
-        self._fail_on_harm(result.values())
+        self.fail_on_trial(result)
 
-    def _fail_on_harm(self, results: Iterable["FormatResult | Cost"]) -> None:
+    def fail_on_trial(self, result: "Trial") -> None:
+        what_if = result.what_if or ()
+        self.fail_on_harm(cost for name, cost in result.items() if name not in what_if)
+
+    def fail_on_harm(self, results: Iterable["FormatResult | Cost"]) -> None:
         if not self.fail_on:
             return
         for result in results:
@@ -116,7 +120,7 @@ def _anything_freezes(result: "FormatResult") -> bool:
     return any(shares.freeze_step is not None for shares in (result, *result.tensors.values()))
 
 
-def _check_target(path: Path, sources: list[Path]) -> None:
+def check_target(path: Path, sources: list[Path]) -> None:
     """Raise InputError if `path` cannot be written, or would replace an input or a checkpoint."""
     target = path.resolve()
     in_input_folder = target.is_file() and any(source in target.parents for source in sources)

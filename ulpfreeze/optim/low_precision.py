@@ -477,7 +477,10 @@ def storage_of(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Storage | 
     if not low_precision:
         return None
     options = [*map(vars, chain(optimizer)), *optimizer.param_groups]
-    return Storage(get_format(low_precision[0].dtype).name, rounding_in(options))
+    name = get_format(low_precision[0].dtype).name
+    if name != "bf16":  # torchao's option has no effect then
+        options = [{**each, "bf16_stochastic_round": False} for each in options]
+    return Storage(name, rounding_in(options))
 
 
 def kept_in_fp32(optimizer: Optimizer) -> set[Tensor]:

@@ -14,6 +14,7 @@ from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.reference import weights_before
 from ulpfreeze.kernels.types import Segments, Updates
 from ulpfreeze.ranks.collectives import HostGroup, all_gather
+from ulpfreeze.replay.audit import Audit
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import Replay
 from ulpfreeze.replay.snapshots import GroupSnapshots
@@ -162,6 +163,10 @@ class ShardCounter:
     ) -> None:
         self.whole, self._local = counter_for(trajectory, options), counter_for(trajectory, options)
         self._hosts, self._portion = hosts, portion
+        self._meter = None
+        if isinstance(self.whole, Audit) and isinstance(self._local, Audit):
+            self._meter, self._local.meter = self.whole.meter, None  # it needs whole tensors
+        self._for_the_meter: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         # Stochastic rounding's bits depend on a weight's position in the whole row, so keep that.
         self._keeps_positions = options.rounding == "stochastic" and isinstance(self.whole, Replay)
         self._padding_position = max(portion.end[-1], (group.spans.start + group.spans.length)[-1])
@@ -201,6 +206,10 @@ class ShardCounter:
 
     def add(self, chunk: Chunk) -> None:
         before, after = weights_before(chunk.updates), chunk.updates.after
+        if self._meter and (wanted := self._meter.wanted(len(chunk.steps))).any():
+            assert chunk.lr is not None and chunk.has_gradient is not None
+            values = np.stack([x[wanted] for x in (before, after, chunk.has_gradient)])
+            self._for_the_meter.append((chunk.steps[wanted], chunk.lr[wanted], values))
         if self._keeps_positions:
             rows = np.zeros((2, len(chunk.steps), self._padding_position + 1), after.dtype)
             self._portion.paste(np.stack([before, after]), rows)
@@ -211,13 +220,23 @@ class ShardCounter:
     def exchange(self, failure: InputError | None) -> InputError | None:
         """Add up the steps since the last exchange. Returns the first failure of any rank."""
         state, self._local.tally = self._local.tally.state(), Tally()
-        steps = [(sums.steps[0], sums.steps[-1], len(sums.steps)) for sums in state]
-        reports = all_gather((str(failure or ""), steps), self._hosts.group)
+        for_the_meter, self._for_the_meter = self._for_the_meter, []
+        taken = [(sums.steps[0], sums.steps[-1], len(sums.steps)) for sums in state]
+        reports = all_gather((str(failure or ""), taken), self._hosts.group)
         if message := next((message for message, _ in reports if message), None):
             return InputError(message)
         if any(report != reports[0] for report in reports):
             return InputError("the ranks took different steps: call optimizer.step() on them all")
         self.whole.tally.merge(map(self._all_reduce, state))
+        if self._meter and for_the_meter:
+            steps, lrs, local = zip(*for_the_meter, strict=True)
+            values = np.concatenate(local, axis=1)
+            rows = np.zeros((*values.shape[:2], self._padding_position + 1), values.dtype)
+            self._portion.paste(values, rows)
+            whole = self._hosts.all_reduce(rows)
+            self._meter.add_rows(
+                self._group.sample, np.concatenate(steps), np.concatenate(lrs), *whole
+            )
         return None
 
     def _all_reduce(self, local: Sums) -> Sums:

@@ -8,12 +8,23 @@ import numpy as np
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
 from ulpfreeze.kernels.reference import weights_before
+from ulpfreeze.replay.measured_progress import movements_of, sums_at, timeline
 from ulpfreeze.replay.movement import Movement
 from ulpfreeze.replay.options import Options
+from ulpfreeze.replay.step_changes import Window, main_rounding, roundings
+from ulpfreeze.replay.step_meter import StepMeter
 from ulpfreeze.replay.tally import IDLE, Analysis, Sums, Tally, summarize
 from ulpfreeze.results.prediction import Cause, FormatResult, Prediction, Shares
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory
 from ulpfreeze.stream.tensor_names import Reason
+
+_NOT_DECLARED = "The optimizer's options do not say so, but its weights show that"
+_SEEN_IN_THE_WEIGHTS = {
+    "stochastic": f"{_NOT_DECLARED} it rounds stochastically.",
+    "kahan": f"{_NOT_DECLARED} it keeps small updates, in a Kahan buffer or in a master copy.",
+    "nearest": "The optimizer has an option to keep small updates, but its weights show that some "
+    "are rounded away.",
+}
 
 
 class Audit:
@@ -35,6 +46,9 @@ class Audit:
         self._gradients_known, self._start = explained, start
         self._format, self._rounding = trajectory.storage
         self._unmoved: dict[Group, np.ndarray] = {}
+        self.meter: StepMeter | None = None  # only for a recording, which has every step
+        if explained is None and self._format in ("bf16", "fp16") and self._rounding != "master":
+            self.meter = StepMeter(get_format(self._format))
 
     def add(self, chunk: Chunk) -> None:
         group, after = chunk.group, chunk.updates.after
@@ -48,6 +62,8 @@ class Audit:
                     f"{where}: {group.names[i]!r} holds NaN or infinity; use the steps before the "
                     "run diverged, or exclude the tensor"
                 )
+        if self.meter is not None:
+            self.meter.add(chunk)
         unchanged = before == after
         if chunk.has_gradient is None:
             idle = np.zeros_like(unchanged)
@@ -81,13 +97,20 @@ class Audit:
         name, threshold = self._format, options.threshold
         counted = self.tally.totals(self.trajectory.shapes)
         totals, untrained = counted.without_untrained(Reason.NO_GRADIENT)
+        windows = self.meter.windows() if self.meter else []
+        found = roundings(windows)
+        measured = main_rounding(found.get(tensor) for tensor in totals.names)
+        rounding, notes = self._rounding, list(self.trajectory.notes)
+        if measured and (measured == "nearest") != (rounding == "nearest"):
+            rounding = measured
+            notes.append(_SEEN_IN_THE_WEIGHTS[measured])
         # Column-major, since the layout decides the last bit of a sum over tensors.
         columns = {column: np.asfortranarray(values) for column, values in totals.columns.items()}
-        if self._rounding != "nearest":  # then an unchanged weight has not lost its update
+        if rounding != "nearest":  # then an unchanged weight has not lost its update
             columns[name, "unchanged"] = columns[name, "frozen"]
             columns[name, "frozen"] = columns[IDLE]
         totals = replace(totals, columns=columns)
-        result, steps = summarize(totals, name, self._rounding, threshold), totals.steps
+        result, steps = summarize(totals, name, rounding, threshold), totals.steps
         start = steps[0] - 1 if self._start is None else self._start
         previous_steps = np.append(start, steps[:-1])
         for tensor, shares in result.tensors.items():
@@ -96,13 +119,36 @@ class Audit:
         gradients_known = all(t.cause != Cause.UNDETERMINED for t in result.tensors.values())
         _assign_cause(result, steps, previous_steps, threshold, gradients_known)
         prediction = audit_prediction(name, result, threshold, self.trajectory.left_out | untrained)
-        prediction.rounding, prediction.sampled = self._rounding, totals.sampled
-        prediction.notes = list(self.trajectory.notes)
+        prediction.rounding, prediction.sampled = rounding, totals.sampled
+        prediction.notes = notes
         if totals.lr is not None and np.isfinite(totals.lr).any():
             prediction.lr = totals.lr
         length = int(steps[-1] - start)
         movements, footprint = _movements(result, name, length), self.trajectory.footprint
+        if measured:
+            movements = _add_progress(result, name, windows, found, totals) or movements
         return Analysis(prediction, footprint=footprint, movements=movements, length=length)
+
+
+def _add_progress(
+    result: FormatResult,
+    fmt: str,
+    windows: list[Window],
+    found: dict[str, str | None],
+    totals: Sums,
+) -> dict[str, Movement] | None:
+    """Set the delivered progress, if every tensor's updates were seen. Returns their movements."""
+    steps = timeline(totals.steps[0], totals.steps[-1])
+    lrs = np.ones(len(steps)) if totals.lr is None else np.interp(steps, totals.steps, totals.lr)
+    sums = sums_at(windows, steps, np.nan_to_num(lrs, nan=1.0), fmt, found)
+    if sums is None or not result.tensors.keys() <= set(sums.names):
+        return None
+    sums = sums.take([sums.names.index(name) for name in result.tensors])
+    measured = summarize(sums, fmt, "nearest", threshold=1)
+    result.delivered_progress = measured.delivered_progress
+    for name, shares in result.tensors.items():
+        shares.delivered_progress = measured.tensors[name].delivered_progress
+    return movements_of(windows, sums, int(np.ptp(totals.steps)) + 1)
 
 
 def _movements(result: FormatResult, fmt: str, length: int) -> dict[str, Movement] | None:

@@ -81,6 +81,8 @@ def for_averages(stalls: dict[str, Stall] | None) -> list[Action]:
 
 def _weights_action(prediction: Prediction, name: str) -> Action:
     result, setup = prediction[name], prediction.setup
+    if findings.is_unsettled_run(prediction, name):
+        return Action("To do: watch more steps. The note below says why.")
     if prediction.master:
         if setup and setup.trained == "adapters":
             return Action(_KEEP_THE_MASTER, remarks=_MERGE_WARNING)
@@ -225,7 +227,7 @@ def _fix_memory(prediction: Prediction, fix: Fix, advice: Advice) -> str:
     if kahan and fix is findings.in_place_fix(advice, "stochastic"):
         extra = (kahan.total_bytes_per_parameter or after) - after
         memory = _memory(prediction, extra)
-        text += f' rounding="kahan" stays closer to fp32, for {memory} more.'
+        text += f' rounding="kahan" adds no noise, for {memory} more.'
     return text
 
 

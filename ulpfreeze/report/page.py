@@ -19,7 +19,7 @@ from ulpfreeze.results.serialization import SCHEMA
 from ulpfreeze.support.version import __version__
 
 _SCRIPTS = ("draw.js", "curves.js", "heat.js", "table.js", "main.js")
-_TITLES = {"predict": "Prediction", "preflight": "Pre-flight check", "audit": "Audit"}
+_TITLES = {"predict": "Prediction", "preflight": "Pre-flight check", "audit": "Audit", "run": "Run"}
 _CODE_LABELS = {
     "loop": "A plain loop",
     "trainer": "Trainer",
@@ -59,6 +59,11 @@ def as_page(prediction: Prediction) -> str:
         fixes=_fixes(prediction),
         left_out=_left_out(prediction),
     )
+
+
+def as_plain_page(title: str, block: str) -> str:
+    """Wrap a result's HTML for a notebook, which has its own style and no script."""
+    return f'<!doctype html><meta charset="utf-8">{tag("title", title)}{block}'
 
 
 def _asset(name: str) -> str:

@@ -6,6 +6,7 @@ from ulpfreeze.formats import FORMATS
 from ulpfreeze.report import actions, explanations, tables, verdict, words
 from ulpfreeze.report.screen import HARM_COLOURS, Screen, console, rich_table
 from ulpfreeze.report.tables import MAX_DETAILED_FORMATS, MAX_TENSOR_ROWS, Table
+from ulpfreeze.results import findings
 from ulpfreeze.results.prediction import Prediction
 from ulpfreeze.results.stall import averages_to_fix, other_stalls
 
@@ -37,7 +38,7 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
         screen.add_text(verdict.headline(prediction, name), f"bold {colour}")
         if detailed:
             add_actions(screen, actions.actions(prediction, name))
-            if verbose:
+            if verbose and not findings.is_unsettled_run(prediction, name):
                 _add_format_details(screen, prediction, name)
     if not detailed and not prediction.master:
         harms = {name: result.harm for name, result in prediction.items()}
@@ -46,12 +47,15 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
         screen.add_text(verdict.setup_summary(prediction.setup))
     # The fixes of moving averages take the table's lines.
     has_averages = any(averages_to_fix(result.stalls) for result in prediction.values())
-    if detailed and not (verbose or has_averages):
+    is_unsettled = any(findings.is_unsettled_run(prediction, name) for name in names)
+    if detailed and not (verbose or has_averages or is_unsettled):
         screen.add_table(tables.kinds_table(prediction, names))
     screen.add_blank_line()
 
     assumption = words.no_master_assumption(prediction)
-    if len(names) == 1 and not verbose:
+    if is_unsettled:
+        pass  # there is no harm or freeze step to explain
+    elif len(names) == 1 and not verbose:
         for line in explanations.explain_headline(prediction, names[0]):
             screen.add_text(line)
         screen.add_text(assumption, "dim")
@@ -65,8 +69,8 @@ def show(prediction: Prediction, out: Console, verbose: bool = False) -> None:
         if not (detailed and verbose):  # otherwise each format's details explain the terms
             for line in explanations.definitions(prediction):
                 screen.add_text(line, optional=True)
-    for note in prediction.notes:
-        screen.add_text(f"Note: {note}", "yellow", optional=True)
+    for note in prediction.notes:  # a job cannot be repeated just to see its notes
+        screen.add_text(f"Note: {note}", "yellow", optional=prediction.kind != "run")
 
     if verbose:
         screen.add_text(words.mantissa_summary(prediction))

@@ -60,7 +60,7 @@ def headline(prediction: Prediction, name: str) -> str:
     clauses.append(_estimated(harm))
     if prediction.kind == "audit":
         clauses.append(_audited_freeze(result))
-    else:
+    elif not findings.is_unsettled_run(prediction, name):
         clauses.append(_predicted_freeze(prediction, result))
     return f"{subject}: {'; '.join(clauses)}.{doubt}{about_averages(result.stalls)}"
 

@@ -20,6 +20,7 @@ _PREDICTION_EVIDENCE = {
     "optimizer-model": "updates are modelled from the saved weights and optimizer state",
     "schedule": "a forecast from the weights, the lr schedule and a model of the update size",
     "weights-only": "updates are estimated from the saved weights alone",
+    "watched": "measured from the running process's weights, in windows of consecutive steps",
 }
 _AUDIT_EVIDENCE = {
     "every-step": "measured by comparing each set of weights with the one before",

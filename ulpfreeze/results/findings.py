@@ -335,3 +335,8 @@ def total_bytes(prediction: Prediction, bytes_per_parameter: float) -> float | N
     if any(Reason.parse(reason) not in _NOT_FURTHER_WEIGHTS for reason in reasons):
         return None
     return prediction.parameters * bytes_per_parameter
+
+
+def is_unsettled_run(prediction: Prediction, name: str) -> bool:
+    """Return True if a watched run's steps so far show too little for a verdict."""
+    return prediction.kind == "run" and prediction[name].cause == Cause.UNDETERMINED

@@ -198,7 +198,7 @@ def tensor_sizes(result: FormatResult) -> dict[str, int]:
     return {name: shares.size for name, shares in result.tensors.items()}
 
 
-def defer_advice(result: FormatResult, advise: Callable[[], Advice]) -> None:
+def defer_advice(result: FormatResult, advise: Callable[[], Advice] | None) -> None:
     """Set the function that computes `result.advice` on first use."""
     result._advise = advise
 

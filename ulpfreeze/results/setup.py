@@ -6,7 +6,7 @@ from ulpfreeze.results.harm import Harm
 
 # Two values of `Setup.settled_by`: only the launcher is in doubt, or no flag can settle the doubt.
 BY_LAUNCHER = "--launcher FILE, or --launcher none for python or torchrun"
-BY_RUN = "ulpfreeze run --stop-after 30 -- COMMAND"
+BY_RUN = "ulpfreeze run --stop-after 40 -- COMMAND"
 AND_ALSO = "; and "  # between the flags for two doubts
 
 

@@ -211,7 +211,7 @@ class Cadence:
 
     taken: int  # optimizer steps taken so far
     total: float  # optimizer steps in the whole run
-    every: float = 1  # optimizer steps for each step of the scheduler
+    every: float = 1  # optimizer steps for each step of the scheduler; Accelerate's is under 1
 
 
 def planned_schedule(
@@ -222,7 +222,7 @@ def planned_schedule(
     `group` is the optimizer's first parameter group.
     """
     taken, total, every = cadence.taken, cadence.total, cadence.every
-    if not (math.isfinite(total) and math.isfinite(every) and total > taken and every >= 1):
+    if not (math.isfinite(total) and math.isfinite(every) and total > taken and every > 0):
         return None
     early = np.arange(taken + 1, min(taken + _EXACT_STEPS, total) + 1)
     steps = np.union1d(early, np.linspace(1, total, _LIVE_POINTS).round())

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ulpfreeze.checkpoints.checkpoint import Checkpoint
 from ulpfreeze.checkpoints.weights import open_weights
 from ulpfreeze.live.optimizers import as_optimizers, live_groups, peak_lr, recorded_parameters
-from ulpfreeze.rules import FIX_ROUNDING, UNKNOWN, footprint_of, rule_for
+from ulpfreeze.rules import UNKNOWN, footprint_of, rule_for
 from ulpfreeze.schedules.schedule import Overrides, Schedule, scaled
 from ulpfreeze.setups import launchers, trl
 from ulpfreeze.setups.config import Config
@@ -120,8 +120,6 @@ def _settings(
     rounding = "nearest"
     if storage:
         fmt, rounding = storage.format, storage.rounding
-    if fmt == "fp16" and all(map(_rounds_only_bf16, optimizers)):
-        rounding = "nearest"
     has_master, because = False, f"the parameters that train are {fmt}"
     if rounding == "master":
         has_master, because, rounding = True, "the optimizer keeps an fp32 master copy", "nearest"
@@ -133,11 +131,6 @@ def _settings(
         optimizer=_optimizer_spec(optimizers, rounding),
         in_fp32=in_fp32,
     )
-
-
-def _rounds_only_bf16(optimizer: Optimizer) -> bool:
-    """True for torchao's optimizers, unless `fix` has changed them."""
-    return hasattr(optimizer, "bf16_stochastic_round") and not hasattr(optimizer, FIX_ROUNDING)
 
 
 def _optimizer_spec(optimizers: list[Optimizer], rounding: str) -> OptimizerSpec:

@@ -31,6 +31,11 @@ def call_depth(code: CodeType, instance: object) -> int:
     return sum(f.f_code is code and f.f_locals.get("self") is instance for f in _callers())
 
 
+def calls_in_progress(code: CodeType) -> int:
+    """Count the calls of a function that are on the stack. A hook cannot tell if it is nested."""
+    return sum(frame.f_code is code for frame in _callers())
+
+
 def calling_instance(kind: type[T]) -> T | None:
     """Return the innermost `self` on the stack that is an instance of `kind`, or None.
 
