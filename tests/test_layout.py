@@ -13,7 +13,7 @@ import pytest
 import ulpfreeze
 
 PACKAGE = Path(ulpfreeze.__file__).parent
-PRIVATE = re.compile("_(?!_|replace$).*")  # a named tuple's `_replace` is public
+PRIVATE = re.compile("_(?!_|replace$|asdict$).*")  # those two are a named tuple's public methods
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
 
 

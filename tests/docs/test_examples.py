@@ -58,7 +58,7 @@ def run_command(command, monkeypatch, capsys):
     with pytest.raises(SystemExit) as stopped:
         main()
     assert not stopped.value.code, capsys.readouterr().err
-    return capsys.readouterr().out
+    return "".join(capsys.readouterr()[: 2 if " run " in command else 1])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -71,12 +71,13 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch, capsys):
     for language, code in code_blocks(text):
         if language == "python":
             exec(compile(code, str(TUTORIAL), "exec"), namespace)
-        elif language == "yaml":
-            Path("sft.yaml").write_text(code)
+        elif language in ("py", "yaml"):
+            Path("train.py" if language == "py" else "sft.yaml").write_text(code)
         elif language == "sh":
-            for command in code.splitlines():
+            for command in code.replace("python", shlex.quote(sys.executable)).splitlines():
                 printed.append(run_command(command, monkeypatch, capsys))
-    preflight, _, checkpoints, bf16_audit, fixed_audit, _ = printed
+    watched, preflight, _, checkpoints, bf16_audit, fixed_audit, _ = printed
+    assert re.search("after 5 steps: bf16: [^;]*; severe harm", " ".join(watched.split()))
     assert re.match("bf16: [^;]*; severe harm .* freezes at step 1 ", " ".join(preflight.split()))
     assert "Evidence: computed from each checkpoint's last update" in checkpoints
     fix = next(line for line in checkpoints.splitlines() if "ulpfreeze.fix(" in line)

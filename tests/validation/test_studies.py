@@ -46,6 +46,7 @@ CHECKS = {
     "stochastic_rounding": fixes.stochastic_rounding,
     "tanh_networks": freeze.tanh_networks,
     "unseen_sweeps": harm.unseen_sweeps,
+    "watching": speed.watching,
 }
 
 

@@ -127,6 +127,28 @@ worker.join()
     assert len(done.result["bf16"].tensors) == 6 and done.result["bf16"].harm == "severe"
 
 
+def test_a_step_reads_nothing_back_from_the_weights_device(tmp_path):
+    """Reading a value, or an operation whose shape depends on values, would wait for a GPU."""
+    script = """
+from torch.utils._python_dispatch import TorchDispatchMode
+class Log(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        seen.add(op.overloadpacket.__name__)
+        return op(*args, **(kwargs or {}))
+class Idle(torch.optim.Optimizer):
+    def step(self): pass
+optimizer, p.grad = Idle([p], {"lr": 1e-5}), p.detach()
+for steps in 3, 28, 3, 28:
+    seen = set()
+    with Log():
+        for _ in range(steps):
+            optimizer.step()
+    print(*sorted(name for name in seen if "record_function" not in name))
+"""
+    _, in_a_window, _, between_windows = run(tmp_path, [*PYTHON, STEP + script]).out.splitlines()
+    assert (in_a_window, between_windows) == ("cat take", "")
+
+
 def test_a_compiled_step_is_watched(tmp_path):
     code = f"""{STEP}
 optimizer.step = torch.compile(optimizer.step, backend="eager")

@@ -120,6 +120,7 @@ def _end_watching(
 
 def _end_trial(folder: Path, reporter: "Reporter", outputs: Outputs, out: Path | None) -> None:
     from ulpfreeze.report.page import as_plain_page
+    from ulpfreeze.report.trial import as_html
     from ulpfreeze.results.trial import Trial
     from ulpfreeze.watch.exchange import TORCH_IMPORTED, TRIAL, TRIAL_ERROR
 
@@ -135,5 +136,5 @@ def _end_trial(folder: Path, reporter: "Reporter", outputs: Outputs, out: Path |
     if out is not None:
         result.save(out)
     if outputs.report is not None:
-        write_atomically(outputs.report, as_plain_page("Trial", result._repr_html_()))
+        write_atomically(outputs.report, as_plain_page("Trial", as_html(result)))
     outputs.fail_on_trial(result)

@@ -48,3 +48,8 @@ def kernel_bits(runs):
             "kahan": [4000, 0],
             "counts": [2 * 24 if fmt == "bf16" else 2, 0],
         }
+
+
+def watching(runs):
+    row = runs["cpu-gpt2"]
+    assert row["steps"] == 2 and row["longest_hooks_ms"] >= row["hooks_ms"] > 0
