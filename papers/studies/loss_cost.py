@@ -135,7 +135,8 @@ def section(stored: Stored) -> Section:
         "### The class of harm",
         f"The real runs have {harms['none']} settings with no harm, {harms['minor']} with minor "
         f"and {harms['severe']} with severe. `preflight` was run on those that use AdamW. "
-        "`audit` read a recording of the real run.",
+        "`audit` read a recording of the real run, and went by its unchanged weights alone. A live "
+        "audit also measures the progress where it can, which this row does not cover.",
         _harm_table(settings),
     ]
     if longer:

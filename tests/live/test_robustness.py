@@ -133,3 +133,15 @@ def test_an_offloaded_parameter_stops_the_recording_and_is_never_read():
         with pytest.warns(RuntimeWarning, match="stops after step 3 .*offloaded"):
             optimizer.step()
     assert len(predict(recording)["bf16"].steps) == 3
+
+
+def test_a_model_that_is_cast_after_some_steps_is_no_fp32_reference():
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pytest.warns(RuntimeWarning, match="was cast"), record(model, optimizer) as recording:
+        for dtype in [torch.float32] * 3 + [torch.bfloat16] * 3:
+            model.zero_grad()
+            model.to(dtype)(torch.ones(8, dtype=dtype)).sum().backward()
+            optimizer.step()
+    result = predict(recording)
+    assert result["bf16"].steps.tolist() == [1, 2, 3] and "was cast" in result.notes[0]

@@ -64,6 +64,13 @@ def same_counts(folder, strategy, **options):
     assert_same(predict(got).to_dict(), predict(want).to_dict())
 
 
+def same_measured_progress(folder):
+    options = {"width": 2501, "dtype": torch.bfloat16, "steps": 34}
+    got, want = map(predict, record_distributed_and_single("fsdp", **options))
+    assert_same(got.to_dict(), want.to_dict())
+    assert 0 < want["bf16"].delivered_progress < 1
+
+
 def a_sampled_block_on_two_ranks(folder):
     """Seven of the bias's eight blocks are drawn, and always the fourth."""
     got, want = map(
@@ -245,6 +252,7 @@ CHECKS = {
     **{
         check.__name__: check
         for check in (
+            same_measured_progress,
             a_sampled_block_on_two_ranks,
             equals_brute_force,
             other_formats_afterwards,

@@ -206,10 +206,19 @@ class Recording:
         if self._gatherer and storage and (several or storage.rounding != "nearest"):
             self._gatherer.note_gradients()
 
+    def _was_cast(self) -> bool:
+        is_reference = self._header.storage is None
+        return is_reference and any(p.itemsize < 4 and p.requires_grad for p in self._parameters)
+
     def _before_step(self) -> None:
         if self._gatherer is None:  # only now have the weights reached their device
             self._restart_if_model_changed()
             self._gatherer = self._make_gatherer()
+        elif self._was_cast():
+            raise InputError(
+                "the model was cast to low precision, so its updates may now be rounded away; "
+                "measure that with `ulpfreeze run` or a new recording"
+            )
         weights = self._gatherer.before()
         if self._step is None:
             self._step = self._resume(weights.numpy(force=True))
