@@ -33,6 +33,7 @@ _FIX_AVERAGE = {
     BATCH_NORM: "To do: keep the BatchNorm layers in fp32, before training starts.",
 }
 _EMA_IN_FP32 = "To do: keep the EMA in fp32."
+_BY_FLAG = "`ulpfreeze run --fix` does that with no change to the script."
 _TRAIN_AGAIN = "It cannot bring back the updates that were lost: for those, train again."
 
 
@@ -118,7 +119,10 @@ def _fix_action(prediction: Prediction, name: str) -> Action:
         return Action(instruction, remarks=join_sentences(lr_advice, doubt))
     code = select_code(fix.code_for or {"loop": fix.code}, prediction.trainer, len(prediction))
     too_late = _TRAIN_AGAIN if prediction.kind == "audit" else None
-    remarks = join_sentences(lr_advice, _fix_memory(prediction, fix, advice), too_late, doubt)
+    is_in_place = fix is findings.in_place_fix(advice, "stochastic")
+    flag = _BY_FLAG if prediction.kind == "run" and is_in_place else None
+    memory = _fix_memory(prediction, fix, advice)
+    remarks = join_sentences(flag, lr_advice, memory, too_late, doubt)
     return Action(f"{to_do} use {fix.description}.", code, remarks)
 
 
