@@ -68,6 +68,8 @@ def _differing(formats: Record, check: str) -> str:
 
 
 def _times(seconds: dict[str, float]) -> str:
+    if "copy" not in seconds:
+        return table(["", "Milliseconds"], ([k, f"{1e3 * t:,.2f}"] for k, t in seconds.items()))
     rows = (
         [name, f"{1e3 * time:,.2f}", f"{time / seconds['copy']:,.2f}"]
         for name, time in seconds.items()

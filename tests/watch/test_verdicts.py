@@ -62,3 +62,12 @@ def test_thin_evidence_is_no_verdict(tmp_path):
     assert (done.code, result.harm, result.delivered_progress) == (1, "undetermined", None)
     assert "changed too little" in done.said
     assert "no freeze" not in done.said and "freezes at" not in done.said
+
+
+def test_updates_of_an_unseen_size_give_no_figure(tmp_path):
+    done = run(tmp_path, [*LOOP, "--optimizer", "Adafactor", "--lr", 1e-2])
+    assert done.truth["progress"] < 0.5
+    assert (done.result["bf16"].harm, done.result["bf16"].delivered_progress) == (
+        "undetermined",
+        None,
+    )

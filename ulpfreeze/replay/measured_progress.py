@@ -10,7 +10,7 @@ from ulpfreeze.replay.step_changes import TensorWindow, Window, typical_sizes
 from ulpfreeze.replay.tally import IDLE, INTENDED, Sums
 
 _TIMELINE_STEPS = 128
-_NOTABLE_SHARE, _MAX_FACTOR = 0.05, 1e6
+_NOTABLE_SHARE, _FAR_MORE, _MAX_FACTOR = 0.05, 3, 1e6
 _NEGLIGIBLE = 1e-30  # a ULP below this loses nothing, and would overflow in a division
 
 
@@ -90,6 +90,12 @@ def _factor_to_change_as_seen(tensor: TensorWindow) -> float:
             return factor
         factor *= math.sqrt(2)
     return 1.0  # too few of those updates are above 0
+
+
+def has_unexplained_changes(windows: Sequence[Window]) -> bool:
+    """Return True if a tensor changed far more than its borrowed updates explain."""
+    borrowed = (t for window in windows for t in window.tensors.values() if t.is_borrowed)
+    return any(_factor_to_change_as_seen(tensor) > _FAR_MORE for tensor in borrowed)
 
 
 def _updates(

@@ -9,7 +9,12 @@ from ulpfreeze.advice.verdict import finish
 from ulpfreeze.formats import FORMATS
 from ulpfreeze.kernels.quantize import quantize
 from ulpfreeze.replay.audit import audit_prediction
-from ulpfreeze.replay.measured_progress import movements_of, sums_at, timeline
+from ulpfreeze.replay.measured_progress import (
+    has_unexplained_changes,
+    movements_of,
+    sums_at,
+    timeline,
+)
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.step_changes import (
     SampledSteps,
@@ -33,7 +38,13 @@ from ulpfreeze.watch.horizon import Horizon, horizon_of
 from ulpfreeze.watch.setup import format_of, setup_of
 
 _OPTIONS = Options.of("bf16")
+# If nearest rounding lets this much through, the figure holds whichever rounding is used.
+_ANY_ROUNDING_FROM = 0.95
 _TOO_THIN = "The weights have changed too little to show whether the optimizer keeps small updates."
+_UNEXPLAINED = (
+    "Some tensors change far more than the others' updates would make them, and none of their "
+    "weights is small enough to show why."
+)
 _DIVERGED = "The weights are not finite from step {:,} on, so only earlier steps are measured."
 
 
@@ -113,7 +124,8 @@ def judge(run: WatchedRun, is_complete: bool, as_if_nearest: bool = False) -> Pr
         sums = _all_unchanged(status, sorted(in_format, key=int), steps, fmt)
     sums, untrained = sums.without_untrained(Reason.NO_GRADIENT)
     movements = None if is_blind else movements_of(windows, sums, horizon.steps)
-    rounding = main_rounding(found[key] for key in sums.names if fmt != "fp32") or "nearest"
+    measured = main_rounding(found[key] for key in sums.names if fmt != "fp32")
+    rounding = measured or "nearest"
 
     names = _names(status)
     result = summarize(
@@ -139,6 +151,8 @@ def judge(run: WatchedRun, is_complete: bool, as_if_nearest: bool = False) -> Pr
 
     unsure = [key for key in sums.names if found[key] is None]
     doubt = _doubt(prediction, horizon, is_blind, is_thin=bool(unsure), is_fp32=fmt == "fp32")
+    if unsure and not doubt and has_unexplained_changes(windows):
+        doubt = _UNEXPLAINED
     if doubt:
         _leave_open(prediction, keeps_progress=not (is_blind or unsure))
     notes = [doubt, *status.notes, *_cast_notes(status), horizon.note]
@@ -149,7 +163,7 @@ def judge(run: WatchedRun, is_complete: bool, as_if_nearest: bool = False) -> Pr
         kind="run",
         evidence="watched",
         setup=setup_of(
-            status, prediction, None if doubt and (unsure or is_blind) else rounding, in_format
+            status, prediction, None if doubt and (unsure or is_blind) else measured, in_format
         ),
         notes=[note for note in notes if note],
     )
@@ -224,7 +238,7 @@ def _doubt(
         return f"{_TOO_THIN} No weight is small enough to show an update."
     if result.harm == Harm.NONE and (result.delivered_progress or 0) > 1 - MINOR_FROM:
         return None  # even under nearest rounding
-    if is_thin:
+    if is_thin and (result.delivered_progress or 0) < _ANY_ROUNDING_FROM:
         share = words.percent(result.delivered_progress)
         return f"{_TOO_THIN} If it does not, {share} of the update gets through."
     return horizon.doubt
