@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.optim.libraries import OPTIMIZERS, build
-from tests.ranks.common import backward, bits, distribute, full_tensor, network, train
-from tests.ranks.optimizer_checks import copy_gradients, through_dcp
+from tests.ranks.common import bits, distribute, full_tensor, network, train
+from tests.ranks.optimizer_checks import through_dcp, train_alike
 from ulpfreeze import fix
 from ulpfreeze.optim import ema
 
@@ -38,11 +38,7 @@ def flat(model):
 def like_one_process(folder, name, strategy, rounding="stochastic"):
     (model, optimizer), (single, alone) = (fresh(name, s, rounding) for s in (strategy, None))
     start = flat(single)
-    for step in range(5):
-        backward(model, step)
-        copy_gradients(single, model)
-        optimizer.step()
-        alone.step()
+    train_alike(model, optimizer, single, alone, steps=5)
     got, want = flat(model) - start, flat(single) - start
     assert want.any()
     if strategy == "ddp" or not name.startswith(NOT_ELEMENTWISE):

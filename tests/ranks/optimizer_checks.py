@@ -23,14 +23,19 @@ def copy_gradients(single, model):
         copied.grad = full_tensor(p.grad)
 
 
-def same_bits(folder, strategy, **options):
-    (model, optimizer), (single, alone) = fresh(strategy, **options), fresh(None, **options)
-    start = bits(single)
-    for step in range(3):
+def train_alike(model, optimizer, single, alone, steps):
+    """Step `alone` on the gradients of the distributed model."""
+    for step in range(steps):
         backward(model, step)
         copy_gradients(single, model)
         optimizer.step()
         alone.step()
+
+
+def same_bits(folder, strategy, **options):
+    (model, optimizer), (single, alone) = fresh(strategy, **options), fresh(None, **options)
+    start = bits(single)
+    train_alike(model, optimizer, single, alone, steps=3)
     if options.get("dtype") == torch.float32:
         # torch's fused step rounds differently at a shard's end.
         torch.testing.assert_close(

@@ -10,11 +10,12 @@ from torch.optim import Optimizer
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.kernels.gather import Gather, layout_of
-from ulpfreeze.optim.wrapper import HOOK_DISPATCHER, chain
+from ulpfreeze.optim.wrapper import chain
 from ulpfreeze.ranks.shards import local
 from ulpfreeze.stream.frames import Frame
 from ulpfreeze.stream.trace import Header
 from ulpfreeze.support.frames import call_depth, in_dcp_state_dict
+from ulpfreeze.support.step_hooks import HOOK_DISPATCHER
 
 _LARGEST_EVERY = 64  # steps between reading whole tensors for their largest magnitude
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpfreeze.optim.widening import Float32Stepper, copy_marks, is_low_precision, upcast_copies
-from ulpfreeze.optim.wrapper import HOOK_DISPATCHER
 from ulpfreeze.ranks.shards import local
 from ulpfreeze.rules.adam import KAHAN_KEY
 from ulpfreeze.support.arrays import StateDict
+from ulpfreeze.support.step_hooks import HOOK_DISPATCHER
 
 _TRIAL_STEPS = 3
 _TRIAL_LR = 1e-3  # in place of a learning rate that a warm-up has set to 0

@@ -10,8 +10,6 @@ from torch.optim import Optimizer
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.arrays import StateDict
 
-# The function in torch that runs an optimizer's hooks around its step.
-HOOK_DISPATCHER = Optimizer.profile_hook_step(len).__code__  # type: ignore[attr-defined]
 _WRAPPED_BY = weakref.WeakKeyDictionary[Optimizer, "weakref.ref[Wrapper]"]()
 
 

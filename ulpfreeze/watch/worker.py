@@ -26,14 +26,13 @@ from torch.optim.optimizer import (
 from ulpfreeze.stream.windows import WINDOW_STEPS, next_window
 from ulpfreeze.support.arrays import dtype_name
 from ulpfreeze.support.frames import calls_in_progress, in_dcp_state_dict
+from ulpfreeze.support.step_hooks import HOOK_DISPATCHER
 from ulpfreeze.support.uncompiled import uncompiled
 from ulpfreeze.watch import fixing, survey, trial
 from ulpfreeze.watch.exchange import OTHER_RANK, Settings, Status
 from ulpfreeze.watch.sampling import WindowSampler
 from ulpfreeze.watch.stopping import stop
 
-# The function in torch that runs the hooks. `optim.wrapper` has it too, but would load Numba.
-_DISPATCHER = Optimizer.profile_hook_step(len).__code__  # type: ignore[attr-defined]
 _MAX_LRS = 4096
 _STATUS_SECONDS = 30
 _MAX_RESTARTS = 8  # of a window, by tensors that keep changing
@@ -91,7 +90,7 @@ class Watcher:
 
     def before_step(self, optimizer: Optimizer, *_: object) -> None:
         # A wrapper's inner optimizer may be stepping temporary copies.
-        if calls_in_progress(_DISPATCHER) > 1 or in_dcp_state_dict():
+        if calls_in_progress(HOOK_DISPATCHER) > 1 or in_dcp_state_dict():
             return
         parameters = self._guarded(partial(_trained, optimizer))
         if not parameters:
