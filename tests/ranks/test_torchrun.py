@@ -24,7 +24,7 @@ from tests.helpers import decaying_walk
 from ulpfreeze import Schedule, predict
 from ulpfreeze.checkpoints import trajectories
 from ulpfreeze.cli import run_as_rank
-from ulpfreeze.forecast.samples import CheckpointSampler
+from ulpfreeze.forecast.samples import GroupSampler
 from ulpfreeze.ranks.job import Job
 
 pytestmark = pytest.mark.slow
@@ -116,13 +116,14 @@ def sparse(tmp_path_factory):
 def test_sparse_checkpoints_too(sparse, part, rounding, capsys):
     flags = ["--json", "--lr=1e-3", "--steps=30", "--min-lr=1e-5", f"--rounding={rounding}"]
     arguments = ["predict", sparse / part, *flags]
-    real, readers = CheckpointSampler.read, set()
+    real, readers = GroupSampler.samples, []
 
-    def watched(sampler, tensor):
-        readers.add((tensor.shape, thread.rank))
-        return real(sampler, tensor)
+    def watched(sampler, *arguments):
+        samples = real(sampler, *arguments)
+        readers.extend((name, thread.rank) for name in samples)
+        return samples
 
-    with mock.patch.object(CheckpointSampler, "read", watched):
+    with mock.patch.object(GroupSampler, "samples", watched):
         assert launch(*[arguments] * 4) == (0, "")
     assert len(readers) == len(dict(readers)) == len({rank for _, rank in readers}) == 3
     schedule = Schedule(1e-3, 30, "cosine", min_lr=1e-5)

@@ -170,8 +170,7 @@ class _Adviser:
         lengths = range(min(self.fmt.mantissa_bits + 1, MANTISSAS), MANTISSAS + 1)
         sixteen_bit = [f for f in (FORMATS["bf16"], FORMATS["fp16"]) if f.mantissa_bits in lengths]
         formats = [*sixteen_bit, *(get_format(f"m{m}") for m in lengths)]
-        applied = self.updates.nearest(formats).applied
-        for i, fmt in enumerate(formats):
+        for fmt in formats:
             # Hardware has nothing between 16 bits and 32.
             stored = fmt if fmt in sixteen_bit else FORMATS["fp32"]
             lost = self._update_lost(fmt)
@@ -179,7 +178,7 @@ class _Adviser:
                 "mantissa",
                 f"a longer mantissa: {fmt.mantissa_bits} bits, stored as {stored.name}",
                 stored.bits / 8,
-                self._by_tensor(applied[..., i]),
+                self._by_tensor(self.updates.nearest(fmt).applied),
                 lost,
                 snippets.cast(stored),
                 viable=self.updates.largest.max() <= fmt.largest,
@@ -254,10 +253,10 @@ class _Adviser:
         for floor in np.geomspace(max(self.lrs[-1], peak / 100), peak, 13)[1:]:
             raised = np.maximum(ratio(np.full_like(lrs, floor), lrs), 1)
             factor = np.where(decaying, raised, 1)
-            counts = self.updates.nearest([self.fmt], factor)
+            counts = self.updates.nearest(self.fmt, factor)
             if counts.frozen[last].sum() < self.options.threshold * self.sizes.sum():
                 break
-        applied, intended = counts.applied[..., 0].sum(axis=0), counts.intended.sum(axis=0)
+        applied, intended = counts.applied.sum(axis=0), counts.intended.sum(axis=0)
         yield self._fix(
             "lr-floor",
             f"a minimum learning rate of {floor:.2g}, which changes the schedule",
@@ -276,7 +275,7 @@ class _Adviser:
         k = int(np.argmin([*map(_is_safely_harmless, before), False])) - 1
         step = int(self.updates.steps[k]) if k else 1
         # The sample tells what part of each tensor's loss comes before the step, and no more.
-        applied = self.updates.nearest([self.fmt]).applied[..., 0]
+        applied = self.updates.nearest(self.fmt).applied
         lost = np.maximum(self.updates.intended - applied, 0)
         progress = np.ones_like(self.progress)
         if k > 0:

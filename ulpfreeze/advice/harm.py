@@ -166,7 +166,7 @@ def _progress_interval(
         return None
 
     def sampled_progress(factor: float) -> float:
-        counts = updates.nearest([fmt], factor)
+        counts = updates.nearest(fmt, factor)
         return float(ratio(counts.applied.sum(), counts.intended.sum()))
 
     factors = np.exp(Z90 * np.array([-log_sigma[0], 0, log_sigma[1]]))

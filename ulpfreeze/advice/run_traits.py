@@ -1,5 +1,6 @@
 """What shows whether a run's learning rate is too low or too high. See docs/methods.md."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -50,7 +51,8 @@ class RunTraits:
 def traits_of_samples(
     snapshots: Mapping[str, Snapshots], sizes: Mapping[str, int], steps: int
 ) -> RunTraits:
-    movements = {name: Movement.of(snapshots[name], size, steps) for name, size in sizes.items()}
+    movement_of = functools.cache(Movement.of)  # the tensors of a pool share their snapshots
+    movements = {name: movement_of(snapshots[name], size, steps) for name, size in sizes.items()}
     return traits_of(movements, steps)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,24 +21,37 @@ _STEP_QUANTILE = 0.9  # no step weighs more than this quantile of its tensor's s
 Factor = np.ndarray | float | None  # on the updates: one for all steps, or one for each
 
 
+class NearestSums(NamedTuple):
+    intended: np.ndarray
+    applied: np.ndarray
+    frozen: np.ndarray
+
+
 class SampledUpdates:
     """A sample of each tensor's updates. Sums are (steps, tensors), scaled to whole tensors."""
 
     def __init__(self, by_name: Mapping[str, Snapshots], sizes: Mapping[str, int]) -> None:
-        snapshots = [by_name[name] for name in sizes]
+        # The tensors of a pool share their snapshots, which are then counted only once.
+        index: dict[Snapshots, int] = {}
+        self._of_tensor = np.array([index.setdefault(by_name[name], len(index)) for name in sizes])
+        snapshots = list(index)
         widths = np.array([s.after.shape[1] for s in snapshots])
         steps = snapshots[0].steps
         stride = max(1, min(len(steps) * widths.sum() // _MAX_SAMPLED, len(steps) // _MIN_STEPS))
-        self.steps, self._scale = steps[::stride], list(sizes.values()) / widths
+        self.steps, self._scale = steps[::stride], list(sizes.values()) / widths[self._of_tensor]
         self._before = np.concatenate([s.before[::stride] for s in snapshots], axis=1)
         self._after = np.concatenate([s.after[::stride] for s in snapshots], axis=1)
         self._segments = Segments.packed(widths, [s.row for s in snapshots])
-        self.largest = np.array([s.largest for s in snapshots])
-        self._unscaled: dict[tuple[object, ...], Counts] = {}
+        self._largest = np.array([s.largest for s in snapshots])
+        self.largest = self._largest[self._of_tensor]
+        self._unscaled: dict[tuple[Format, bool], Counts] = {}
+
+    def _by_tensor(self, sums: np.ndarray) -> np.ndarray:
+        return sums.take(self._of_tensor, axis=1) * self._scale
 
     def _sum(self, values: np.ndarray) -> np.ndarray:
         finite = np.where(np.isfinite(values), values, 0).astype(float)
-        return np.add.reduceat(finite, self._segments.start, axis=1) * self._scale
+        return self._by_tensor(np.add.reduceat(finite, self._segments.start, axis=1))
 
     @cached_property
     def intended(self) -> np.ndarray:
@@ -66,29 +80,28 @@ class SampledUpdates:
             np.copyto(after, before, where=size > limit.repeat(self._segments.length))
         return trimmed
 
-    def nearest(self, formats: list[Format], factor: Factor = None, trim: bool = False) -> Counts:
+    def nearest(self, fmt: Format, factor: Factor = None, trim: bool = False) -> NearestSums:
         """Count a projected replay, with each step's updates multiplied by `factor`."""
         if factor is not None and np.any(factor != 1):
-            return self._count(formats, factor, trim)
-        if (key := (*formats, trim)) not in self._unscaled:
-            self._unscaled[key] = self._count(formats, None, trim)
-        return self._unscaled[key]
+            counts = self._count(fmt, factor, trim)
+        else:
+            if (fmt, trim) not in self._unscaled:
+                self._unscaled[fmt, trim] = self._count(fmt, None, trim)
+            counts = self._unscaled[fmt, trim]
+        sums = counts.intended, counts.applied[..., 0], counts.frozen[..., 0]
+        return NearestSums(*map(self._by_tensor, sums))
 
-    def _count(self, formats: list[Format], factor: Factor, trim: bool) -> Counts:
+    def _count(self, fmt: Format, factor: Factor, trim: bool) -> Counts:
         before, after = self._before, self._trimmed if trim else self._after
         if factor is not None:
             after = (before + (after - before) * np.reshape(factor, (-1, 1))).astype(after.dtype)
-        known = np.broadcast_to(self.largest, (len(after), len(self.largest)))
-        counts = cpu.count(Updates(before, after, self._segments, known), formats)
-        counts.intended = counts.intended * self._scale
-        counts.applied = counts.applied * self._scale[:, None]
-        counts.frozen = counts.frozen * self._scale[:, None]
-        return counts
+        known = np.broadcast_to(self._largest, (len(after), len(self._largest)))
+        return cpu.count(Updates(before, after, self._segments, known), [fmt])
 
     def losses(self, fmt: Format, factor: Factor = None) -> np.ndarray:
         """Return the share of each tensor's total update that nearest rounding loses, by step."""
-        counts = self.nearest([fmt], factor, trim=True)
-        return update_lost(counts.applied[..., 0], counts.intended)
+        sums = self.nearest(fmt, factor, trim=True)
+        return update_lost(sums.applied, sums.intended)
 
     def stochastic_and_kahan(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
         """Return stochastic rounding's variance, and sum(applied * d) under Kahan summation."""
@@ -107,7 +120,8 @@ class SampledUpdates:
         """Return the median displacement over the run, in ULPs, among the weights that move."""
         subset = slice(None, None, self._before.shape[1] // _QUANTILE_SAMPLE | 1)
         start, end = self._before[0, subset], self._after[-1, subset]
-        sizes = self._scale.repeat(self._segments.length)[subset] * (start != end)
+        scale = np.bincount(self._of_tensor, self._scale)
+        sizes = scale.repeat(self._segments.length)[subset] * (start != end)
         if not sizes.any():
             return None
         # Only the mantissa counts, since a scaled format's exponent range follows the weights.
@@ -131,7 +145,7 @@ class SampledUpdates:
         if not (fmt.scaled or fmt.block):
             return rounded(x, 1, 0.0)
         parts = np.split(x, self._segments.start[1:], axis=1)
-        return np.concatenate(list(map(rounded, parts, self._segments.row, self.largest)), axis=1)
+        return np.concatenate(list(map(rounded, parts, self._segments.row, self._largest)), axis=1)
 
 
 def ratio(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:

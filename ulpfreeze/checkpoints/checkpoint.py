@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+import numpy as np
+
+from ulpfreeze.checkpoints.files.tensor import read_flat
 from ulpfreeze.rules import decoded, with_state
 from ulpfreeze.rules.base import Footprint, LastUpdate, ParamGroup, UpdateRule
 from ulpfreeze.schedules.schedule import Schedule
@@ -30,6 +33,21 @@ class RawOptimizer:
     def __post_init__(self) -> None:
         self.groups = with_state(self.groups, self.state)
         self.state = decoded(self.groups, self.state)
+        self._read_step_counts()
+        self._steps = {key: as_count(s.get("step")) for key, s in self.state.items() if s}
+
+    def _read_step_counts(self) -> None:
+        """Replace each tensor's step count by a number. Reading them one by one is slow."""
+        saved = {key: state.get("step") for key, state in self.state.items() if state}
+        lazy = {
+            key: step
+            for key, step in saved.items()
+            if isinstance(step, LazyTensor) and step.size == 1 and "complex" not in step.dtype
+        }
+        if lazy:
+            counts = read_flat(list(lazy.values()), np.float64).tolist()
+            for key, count in zip(lazy, counts, strict=True):
+                self.state[key] = self.state[key] | {"step": count}
 
     def low_precision_settings(self) -> StateDict:
         """Return the format and rounding if optim.LowPrecision saved this state, and else {}."""
@@ -45,11 +63,11 @@ class RawOptimizer:
         return dict(json.loads(encoded.read().tobytes())) if isinstance(encoded, LazyTensor) else {}
 
     def steps_of(self, key: str) -> int | None:
-        return as_count(self.state.get(key, {}).get("step"))
+        return self._steps.get(key)
 
     def count(self) -> int:
         """Return the highest step count of any tensor, or 0 if the state has none."""
-        return max((self.steps_of(key) or 0 for key in self.state), default=0)
+        return max(filter(None, self._steps.values()), default=0)
 
 
 @dataclass

@@ -200,6 +200,9 @@ class RemoteBlock(Block):
     repo: Repo = field(kw_only=True)
     url: str = field(kw_only=True)
 
+    def is_plain(self) -> bool:
+        return False
+
     def view(self, start: int, size: int) -> memoryview:
         # huggingface_hub 1.3 does not by default retry a reply that was cut short.
         request = self._request(start, size) | {"retry_on_exceptions": Exception}

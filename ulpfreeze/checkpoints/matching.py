@@ -8,24 +8,23 @@ tensors moved, which fills gaps and can refute the order.
 
 import itertools
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import ParameterOrder, RawCheckpoint
+from ulpfreeze.checkpoints.momentum import clear_pairs
 from ulpfreeze.rules import rule_for
-from ulpfreeze.rules.base import SHAPED_STATE
+from ulpfreeze.rules.base import SHAPED_STATE, ParamGroup
 from ulpfreeze.stream.precision import stored_format
 from ulpfreeze.stream.tensor_names import unwrapped
 from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number, identical
 
 _MAX_GAPS = 4  # gaps between checkpoints over which movement is compared with the momentum
 _MAX_DISPUTED = 0.15  # the share of the pairs found by movement that may contradict an order
-_MIN_Z_SCORE = 6.0  # for a pair found by movement
-# Such a pair must also score this many times the runner-up, because layers on one residual stream
-# have similar gradients.
-_MIN_LEAD = 2.0
+# With more slots than this, comparing each with each tensor is a last resort: it is quadratic.
+_MANY_SLOTS = 1024
+_SAMPLED_SLOTS = 64  # of each shape; their movement then checks the order
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,25 @@ def match(
         order = ParameterOrder({name: tensor.shape for name, tensor in last.tensors.items()})
     listed = (n for n in order.shapes if ties.get(n, n) in shapes or n not in last.tensors)
     order = replace(order, shapes={ties.get(name, name): order.shapes[name] for name in listed})
-    by_movement = _by_movement(slots, checkpoints, run, shapes)
+    result = None
+    if len(slots) > _MANY_SLOTS and not named:
+        result = _by_forced_order(slots, order, checkpoints, run, shapes)
+    result = result or _by_all_evidence(slots, order, named, checkpoints, run, shapes)
+    result.names = {slot: name for slot, name in result.names.items() if name in shapes}
+    result.untrained &= set(shapes)
+    result.buffers, result.advice = order.buffers, order.advice
+    return result
+
+
+def _by_all_evidence(
+    slots: list[Slot],
+    order: ParameterOrder,
+    named: Pairs,
+    checkpoints: list[RawCheckpoint],
+    run: list[RawCheckpoint],
+    shapes: dict[str, Shape],
+) -> Match:
+    by_movement, last = _by_movement(slots, checkpoints, run, shapes), checkpoints[-1]
     # The momentum of a key projection can resemble the movement of its query projection. So
     # movement settles a shape only if it pairs off all its slots; otherwise it can only dispute the
     # order.
@@ -110,12 +127,77 @@ def match(
         result = _by_order(slots, order, named, last, run)
     if result is not None:
         result = _undisputed(result, by_movement)
-    if result is None:
-        result = _by_elimination(slots, shapes, pinned)
-    result.names = {slot: name for slot, name in result.names.items() if name in shapes}
-    result.untrained &= set(shapes)
-    result.buffers, result.advice = order.buffers, order.advice
-    return result
+    return result or _by_elimination(slots, shapes, pinned)
+
+
+def _by_forced_order(
+    slots: list[Slot],
+    order: ParameterOrder,
+    checkpoints: list[RawCheckpoint],
+    run: list[RawCheckpoint],
+    shapes: dict[str, Shape],
+) -> Match | None:
+    """Match in linear time, if one assignment fits the order and a sample of movement allows it."""
+    groups, names = _only_groups(checkpoints[-1]), list(order.shapes)
+    assignments = []
+    if split := _default_split(order, groups):
+        by_group = [[name for name in names if name in members] for members in split]
+        assignments = _extreme_assignments(slots, by_group, order.shapes)
+    if not assignments:
+        count = 1 + max(slot.group for slot in slots)
+        for listed in [names, sorted(names)] if len(groups) > 1 else [names]:
+            assignments += _extreme_assignments(slots, [listed] * count, order.shapes)
+    earliest, latest = assignments[::2], assignments[1::2]
+    if earliest != latest or any(len(set(pairs.values())) < len(slots) for pairs in earliest):
+        return None
+    by_shape: dict[Shape | None, list[Slot]] = {}
+    for slot in slots:
+        by_shape.setdefault(slot.shape, []).append(slot)
+    sample = [s for each in by_shape.values() for s in each[:: -(-len(each) // _SAMPLED_SLOTS)]]
+    by_movement = _by_movement(sample, checkpoints, run, shapes)
+    matches = [
+        Match(pairs, set(names) - {name for slot, name in pairs.items() if slot.trained})
+        for pairs in earliest
+    ]
+    allowed = [each for each in matches if _undisputed(each, by_movement)]
+    if not allowed or allowed[0] != allowed[-1]:
+        return None
+    # Where the sample disputes a pair, it takes all slots of that shape to find the others.
+    disputed = {slot.shape for slot, name in by_movement.items() if allowed[0].names[slot] != name}
+    unsure = [slot for slot in slots if slot.shape in disputed]
+    return _undisputed(allowed[0], by_movement | _by_movement(unsure, checkpoints, run, shapes))
+
+
+def _extreme_assignments(
+    slots: list[Slot], names_by_group: list[list[str]], shapes: dict[str, Shape]
+) -> list[Pairs]:
+    """Give each slot the earliest tensor that fits it, and the latest. Return [] if none does."""
+    assignments: list[Pairs] = []
+    for direction in (1, -1):
+        assignments.append({})
+        for (_, group), members in itertools.groupby(slots, lambda s: (s.optimizer, s.group)):
+            remaining = iter(names_by_group[group][::direction])
+            for slot in list(members)[::direction]:
+                fitting = (name for name in remaining if slot.shape in (None, shapes[name]))
+                if (name := next(fitting, None)) is None:
+                    return []
+                assignments[-1][slot] = name
+    return assignments
+
+
+def _only_groups(saved: RawCheckpoint) -> list[ParamGroup]:
+    """Return the parameter groups if there is one optimizer, and else none."""
+    return saved.optimizers[0].groups if len(saved.optimizers) == 1 else []
+
+
+def _default_split(order: ParameterOrder, groups: list[ParamGroup]) -> list[set[str]] | None:
+    """Return the names that each group is expected to hold, if that is known."""
+    split = order.groups
+    decays = [bool(as_number(group.options.get("weight_decay"))) for group in groups]
+    biases = {name for name in order.shapes if name.endswith("bias")}
+    if split is None and decays == [True, False] and len(biases) == len(groups[1].keys):
+        split = [set(order.shapes) - biases, biases]  # no weight decay on biases
+    return split if split and len(split) == len(groups) else None
 
 
 def _by_name(
@@ -168,7 +250,7 @@ def _by_movement(
         names = [n for n in shapes if shapes[n] == shape and all(n in s.tensors for s in ends)]
         if len(names) > 1:
             momenta = [[momentum(slot, saved) for saved in ends] for slot in rows]
-            pairs = _clear_pairs(momenta, [[s.tensors[name] for s in ends] for name in names])
+            pairs = clear_pairs(momenta, [[s.tensors[name] for s in ends] for name in names])
             pinned |= {rows[row]: names[column] for row, column in pairs}
     return pinned
 
@@ -196,15 +278,10 @@ def _by_order(
         if slot in pinned:
             allowed[row] &= np.arange(len(names)) == column.get(pinned[slot], -1)
     trained = np.array([slot.trained for slot in slots])
-    groups = last.optimizers[0].groups if len(last.optimizers) == 1 else []
+    groups = _only_groups(last)
 
     def solve(allowed: np.ndarray) -> np.ndarray | None:
-        split = order.groups
-        decays = [bool(as_number(group.options.get("weight_decay"))) for group in groups]
-        biases = {name for name in names if name.endswith("bias")}
-        if split is None and decays == [True, False] and len(biases) == len(groups[1].keys):
-            split = [set(names) - biases, biases]  # no weight decay on biases
-        if split and len(split) == len(groups):
+        if split := _default_split(order, groups):
             member = np.array([[name in members for name in names] for members in split])
             default_fit = _prune(allowed & member[[slot.group for slot in slots]], slots)
             if default_fit is not None:
@@ -307,10 +384,10 @@ def _undisputed(ordered: Match, pinned: Pairs) -> Match | None:
 
 def _by_elimination(slots: list[Slot], shapes: dict[str, Shape], pinned: Pairs) -> Match:
     """Match the pinned pairs, and each slot that is the last one open with its shape."""
-    names = dict(pinned)
+    names, taken = dict(pinned), set(pinned.values())
     for shape in {slot.shape for slot in slots}:
         open_slots = [slot for slot in slots if slot.shape == shape and slot not in pinned]
-        free = [name for name in shapes if shapes[name] == shape and name not in pinned.values()]
+        free = [name for name in shapes if shapes[name] == shape and name not in taken]
         if len(open_slots) == len(free) == 1:
             names[open_slots[0]] = free[0]
     complete = all(slot in names for slot in slots if slot.trained)
@@ -326,43 +403,3 @@ def never_moves(name: str, run: list[RawCheckpoint]) -> bool:
     if oldest is None or newest is None:
         return False
     return stored_format(newest) is None and identical(oldest, newest)
-
-
-def _clear_pairs(
-    momenta: Sequence[Sequence[LazyTensor | None]], weights: Sequence[Sequence[LazyTensor]]
-) -> list[tuple[int, int]]:
-    """Return the (state, tensor) index pairs that are each other's best match by far.
-
-    All the tensors have one shape. Each is given at both ends of some gaps between checkpoints, in
-    the order start, end, start, end, and so on.
-    """
-    size = weights[0][0].peek().size
-
-    def signs(tensor: LazyTensor | None) -> np.ndarray:
-        return np.zeros(size) if tensor is None else np.sign(np.nan_to_num(tensor.peek()))
-
-    ends = range(len(weights[0]))
-    descents = _centred([[-signs(m[i]) for i in ends] for m in momenta])
-    with np.errstate(invalid="ignore", over="ignore"):
-        changes = [[np.sign(w[i + 1].peek() - w[i].peek()) for i in ends[::2]] for w in weights]
-    moves = _centred(changes)
-    # The momentum at each end of a gap is separate evidence: (end, state, tensor).
-    sums = np.array([descents[:, i] @ moves[:, i // 2].T for i in ends])
-    variance = sum(descents[:, i] ** 2 @ (moves[:, i // 2] ** 2).T for i in ends)
-    scores = sums.sum(axis=0) / np.sqrt(np.maximum(variance, 1))
-    pairs = []
-    for row, column in enumerate(scores.argmax(axis=1)):
-        rivals = np.concatenate([np.delete(scores[row], column), np.delete(scores[:, column], row)])
-        # A majority of the ends must agree, because one low-rank gradient can favour a neighbour,
-        # as a key projection's favours its query projection.
-        votes = (sums[:, row].argmax(axis=1) == column) & (sums[:, :, column].argmax(axis=1) == row)
-        clear = scores[row, column] >= max(_MIN_Z_SCORE, _MIN_LEAD * rivals.max(initial=0))
-        if clear and 2 * (votes & (sums[:, row, column] > 0)).sum() > len(ends):
-            pairs.append((row, int(column)))
-    return pairs
-
-
-def _centred(signs: list[list[np.ndarray]]) -> np.ndarray:
-    """Subtract the mean: weight decay moves all norm weights alike, which identifies nothing."""
-    values = np.nan_to_num(np.array(signs, np.float32))
-    return values - values.mean(axis=2, keepdims=True)

@@ -8,14 +8,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
-from ulpfreeze.checkpoints.files.tensor import read_into
+from ulpfreeze.checkpoints.files.tensor import read_flat, read_into
 from ulpfreeze.kernels.types import Rebuild, Updates
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory, pack
 from ulpfreeze.stream.in_memory import group_chunks
 from ulpfreeze.stream.tensor_names import Scope
 from ulpfreeze.support.arrays import LazyTensor, Shape
-
-Read = Callable[[LazyTensor], np.ndarray]
 
 
 def weight_groups(checkpoint: Checkpoint, shapes: dict[str, Shape]) -> list[Group]:
@@ -71,12 +69,10 @@ def with_state(
 
 
 def update_groups(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -> list[Group]:
-    """Group the tensors whose last updates share their coefficients at every checkpoint."""
+    """Group the tensors whose last updates have the same settings, or none, at every checkpoint."""
     by_settings: dict[Hashable, dict[str, Shape]] = defaultdict(dict)
     for name, shape in shapes.items():
-        updates = (checkpoint.last_updates[name] for checkpoint in checkpoints)
-        settings = tuple((u.rule, u.step, u.lr, u.betas, u.eps, u.weight_decay) for u in updates)
-        by_settings[settings][name] = shape
+        by_settings[update_settings(checkpoints, name)][name] = shape
     return [
         group
         for members in by_settings.values()
@@ -84,23 +80,36 @@ def update_groups(checkpoints: Sequence[Checkpoint], shapes: dict[str, Shape]) -
     ]
 
 
-def update_chunks(checkpoints: Sequence[Checkpoint], group: Group, read: Read) -> Iterator[Chunk]:
+def update_settings(checkpoints: Sequence[Checkpoint], name: str) -> Hashable:
+    """Return what decides a tensor's last updates, apart from its saved moments."""
+    updates = [checkpoint.last_updates.get(name) for checkpoint in checkpoints]
+    return tuple(
+        u and (u.rule, u.step, u.lr, u.betas, u.eps, u.weight_decay, u.exact) for u in updates
+    )
+
+
+def saved_tensors(checkpoint: Checkpoint, group: Group) -> list[list[LazyTensor]]:
+    """Return the weights of one of the `update_groups`, then each moment that it has there."""
+    weights = [checkpoint.weights[name] for name in group.names]
+    if group.names[0] not in checkpoint.last_updates:
+        return [weights]
+    updates = [checkpoint.last_updates[name] for name in group.names]
+    squares = [update.exp_avg_sq for update in updates if update.exp_avg_sq is not None]
+    return [weights, [update.exp_avg for update in updates], *([squares] if squares else [])]
+
+
+def float_type(last: Checkpoint, group: Group) -> type:
+    return np.float64 if last.weights[group.names[0]].dtype == "float64" else np.float32
+
+
+def update_chunks(checkpoints: Sequence[Checkpoint], group: Group) -> Iterator[Chunk]:
     """Yield the last update of each checkpoint. All must have state for the whole group."""
-    float64 = checkpoints[-1].weights[group.names[0]].dtype == "float64"
-    dtype = np.float64 if float64 else np.float32
-
-    def row(tensors: list[LazyTensor]) -> np.ndarray:
-        if len(tensors) == 1:
-            return np.require(read(tensors[0]), dtype, ["C", "A"]).reshape(1, -1)
-        return np.concatenate([read(tensor) for tensor in tensors], None, dtype=dtype)[None]
-
-    def chunk(checkpoint: Checkpoint) -> Chunk:
-        updates = [checkpoint.last_updates[name] for name in group.names]
-        squares = [update.exp_avg_sq for update in updates if update.exp_avg_sq is not None]
-        exp_avg = row([update.exp_avg for update in updates])
-        exp_avg_sq = row(squares) if squares else None
-        before = Rebuild(exp_avg, exp_avg_sq, *updates[0].coefficients(updates[0].lr, float64))
-        after = row([checkpoint.weights[name] for name in group.names])
-        return Chunk(group, np.array([checkpoint.step]), Updates(before, after, group.parts))
-
-    return map(chunk, checkpoints)
+    dtype = float_type(checkpoints[-1], group)
+    for checkpoint in checkpoints:
+        after, exp_avg, *exp_avg_sq = (
+            read_flat(tensors, dtype)[None] for tensors in saved_tensors(checkpoint, group)
+        )
+        update = checkpoint.last_updates[group.names[0]]
+        coefficients = update.coefficients(update.lr, dtype is np.float64)
+        before = Rebuild(exp_avg, exp_avg_sq[0] if exp_avg_sq else None, *coefficients)
+        yield Chunk(group, np.array([checkpoint.step]), Updates(before, after, group.parts))

@@ -3,7 +3,9 @@
 `commands.py` defines the commands. Slow imports are delayed until a command needs them.
 """
 
+import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 
 # Exit code 1 is reserved for --fail-on and --fail-on-freeze.
 _BAD_INPUT, _INTERNAL_ERROR, _INTERRUPTED = 2, 3, 130
+_READ_ONLY_COMMANDS = ["preflight"], ["predict"], ["audit"]
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 def main() -> None:
@@ -63,7 +67,7 @@ def run_as_rank(job: "Job", arguments: list[str]) -> tuple[int, str]:
 def _run(arguments: list[str], job: "Job | None" = None) -> tuple[int, str]:
     """Run the command, and return its exit code and any error message."""
     try:
-        with _guarded_output():
+        with _guarded_output(), _seldom_collecting(arguments):
             from ulpfreeze.cli.commands import app
 
             app(arguments, prog_name="ulpfreeze", obj=job)
@@ -134,6 +138,28 @@ def _guarded_output() -> Iterator[None]:
     finally:
         warnings.formatwarning = original_format
         guarded.flush()
+
+
+@contextlib.contextmanager
+def _seldom_collecting(arguments: list[str]) -> Iterator[None]:
+    """Collect garbage seldom in a command that trains nothing, and not at all on exit.
+
+    Such a command makes objects for each saved tensor, and little garbage. At Python's usual rate,
+    collecting takes a quarter of its time on a mixture of experts.
+    """
+    usual = gc.get_threshold()
+    if arguments[:1] in _READ_ONLY_COMMANDS:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(_skip_last_collection)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+def _skip_last_collection() -> None:
+    if "torch" not in sys.modules:  # its extensions report the objects that are left as leaks
+        gc.freeze()
 
 
 def _started_by_torchrun() -> bool:

@@ -1,7 +1,8 @@
 """Builds the result from the tensors' update models: each tensor's shares, then the model's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from ulpfreeze.kernels.types import MANTISSAS
 from ulpfreeze.replay.copies import add_copy
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import overflow_notes, swept_length
+from ulpfreeze.replay.snapshots import Snapshots
 from ulpfreeze.replay.tally import Analysis
 from ulpfreeze.results.freeze import shortest_mantissa
 from ulpfreeze.results.prediction import FormatResult, Prediction, Shares
@@ -53,38 +55,41 @@ class Forecast:
         stalls = {fmt: StallCounter(fmt, spec, chosen.beta2, nearest) for fmt in totals}
         tensors: dict[Format, dict[str, Shares]] = {fmt: {} for fmt in totals}
         followers = {fmt: Follower(fmt, timeline) for fmt in totals if self._follows(fmt, rounding)}
-        snapshots = {}
+        snapshots: dict[str, Snapshots] = {}
         with progress_bar("Forecasting", len(chosen.models)) as advance:
-            for name, model in chosen.models.items():
-                probed = TensorProbe(model, timeline)
+            for model in chosen.models:
+                probed, names = TensorProbe(model, timeline), model.sample.names
                 for fmt, total in totals.items():
-                    exact = self.exact[fmt.name].tensors.get(name) if self.exact else None
-                    known = (self.reported, exact.frozen_share) if exact else None
+                    exact = self._counts(fmt, names)
+                    known = None
+                    if exact:
+                        known = self.reported, np.mean([each.frozen_share for each in exact], 0)
                     summary = probed.summary(fmt, rounding, known)
                     if fmt in followers:
-                        followed = followers[fmt].follow(model, spec.tensors[name].betas[1])
+                        followed = followers[fmt].follow(model, spec.tensors[names[0]].betas[1])
                         summary.curves["applied"] *= followed.progress_factor
                         summary.curves["never_moved"] = followed.never_moved * summary.size
-                    tensors[fmt][name] = self._shares(summary, exact, model.lrs)
+                    shares = self._shares(summary, bool(exact), model.lrs)
+                    tensors[fmt] |= _by_tensor(shares, names, exact)
                     total.add(summary)
                     stalls[fmt].add(model)
                 if not has_reference:
                     reference.add(probed.summary(REFERENCE_FORMAT, "nearest"))
-                snapshots[name] = probed.snapshots()
+                snapshots |= dict.fromkeys(names, probed.snapshots())
                 advance(1)
 
         formats = {}
         for fmt, total in totals.items():
-            counted = self.exact[fmt.name] if self.exact else None
-            if counted and counted.size != total.size:  # some tensors were only modelled
-                counted = None
+            shares = self._shares(total, self.exact is not None)
+            if self.exact and self.exact[fmt.name].size == total.size:  # none was only modelled
+                shares = replace(shares, **_counted(self.exact[fmt.name]))
             formats[fmt.name] = FormatResult(
-                **vars(self._shares(total, counted)),
+                **vars(shares),
                 steps=self.reported,
-                tensors=tensors[fmt],
+                tensors={name: tensors[fmt][name] for name in spec.tensors if name in snapshots},
                 stalls=stalls[fmt].result() if lrs else None,
             )
-        largest = {name: model.sample.largest for name, model in chosen.models.items()}
+        largest = {name: m.sample.largest for m in chosen.models for name in m.sample.names}
         overflows = overflow_notes(largest, options.formats, with_policy=False)
         by_mantissa = self._mantissa_freeze_steps(reference, formats)
         prediction = Prediction(
@@ -121,12 +126,16 @@ class Forecast:
         """True if the forecast follows the stored weights. Checkpoints show only the fp32 ones."""
         return self.kind == "preflight" and rounding == "nearest" and not fmt.block
 
+    def _counts(self, fmt: Format, names: tuple[str, ...]) -> list[Shares]:
+        """Return the counts of one model's tensors. Either all of them have counts, or none."""
+        counted = self.exact[fmt.name].tensors if self.exact else {}
+        return [counted[name] for name in names if name in counted]
+
     def _shares(
-        self, summary: Summary, exact: Shares | None, tensor_lrs: LearningRates | None = None
+        self, summary: Summary, counted: bool, tensor_lrs: LearningRates | None = None
     ) -> Shares:
-        """Return one tensor's shares, or without `tensor_lrs` the whole model's."""
+        """Return the shares of a tensor or a pool, or without `tensor_lrs` the whole model's."""
         timeline, curves = self.timeline, summary.curves
-        counted = self.exact is not None and (exact is not None or tensor_lrs is None)
         timing = Timing(summary, self.options.threshold, self.reported if counted else None)
         at = np.searchsorted(timeline.steps, self.reported)
         share = np.clip(summary.mean("frozen"), 0, 1)
@@ -139,9 +148,9 @@ class Forecast:
             freeze_interval=self._interval(summary, timing),
             moving_window=timing.window(),
             delivered_progress=applied / intended if intended else None,
-            frozen_share=exact.frozen_share if exact else share[at],
-            idle_share=exact.idle_share if exact else summary.mean("idle")[at],
-            progress=exact.progress if exact else progress,
+            frozen_share=share[at],
+            idle_share=summary.mean("idle")[at],
+            progress=progress,
             forecast_share=share,
         )
         if "never_moved" in curves:
@@ -192,3 +201,15 @@ class Forecast:
                 if bits := swept_length(fmt):
                     steps[bits - 1] = formats[fmt.name].freeze_step
         return steps
+
+
+def _by_tensor(pool: Shares, names: tuple[str, ...], exact: list[Shares]) -> dict[str, Shares]:
+    """Give each tensor its pool's forecast, whose curves they share, and its own counts."""
+    size = pool.size // len(names)
+    counts = map(_counted, exact) if exact else [{}] * len(names)
+    return {name: replace(pool, size=size, **own) for name, own in zip(names, counts, strict=True)}
+
+
+def _counted(exact: Shares) -> dict[str, Any]:
+    """Return the fields that counts give, in place of the forecast's."""
+    return {name: getattr(exact, name) for name in ("frozen_share", "idle_share", "progress")}

@@ -4,6 +4,7 @@ Best first: the updates rebuilt from optimizer state, the optimizer's typical up
 gradients, and the distance that the weights moved between checkpoints.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,48 +31,81 @@ from ulpfreeze.support.arrays import Shape
 
 @dataclass(frozen=True)
 class ChosenModels:
-    models: dict[str, UpdateModel]
+    models: list[UpdateModel]  # one for each tensor, or for each pool
     evidence: str  # as `Prediction.evidence`
     notes: list[str]
     beta2: float | None  # Adam's, if its second moment is to be checked for a stall
     left_out: dict[str, str] = field(default_factory=dict)  # tensors that got no model, and why
 
 
-def models_from_spec(spec: RunSpec, sampler: CheckpointSampler, timeline: Timeline) -> ChosenModels:
+def models_from_spec(
+    spec: RunSpec,
+    samples: dict[str, TensorSample],
+    all_shapes: dict[str, Shape],
+    timeline: Timeline,
+) -> ChosenModels:
     """With one set of weights, the only evidence is each optimizer's typical update."""
-    all_shapes = sampler.checkpoints[0].shapes
     roles = roles_of(all_shapes)
     gradient_rms = _gradient_rms(all_shapes, spec.grad_norm.value)
-    models = {}
-    for name, tensor in spec.tensors.items():
-        evidence = _evidence(tensor, sampler.take(name), timeline)
+    models = []
+    for name, sample in samples.items():
+        tensor = spec.tensors[name]
+        evidence = _evidence(tensor, sample, timeline)
         gradient = gradient_rms[name] if tensor.rule.scale is UpdateScale.GRADIENT else 1.0
-        models[name] = evidence.from_rule(tensor.rule, roles.get(name), gradient_rms=gradient)
+        models.append(evidence.from_rule(tensor.rule, roles.get(name), gradient_rms=gradient))
     notes = [
         *optimizer_notes(spec),
-        *growth_notes(models.values(), spec.last_step),
+        *growth_notes(models, spec.last_step),
         *idle_notes(spec.tensors, roles),
     ]
     return ChosenModels(models, "schedule", notes, spec.beta2)
 
 
-class EvidenceChooser:
-    """Chooses among the kinds of evidence in a run's checkpoints."""
+def untrained(
+    samples: dict[str, TensorSample], spec: RunSpec, sampler: CheckpointSampler
+) -> dict[str, str]:
+    """Return the tensors whose optimizer state shows no update at all, each with that reason."""
+    left_out: dict[str, str] = {}
+    for name, sample in samples.items():
+        if not sample.moments or spec.tensors[name].weight_decay:
+            continue
+        # A sample of a large embedding can miss every row that has had a gradient.
+        whole = (sampler.checkpoints[i].last_updates[name].exp_avg.read() for i in sample.moments)
+        sampled = (moments[0] for moments in sample.moments.values())
+        if not any(exp_avg.any() for exp_avg in itertools.chain(sampled, whole)):
+            left_out[name] = Reason.NOT_TRAINED
+    return left_out
 
-    def __init__(self, spec: RunSpec, sampler: CheckpointSampler, use_movement: bool) -> None:
+
+class EvidenceChooser:
+    """Chooses among the kinds of evidence in a run's checkpoints.
+
+    A pool of tensors goes by the name of its first one.
+    """
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        sampler: CheckpointSampler,
+        samples: dict[str, TensorSample],
+        use_movement: bool,
+    ) -> None:
         """`use_movement` is False if rounding on saving hides how far the weights moved."""
-        self._spec, self._sampler, self._use_movement = spec, sampler, use_movement
+        self._spec, self._sampler, self._samples = spec, sampler, samples
+        self._use_movement = use_movement
         self._roles = roles_of(sampler.shapes)
         self._notes: list[str] = []
         self._left_out: dict[str, str] = {}
 
-    def choose(self, samples: dict[str, TensorSample], timeline: Timeline) -> ChosenModels:
+    def choose(self, timeline: Timeline, left_out: dict[str, str]) -> ChosenModels:
+        """`left_out` has the tensors of the spec that have no sample, and why."""
         spec = self._spec
         models: dict[str, UpdateModel] = {}
         exact = []  # the tensors whose state gives the last update itself, and not only its size
         stateless: dict[UpdateRule, dict[str, Evidence]] = defaultdict(dict)
-        for name, tensor in spec.tensors.items():
-            evidence = _evidence(tensor, samples[name], timeline)
+        for name, sample in self._samples.items():
+            tensor = spec.tensors[name]
+            evidence = _evidence(tensor, sample, timeline)
             checkpoints = self._sampler.checkpoints
             updates = [c.last_updates[name] for c in checkpoints if name in c.last_updates]
             if not updates:
@@ -79,15 +113,9 @@ class EvidenceChooser:
                     evidence.weight_decay = self._unrecorded_weight_decay(name, evidence)
                 stateless[tensor.rule][name] = evidence
                 continue
-            model = evidence.from_state(updates, self._roles.get(name))
-            # A sample of a large embedding can miss every row that has had a gradient.
-            has_momentum = (update.exp_avg.read().any() for update in updates)
-            if model.weight_decay or model.directions.any() or any(has_momentum):
-                models[name] = model
-                if updates[-1].exact:
-                    exact.append(name)
-            else:
-                self._left_out[name] = Reason.NOT_TRAINED
+            models[name] = evidence.from_state(updates, self._roles.get(name))
+            if updates[-1].exact:
+                exact.append(name)
 
         if models and not (self._use_movement and len(self._sampler.checkpoints) > 1):
             self._leave_out_gradient_sized(stateless)
@@ -100,11 +128,11 @@ class EvidenceChooser:
             model.units_die = self._roles.get(name) is Role.NO_ATTENTION
             model.from_zero = starts_at_zero(name)
         return ChosenModels(
-            models={name: models[name] for name in spec.tensors if name in models},
+            models=[models[name] for name in self._samples if name in models],
             evidence=level,
             notes=self._notes,
             beta2=None if spec.betas.is_assumed else spec.beta2,
-            left_out=self._left_out,
+            left_out=left_out | self._left_out,
         )
 
     def _leave_out_gradient_sized(self, stateless: dict[UpdateRule, dict[str, Evidence]]) -> None:
@@ -112,14 +140,15 @@ class EvidenceChooser:
         for rule in list(stateless):
             if rule.scale is UpdateScale.GRADIENT:
                 reason = Reason.NO_STATE.format(rule.name)
-                self._left_out |= dict.fromkeys(stateless.pop(rule), reason)
+                self._left_out |= dict.fromkeys(self._members(stateless.pop(rule)), reason)
 
     def _note_state(self, from_state: list[str], exact: list[str], modelled: list[str]) -> None:
         tensors = self._spec.tensors
         if from_state and modelled:
-            share = self._size(modelled) / self._size(tensors)
+            share = self._size(modelled) / sum(map(math.prod, self._sampler.shapes.values()))
+            names = abbreviate_names(self._members(modelled))
             self._notes.append(
-                f"The updates of {abbreviate_names(modelled)} ({share:.1%} of the weights) are "
+                f"The updates of {names} ({share:.1%} of the weights) are "
                 "modelled, since they have no optimizer state; the others' are counted."
             )
         if inexact := sorted({tensors[name].rule.name for name in set(from_state) - set(exact)}):
@@ -166,7 +195,8 @@ class EvidenceChooser:
             models[name] = tensors[name].from_rule(model_rule, role, self._use_movement)
         if by_rule:
             self._notes.append(self._modelled_note(model_rule, tensors[by_rule[0]].beta1))
-            self._notes += idle_notes([n for n in by_rule if n not in with_gaps], self._roles)
+            unseen = self._members(name for name in by_rule if name not in with_gaps)
+            self._notes += idle_notes(unseen, self._roles)
         return models
 
     def _sized_by_movement(
@@ -185,7 +215,7 @@ class EvidenceChooser:
         if names:
             which = "The weights"
             if len(names) < len(tensors):
-                which = f"Weights of {abbreviate_names(names)}"
+                which = f"Weights of {abbreviate_names(self._members(names))}"
             self._notes.append(
                 f"{which} {why}, so their updates' size is a rough estimate from how far they "
                 "moved. Saved optimizer state, or record(), would narrow the interval."
@@ -214,7 +244,10 @@ class EvidenceChooser:
         return weight_decay_for(self._sampler.shapes[name], self._spec.weight_decay.value)
 
     def _size(self, names: Iterable[str]) -> int:
-        return sum(math.prod(self._sampler.shapes[name]) for name in names)
+        return sum(self._samples[name].size for name in names)
+
+    def _members(self, names: Iterable[str]) -> list[str]:
+        return [member for name in names for member in self._samples[name].names]
 
 
 def _evidence(tensor: TensorSpec, sample: TensorSample, timeline: Timeline) -> Evidence:

@@ -1,6 +1,5 @@
 """A forecast from checkpoints with gaps between them, by the best evidence that they hold."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,8 +9,15 @@ from ulpfreeze.checkpoints.checkpoint import Checkpoint
 from ulpfreeze.checkpoints.trajectories import path_at, update_chunks, update_groups
 from ulpfreeze.errors import InputError
 from ulpfreeze.forecast.assemble import Forecast
-from ulpfreeze.forecast.chooser import EvidenceChooser
-from ulpfreeze.forecast.samples import MAX_CHECKPOINTS, CheckpointSampler, TensorSample, spread
+from ulpfreeze.forecast.chooser import EvidenceChooser, untrained
+from ulpfreeze.forecast.pools import pooled
+from ulpfreeze.forecast.samples import (
+    MAX_CHECKPOINTS,
+    CheckpointSampler,
+    GroupSampler,
+    TensorSample,
+    spread,
+)
 from ulpfreeze.forecast.timeline import Timeline
 from ulpfreeze.replay.options import Options
 from ulpfreeze.replay.replay import Replay, replayed_shares
@@ -20,7 +26,7 @@ from ulpfreeze.replay.tally import Analysis, Sums, Tally
 from ulpfreeze.results.prediction import FormatResult
 from ulpfreeze.spec.from_checkpoints import SavedWeights, check_trains
 from ulpfreeze.spec.run_spec import RunSpec
-from ulpfreeze.stream.chunks import Group, Trajectory, feed
+from ulpfreeze.stream.chunks import Group, Trajectory
 from ulpfreeze.stream.tensor_names import Reason
 from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.progress import Advance, Work
@@ -45,15 +51,18 @@ def forecast_from_checkpoints(
     steps = steps or [spec.first_step]
 
     def finish(parts: list[_Part]) -> Analysis:
-        samples = {name: sample for _, part in parts for name, sample in part.items()}
+        taken = {name: sample for _, part in parts for name, sample in part.items()}
+        left_out = untrained(taken, spec, sampler)
+        samples = {name: taken[name] for name in spec.tensors if name not in left_out}
+        check_trains(samples, last)
+        exact = _exact_counts(parts, counted, options)
+        pools = pooled(samples, spec, sampler, options, exact)
         first_step = min(spec.first_step, steps[0])
         timeline = Timeline(spec.schedules, first_step, spec.last_step, sampler.steps, steps)
-        chooser = EvidenceChooser(spec, sampler, use_movement=not weights.low_precision)
-        chosen = chooser.choose(samples, timeline)
-        check_trains(chosen.models, last)
-        exact = _exact_counts(parts, counted, options)
+        chooser = EvidenceChooser(spec, sampler, pools.samples, not weights.low_precision)
+        chosen = chooser.choose(timeline, left_out)
         forecast = Forecast(spec, options, timeline, np.array(steps), sampler.partial, exact)
-        return forecast.result(chosen, _notes(weights, options))
+        return forecast.result(chosen, [*_notes(weights, options), *pools.notes])
 
     tasks, costs = _tasks(weights.stateful, counted, sampler, options)
     return Work(tasks, costs, finish, describe_inputs(weights.checkpoints, shapes, options))
@@ -114,24 +123,27 @@ def _tasks(
     trajectory = Trajectory(counted, (), where=path_at(stateful))
 
     def count(group: Group, advance: Advance) -> _Part:
-        replay = Replay(trajectory, options)
-        feed(update_chunks(stateful, group, sampler.read), replay.add, advance)
+        replay, sampling = Replay(trajectory, options), GroupSampler(sampler, group)
+        for chunk in update_chunks(stateful, group):
+            replay.add(chunk)
+            sampling.add(chunk)
+            advance(group.width)
         largest = replay.tally.totals().largest()
-        return replay.tally.state(), {name: sampler.take(name, largest[name]) for name in largest}
+        return replay.tally.state(), sampling.samples(list(largest.values()))
 
-    def sample(name: str, advance: Advance) -> _Part:
-        advance(math.prod(sampler.shapes[name]))
-        return [], {name: sampler.take(name)}
+    def sample(group: Group, advance: Advance) -> _Part:
+        advance(group.width)
+        return [], GroupSampler(sampler, group).samples()
 
     tasks: list[Callable[[Advance], _Part]] = []
     costs = []
-    for group in update_groups(stateful, counted):
+    for group in update_groups([*stateful, *sampler.checkpoints], counted):
         tasks.append(partial(count, group))
         costs.append(group.width * len(stateful))
-    for name, shape in sampler.shapes.items():
-        if name not in counted:
-            tasks.append(partial(sample, name))
-            costs.append(math.prod(shape))
+    others = {name: shape for name, shape in sampler.shapes.items() if name not in counted}
+    for group in update_groups(sampler.checkpoints, others):
+        tasks.append(partial(sample, group))
+        costs.append(group.width)
     return tasks, costs
 
 

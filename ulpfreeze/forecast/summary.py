@@ -18,6 +18,7 @@ _DROPPED_BITS = 17
 _LOWEST, _HIGHEST = (int(np.float32(2.0**e).view(np.int32)) >> _DROPPED_BITS for e in (-32, 24))
 COLUMNS = _HIGHEST - _LOWEST + 1
 _SNAPSHOT_SIZE = 256  # weights of each tensor, for the advice
+_POOL_SNAPSHOT_STRIDE = 8  # a pool's snapshots hold one in this many of its sampled weights
 _FLAT = 2e-3  # keeps the ratio of two slopes finite where a share is 0 or 1
 _NO_COUNTS = np.zeros(0, int), np.zeros(0)
 
@@ -257,8 +258,10 @@ class TensorProbe:
 
     def snapshots(self) -> Snapshots:
         timeline, row = self._timeline, self.steps.row
-        blocks = self._after.shape[1] // row
-        chosen = np.unique(np.linspace(0, blocks - 1, -(-_SNAPSHOT_SIZE // row)).astype(int))
+        width, size = self._after.shape[1], _SNAPSHOT_SIZE
+        if len(self._model.sample.names) > 1:
+            size = max(size, width // _POOL_SNAPSHOT_STRIDE)
+        chosen = np.unique(np.linspace(0, width // row - 1, -(-size // row)).astype(int))
         positions = (chosen[:, None] * row + np.arange(row)).ravel()
         at = np.ix_(np.searchsorted(timeline.probes, timeline.even), positions)
         before, after = self.steps.weights[at], self._after[at]

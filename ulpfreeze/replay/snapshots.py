@@ -10,12 +10,12 @@ from ulpfreeze.stream.chunks import Chunk, Group
 _MIN_STEPS = 32  # of a longer run, between this many and twice as many are kept
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshots:
     """One tensor's sample at steps that are spread evenly over the run, idle steps included.
 
     Arrays are (steps, coordinates). The coordinates come in whole blocks of the last axis, `row`
-    at a time, so that block formats can be tried on them.
+    at a time, so that block formats can be tried on them. The tensors of a pool share one object.
     """
 
     steps: np.ndarray

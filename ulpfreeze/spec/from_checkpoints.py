@@ -1,5 +1,6 @@
 """The `RunSpec` of a run that left checkpoints, as `predict` forecasts it."""
 
+import functools
 import math
 from collections.abc import Collection
 from typing import NamedTuple
@@ -151,6 +152,12 @@ def _tensor_schedule(saved: SavedRun, name: str, main: Schedule) -> Schedule:
         if name in checkpoint.last_updates
     ]
     step, lr = max(used, key=lambda pair: pair[1], default=(1, 0.0))
+    return _in_proportion(main, step, lr)
+
+
+@functools.lru_cache(64)  # most tensors have the same arguments
+def _in_proportion(main: Schedule, step: int, lr: float) -> Schedule:
+    """Return the multiple of `main` that has this learning rate at that step."""
     main_lr = float(main.rates(step)) if lr else 0.0
     if not main_lr or abs(lr / main_lr - 1) < _SAME_LR:
         return main
@@ -170,11 +177,12 @@ def _unchanged(saved: SavedRun, schedules: dict[str, Schedule]) -> list[str]:
     if oldest is newest:
         return []
     between = np.linspace((oldest.step or 0) + 1, newest.step or 1, 64).round()
+    moving = {schedule for schedule in set(schedules.values()) if schedule.rates(between).any()}
     return [
         name
         for name, schedule in schedules.items()
         if name not in newest.last_updates
-        and schedule.rates(between).any()
+        and schedule in moving
         and identical(oldest.weights[name], newest.weights[name])
     ]
 

@@ -91,7 +91,12 @@ def _copied_embeddings(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
 
     Cloned layers are equal too, so only a head or an embedding can be tied to an embedding.
     """
-    named = [name for name in tensors if _EMBEDDING.search(name) or _HEAD.search(name)]
+    shapes = {tensor.shape for name, tensor in tensors.items() if _EMBEDDING.search(name)}
+    named = [
+        name
+        for name, tensor in tensors.items()
+        if tensor.shape in shapes and (_EMBEDDING.search(name) or _HEAD.search(name))
+    ]
     fingerprints = {}
     for name in sorted(named, key=lambda name: bool(_HEAD.search(name))):  # embeddings first
         if len(tensors[name].shape) == 2:

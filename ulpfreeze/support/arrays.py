@@ -21,6 +21,7 @@ StateDict = dict[str, Any]  # tensors, numbers and nested dicts, as from `state_
 # The 8-bit dtypes that checkpoints hold, by torch's names.
 FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 FLOATS = frozenset({"float64", "float32", "float16", "bfloat16", *FP8_DTYPES})
+PEEK_SIZE = 4096
 _PEEK_BLOCK = 256  # `peek` reads this many consecutive values at a time, to touch few pages
 
 
@@ -113,7 +114,7 @@ class LazyTensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def peek(self, count: int = 4096) -> np.ndarray:
+    def peek(self, count: int = PEEK_SIZE) -> np.ndarray:
         """Read about `count` values, from the same positions in every tensor of this shape."""
         if self.size <= count and not self.sampled:
             return self.read().flatten()

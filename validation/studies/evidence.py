@@ -122,7 +122,7 @@ def _baselines(paths: list[Path], schedule: ulpfreeze.Schedule, names: list[str]
     under = np.zeros(len(saves))
     shapes = {name: saves[0].weights[name].shape for name in names}
     groups = update_groups(saves, shapes)
-    for chunk in (c for g in groups for c in update_chunks(saves, g, lambda t: t.read())):
+    for chunk in (c for g in groups for c in update_chunks(saves, g)):
         before = weights_before(chunk.updates)
         small = np.abs(chunk.updates.after - before) < np.abs(before) / 256
         under[steps == chunk.steps[0]] += small.sum()

@@ -60,9 +60,7 @@ def open_safetensors(path: Path, file: BinaryIO) -> StateDict:
     check_header(path, length)
     if 8 + length > size:
         raise ValueError("its header runs past the end of the file")
-    return safetensors_in(
-        Block(path, 8 + length, size - 8 - length, shared=True), file.read(length)
-    )
+    return safetensors_in(Block(path, 8 + length, size - 8 - length), file.read(length))
 
 
 def safetensors_in(block: Block, header: bytes) -> StateDict:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ulpfreeze.errors import InputError
 from ulpfreeze.formats import get_format
-from ulpfreeze.support.arrays import FP8_DTYPES, LazyTensor
+from ulpfreeze.support.arrays import FP8_DTYPES, PEEK_SIZE, LazyTensor, Shape
 from ulpfreeze.support.files import as_input_error
 
 _BIT_DTYPES = {"bfloat16": "uint16"} | dict.fromkeys(FP8_DTYPES, "uint8")
@@ -56,7 +56,10 @@ class Block:
     size: int = 0
     member: str | None = None
     big_endian: bool = False
-    shared: bool = False  # True if all of the file's tensors lie in this block, in C order
+
+    def is_plain(self) -> bool:
+        """Return True if a memory map of the file gives the values, with nothing to undo."""
+        return self.member is None and not self.big_endian
 
     def view(self, start: int, size: int) -> memoryview:
         start += self.start
@@ -89,6 +92,13 @@ def zip_block(path: Path, file: BinaryIO, info: zipfile.ZipInfo, base: int = 0) 
     return Block(path, base + start, info.file_size)
 
 
+def check_shape(shape: Shape, *others: object) -> None:
+    """Check that the shape, and the `others` such as strides, are made of counts."""
+    for number in (*shape, *others):
+        if type(number) is not int or number < 0 or len(shape) > 32:
+            raise ValueError("a tensor has an impossible shape")
+
+
 @dataclass(frozen=True, slots=True)
 class Extent:
     """A tensor's place in a block. Calling it reads the tensor. Equal extents share storage."""
@@ -107,9 +117,7 @@ class Extent:
         return count * bits_dtype(self.dtype).itemsize
 
     def check(self) -> None:
-        numbers = (self.start, *self.shape, *(self.strides or ()))
-        if len(self.shape) > 32 or not all(type(n) is int and n >= 0 for n in numbers):
-            raise ValueError("a tensor has an impossible shape")
+        check_shape(self.shape, self.start, *(self.strides or ()))
         count = math.prod(self.shape)
         if count and self.start + self.span() > self.block.size:
             raise ValueError("a tensor runs past the end of the data")
@@ -125,7 +133,7 @@ class Extent:
         return np.ndarray(self.shape, kind, data, strides=strides)
 
     def __call__(self) -> np.ndarray:
-        return _upcast(self.bits(), self.dtype) if self.shape else _scalar(self)
+        return _upcast(self.bits(), self.dtype)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         return _upcast(self.bits()[np.unravel_index(positions, self.shape)], self.dtype)
@@ -134,34 +142,49 @@ class Extent:
         return LazyTensor(self.shape, self.dtype, self, self, self.take)
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _scalar(extent: Extent) -> np.ndarray:
-    """Read a scalar. It is cached because each tensor's step count is read several times."""
-    return _upcast(extent.bits(), extent.dtype)
+def plain_extent(tensor: LazyTensor) -> Extent | None:
+    """Return the tensor's extent if its values lie in a local file as they are, in C order."""
+    extent = tensor.read
+    if isinstance(extent, Extent) and extent.strides is None and extent.block.is_plain():
+        return extent
+    return None
 
 
 def read_into(tensors: Sequence[LazyTensor], out: np.ndarray) -> None:
     """Read tensors side by side into `out`. Those of one file are sliced from one memory map."""
-    maps: dict[Block, np.ndarray] = {}
-    arrays, dtype = [], out.dtype.name
+    maps: dict[Path, memoryview] = {}
+    arrays = []
     for tensor in tensors:
-        reader = tensor.read
-        if (
-            isinstance(reader, Extent)
-            and reader.dtype == dtype
-            and reader.block.shared
-            and not reader.start % out.itemsize
-        ):
-            if reader.block not in maps:
-                size = reader.block.size // out.itemsize
-                maps[reader.block] = np.ndarray(
-                    size, out.dtype.newbyteorder("<"), reader.block.view(0, reader.block.size)
-                )
-            start = reader.start // out.itemsize
-            arrays.append(maps[reader.block][start : start + math.prod(reader.shape)])
-        else:
-            arrays.append(reader())
+        if (extent := plain_extent(tensor)) is None:
+            arrays.append(tensor.read())
+            continue
+        path, dtype = extent.block.path, extent.dtype
+        if (mapped := maps.get(path)) is None:
+            with as_input_error(path):
+                mapped = maps[path] = Block(path).view(0, path.stat().st_size)
+        start = extent.block.start + extent.start
+        try:
+            bits = np.ndarray(extent.shape, bits_dtype(dtype), mapped, start)
+        except TypeError:  # the file has become shorter, which a plain read reports
+            bits = extent.bits()
+        arrays.append(_upcast(bits, dtype) if dtype in _BIT_DTYPES else bits)
     np.concatenate(arrays, axis=None, out=out)
+
+
+def read_flat(tensors: Sequence[LazyTensor], dtype: type) -> np.ndarray:
+    """Read tensors side by side. A single one is not copied, if its file allows."""
+    if len(tensors) == 1:
+        return np.require(tensors[0].read(), dtype, ["C", "A"]).reshape(-1)
+    flat: np.ndarray = np.empty(sum(tensor.size for tensor in tensors), dtype)
+    read_into(tensors, flat)
+    return flat
+
+
+def peek_each(tensors: Sequence[LazyTensor]) -> np.ndarray:
+    """Return each tensor's `peek` as a row. All must have one shape."""
+    if tensors[0].size > PEEK_SIZE or any(tensor.sampled for tensor in tensors):
+        return np.array([tensor.peek() for tensor in tensors])
+    return read_flat(tensors, np.float64).reshape(len(tensors), -1)
 
 
 def _upcast(bits: np.ndarray, dtype: str) -> np.ndarray:
@@ -195,8 +218,7 @@ def pieces(tensor: LazyTensor, max_values: int) -> Iterator[np.ndarray]:
     """Yield whole rows of the last axis, about `max_values` values at a time, to limit memory."""
     row, extent = math.prod(tensor.shape[-1:]), tensor.storage
     rows, rows_per_piece = tensor.size // row, max(max_values // row, 1)
-    packed = tuple(math.prod(tensor.shape[i + 1 :]) for i in range(len(tensor.shape)))
-    if not isinstance(extent, Extent) or extent.strides not in (None, packed):
+    if not isinstance(extent, Extent) or extent.strides is not None:
         yield from np.split(
             tensor.read().reshape(rows, row), range(rows_per_piece, rows, rows_per_piece)
         )

@@ -1,6 +1,7 @@
 """Read what `torch.save` writes, in its zip and its legacy format, without importing torch."""
 
-import io
+import functools
+import math
 import mmap
 import os
 import zipfile
@@ -8,9 +9,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, bits_dtype, zip_block
+from ulpfreeze.checkpoints.files.tensor import (
+    Block,
+    Extent,
+    NotACheckpoint,
+    bits_dtype,
+    check_shape,
+    zip_block,
+)
+from ulpfreeze.checkpoints.files.tensor_records import TensorRecords
 from ulpfreeze.checkpoints.files.unpickle import Name, StandIn, unpickle
 from ulpfreeze.errors import InputError
+from ulpfreeze.support.arrays import Shape
 from ulpfreeze.support.files import MAX_HEADER, check_header
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
@@ -78,15 +88,14 @@ class _Tensors:
     def storage(self, tag: str, kind: Name, key: str, *_: Any) -> Any:
         if tag != "storage":  # the legacy format also saves the source of a module's class
             return kind
-        dtype = _STORAGES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), "uint8")
-        return self.blocks.setdefault(key, (Block(self.path), dtype))
+        return self.blocks.setdefault(key, (Block(self.path), _storage_dtype(kind.name)))
 
     def tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *_: Any) -> Any:
         block, dtype = storage
         if not isinstance(block, Block) or type(offset) is not int:
             raise ValueError("a tensor has no storage")
         start = offset * bits_dtype(dtype).itemsize
-        self.extents.append(Extent(block, start, dtype, tuple(shape), tuple(strides)))
+        self.extents.append(Extent(block, start, dtype, *_layout(tuple(shape), tuple(strides))))
         return self.extents[-1].as_lazy()
 
     def typed_tensor(self, storage: Any, *args: Any) -> Any:
@@ -98,13 +107,27 @@ class _Tensors:
         return self.tensor((storage[0], dtype), *args)
 
 
+@functools.lru_cache(64)
+def _storage_dtype(class_name: str) -> str:
+    return _STORAGES.get(class_name.rpartition(".")[2].removesuffix("Storage"), "uint8")
+
+
+@functools.lru_cache(256)  # layers repeat their shapes
+def _layout(shape: Shape, strides: Shape) -> tuple[Shape, Shape | None]:
+    """Return the shape and the strides as an `Extent` holds them."""
+    check_shape(shape, *strides)
+    packed = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    return shape, None if strides == packed else strides
+
+
 def _open_zip(path: Path, file: BinaryIO, base: int, tensors: _Tensors) -> Any:
     with zipfile.ZipFile(file) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "data.pkl" not in members:
             raise NotACheckpoint(f"{path} is a zip file, not a checkpoint. Unpack it first.")
         check_header(path, members["data.pkl"].file_size)
-        value = unpickle(path, io.BytesIO(archive.read(members["data.pkl"])), tensors.builders())
+        records = TensorRecords(archive.read(members["data.pkl"]), tensors.storage)
+        value = unpickle(path, records.file, tensors.builders(), records.arguments)
         big_endian = "byteorder" in members and members["byteorder"].file_size == len("big")
     for key, (block, _) in tensors.blocks.items():
         member = zip_block(path, file, members[f"data/{key}"], base)

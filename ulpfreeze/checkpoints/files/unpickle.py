@@ -14,6 +14,9 @@ from ulpfreeze.support.arrays import StateDict
 from ulpfreeze.support.files import MAX_DEPTH, check_depth, too_deep
 
 Builders = Mapping[str, Callable[..., Any]]
+# Called after each mark, with the pickle's memo. It either reads on to the end of the tuple that
+# the mark opens and returns that tuple, or reads nothing and returns None.
+Shortcut = Callable[[dict[int, Any]], tuple[Any, ...] | None]
 _MAX_TUPLE = 1_000_000  # items in a tuple and its nested tuples, all of which hashing visits
 
 
@@ -71,11 +74,16 @@ class _Reader(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
     metastack: list[Any]
+    memo: dict[int, Any]
+    proto: int
     read: Callable[[int], bytes]
 
-    def __init__(self, path: Path, file: Any, builders: Builders) -> None:
+    def __init__(
+        self, path: Path, file: Any, builders: Builders, shortcut: Shortcut | None
+    ) -> None:
         super().__init__(file, encoding="latin-1")
         self.path, self.builders = path, {**_BUILDERS, **builders}
+        self.shortcut = shortcut
         self.tuples: dict[int, tuple[int, int, Any]] = {}
 
     def find_class(self, module: str, name: str) -> Name:
@@ -122,7 +130,11 @@ class _Reader(pickle._Unpickler):
     def mark(self) -> None:
         if len(self.metastack) > 4 * MAX_DEPTH:  # an object opens a few marks for each level
             raise too_deep(self.path)
-        self.load_mark()  # type: ignore[attr-defined]
+        # Later protocols read ahead in frames, so the file's position is not the reader's.
+        if self.shortcut and self.proto == 2 and (whole := self.shortcut(self.memo)):
+            self.stack.append(whole)
+        else:
+            self.load_mark()  # type: ignore[attr-defined]
 
     def byte_array(self) -> None:
         self.stack.append(self.read(struct.unpack("<Q", self.read(8))[0]))
@@ -155,9 +167,11 @@ for (_opcode,) in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3):
     _Reader.dispatch[_opcode] = _measured(_Reader.dispatch[_opcode])
 
 
-def unpickle(path: Path, file: Any, builders: Builders | None = None) -> Any:
+def unpickle(
+    path: Path, file: Any, builders: Builders | None = None, shortcut: Shortcut | None = None
+) -> Any:
     """Read the next pickle in `file`. `builders` replace the functions that it may name."""
-    value = _Reader(path, file, builders or {}).load()
+    value = _Reader(path, file, builders or {}, shortcut).load()
     check_depth(path, value)
     return value
 
