@@ -1,6 +1,7 @@
 """The fp32 learning rate that trains like a low-precision run. See docs/methods.md."""
 
 import math
+import statistics
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -35,7 +36,7 @@ class Offset(NamedTuple):
 def log_odds(share: float) -> float:
     if not 0 < share < 1:
         return math.copysign(_MAX_LOG_ODDS, share - 0.5)
-    return float(np.clip(math.log(share / (1 - share)), -_MAX_LOG_ODDS, _MAX_LOG_ODDS))
+    return min(max(math.log(share / (1 - share)), -_MAX_LOG_ODDS), _MAX_LOG_ODDS)
 
 
 def sticking(steps: int, mantissa_bits: int) -> float:
@@ -46,16 +47,19 @@ def sticking(steps: int, mantissa_bits: int) -> float:
 def offset_of(fitted: LrOffset, traits: RunTraits, stuck: float = 0.0) -> Offset:
     """`stuck` is the run's `sticking`. Doubt about how the run starts adds to the sigma."""
     means, chances = [fitted.mean[start] for start in traits.chances], [*traits.chances.values()]
-    mean = float(np.average(means, weights=chances))
-    variance = np.average(np.square(np.subtract(means, mean)), weights=chances)
+    mean = statistics.fmean(means, chances)
+    variance = statistics.fmean([(each - mean) ** 2 for each in means], chances)
     return Offset(mean + fitted.slope * stuck, math.sqrt(fitted.sigma**2 + variance))
 
 
 def lr_ratios(lost: UpdateLost, offset: Offset, z: np.ndarray) -> np.ndarray:
     """Return the equivalent learning rate over the run's own, at each normal deviate `z`."""
     middle = -log_odds(lost.share)
-    evidence = np.where(z < 0, log_odds(lost.high), log_odds(lost.low)) + middle
-    sigma = np.hypot(offset.sigma, evidence / Z90)  # the two errors are independent
+    # The two errors are independent.
+    below, above = (
+        math.hypot(offset.sigma, (log_odds(end) + middle) / Z90) for end in (lost.high, lost.low)
+    )
+    sigma = np.where(z < 0, below, above)
     return 1 / (1 + np.exp(-(middle + offset.mean + sigma * z)))
 
 

@@ -10,7 +10,7 @@ from ulpfreeze.advice import snippets
 from ulpfreeze.advice.equivalent_lr import UpdateLost
 from ulpfreeze.advice.harm import NOISE_LIMIT, HarmEstimate, HarmModel, importance
 from ulpfreeze.advice.ranking import rank_fixes
-from ulpfreeze.advice.sampled_updates import SampledUpdates, ratio, update_lost
+from ulpfreeze.advice.sampled_updates import Factor, SampledUpdates, ratio, update_lost
 from ulpfreeze.formats import FORMATS, Format, get_format
 from ulpfreeze.kernels.types import MANTISSAS, kahan_format
 from ulpfreeze.replay.options import Options
@@ -144,7 +144,7 @@ class _Adviser:
     def _by_tensor(self, applied: np.ndarray) -> np.ndarray:
         return ratio(applied.sum(axis=0), self.intended)
 
-    def _update_lost(self, fmt: Format, factor: np.ndarray | None = None) -> float:
+    def _update_lost(self, fmt: Format, factor: Factor = 1.0) -> float:
         return float(self.updates.losses(fmt, factor).sum(axis=0) @ self.importance)
 
     def _roundings(self) -> Iterator[Fix]:

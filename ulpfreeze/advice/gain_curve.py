@@ -34,7 +34,7 @@ def log_gain(position: np.ndarray, width_below: np.ndarray, width_above: np.ndar
     It is a parabola near the best, and far from it proportional to the position.
     """
     width = np.where(position < 0, width_below, width_above)
-    return width - np.hypot(width, position)
+    return width - np.sqrt(width**2 + position**2)
 
 
 def frozen_cost_factor(position: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ class GainCurves:
 
     def __init__(self, traits: RunTraits, fitted: Calibration = FITTED) -> None:
         self.traits, self._fitted, self._starts = traits, fitted, list(traits.chances)
-        z_position, z_below, z_above, z_steps, *self._other_deviates = _deviates()
+        z_position, z_below, z_above, z_steps, self._z_lr, z_chance = _deviates()
         log_steps = _LOG_STEPS_SIGMA * z_steps
         if traits.steps is not None:
             log_steps = np.full(_DRAWS, math.log(traits.steps / REFERENCE_STEPS))
@@ -89,29 +89,31 @@ class GainCurves:
         self._position = np.clip(position, _MIN_POSITION, _MAX_POSITION)
         too_high = self._log_gain(np.maximum(self._position, 0)) < math.log(_MIN_GAIN_ABOVE)
         self._log_weights[too_high] = -np.inf
+        # These serve every format and every fix.
+        self._own_log_gain = self._log_gain(self._position)
+        self._frozen_cost = fitted.frozen_cost * frozen_cost_factor(self._position) / self._below
+        self._chance = fitted.chance * chance_factor(self._position) * z_chance / self._below
+        self._own_weights = self._weights(None)
 
     def gain_lost(self, lost: UpdateLost, offset: Offset) -> tuple[float, Interval]:
         """Return the median and the 90% interval."""
         if lost.high <= 0:
             return 0.0, (0.0, 0.0)
-        fitted, (z_lr, z_chance) = self._fitted, self._other_deviates
-        ratios = lr_ratios(lost, offset, z_lr)
-        lowered = self._position + np.log(ratios)
-        change = self._log_gain(lowered) - self._log_gain(self._position)
+        lowered = self._position + np.log(lr_ratios(lost, offset, self._z_lr))
         share = min(max(lost.share, 0), 1)
-        frozen = fitted.frozen_cost * frozen_cost_factor(self._position) * share
-        chance = fitted.chance * chance_factor(self._position) * math.sqrt(share) * z_chance
-        gains_lost = -np.expm1(change - (frozen + chance) / self._below)
+        log_kept = self._log_gain(lowered) - self._own_log_gain
+        log_kept -= self._frozen_cost * share + self._chance * math.sqrt(share)
+        weights = self._own_weights if self.traits.log_is_of_fp32 else self._weights(lowered)
 
-        order = np.argsort(gains_lost, axis=None)
-        cumulative = np.cumsum(self._weights(lowered).ravel()[order])
+        order = np.argsort(-log_kept, axis=None)
+        cumulative = np.cumsum(weights.ravel()[order])
         places = np.searchsorted(cumulative, [0.05, 0.5, 0.95])
-        low, median, high = map(float, gains_lost.ravel()[order[places]])
+        low, median, high = map(float, -np.expm1(log_kept.ravel()[order[places]]))
         return median, (low, high)
 
     @functools.cached_property
     def chance_of_scratch(self) -> float:
-        by_start = self._weights(None).sum(axis=1)
+        by_start = self._own_weights.sum(axis=1)
         return float(dict(zip(self._starts, by_start, strict=True)).get(Start.SCRATCH, 0.0))
 
     def _log_gain(self, position: np.ndarray) -> np.ndarray:

@@ -130,8 +130,9 @@ def nearest_update_lost(
 ) -> UpdateLost:
     """`weights` are the tensors' `importance`, and `log_sigma` is that of the run's `Analysis`."""
     smaller, larger = log_sigma
-    factors = None, math.exp(Z90 * larger), math.exp(-Z90 * smaller)
-    return UpdateLost(*(float(updates.losses(fmt, f).sum(axis=0) @ weights) for f in factors))
+    factors = 1.0, math.exp(Z90 * larger), math.exp(-Z90 * smaller)  # in a replay, all are 1
+    lost = {f: float(updates.losses(fmt, f).sum(axis=0) @ weights) for f in set(factors)}
+    return UpdateLost(*(lost[factor] for factor in factors))
 
 
 def estimate(
@@ -169,8 +170,9 @@ def _progress_interval(
         counts = updates.nearest(fmt, factor)
         return float(ratio(counts.applied.sum(), counts.intended.sum()))
 
-    factors = np.exp(Z90 * np.array([-log_sigma[0], 0, log_sigma[1]]))
-    sampled = np.array(list(map(sampled_progress, factors)))
+    factors = math.exp(-Z90 * log_sigma[0]), 1.0, math.exp(Z90 * log_sigma[1])
+    by_factor = {factor: sampled_progress(factor) for factor in set(factors)}
+    sampled = np.array([by_factor[factor] for factor in factors])
     # A result that follows the stored weights has already allowed for those that stick.
     projected = progress if result.never_moved_share is None else max(sampled[1], progress)
     ends = np.clip(projected - sampled[1] + [sampled.min(), sampled.max()], 0, 1)

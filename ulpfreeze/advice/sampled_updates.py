@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpfreeze.formats import Format, get_format
+from ulpfreeze.formats import FORMATS, Format
 from ulpfreeze.kernels import cpu, reference
-from ulpfreeze.kernels.types import RANDOM_BITS, Counts, Segments, Updates, kahan_format
+from ulpfreeze.kernels.types import MANTISSAS, RANDOM_BITS, Counts, Segments, Updates, kahan_format
 from ulpfreeze.replay.snapshots import Snapshots
 
 _MAX_SAMPLED = 1 << 20  # updates; with more than this, only every few steps are kept,
@@ -18,7 +18,7 @@ _OUTLIER_FACTOR, _OUTLIER_QUANTILE = 10, 0.97
 _QUANTILE_SAMPLE = 1 << 16  # enough values to estimate a quantile
 _STEP_QUANTILE = 0.9  # no step weighs more than this quantile of its tensor's steps
 
-Factor = np.ndarray | float | None  # on the updates: one for all steps, or one for each
+Factor = np.ndarray | float  # on the updates: one for all steps, or one for each
 
 
 class NearestSums(NamedTuple):
@@ -78,30 +78,35 @@ class SampledUpdates:
             level = np.exp(logs / np.add.reduceat(moved, starts, dtype=int).clip(1))
             limit = _OUTLIER_FACTOR * np.maximum(level, typical)
             np.copyto(after, before, where=size > limit.repeat(self._segments.length))
-        return trimmed
+        return self._after if np.array_equal(trimmed, self._after) else trimmed
 
-    def nearest(self, fmt: Format, factor: Factor = None, trim: bool = False) -> NearestSums:
+    def nearest(self, fmt: Format, factor: Factor = 1.0, trim: bool = False) -> NearestSums:
         """Count a projected replay, with each step's updates multiplied by `factor`."""
-        if factor is not None and np.any(factor != 1):
-            counts = self._count(fmt, factor, trim)
+        after = self._trimmed if trim else self._after
+        if np.any(factor != 1):
+            scaled = self._before + (after - self._before) * np.reshape(factor, (-1, 1))
+            counts = self._count(fmt, scaled.astype(after.dtype))
         else:
-            if (fmt, trim) not in self._unscaled:
-                self._unscaled[fmt, trim] = self._count(fmt, None, trim)
-            counts = self._unscaled[fmt, trim]
+            if (key := (fmt, after is self._after)) not in self._unscaled:
+                self._unscaled[key] = self._count(fmt, after)
+            counts = self._unscaled[key]
         sums = counts.intended, counts.applied[..., 0], counts.frozen[..., 0]
         return NearestSums(*map(self._by_tensor, sums))
 
-    def _count(self, fmt: Format, factor: Factor, trim: bool) -> Counts:
-        before, after = self._before, self._trimmed if trim else self._after
-        if factor is not None:
-            after = (before + (after - before) * np.reshape(factor, (-1, 1))).astype(after.dtype)
+    def _count(self, fmt: Format, after: np.ndarray) -> Counts:
         known = np.broadcast_to(self._largest, (len(after), len(self._largest)))
-        return cpu.count(Updates(before, after, self._segments, known), [fmt])
+        return cpu.count(Updates(self._before, after, self._segments, known), [fmt])
 
-    def losses(self, fmt: Format, factor: Factor = None) -> np.ndarray:
+    def losses(self, fmt: Format, factor: Factor = 1.0) -> np.ndarray:
         """Return the share of each tensor's total update that nearest rounding loses, by step."""
         sums = self.nearest(fmt, factor, trim=True)
+        if np.all(factor == 1):
+            return (1 - ratio(sums.applied, sums.intended)) * self._step_weights
         return update_lost(sums.applied, sums.intended)
+
+    @cached_property
+    def _step_weights(self) -> np.ndarray:
+        return _step_weights(self._sum((self._trimmed - self._before).astype(float) ** 2))
 
     def stochastic_and_kahan(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:
         """Return stochastic rounding's variance, and sum(applied * d) under Kahan summation."""
@@ -118,16 +123,20 @@ class SampledUpdates:
 
     def movement_in_ulps(self, fmt: Format) -> float | None:
         """Return the median displacement over the run, in ULPs, among the weights that move."""
+        if (ulps := self._movement_in_fp32_ulps) is None:
+            return None
+        # Only the mantissa counts, since a scaled format's exponent range follows the weights.
+        return ulps * 2.0 ** min(fmt.mantissa_bits - MANTISSAS, 0)
+
+    @cached_property
+    def _movement_in_fp32_ulps(self) -> float | None:
         subset = slice(None, None, self._before.shape[1] // _QUANTILE_SAMPLE | 1)
         start, end = self._before[0, subset], self._after[-1, subset]
         scale = np.bincount(self._of_tensor, self._scale)
         sizes = scale.repeat(self._segments.length)[subset] * (start != end)
         if not sizes.any():
             return None
-        # Only the mantissa counts, since a scaled format's exponent range follows the weights.
-        gaps = reference.spacing(
-            np.maximum(abs(start), abs(end)), get_format(f"m{min(fmt.mantissa_bits, 23)}")
-        )
+        gaps = reference.spacing(np.maximum(abs(start), abs(end)), FORMATS["fp32"])
         order = np.argsort(ulps := np.abs(end - start) / gaps)
         return float(ulps[order[np.searchsorted(np.cumsum(sizes[order]), sizes.sum() / 2)]])
 
@@ -153,11 +162,13 @@ def ratio(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
 
 
 def update_lost(applied: np.ndarray, intended: np.ndarray) -> np.ndarray:
-    """Return each step's part of the share of a tensor's total update that is lost.
+    """Return each step's part of the share of a tensor's total update that is lost."""
+    return (1 - ratio(applied, intended)) * _step_weights(intended)
 
-    A step is weighted by its length, as its effect on the loss is, and not by its squared length.
-    """
+
+def _step_weights(intended: np.ndarray) -> np.ndarray:
+    """Weight a step by its length, as its effect on the loss is, and not by its squared length."""
     length = np.sqrt(intended)
     cap = np.quantile(length, _STEP_QUANTILE, axis=0)
     length = np.where(cap > 0, np.minimum(length, cap), length)
-    return (1 - ratio(applied, intended)) * length / length.sum(axis=0).clip(1e-300)
+    return length / length.sum(axis=0).clip(1e-300)

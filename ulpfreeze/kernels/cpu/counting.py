@@ -34,6 +34,7 @@ _SWEEP_FORMATS = tuple(get_format(f"m{m + 1}") for m in range(MANTISSAS))
 _SIGN_AND_EXPONENT = -(1 << 23)
 _ALWAYS_FROZEN = MANTISSAS + 3  # a k of `sweep_tile` that is frozen at every mantissa length
 _PLANE = tk.TILE // 4  # the scratch entries for each of the ones, twos and fours in `sweep_tile`
+_SWEEP_STRETCH = 256  # weights between two rounds of prefetching
 _BYTE_COUNTER_LIMIT = 248  # a multiple of the vector length that a byte can count to
 
 
@@ -195,6 +196,18 @@ def _is_frozen(w: f32, d: f32, m: i32) -> np.bool_:
 
 
 @inline
+def _frozen_mask(w: f32, d: f32) -> i32:
+    """Return a mask whose bit m + 3 is set if m mantissa bits lose `d`. See `sweep_tile`."""
+    update_bits = bits(abs(d))
+    k = min(max(i32((bits(abs(w)) >> 23) - (update_bits >> 23)), i32(0)), i32(_ALWAYS_FROZEN))
+    k = k if update_bits else i32(_ALWAYS_FROZEN)
+    borderline = (
+        2 + 2 * _is_frozen(w, d, k - 2) + 4 * _is_frozen(w, d, k - 1) + 8 * _is_frozen(w, d, k)
+    )
+    return i32(i32(i32(borderline) << k) - 1)  # subtracting 1 sets the bits of m <= k - 3
+
+
+@inline
 def _add_three(a: i32, b: i32, c: i32) -> tuple[i32, i32]:
     """Add three masks bit by bit, as a full adder does. Return the sum bits and the carry bits."""
     either = a ^ b
@@ -220,18 +233,18 @@ def sweep_tile(w0: Pointer, w1: Pointer, n: int, scratch: int, sums: Pointer, co
     """
     masks, planes = pointer(scratch, i32(0)), pointer(scratch + tk.SCRATCH, i32(0))
     smallest_update = np.uint32(0xFFFFFFFF)
-    for i in range(n):
-        w = f32(w0[i])
-        d = f32(w1[i]) - w
-        update_bits = bits(abs(d))
-        smallest_update = min(smallest_update, np.uint32(update_bits - 1))  # 0 wraps to the top
-        k = min(max(i32((bits(abs(w)) >> 23) - (update_bits >> 23)), i32(0)), i32(_ALWAYS_FROZEN))
-        k = k if update_bits else i32(_ALWAYS_FROZEN)
-        # Bit m + 3 of the mask is set if m bits lose d. Subtracting 1 sets those of m <= k - 3.
-        borderline = (
-            2 + 2 * _is_frozen(w, d, k - 2) + 4 * _is_frozen(w, d, k - 1) + 8 * _is_frozen(w, d, k)
-        )
-        masks[i] = i32(i32(borderline) << k) - 1
+    for start in range(0, n, _SWEEP_STRETCH):
+        # This loop reads only the cache, so the next tile can come from memory meanwhile.
+        for line in range(0, _SWEEP_STRETCH, llvm.LINE):
+            llvm.prefetch_line(w0, n + start + line)
+            llvm.prefetch_line(w1, n + start + line)
+        for offset in range(min(_SWEEP_STRETCH, n - start)):
+            i = start + offset
+            w = f32(w0[i])
+            d = f32(w1[i]) - w
+            # An update of 0 wraps to the top.
+            smallest_update = min(smallest_update, np.uint32(bits(abs(d)) - 1))
+            masks[i] = _frozen_mask(w, d)
     if smallest_update < (1 << 23) - 1:
         return False
     # Adding seven masks bit by bit gives three (ones, twos and fours), which are quicker to count.

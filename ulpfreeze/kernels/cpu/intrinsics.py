@@ -246,12 +246,22 @@ class _VectorSums:
         return [*results[:-1], b.bitcast(results[-1], self.float_type)]
 
 
-def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value, distance: int = _PREFETCH_BYTES) -> None:
     byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
     signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    ahead = builder.gep(builder.bitcast(address, byte), [word(_PREFETCH_BYTES)])
+    ahead = builder.gep(builder.bitcast(address, byte), [word(distance)])
     builder.call(function, [ahead, word(0), word(3), word(1)])  # to read, into every cache
+
+
+@intrinsic
+def prefetch_line(_: object, x: Type, at: Type) -> Typed:
+    """Start to load the cache line of `x[at]`. An address that is not mapped does no harm."""
+
+    def emit(_: object, builder: ir.IRBuilder, signature: Signature, args: list) -> None:
+        prefetch(builder, builder.gep(args[0], [args[1]]), 0)
+
+    return types.none(x, types.int64), emit
 
 
 @intrinsic
