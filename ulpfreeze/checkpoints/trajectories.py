@@ -1,6 +1,7 @@
 """Stream a run's checkpoints as chunks: differences between them, or their rebuilt last updates."""
 
 import bisect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import Checkpoint, SavedRun
+from ulpfreeze.checkpoints.files.read_ahead import read_ahead
 from ulpfreeze.checkpoints.files.tensor import read_flat, read_into
 from ulpfreeze.kernels.types import Rebuild, Updates
 from ulpfreeze.stream.chunks import Chunk, Group, Trajectory, pack
@@ -105,10 +107,10 @@ def float_type(last: Checkpoint, group: Group) -> type:
 def update_chunks(checkpoints: Sequence[Checkpoint], group: Group) -> Iterator[Chunk]:
     """Yield the last update of each checkpoint. All must have state for the whole group."""
     dtype = float_type(checkpoints[-1], group)
-    for checkpoint in checkpoints:
-        after, exp_avg, *exp_avg_sq = (
-            read_flat(tensors, dtype)[None] for tensors in saved_tensors(checkpoint, group)
-        )
+    saved = [saved_tensors(checkpoint, group) for checkpoint in checkpoints]
+    for i in read_ahead([itertools.chain(*arrays) for arrays in saved]):
+        checkpoint = checkpoints[i]
+        after, exp_avg, *exp_avg_sq = (read_flat(tensors, dtype)[None] for tensors in saved[i])
         update = checkpoint.last_updates[group.names[0]]
         coefficients = update.coefficients(update.lr, dtype is np.float64)
         before = Rebuild(exp_avg, exp_avg_sq[0] if exp_avg_sq else None, *coefficients)
