@@ -1,5 +1,7 @@
 """Recording never loses a trace, never ends the training, and can be read from threads."""
 
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -9,6 +11,8 @@ from torch import nn
 
 from tests.helpers import backward, network, same_weights, train
 from ulpfreeze import predict, record
+from ulpfreeze.live import unsharded
+from ulpfreeze.stream.trace import Trace
 
 
 def recorded(path, lr, steps=20, kind=torch.optim.AdamW):
@@ -145,3 +149,48 @@ def test_a_model_that_is_cast_after_some_steps_is_no_fp32_reference():
             optimizer.step()
     result = predict(recording)
     assert result["bf16"].steps.tolist() == [1, 2, 3] and "was cast" in result.notes[0]
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    return lambda: monkeypatch.setattr(unsharded, "_host_is_free", lambda _: True)
+
+
+def test_a_background_thread_writes_the_same_trace_and_is_never_behind_a_save(
+    tmp_path, as_on_a_gpu, monkeypatch
+):
+    expected = format_results(recorded(tmp_path / "inline", 1e-3))
+    as_on_a_gpu()
+    real, writers = Trace.append, set()
+
+    def slow(trace, frame):
+        writers.add(threading.current_thread())
+        time.sleep(0.01)
+        real(trace, frame)
+
+    monkeypatch.setattr(Trace, "append", slow)
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    with record(model, optimizer, path=tmp_path / "t") as recording:
+        train(model, optimizer, range(15))
+        optimizer.state_dict()
+        assert predict(tmp_path / "t")["bf16"].steps[-1] == 15
+        train(model, optimizer, range(15, 20))
+    assert threading.main_thread() not in writers
+    assert format_results(recording) == expected
+    assert (tmp_path / "t").read_bytes() == (tmp_path / "inline").read_bytes()
+
+
+def test_a_failure_in_the_background_leaves_no_gap_and_training_goes_on(as_on_a_gpu, monkeypatch):
+    as_on_a_gpu()
+    real = Trace.append
+
+    def failing(trace, frame):
+        if frame.step == 4:
+            raise MemoryError("no room")
+        real(trace, frame)
+
+    monkeypatch.setattr(Trace, "append", failing)
+    with pytest.warns(RuntimeWarning, match=r"stops after step 3 \(no room\)"):
+        recording = recorded(None, 1e-3)
+    assert predict(recording)["bf16"].steps.tolist() == [1, 2, 3]

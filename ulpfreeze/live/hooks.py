@@ -93,6 +93,7 @@ class Gatherer:
         self._parameters, self._needs_gradients = parameters, header.storage is not None
         self._positions, self._dtype = positions, getattr(torch, header.dtype)
         self._shapes = [p.shape for p in parameters]
+        self._is_wrapped = any(local(p) is not p for p in parameters)
         self._gathers: dict[str, Gather] = {}
         self._pending: deque[tuple[list[Tensor], torch.cuda.Event | None, int]] = deque()
         self._before = self._largest = torch.empty(0)
@@ -110,7 +111,7 @@ class Gatherer:
         return gather(tensors)
 
     def _weights(self) -> Tensor:
-        weights = list(map(local, self._parameters))
+        weights = list(map(local, self._parameters)) if self._is_wrapped else self._parameters
         return self._gather("weights", weights, weights)
 
     @torch.no_grad()

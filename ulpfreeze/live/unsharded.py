@@ -34,7 +34,9 @@ from ulpfreeze.stream.trace import (
     peek_trace,
     same_tensors,
 )
+from ulpfreeze.support.background import Background
 
+_MAX_STEPS_BEHIND = 8  # that wait to be written and counted in the background
 _MAX_TEMPORARY_TRACE_BYTES = 1 << 30
 _MIN_TEMPORARY_TRACE_STEPS = 256  # a temporary trace that cannot hold this many is not started
 
@@ -66,10 +68,11 @@ class Recording:
         self._trace: Trace | None = None  # the one being written: at `path`, or temporary
         self._resumed_trace: Trace | None = None  # the one at `path`, with any earlier steps
         self._gatherer: Gatherer | None = None
+        self._background: Background | None = None
         self._step: int | None = None  # the last one recorded; None until the first one starts
         self._initial_group_count = self._group_count()
         self._failure: InputError | None = None  # why counting stopped, such as a NaN weight
-        self._trace_is_incomplete = self._stopped = False
+        self._trace_is_incomplete = self._stopped = self._lost_a_frame = False
         self._start()
         self._hooks = StepHooks(
             optimizers,
@@ -115,6 +118,7 @@ class Recording:
             if self._resumed_trace:
                 self._resumed_trace.file.close()
             self._gatherer, self._parameters, self._inspect_model = None, [], None
+            self._background = None
             self._read_stats = partial(tuple, self._read_stats())  # lets go of the model
 
     def latest(self) -> dict[str, float] | None:
@@ -168,13 +172,16 @@ class Recording:
                 if not self._stopped:
                     hook()
             except Exception as error:
-                if isinstance(error, Warning):
-                    raise  # the user has turned warnings into errors
                 if self._step is None and isinstance(error, InputError):
                     raise  # such as a wrong path, which is refused before the first step
-                self._stopped = True
-                when = f"after step {self._step}" if self._step else "before its first step"
-                self._warn(f"The recording stops {when} ({error}); training goes on.")
+                self._stop(error, self._step)
+
+    def _stop(self, error: Exception, last_step: int | None) -> None:
+        if isinstance(error, Warning):
+            raise error  # the user has turned warnings into errors
+        self._stopped = True
+        when = f"after step {last_step}" if last_step else "before its first step"
+        self._warn(f"The recording stops {when} ({error}); training goes on.")
 
     def _restart_if_model_changed(self) -> None:
         """Start again if the model was cast, or its lazy layers were built, since `record`."""
@@ -214,6 +221,8 @@ class Recording:
         if self._gatherer is None:  # only now have the weights reached their device
             self._restart_if_model_changed()
             self._gatherer = self._make_gatherer()
+            if _host_is_free(self._parameters):
+                self._background = Background(_MAX_STEPS_BEHIND)
         elif self._was_cast():
             raise InputError(
                 "the model was cast to low precision, so its updates may now be rounded away; "
@@ -263,14 +272,33 @@ class Recording:
         self._count(self._batcher.flush())
 
     def _collect(self, wait: bool) -> None:
-        """Write and count the frames that have reached the host, or with `wait` all of them."""
+        """Write and count the frames that have reached the host, or with `wait` all of them.
+
+        Only after a call with `wait` may the trace and the counts be read.
+        """
         if self._gatherer is None:
             return
+        if wait and self._background:
+            self._background.wait()
         for arrived in self._gatherer.arrived(wait):
             self._step = max(arrived.step, (self._step or 0) + 1)
             frame = replace(arrived, step=self._step, more_groups=self._has_more_groups())
-            self._write(frame)
-            self._count(self._batcher.add(frame))
+            if self._background and not wait:
+                self._background.submit(partial(self._keep_in_background, frame))
+            elif not self._lost_a_frame:
+                self._keep(frame)
+
+    def _keep(self, frame: Frame) -> None:
+        self._write(frame)
+        self._count(self._batcher.add(frame))
+
+    def _keep_in_background(self, frame: Frame) -> None:
+        try:
+            if not self._lost_a_frame:  # later ones would leave a gap
+                self._keep(frame)
+        except Exception as error:
+            self._lost_a_frame = not isinstance(error, Warning)
+            self._stop(error, frame.step - 1)
 
     def _write(self, frame: Frame) -> None:
         if self._trace is not None and not self._append(self._trace, frame):
@@ -336,3 +364,8 @@ class Recording:
             f"({self._options.method}): give record() the formats and method that you need, or "
             "path= to keep a trace"
         )
+
+
+def _host_is_free(parameters: list[Tensor]) -> bool:
+    """True if training leaves the CPU's cores free, so that a thread can write and count there."""
+    return not any(p.is_cpu for p in parameters)
