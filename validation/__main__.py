@@ -9,7 +9,10 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -45,6 +48,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--jobs", type=int, metavar="N", help="runs at a time (default: 1; gpu scale: cores - 2)")
     add("--pack", type=Path, metavar="FILE", help="also put the scale's results in one .tar.gz")
     add("--rehearse", action="store_true", help="try the gpu scale on the CPU, at a tiny size")
+    add("--against", nargs="+", default=[], metavar="COMMIT", help="`speed` also times these")
     args = parser.parse_args(argv)
     try:
         return _run(args)
@@ -78,20 +82,20 @@ def _run(args: argparse.Namespace) -> Outcome:
         root = args.out or RESULTS
         if (args.scale == "smoke" or args.rehearse) and not args.out:
             root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        benchmarks: dict[str, Job] = {}
-        others: dict[str, Job] = {}
+        benchmarks: list[Context] = []
+        others: list[Context] = []
         for name in args.studies or (studies.ON_GPU if gpu else studies.names()):
             timed = studies.is_benchmark(studies.load(name))
             if args.studies or gpu or not timed:
                 folder, rerun = root / args.scale / name, args.rerun or (timed and not gpu)
                 context = Context(
-                    name, args.scale, device, args.data, folder, rerun, deadline, args.rehearse
+                    *(name, args.scale, device, args.data, folder, rerun, deadline, args.rehearse),
+                    against=tuple(args.against),
+                    code=studies.code_digest(name) if gpu else None,
+                    refresh=gpu and timed,
                 )
-                job = partial(studies.start, context, named=bool(args.studies))
-                (benchmarks if timed else others)[name] = job
-        # Benchmarks run one at a time, so that nothing else disturbs their timings.
-        outcomes = run_jobs(benchmarks, min(workers, 1), deadline)
-        outcomes |= run_jobs(others, workers, deadline, threads=1)
+                (benchmarks if timed else others).append(context)
+        outcomes = _run_in_rounds(benchmarks, others, workers, deadline, bool(args.studies), gpu)
         if args.pack:
             _pack(root, args.scale, args.pack)
     for outcome, words in (
@@ -101,6 +105,38 @@ def _run(args: argparse.Namespace) -> Outcome:
         if names := [name for name in outcomes if outcomes[name] == outcome]:
             print(f"{', '.join(names)}: {words}", file=sys.stderr)
     return worst(list(outcomes.values()))
+
+
+def _run_in_rounds(
+    benchmarks: list[Context],
+    others: list[Context],
+    workers: int,
+    deadline: float,
+    named: bool,
+    gpu: bool,
+) -> dict[str, Outcome]:
+    """Run the studies. Time on a GPU is short, so there they take three rounds.
+
+    Those are each study's first result, its other runs, and the runs whose code has changed.
+    """
+    outcomes = {context.study: Outcome.DONE for context in (*benchmarks, *others)}
+
+    def starts(contexts: Iterable[Context]) -> dict[str, list[Job]]:
+        return {c.study: [partial(studies.start, c, named)] for c in contexts}
+
+    def run_round(jobs: dict[str, list[Job]], later: dict[str, list[Job]] | None = None) -> None:
+        # Benchmarks run one at a time, so that nothing else disturbs their timings.
+        for contexts, count, threads in ((benchmarks, min(workers, 1), None), (others, workers, 1)):
+            chosen = {c.study: jobs.get(c.study, []) for c in contexts}
+            for name, outcome in run_jobs(chosen, count, deadline, threads, later).items():
+                outcomes[name] = worst([outcomes[name], outcome])
+
+    later: dict[str, list[Job]] = defaultdict(list)
+    run_round(starts([*benchmarks, *others]), later if gpu else None)
+    if gpu:
+        run_round(later)
+        run_round(starts(replace(c, refresh=True) for c in others if c.has_outdated_runs()))
+    return outcomes
 
 
 def _pack(root: Path, scale: str, path: Path) -> None:

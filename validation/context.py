@@ -45,6 +45,10 @@ class Context:
     rerun: bool = False
     deadline: float = math.inf  # a value of `time.time()`
     rehearsal: bool = False  # --rehearse: the gpu scale on the CPU, at a tiny size
+    against: tuple[str, ...] = ()  # --against: the commits that a benchmark also times
+    code: str | None = None  # a digest of the code that the runs depend on, at the gpu scale
+    refresh: bool = False  # True to repeat the runs that were saved with other `code`
+    not_before: str = ""  # a run that was started before this time is repeated
 
     @property
     def tiny(self) -> bool:
@@ -101,7 +105,9 @@ class Context:
         key = results.to_json_types({"config": config, "data": data.source if data else None})
         if path.exists() and not self.rerun:
             saved = results.load(path)
-            if all(saved.get(field) == value for field, value in key.items()):
+            outdated = self.refresh and saved.get("code") != self.code
+            outdated = outdated or saved["started"] < self.not_before
+            if not outdated and all(saved.get(field) == value for field, value in key.items()):
                 self.say(f"{name}: already saved")
                 return saved["result"]
         if time.time() >= self.deadline:
@@ -115,6 +121,7 @@ class Context:
             "run": name,
             "scale": self.scale,
             **key,
+            **({"code": self.code} if self.code else {}),
             "versions": results.versions(),
             "hardware": results.hardware(self.device),
             "started": started.isoformat(timespec="milliseconds"),
@@ -126,13 +133,21 @@ class Context:
         self.say(f"{name}: done in {seconds:.0f} s")
         return result
 
+    def after(self, prediction: str) -> Context:
+        """Return the context for the runs that this saved run predicts. They must follow it."""
+        return replace(self, not_before=results.load(self._path(prediction))["started"])
+
+    def has_outdated_runs(self) -> bool:
+        saved = map(results.load, self.folder.glob("*.json"))
+        return any(record.get("code") != self.code for record in saved)
+
     def resumable(
         self, name: str, compute: Callable[[Resume], Result], *, config: Any, data: Data
     ) -> Result:
         """Like `run`, but `compute` gets a `Resume` to pass to the training loop."""
         resume = Resume(
             self._path(name).with_suffix(".resume"),
-            results.to_json_types([config, data.source, self.device]),
+            results.to_json_types([config, data.source, self.device, *filter(None, [self.code])]),
             self.deadline,
         )
         if self.rerun:

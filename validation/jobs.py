@@ -6,7 +6,7 @@ import heapq
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -17,6 +17,21 @@ from validation import processes
 
 # A job does some work, and may return further jobs that depend on it. It must be picklable.
 Job: TypeAlias = Callable[[], "Sequence[Job] | None"]
+
+
+@dataclass(frozen=True)
+class Later:
+    """A job that is not needed for its study's first result, such as a further seed."""
+
+    job: Job
+
+    def __call__(self) -> Sequence[Job] | None:
+        return self.job()
+
+
+def after_the_first(count: int, jobs: Sequence[Job]) -> list[Job]:
+    """Mark all but the first `count` jobs as `Later`."""
+    return [*jobs[:count], *map(Later, jobs[count:])]
 
 
 class OutOfTime(Exception):
@@ -40,21 +55,33 @@ class _Entry:
 
 
 def run_jobs(
-    studies: dict[str, Job], workers: int, deadline: float, threads: int | None = None
+    studies: Mapping[str, Sequence[Job]],
+    workers: int,
+    deadline: float,
+    threads: int | None = None,
+    later: dict[str, list[Job]] | None = None,
 ) -> dict[str, Outcome]:
     """Return each study's worst outcome. A failed job blocks only the jobs that depend on it.
 
     With `workers`, each job runs in its own process with `threads` threads, because a process
-    cannot recover from a fault on a GPU. With 0 workers, the jobs run in this process.
+    cannot recover from a fault on a GPU. With 0 workers, the jobs run in this process. If `later`
+    is given, the `Later` jobs are not run, and are added to it.
     """
-    waiting = [_Entry((i,), study, job) for i, (study, job) in enumerate(studies.items())]
+    waiting = [
+        _Entry((i, k), study, job)
+        for i, (study, jobs) in enumerate(studies.items())
+        for k, job in enumerate(jobs)
+    ]
     outcomes = dict.fromkeys(studies, Outcome.DONE)
     running: dict[Future[Any], _Entry] = {}
 
     def settle(entry: _Entry, result: Callable[[], Sequence[Job] | None]) -> None:
         try:
             for i, job in enumerate(result() or ()):
-                heapq.heappush(waiting, _Entry((*entry.priority, i), entry.study, job))
+                if later is not None and isinstance(job, Later):
+                    later[entry.study].append(job)
+                else:
+                    heapq.heappush(waiting, _Entry((*entry.priority, i), entry.study, job))
             return
         except OutOfTime as stop:
             print(f"{entry.study}: {stop}", file=sys.stderr)

@@ -63,18 +63,20 @@ RunPair = tuple[Shares, Shares]  # the fp32 run's prediction, and the bf16 run
 
 def section(stored: Stored) -> Section:
     runs: dict[str, list[RunPair]] = {}  # by filter, in order of seed
-    for name in sorted(stored.names("*-bf16"), key=lambda n: stored.record(n)["config"]["seed"]):
+    prefix = "" if stored.names("tau=*-bf16") else "short-"  # a first result, on a GPU
+    names = stored.names(f"{prefix}tau=*-bf16")
+    for name in sorted(names, key=lambda n: stored.record(n)["config"]["seed"]):
         tau = stored.record(name)["config"]["gaf"]["threshold"]
         pair = Shares.of(stored[name.replace("bf16", "fp32")]), Shares.of(stored[name])
         runs.setdefault(f"tau {tau}", []).append(pair)
-    first, seeds = stored.record("tau=0.97-seed=0-bf16"), max(map(len, runs.values()))
+    first, seeds = stored.record(f"{prefix}tau=0.97-seed=0-bf16"), max(map(len, runs.values()))
     config = first["config"]
     if config["dtype"] == "bfloat16":
         gpt, variant, storage = stored.other_study("paper_gpt"), "bf16-native", "native bf16"
     else:
         gpt, variant, storage = stored.other_study("small_gpt"), "bf16", "bf16"
     ran = takewhile(lambda seed: gpt.names(f"measured-seed={seed}-{variant}"), range(seeds))
-    plain = [_averaging(gpt, seed, variant) for seed in ran]
+    plain = [_averaging(gpt, seed, variant) for seed in ran if not prefix]
     shown = {"averaging": plain} | runs if plain else runs
     blocks: list[str | Picture] = [
         f"The character-level GPT with its matrices in {storage}: "

@@ -68,7 +68,9 @@ def section(stored: Stored) -> Section:
     ]
     findings = []
     lengths = sorted(int(name.partition("=")[2]) for name in stored.names("predicted-*"))
-    for steps in lengths:
+    # A length counts once a format has run under both roundings. The short run is the first.
+    finished = [steps for steps in lengths if stored.names(f"measured-steps={steps}-*-stochastic")]
+    for steps in finished or lengths:
         reference = stored[f"predicted-steps={steps}"]
         size = described(stored, f"predicted-steps={steps}")
         prefix = f"measured-steps={steps}-"

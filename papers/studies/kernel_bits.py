@@ -23,14 +23,14 @@ def section(stored: Stored) -> Section:
             ),
         ),
     ]
-    for name in speed.names("*-resident"):
-        size = 4 * speed.record(name)["config"]["coordinates"]
+    for name in speed.names("*-resident*"):
+        which = "Counters in torch, on" if name.endswith("peers") else "The replay of"
         blocks += [
-            f"The replay of one step of {size:,} float32 weights that are already on the device. "
-            "The baseline is a copy that moves as many bytes as the replay reads. Times are "
-            "medians, from `python -m validation speed --scale gpu`.",
+            f"{which} one step of {speed[name]['weights']:,} float32 weights that are already on "
+            "the device. The baseline is a copy that moves as many bytes as the replay reads. "
+            "Times are medians, from `python -m validation speed --scale gpu`.",
             _times(speed[name]["seconds"]),
-            *(f"Not timed: {cause}." for cause in speed[name]["not timed"].values()),
+            *_not_timed(speed[name]),
         ]
     for name in (storage := stored.other_study("native_storage")).names("*"):
         if "copy" not in storage[name]["seconds"]:
@@ -43,6 +43,7 @@ def section(stored: Stored) -> Section:
             "One AdamW step on GPT-2's 148 tensors. The baseline is a copy that moves as many "
             "bytes as a bf16 step.",
             _times(storage[name]["seconds"]),
+            *_not_timed(storage[name]),
         ]
     for name in speed.names("*-record-gpt2"):
         run = speed[name]
@@ -57,7 +58,20 @@ def section(stored: Stored) -> Section:
             f"`record` adds {run['record_ms']:.1f} ms to GPT-2's step of {run['step_ms']:.0f} ms "
             f"on {run['tokens']:,} tokens, or {run['share']:.0%}. That was measured {method}."
         )
+    for name in (watching := stored.other_study("watching")).names("*-script"):
+        run = watching[name]
+        blocks.append(
+            f"`ulpfreeze run` adds {run['share']:.1%} to a script's step of "
+            f"{run['alone']['step_ms']:.0f} ms, over {run['steps']} steps of GPT-2 in bf16. The "
+            f"last loss is {run['alone']['last_loss']:.4f} alone, and "
+            f"{run['watched']['last_loss']:.4f} under the command, which finds the harm "
+            f"{run['harm']}."
+        )
     return Section(blocks)
+
+
+def _not_timed(result: Record) -> list[str]:
+    return [f"Not timed: {name} ({why})." for name, why in result.get("not timed", {}).items()]
 
 
 def _differing(formats: Record, check: str) -> str:

@@ -11,8 +11,11 @@ import pytest
 
 from papers import page
 from validation import results, studies
-from validation.__main__ import main
-from validation.jobs import Outcome, OutOfTime, run_jobs
+from validation.__main__ import _run_in_rounds, main
+from validation.context import Context
+from validation.jobs import Later, Outcome, OutOfTime, run_jobs
+from validation.speed import peers
+from validation.speed.device import resident_peers
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,21 +31,21 @@ def test_jobs_run_in_order_and_a_failure_does_not_stop_the_others(capsys):
         return lambda: done.append(name) or later
 
     plan = {
-        "a": job("a", job("a0", job("a00")), partial(fail, ZeroDivisionError()), job("a2")),
-        "b": job("b", partial(fail, OutOfTime())),
-        "c": job("c"),
+        "a": [job("a", job("a0", job("a00")), partial(fail, ZeroDivisionError()), job("a2"))],
+        "b": [job("b", partial(fail, OutOfTime()))],
+        "c": [job("c")],
     }
     outcomes = run_jobs(plan, 0, math.inf)
     assert done == ["a", "a0", "a00", "a2", "b", "c"]
     assert list(outcomes.values()) == [Outcome.FAILED, Outcome.STOPPED, Outcome.DONE]
     assert "ZeroDivisionError" in capsys.readouterr().err
-    assert run_jobs({"late": job("late")}, 0, time.time()) == {"late": Outcome.STOPPED}
+    assert run_jobs({"late": [job("late")]}, 0, time.time()) == {"late": Outcome.STOPPED}
     assert "late" not in done
 
 
 @pytest.mark.slow
 def test_a_process_that_dies_does_not_stop_the_others(tmp_path):
-    plan = {"dies": partial(os._exit, 1), "lives": (tmp_path / "made").touch}
+    plan = {"dies": [partial(os._exit, 1)], "lives": [(tmp_path / "made").touch]}
     assert run_jobs(plan, 1, math.inf) == {"dies": Outcome.FAILED, "lives": Outcome.DONE}
     assert (tmp_path / "made").exists()
 
@@ -106,7 +109,7 @@ def test_the_gpu_scale_rehearses_with_a_stop_and_a_resume(tmp_path):
     first = command(stop="yes")
     assert first.returncode == Outcome.STOPPED, first.stderr
     stopped = {path.parent.parent.name for path in tmp_path.glob("out/gpu/*/*.resume/state.pt")}
-    assert stopped == set(studies.ON_GPU[3:])
+    assert stopped == set(list(studies.ON_GPU)[4:])
     second = command(stop="")
     assert second.returncode == 0, second.stderr
     assert "kernel_bits: bits: already saved" in second.stderr
@@ -124,3 +127,59 @@ def test_the_gpu_scale_rehearses_with_a_stop_and_a_resume(tmp_path):
     text = page.files(tmp_path / "results")["README.md"]
     assert text.count(", at gpu scale\n") == 5
     assert "Not finished" not in text
+
+    # Every part's first result came before any further run.
+    started = {
+        f"{p.parent.name}/{p.stem}": results.load(p)["started"] for p in gpu.glob("*/*.json")
+    }
+    timed = ["speed/cpu-resident", "native_storage/cpu-fix-Muon", "watching/cpu-script"]
+    assert sorted(timed, key=started.get) == timed
+    assert started[timed[-1]] < min(
+        started["speed/cpu-resident-peers"], started["kernel_bits/bits"]
+    )
+    first = ["paper_gpt/measured-seed=0-bf16-native", "gpt2/measured-steps=2-e5m2-stochastic"]
+    first += ["gaf_freeze/short-tau=0.97-seed=0-bf16", "gaf_label_noise/noise=0.4-tau=0.92-seed=0"]
+    assert max(map(started.get, first)) < started["paper_gpt/measured-seed=0-bf16"]
+    script = results.load(gpu / "watching/cpu-script.json")["result"]
+    assert script["alone"]["last_loss"] == script["watched"]["last_loss"]
+    assert 0 < script["delivered_progress"] < 1
+
+    # The first results alone make a write-up.
+    for pattern in ("gaf_freeze/tau*", "gpt2/measured-steps=4*"):
+        for path in gpu.glob(pattern):
+            path.unlink()
+    assert "Not finished" not in page.files(tmp_path / "results")["README.md"]
+
+
+def test_outdated_runs_are_repeated_last_and_follow_their_prediction(tmp_path, monkeypatch):
+    done = []
+
+    def study(context):
+        def run(context, name):
+            context.run(name, lambda: done.append(name) or time.sleep(0.002) or {}, config=1)
+
+        run(context, "predicted")
+        return [Later(partial(run, context.after("predicted"), name)) for name in runs]
+
+    def command(code):
+        done.clear()
+        context = Context("made", "gpu", "cpu", None, tmp_path, code=code)
+        assert _run_in_rounds([], [context], 0, math.inf, False, True) == {"made": Outcome.DONE}
+        return done
+
+    monkeypatch.setattr(studies, "start", lambda context, named: study(context))
+    runs = ["real"]
+    assert command("old") == ["predicted", "real"]
+    assert command("old") == []
+    runs.append("missing")
+    assert command("new") == ["missing", "predicted", "real", "missing"]
+    assert command("new") == []
+
+
+def test_a_peer_that_miscounts_or_fails_is_named_and_the_others_are_timed(monkeypatch):
+    broken = {"wrong": lambda *_: 0, "raises": lambda *_: fail(RuntimeError("no compiler\nmore"))}
+    monkeypatch.setattr(peers, "compiled", lambda: broken)
+    result = resident_peers(4096, 1, "cpu", compile_too=True)
+    assert list(result["seconds"]) == ["copy", "torch casts"]
+    assert result["not timed"]["raises"] == "no compiler"
+    assert "counts 0 frozen" in result["not timed"]["wrong"]

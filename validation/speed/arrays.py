@@ -50,7 +50,6 @@ def one_step(size: int, repeats: int, compile_too: bool) -> dict[str, Any]:
     for name in ("bf16", "fp16", "e4m3", "e5m2"):
         work[name] = partial(ulpfreeze.predict, w, name)
     work["those four at once"] = partial(ulpfreeze.predict, w, ["bf16", "fp16", "e4m3", "e5m2"])
-    work["m1 to m23"] = partial(ulpfreeze.predict, w, MANTISSA_FORMATS)
     general = {
         name: partial(ulpfreeze.predict, w, name)
         for name in ("e4m3:scaled", "mxfp8", "nvfp4:scaled")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from ulpfreeze.kernels.device import eager, passes
 from ulpfreeze.kernels.types import Counts, Rebuild, Segments
 from validation.speed import peers
 from validation.speed.arrays import check_same_count, frozen, walk
-from validation.speed.timing import device_medians, medians
+from validation.speed.timing import device_medians, medians, noting_failure
 
 
 def count_tensors(
@@ -43,39 +43,38 @@ def count_tensors(
     return Counts.of(sums, len(formats))
 
 
-def resident(size: int, repeats: int, device: str, compile_too: bool) -> dict[str, Any]:
-    """Seconds for two rows of `size` weights that are on the device already.
-
-    The copy reads one row and writes another, so it moves as many bytes as a count reads.
-    """
+def resident(size: int, repeats: int, device: str) -> dict[str, Any]:
+    """Seconds for two rows of `size` weights that are on the device already."""
     w = walk(1, size)
     pair, ours = torch.from_numpy(w).to(device), frozen(w)
     count = partial(count_tensors, pair[:1], pair[1:], Segments.packed([size]))
-    in_torch = {"torch casts": peers.by_casts, **(peers.compiled() if compile_too else {})}
     check_same_count("the device", count(get_formats("bf16")).frozen.sum(), ours)
     check_same_count("the device's sweep", count([], True).sweep[..., 6].sum(), ours)
     check_same_count("predict on the device", frozen(w, device), ours)
-    wrong = _miscounts(in_torch, pair, ours)
-
     work: dict[str, Callable[[], object]] = {
-        "copy": partial(torch.empty_like(pair[0]).copy_, pair[0]),
+        "copy": _copy(pair),
         **{name: partial(count, get_formats(name)) for name in ("bf16", "fp16", "e4m3")},
         "m1 to m23": partial(count, [], True),
-        **{name: partial(theirs, *pair) for name, theirs in in_torch.items() if name not in wrong},
     }
     seconds = device_medians(work, repeats, device)
     from_host = {"predict from the host": partial(ulpfreeze.predict, w, device=device)}
-    return {"seconds": seconds | medians(from_host, repeats), "not timed": wrong}
+    return {"weights": size, "seconds": seconds | medians(from_host, repeats)}
 
 
-def _miscounts(
-    counters: Mapping[str, Callable[[Tensor, Tensor], Tensor]], pair: Tensor, ours: int
-) -> dict[str, str]:
-    """Return the error message of each counter that fails or differs from the CPU's count."""
-    wrong = {}
-    for name, count in counters.items():
-        try:
+def resident_peers(size: int, repeats: int, device: str, compile_too: bool) -> dict[str, Any]:
+    """The same for counters in torch. One that fails or miscounts is named, and not timed."""
+    w = walk(1, size)
+    pair, ours = torch.from_numpy(w).to(device), frozen(w)
+    in_torch = {"torch casts": peers.by_casts, **(peers.compiled() if compile_too else {})}
+    work: dict[str, Callable[[], object]] = {"copy": _copy(pair)}
+    failed: dict[str, str] = {}
+    for name, count in in_torch.items():
+        with noting_failure(name, failed):
             check_same_count(name, count(*pair), ours)
-        except Exception as error:  # another library's failure must not stop the other timings
-            wrong[name] = str(error).strip().partition("\n")[0]
-    return wrong
+            work[name] = partial(count, *pair)
+    return {"weights": size, "seconds": device_medians(work, repeats, device), "not timed": failed}
+
+
+def _copy(pair: Tensor) -> Callable[[], object]:
+    """The copy reads one row and writes another, so it moves as many bytes as a count reads."""
+    return partial(torch.empty_like(pair[0]).copy_, pair[0])

@@ -1,73 +1,69 @@
-"""`predict` on the same weights in few tensors and in many, as a mixture of experts has them.
-
-Each tensor count is measured in a new process (`python -m` this module), so that the peak memory is
-its own. `processes.in_subprocess` would add torch's memory to it.
-"""
+"""The commands on the same weights in few tensors and in many, as a mixture of experts has them."""
 
 from __future__ import annotations
 
-import json
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+import torch
+from safetensors.torch import save_file
 
-import ulpfreeze
+from validation.speed.commands import CURRENT, Checkouts, time_command
 
-STEPS = 10
+LR = 2e-5
+_STEPS = (100, 200, 300)
+_SCHEDULE = "--lr", LR, "--steps", 1000
+_MAX_FOR_OTHER_COMMITS = 10_000  # tensors; with more, they run out of memory
 
 
-def many_tensors(size: int, counts: list[int], repeats: int) -> dict[str, Any]:
-    def measured(*arguments: object) -> Any:
-        command = [sys.executable, "-m", __name__, *map(str, arguments)]
-        return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-
+def many_tensors(
+    size: int, counts: list[int], repeats: int, checkouts: Checkouts
+) -> dict[str, Any]:
     found = {}
     for count in counts:
-        with tempfile.TemporaryDirectory() as folder:
-            for step, state in enumerate(_states(size, count)):
-                save_file(state, Path(folder, f"step_{step}.safetensors"))
-            found[f"{count} in files"] = measured(size, count, repeats, folder)
-        found[f"{count} in memory"] = measured(size, count, repeats)
-    return found
+        timed = checkouts if count <= _MAX_FOR_OTHER_COMMITS else {CURRENT: checkouts[CURRENT]}
+        with tempfile.TemporaryDirectory() as name:
+            _save_runs(folder := Path(name), size, count)
+            commands = {
+                "preflight": ["preflight", folder / "weights/step_100.safetensors", *_SCHEDULE],
+                "predict, weights": ["predict", folder / "weights", *_SCHEDULE],
+                "predict, state": ["predict", folder / "state"],
+                "predict, every step": ["predict", folder / "every"],
+            }
+            found[count] = {
+                kind: time_command(arguments, timed, repeats)
+                for kind, arguments in commands.items()
+            }
+    return {"weights": size, "tensors": found}
 
 
-def _states(size: int, count: int) -> list[dict[str, np.ndarray]]:
-    w = np.random.default_rng(0).standard_normal((STEPS + 1, size), np.float32)
-    w[0] *= 0.02
-    for t in range(1, STEPS + 1):
-        w[t] = w[t - 1] + 1e-4 * w[t]
-    names = [f"layers.{i // 100}.mlp.experts.{i % 100}.weight" for i in range(count)]
-    return [dict(zip(names, row.reshape(count, -1, 50), strict=True)) for row in w]
+def _save_runs(folder: Path, size: int, count: int) -> None:
+    """Save three checkpoints in each form. The weights walk as Adam moves them on noise."""
+    rng = np.random.default_rng(0)
+    names = [f"layers.{i // 100}.mlp.experts.{i % 100}.weight" for i in range(count - 1)]
+    names.append("layers.0.attn.weight")
 
+    def noise(scale: float) -> np.ndarray:
+        return rng.standard_normal((count, size // count // 20, 20), np.float32) * scale
 
-def _peak_mb() -> float:
-    """`ru_maxrss` would include the parent's, from before the fork."""
-    status = Path("/proc/self/status")
-    if status.exists():
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    def tensors(values: np.ndarray) -> dict[str, torch.Tensor]:
+        return dict(zip(names, map(torch.tensor, values), strict=True))
 
-
-def _measure(size: int, count: int, repeats: int, folder: str | None) -> dict[str, float]:
-    source = folder or _states(size, count)
-    seconds = []
-    for _ in range(repeats + 1):
-        result, start = None, time.perf_counter()
-        result = ulpfreeze.predict(source)
-        seconds.append(time.perf_counter() - start)
-    assert result is not None
-    found = {"seconds": float(np.median(seconds[1:])), "peak_mb": _peak_mb()}
-    whole, short = (len(json.dumps(result.to_dict(short))) for short in (False, True))
-    return found | {"json_bytes": whole, "short_json_bytes": short}
-
-
-if __name__ == "__main__":
-    size, count, repeats = map(int, sys.argv[1:4])
-    print(json.dumps(_measure(size, count, repeats, next(iter(sys.argv[4:]), None))))
+    for part in ("weights", "state", "every"):
+        (folder / part).mkdir()
+    weights = each_step = noise(0.02)
+    for index, step in enumerate(_STEPS):
+        save_file(tensors(each_step), folder / f"every/step_{index}.safetensors")
+        each_step, weights = each_step + noise(0.23 * LR), weights + noise(10 * LR)
+        save_file(model := tensors(weights), folder / f"weights/step_{step}.safetensors")
+        optimizer = torch.optim.Adam(model.values(), LR)  # which saves no names, as is usual
+        for p, exp_avg in zip(model.values(), tensors(noise(0.23)).values(), strict=True):
+            optimizer.state[p] = {
+                "step": torch.tensor(float(step)),
+                "exp_avg": exp_avg,
+                "exp_avg_sq": torch.full_like(p, 1 - 0.999**step),
+            }
+        saved = {"model": model, "optimizer": optimizer.state_dict()}
+        torch.save(saved, folder / f"state/step_{step}.pt")

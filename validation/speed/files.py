@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,13 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.numpy import save_file
 
 import ulpfreeze
 from validation.speed.arrays import walk
-from validation.speed.timing import medians, read
+from validation.speed.commands import Checkouts, run_command, time_command
 
 
 def gpt2(**options: int) -> torch.nn.Module:
@@ -26,11 +23,6 @@ def gpt2(**options: int) -> torch.nn.Module:
 
     torch.manual_seed(0)
     return GPT2LMHeadModel(GPT2Config(**options))
-
-
-def _read_mapped(paths: list[Path]) -> None:
-    for path in paths:
-        read(np.memmap(path, np.int32, "r", shape=path.stat().st_size // 4))
 
 
 def _read_files(paths: list[Path]) -> None:
@@ -41,22 +33,23 @@ def _read_files(paths: list[Path]) -> None:
                 pass
 
 
-def _from_disk(paths: list[Path], call: Callable[[list[Path]], object]) -> float:
+def _from_disk(paths: list[Path], call: Callable[[], object]) -> float:
     """The seconds of one call, after the files have been dropped from the page cache."""
     for path in paths:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     start = time.perf_counter()
-    call(paths)
+    call()
     return time.perf_counter() - start
 
 
-def checkpoints(count: int, repeats: int, device: str, **options: int) -> dict[str, Any]:
-    """Seconds for one checkpoint and for `count`. The gradients are random."""
+def checkpoints(
+    count: int, repeats: int, device: str, checkouts: Checkouts, **options: int
+) -> dict[str, Any]:
+    """Time the command on `count` checkpoints, beside a plain read. The gradients are random."""
     model = gpt2(**options)
     optimizer = torch.optim.AdamW(model.named_parameters(), 1e-4, fused=True)
-    schedule = ulpfreeze.Schedule(1e-4, 100 * count, "constant")
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"step_{100 * (i + 1)}.pt") for i in range(count)]
         for i, path in enumerate(paths):
@@ -67,34 +60,31 @@ def checkpoints(count: int, repeats: int, device: str, **options: int) -> dict[s
                 state["step"].fill_(100 * (i + 1))
             torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
         del model, optimizer
-        predict = partial(ulpfreeze.predict, schedule=schedule, device=device)
-        if (evidence := predict(paths[:1]).evidence) != "optimizer-state":
+        predict = partial(ulpfreeze.predict, paths, device=device)
+        if (evidence := predict().evidence) != "optimizer-state":
             raise AssertionError(f"the checkpoints gave the evidence {evidence}")
-        work: dict[str, Any] = {
-            "read": partial(_read_files, paths),
-            "read mapped": partial(_read_mapped, paths),
-            "predict": partial(predict, paths),
-            "predict one": partial(predict, paths[:1]),
+        arguments = ["predict", folder, *(["--device", device] if device != "cpu" else [])]
+        read = partial(_read_files, paths)
+        found: dict[str, Any] = {
+            "checkpoints": count,
+            "bytes": sum(path.stat().st_size for path in paths),
+            "cache": time_command(arguments, checkouts, repeats, {"read": read, "call": predict}),
         }
-        size = sum(path.stat().st_size for path in paths)
-        seconds = medians(work, repeats)
         if hasattr(os, "posix_fadvise"):
-            seconds["read from disk"] = _from_disk(paths, _read_files)
-            seconds["predict from disk"] = _from_disk(paths, predict)
-        return {"checkpoints": count, "bytes": size, **seconds}
+            work: dict[str, Callable[[], object]] = {"read": read}
+            work |= {name: partial(run_command, c, arguments) for name, c in checkouts.items()}
+            # A virtual disk's speed varies widely, so every time is kept.
+            rounds = [{n: _from_disk(paths, w) for n, w in work.items()} for _ in range(repeats)]
+            found["disk"] = {name: [each[name] for each in rounds] for name in work if rounds}
+        return found
 
 
-def start_up(repeats: int) -> dict[str, float]:
-    """Seconds for whole commands, once the kernels are in Numba's cache."""
+def start_up(repeats: int, checkouts: Checkouts) -> dict[str, Any]:
+    """Time commands that have next to no work, once the kernels are in Numba's cache."""
     with tempfile.TemporaryDirectory() as folder:
         for step, w in enumerate(walk(10, 10_000)):
             save_file({"w": w}, Path(folder, f"step_{step}.safetensors"))
-        command = [sys.executable, "-m", "ulpfreeze"]
-        run = partial(subprocess.run, check=True, capture_output=True)
-        return medians(
-            {
-                "--help": partial(run, [*command, "--help"]),
-                "predict": partial(run, [*command, "predict", folder]),
-            },
-            repeats,
-        )
+        return {
+            "--help": time_command(["--help"], checkouts, repeats),
+            "predict": time_command(["predict", folder], checkouts, repeats),
+        }

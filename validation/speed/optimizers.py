@@ -17,7 +17,7 @@ from ulpfreeze import fix
 from ulpfreeze.kernels.types import ROUNDINGS
 from ulpfreeze.optim import AdamW, LowPrecision
 from validation.optimizers import Choice, step_all
-from validation.speed.timing import device_medians
+from validation.speed.timing import device_medians, noting_failure
 
 Make = Callable[[list[Tensor]], Optimizer]
 _fused = partial(torch.optim.AdamW, lr=1e-4, fused=True)
@@ -66,19 +66,28 @@ def steps(
     torch.manual_seed(0)
     values = [(0.02 * torch.randn(s, device=device), torch.randn(s, device=device)) for s in shapes]
     held = {}
+    failed: dict[str, str] = {}
     for name, (make, dtype) in _contenders(peers).items():
         parameters = [weights.to(dtype, copy=True).requires_grad_() for weights, _ in values]
         for p, (_, grad) in zip(parameters, values, strict=True):
             p.grad = grad.to(dtype, copy=True)
-        optimizer = make(parameters)
+        with noting_failure(name, failed):
+            optimizer = make(parameters)
+            optimizer.step()
+            work[name] = optimizer.step
+            held[name] = 2 * dtype.itemsize + _bytes(optimizer.state_dict()) / size
+    seconds = device_medians(work, repeats, device)
+    return {"weights": size, "bytes": held, "seconds": seconds, "not timed": failed}
+
+
+def graph_steps(shapes: Sequence[Sequence[int]], repeats: int) -> dict[str, Any]:
+    """Time AdamW's step in a CUDA graph, which leaves out the host's work."""
+    optimizer = AdamW(_with_gradients(shapes, "cuda"), 1e-4)
+    optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         optimizer.step()
-        work[name] = optimizer.step
-        if device == "cuda" and name == "AdamW":  # without the host's work
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                optimizer.step()
-            work["AdamW, in a CUDA graph"] = graph.replay
-        held[name] = 2 * dtype.itemsize + _bytes(optimizer.state_dict()) / size
-    return {"weights": size, "bytes": held, "seconds": device_medians(work, repeats, device)}
+    work = {"AdamW": optimizer.step, "AdamW, in a CUDA graph": graph.replay}
+    return {"seconds": device_medians(work, repeats, "cuda")}
 
 
 def _with_gradients(shapes: Sequence[Sequence[int]], device: str) -> list[Tensor]:

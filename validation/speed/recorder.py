@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 import ulpfreeze
 from ulpfreeze.demo.run import Training
+from ulpfreeze.live import unsharded
 from validation.gpt2 import GPT2
 from validation.loop import loss
 from validation.speed.timing import medians
@@ -63,6 +65,27 @@ def _overhead(
 def on_the_demo(steps: int) -> dict[str, float]:
     training = Training(steps + 1, seed=0)
     return _overhead(training.model, training.optimizer, training.step, steps)
+
+
+def beside_a_device(steps: int, size: int) -> dict[str, dict[str, float]]:
+    """Time the hooks when the host is idle during a step, as it is while a GPU works.
+
+    The model has as many tensors as GPT-2, and with `size` weights in each a sample as large. A
+    step is a pause as long as GPT-2's step on an H200, and an update of one tensor.
+    """
+    model = torch.nn.ParameterList(torch.randn(size // 32, 32) for _ in range(148))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    model[0].grad = torch.randn_like(model[0])
+
+    def step(_: int) -> None:
+        time.sleep(0.039)
+        optimizer.step()
+
+    found = {}
+    for name, is_free in (("in the step", False), ("in the background", True)):
+        with mock.patch.object(unsharded, "_host_is_free", return_value=is_free):
+            found[name] = _overhead(model, optimizer, step, steps)
+    return found
 
 
 def _whole_runs(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -44,6 +45,15 @@ def device_medians(
 
     seconds = medians({name: partial(repeat, call) for name, call in work.items()}, repeats)
     return {name: time / calls for name, time in seconds.items()}
+
+
+@contextmanager
+def noting_failure(name: str, failed: dict[str, str]) -> Iterator[None]:
+    """Put an error's first line in `failed`, so that one contender does not stop the others."""
+    try:
+        yield
+    except Exception as error:
+        failed[name] = str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @numba.njit(nogil=True)

@@ -8,24 +8,41 @@ start with an underscore hold shared code.
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import pkgutil
+from pathlib import Path
 from types import ModuleType
 
 from ulpfreeze.errors import InputError
 from validation.context import Context, NoSuchScale
 from validation.jobs import Job
 
-# The studies of the gpu scale, the most valuable first.
-ON_GPU = (
-    "kernel_bits",
-    "speed",
-    "native_storage",
-    "paper_gpt",
-    "gaf_freeze",
-    "gpt2",
-    "gaf_label_noise",
-)
+_ROOT = Path(__file__).parents[2]
+_KERNELS = ("ulpfreeze/kernels", "ulpfreeze/formats.py")
+_OPTIMIZERS = (*_KERNELS, "ulpfreeze/optim")
+_RECORDING = (*_KERNELS, "ulpfreeze/live", "ulpfreeze/replay", "ulpfreeze/stream")
+_TRAINING = (*_OPTIMIZERS, *_RECORDING, "validation/loop.py", "validation/models.py")
+# The studies of the gpu scale, with what is missing most first, and the code that each depends on.
+ON_GPU = {
+    "speed": (*_RECORDING, "validation/speed"),
+    "native_storage": (*_OPTIMIZERS, "validation/speed"),
+    "watching": (*_RECORDING, "ulpfreeze/watch", "validation/speed"),
+    "kernel_bits": _KERNELS,
+    "paper_gpt": _TRAINING,
+    "gaf_freeze": _TRAINING,
+    "gpt2": (*_TRAINING, "validation/gpt2.py", "validation/movement.py"),
+    "gaf_label_noise": ("ulpfreeze/optim/gaf.py", "validation/loop.py", "validation/models.py"),
+}
+
+
+def code_digest(name: str) -> str:
+    """Return a digest of the source files that a study's results at the gpu scale depend on."""
+    digest = hashlib.sha256()
+    for path in (_ROOT / each for each in ON_GPU.get(name, ("ulpfreeze",))):
+        for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def names() -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ulpfreeze.results.freeze import freeze_step
 from validation.context import Context, Result
-from validation.jobs import Job
+from validation.jobs import Job, after_the_first
 from validation.loop import Run
 from validation.recipes import SMALL_GPT, Recipe
 from validation.studies._freeze import seeded
@@ -32,17 +32,22 @@ def run(context: Context) -> list[Job]:
         gpu=(context.sized(NATIVE), [0.97, 0.92], 3),
         full=(NATIVE, [0.97, 0.92], 5),
     )
-    return [
-        partial(_compare, context, replace(seeded(base, seed), gaf={"threshold": tau}), tau)
-        for seed in context.seeds(seeds)
-        for tau in taus
-    ]
+
+    def job(recipe: Recipe, seed: int, tau: float, prefix: str = "") -> Job:
+        recipe = replace(seeded(recipe, seed), gaf={"threshold": tau})
+        return partial(_compare, context, f"{prefix}tau={tau}-seed={seed}", recipe)
+
+    jobs = [job(base, seed, tau) for seed in context.seeds(seeds) for tau in taus]
+    if context.scale != "gpu":
+        return jobs
+    short = base.shortened(max(base.steps // 4, 3))  # for a first result within a minute
+    return after_the_first(1, [job(short, 0, taus[0], "short-"), *jobs])
 
 
-def _compare(context: Context, recipe: Recipe, tau: float) -> None:
-    name, text = f"tau={tau}-seed={recipe.seed}", context.text()
+def _compare(context: Context, name: str, recipe: Recipe) -> None:
+    text = context.text()
     context.predict(f"{name}-fp32", recipe, text, ["bf16"], _decisions)
-    context.train(f"{name}-bf16", recipe, text, _measured)
+    context.after(f"{name}-fp32").train(f"{name}-bf16", recipe, text, _measured)
 
 
 def _decisions(run: Run) -> Result:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from validation.context import Context
-from validation.jobs import Job
+from validation.jobs import Job, after_the_first
 from validation.recipes import Recipe
 from validation.studies._freeze import seeded
 from validation.studies._gaf import CNN, MLP, RESNET, images
@@ -34,7 +34,7 @@ def run(context: Context) -> list[Job]:
                 name = name if matched else f"shuffled-{name}"
                 recipe = replace(base, matched=matched, gaf={"threshold": tau} if tau else None)
                 jobs.append(partial(_train, context, name, seeded(recipe, seed), noise))
-    return jobs
+    return after_the_first(2, jobs)  # averaging, and GAF beside it
 
 
 def _train(context: Context, name: str, recipe: Recipe, noise: float) -> None:

@@ -6,7 +6,7 @@ The `smoke` model is tiny.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ from validation.context import Context, Result
 from validation.corpus import corpus
 from validation.data import Text
 from validation.gpt2 import GPT2
-from validation.jobs import Job
+from validation.jobs import Job, after_the_first
 from validation.loop import train
 from validation.movement import FP8, MovementTracker
 from validation.recipes import Recipe
@@ -85,7 +85,11 @@ def run(context: Context) -> list[Job]:
         gpu=([context.sized(gpu)], False),
         full=([FULL, longer], True),
     )
-    return [partial(_predict, context, recipe, native) for recipe in recipes]
+    jobs = [partial(_predict, context, recipe, native) for recipe in recipes]
+    if context.scale != "gpu":
+        return list(jobs)
+    short = recipes[0].shortened(max(recipes[0].steps // 10, 2))  # a result within a minute
+    return after_the_first(1, [partial(_predict, context, short, native, FORMATS[:1]), *jobs])
 
 
 def _data(context: Context) -> Text:
@@ -101,9 +105,11 @@ def _model(context: Context, recipe: Recipe, data: Text) -> nn.Module:
     return (LibraryGPT2 if context.scale == "cpu" else GPT2)(data.classes, **recipe.model_options)
 
 
-def _predict(context: Context, base: Recipe, native: bool) -> list[Job]:
+def _predict(
+    context: Context, base: Recipe, native: bool, fp8_formats: Sequence[str] = FORMATS
+) -> list[Job]:
     """Replay one fp32 run for every format and rounding. Return the jobs of the real runs."""
-    formats = [*FORMATS, "bf16"] if native else list(FORMATS)
+    formats = [*fp8_formats, "bf16"] if native else list(fp8_formats)
     prefix, data = f"steps={base.steps}", _data(context)
 
     def compute(resume: Resume) -> Result:
@@ -131,9 +137,10 @@ def _predict(context: Context, base: Recipe, native: bool) -> list[Job]:
 
     config = {"recipe": base, "formats": formats, "sample": SAMPLE}
     context.resumable(f"predicted-{prefix}", compute, config=config, data=data)
+    context = context.after(f"predicted-{prefix}")
     real = {
         f"{fmt}-{rounding}": (replace(base, storage=fmt, rounding=rounding), "")
-        for fmt in FORMATS
+        for fmt in fp8_formats
         for rounding in ROUNDINGS
     }
     if native:

@@ -14,16 +14,21 @@ from ulpfreeze.kernels import reference, tensors
 from ulpfreeze.kernels.device import eager
 from ulpfreeze.kernels.types import Backend, Key, Segments, Updates
 from validation.context import Context, Result
+from validation.jobs import Job, Later
 
-BENCHMARK = True  # not timed, but it must run first: the other studies mean nothing if it fails
+BENCHMARK = True  # not timed, but it compiles many kernels, on every core
 NAMES = (*FORMATS, "e4m3:scaled", "nvfp4:scaled", "m3", "m12", "m22")
 ROW = 1000  # not a multiple of a block's size, so that every row ends in a partial block
 KEY = Key(2**63 + 5, step=7, tensor=3, offset=2**34 - 1001)
 
 
-def run(context: Context) -> None:
+def run(context: Context) -> list[Job]:
     few = (("bf16", "mxfp4"), 2)
     names, rows = context.pick(smoke=few, cpu=None, gpu=few if context.rehearsal else (NAMES, 500))
+    return [Later(partial(_check, context, names, rows))]
+
+
+def _check(context: Context, names: tuple[str, ...], rows: int) -> None:
     device = torch.device(context.device)
     kernels = {"torch": eager}
     if device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":

@@ -9,13 +9,14 @@ import torch
 
 from validation.context import Context, Result
 from validation.gpt2 import GPT2
+from validation.jobs import Job, after_the_first
 from validation.optimizers import FINE_TUNING
 from validation.speed import optimizers
 
 BENCHMARK = True
 
 
-def run(context: Context) -> None:
+def run(context: Context) -> list[Job]:
     with torch.device("meta"):
         gpt2 = [tuple(p.shape) for p in GPT2().parameters()]
     tiny: dict[str, list[tuple[int, ...]]] = {"matrices": [(8, 32)] * 2}
@@ -37,7 +38,17 @@ def run(context: Context) -> None:
             parts[f"fix-{name}"] = partial(
                 optimizers.fixed_steps, choice, shapes, min(repeats, 5), context.device
             )
-    for name, timed in parts.items():
-        config = {"shapes": sizes.get(name), "threads": torch.get_num_threads()}
-        result = context.run(f"{context.device}-{name}", timed, config=config)
-        print(f"native_storage: {name}: {result}")
+    if context.device == "cuda":
+        parts["graph"] = partial(optimizers.graph_steps, gpt2, repeats)
+    first = [next(iter(sizes)), "fix-Muon"]
+    jobs = [
+        partial(_time, context, name, parts[name], sizes.get(name))
+        for name in dict.fromkeys([*first, *parts])
+    ]
+    return after_the_first(len(first), jobs)
+
+
+def _time(context: Context, name: str, timed: Callable[[], Result], shapes: object) -> None:
+    config = {"shapes": shapes, "threads": torch.get_num_threads()}
+    result = context.run(f"{context.device}-{name}", timed, config=config)
+    print(f"native_storage: {name}: {result}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from validation.context import Context
-from validation.jobs import Job
+from validation.jobs import Job, after_the_first
 from validation.recipes import Recipe
 from validation.studies._freeze import measure, predict, seeded
 from validation.studies.small_gpt import PAPER_GPT
@@ -20,7 +20,8 @@ def run(context: Context) -> list[Job]:
         gpu=(context.sized(PAPER_GPT), 6),
         full=(PAPER_GPT, 20),
     )
-    return [partial(_predict, context, seeded(base, seed)) for seed in context.seeds(seeds)]
+    jobs = [partial(_predict, context, seeded(base, seed)) for seed in context.seeds(seeds)]
+    return after_the_first(1, jobs)
 
 
 def _predict(context: Context, recipe: Recipe) -> list[Job]:
@@ -30,7 +31,9 @@ def _predict(context: Context, recipe: Recipe) -> list[Job]:
     if context.scale in ("gpu", "full"):
         real["bf16-native"] = replace(bf16, dtype="bfloat16")
     real["bf16"] = bf16
-    return [partial(_measure, context, f"{name}-{kind}", each) for kind, each in real.items()]
+    context = context.after(f"predicted-{name}")
+    jobs = [partial(_measure, context, f"{name}-{kind}", each) for kind, each in real.items()]
+    return after_the_first(1, jobs)
 
 
 def _measure(context: Context, name: str, recipe: Recipe) -> None:

@@ -1,4 +1,4 @@
-"""The speed of the replay and of the recorder. Run it on a quiet machine."""
+"""The speed of the commands, of the replay and of the recorder. Run it on a quiet machine."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from validation.context import Context, Result
-from validation.jobs import Job
-from validation.speed import arrays, experts, files, recorder
-from validation.speed.device import resident
+from validation.jobs import Job, after_the_first
+from validation.speed import arrays, experts, files, recorder, sweep
+from validation.speed.commands import Checkouts, checkouts_of
+from validation.speed.device import resident, resident_peers
 from validation.speed.timing import THREADS
 
 BENCHMARK = True
@@ -25,12 +26,14 @@ TINY_LIBRARY_GPT2 = {
 
 def run(context: Context) -> list[Job]:
     context.pick(smoke=True, cpu=True, gpu=True)  # raises at any other scale
-    return [partial(_time, context, name) for name in _parts(context)]
+    return after_the_first(2, [partial(_time, context, name) for name in _parts(context, {})])
 
 
 def _time(context: Context, name: str) -> None:
     config = {"coordinates": _size(context), "threads": THREADS, "repeats": _repeats(context)}
-    result = context.run(f"{context.device}-{name}", _parts(context)[name], config=config)
+    with checkouts_of(context.against) as checkouts:
+        timed = _parts(context, checkouts)[name]
+        result = context.run(f"{context.device}-{name}", timed, config=config)
     print(f"speed: {name}: {result}")
 
 
@@ -42,7 +45,7 @@ def _repeats(context: Context) -> int:
     return 1 if context.tiny else 5
 
 
-def _parts(context: Context) -> dict[str, Callable[[], Result]]:
+def _parts(context: Context, checkouts: Checkouts) -> dict[str, Callable[[], Result]]:
     tiny, device, size, repeats = context.tiny, context.device, _size(context), _repeats(context)
     model = TINY_GPT2 if tiny else {}
     tokens = 16 if tiny else 128 if device == "cpu" else 8192
@@ -53,26 +56,29 @@ def _parts(context: Context) -> dict[str, Callable[[], Result]]:
         ),
     }
     if device != "cpu" or tiny:  # a tiny run takes this path through plain torch
-        anywhere = {"resident": partial(resident, 4 * size, repeats, device, not tiny), **anywhere}
+        anywhere = {
+            "resident": partial(resident, 4 * size, repeats, device),
+            **anywhere,
+            "resident-peers": partial(resident_peers, 4 * size, repeats, device, not tiny),
+        }
     if context.scale == "gpu":
         return anywhere
     library = TINY_LIBRARY_GPT2 if tiny else {}
+    reruns = 0 if tiny else repeats  # of each command
+    count = 2 if tiny else 10
     parts = anywhere | {
-        "checkpoints": partial(
-            files.checkpoints, 2 if tiny else 10, min(repeats, 3), device, **library
-        )
+        "checkpoints": partial(files.checkpoints, count, reruns, device, checkouts, **library)
     }
     if device != "cpu":
         return parts
+    weights, counts = (4000, [10]) if tiny else (4_000_000, [100, 10_000, 50_000])
     return {
         "one-step": partial(arrays.one_step, size, repeats, compile_too=not tiny),
+        "sweep": partial(sweep.one_step, size, reruns, checkouts),
         "other-shapes": partial(arrays.other_shapes, size, repeats),
-        "many-tensors": partial(
-            experts.many_tensors,
-            *((10_000, [100]) if tiny else (10**7, [100, 10_000, 50_000])),
-            min(repeats, 3),
-        ),
+        "many-tensors": partial(experts.many_tensors, weights, counts, min(reruns, 3), checkouts),
         **parts,
         "record-demo": partial(recorder.on_the_demo, 3 if tiny else 1000),
-        "start-up": partial(files.start_up, repeats),
+        "record-host": partial(recorder.beside_a_device, *((2, 64) if tiny else (512, 4096))),
+        "start-up": partial(files.start_up, reruns, checkouts),
     }

@@ -20,6 +20,7 @@ def native_storage(runs):
     sizes = {"torch fused, fp32": 16, "torch fused, bf16": 8, "AdamW": 8, "AdamW, kahan": 10}
     sizes |= {"LowPrecision, stochastic": 12, "LowPrecision, kahan": 14}
     assert {name: held[name] for name in sizes} == approx(sizes, abs=0.25)
+    assert not runs["cpu-matrices"]["not timed"]
     assert runs["cpu-host"]["seconds"].keys() >= {"torch fused, bf16", "AdamW", "fix"}
     for name, state in {"AdamW": 4, "SGD, momentum": 2, "SGD, no momentum": 0}.items():
         assert runs[f"cpu-fix-{name}"]["bytes"] == approx({"own": state, "fixed": state}, abs=0.05)
@@ -34,6 +35,9 @@ def speed(runs):
         assert row["share"] == approx(row["record_ms"] / row["step_ms"], rel=1e-5)
     shapes = {name: row["shape"] for name, row in summary["other-shapes"].items()}
     assert (shapes["4 steps"], shapes["40 steps"]) == ([5, 4096], [41, 4096])
+    for timed in summary["many-tensors"]["tensors"]["10"].values():
+        assert "of the update gets through" in timed["current"]["answer"]
+    assert summary["sweep"]["calls"]["current"].keys() == {"read", "bf16", "m1 to m23"}
     row, width = summary["checkpoints"], 24
     parameters = (128 + 1024 + 13 + 2) * width + 12 * width**2
     # Each holds the weights and two moments, in float32.
