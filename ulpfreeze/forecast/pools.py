@@ -21,6 +21,7 @@ from ulpfreeze.stream.tensor_kinds import kinds_of
 MAX_POOLS = 512  # a model with no more tensors than this is not pooled
 _ALIKE = 0.2  # a spread in the log of a size that is within the error of a tensor's own sample
 _MIN_SAMPLE = 2048  # weights of each pool
+_TENSORS_AT_ONCE = 128  # their samples then stay in the cache
 _TINY = 1e-30  # keeps the log of 0 finite
 # The largest weight only sets the range of a scaled format, so it may differ more.
 _WEIGHT_OF_LARGEST = 0.25
@@ -113,7 +114,12 @@ def _last_moving_steps(result: FormatResult, threshold: float) -> dict[str, int]
 
 def _features(samples: Sequence[TensorSample]) -> np.ndarray:
     """Return (tensors, features): logs of the sizes of weights and updates, and idle shares."""
-    weights = np.stack([sample.weights for sample in samples])
+    starts = range(0, len(samples), _TENSORS_AT_ONCE)
+    return np.concatenate([_batch_features(samples[i : i + _TENSORS_AT_ONCE]) for i in starts])
+
+
+def _batch_features(samples: Sequence[TensorSample]) -> np.ndarray:
+    weights = np.array([sample.weights for sample in samples])
     sized = [weights[:, -1:]]
     if samples[0].moments:
         by_checkpoint = [

@@ -83,7 +83,7 @@ def _add_arrays(arrays: StateDict, prefix: str, tree: Mapping[Any, object], dept
             _add_arrays(arrays, f"{name}.", items, depth + 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class LazyTensor:
     """A tensor in a file or in memory, whose values are read only when they are needed.
 

@@ -8,7 +8,7 @@ from typing import IO, Any, BinaryIO
 
 from numpy.lib import format as npy
 
-from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, zip_block
+from ulpfreeze.checkpoints.files.tensor import Block, Extent, NotACheckpoint, place_in_zip
 from ulpfreeze.checkpoints.files.torch_file import is_torch_zip, open_torch
 from ulpfreeze.errors import InputError
 from ulpfreeze.support.arrays import LazyTensor, StateDict
@@ -95,11 +95,11 @@ def open_npy(path: Path, file: BinaryIO) -> LazyTensor:
 
 
 def open_npz(path: Path, file: BinaryIO) -> dict[str, LazyTensor]:
-    tensors = {}
+    tensors, end = {}, file.seek(0, os.SEEK_END)
     with zipfile.ZipFile(file) as archive:
         for info in archive.infolist():
             if info.filename.endswith(".npy"):
-                block = zip_block(path, file, info)
+                place_in_zip(block := Block(path), file, info, end)
                 with archive.open(info) as member:
                     if tensor := _array(member, block):
                         tensors[info.filename.removesuffix(".npy")] = tensor

@@ -81,15 +81,18 @@ class Block:
             return data
 
 
-def zip_block(path: Path, file: BinaryIO, info: zipfile.ZipInfo, base: int = 0) -> Block:
+def place_in_zip(block: Block, file: BinaryIO, info: zipfile.ZipInfo, end: int) -> None:
+    """Point `block` at a member of the archive in `file`, which has `end` bytes."""
+    block.size = info.file_size
     if info.compress_type != zipfile.ZIP_STORED:
-        return Block(path, 0, info.file_size, info.filename)
+        block.start, block.member = 0, info.filename
+        return
     file.seek(info.header_offset)
     magic, name, extra = struct.unpack("<4s22xHH", file.read(30))
     start = info.header_offset + 30 + name + extra
-    if magic != b"PK\x03\x04" or start + info.file_size > file.seek(0, 2):
+    if magic != b"PK\x03\x04" or start + info.file_size > end:
         raise ValueError(f"{info.filename} is not where the archive says")
-    return Block(path, base + start, info.file_size)
+    block.start += start
 
 
 def check_shape(shape: Shape, *others: object) -> None:

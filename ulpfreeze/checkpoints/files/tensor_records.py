@@ -50,11 +50,12 @@ class TensorRecords:
             return None
         self.file.seek(record.end())
         # Of the record's memo entries only the key is used again, by a tensor that is tied to it.
-        key = memo[_argument(put_key)] = key.decode()
+        key = memo[int.from_bytes(put_key[1:], "little")] = key.decode()
         storage = self._storage(memo[_argument(tag)], memo[_argument(kind)], key)
         return storage, _argument(offset), _integers(shape), _integers(strides)
 
 
+@functools.lru_cache(256)
 def _argument(opcode: bytes) -> int:
     return int.from_bytes(opcode[1:], "little")
 

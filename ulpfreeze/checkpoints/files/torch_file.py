@@ -15,7 +15,7 @@ from ulpfreeze.checkpoints.files.tensor import (
     NotACheckpoint,
     bits_dtype,
     check_shape,
-    zip_block,
+    place_in_zip,
 )
 from ulpfreeze.checkpoints.files.tensor_records import TensorRecords
 from ulpfreeze.checkpoints.files.unpickle import Name, StandIn, unpickle
@@ -129,10 +129,10 @@ def _open_zip(path: Path, file: BinaryIO, base: int, tensors: _Tensors) -> Any:
         records = TensorRecords(archive.read(members["data.pkl"]), tensors.storage)
         value = unpickle(path, records.file, tensors.builders(), records.arguments)
         big_endian = "byteorder" in members and members["byteorder"].file_size == len("big")
+    end = file.seek(0, os.SEEK_END)
     for key, (block, _) in tensors.blocks.items():
-        member = zip_block(path, file, members[f"data/{key}"], base)
-        block.start, block.size, block.member = member.start, member.size, member.member
-        block.big_endian = big_endian
+        block.start, block.big_endian = base, big_endian
+        place_in_zip(block, file, members[f"data/{key}"], end)
     return value
 
 
