@@ -14,31 +14,17 @@ import numpy as np
 
 from ulpfreeze.checkpoints.checkpoint import ParameterOrder, RawCheckpoint
 from ulpfreeze.checkpoints.momentum import clear_pairs
-from ulpfreeze.rules import rule_for
-from ulpfreeze.rules.base import SHAPED_STATE, ParamGroup
+from ulpfreeze.checkpoints.order import default_split, extreme_assignments, only_groups, prune
+from ulpfreeze.checkpoints.slots import Pairs, Slot, shaped_state, slots_of
 from ulpfreeze.stream.precision import stored_format
 from ulpfreeze.stream.tensor_names import unwrapped
-from ulpfreeze.support.arrays import LazyTensor, Shape, StateDict, as_number, identical
+from ulpfreeze.support.arrays import LazyTensor, Shape, identical
 
 _MAX_GAPS = 4  # gaps between checkpoints over which movement is compared with the momentum
 _MAX_DISPUTED = 0.15  # the share of the pairs found by movement that may contradict an order
 # With more slots than this, comparing each with each tensor is a last resort: it is quadratic.
 _MANY_SLOTS = 1024
 _SAMPLED_SLOTS = 64  # of each shape; their movement then checks the order
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One parameter's place in an optimizer."""
-
-    optimizer: int
-    group: int
-    key: str
-    shape: Shape | None
-    trained: bool  # False if it has no state although others do, so it never had a gradient
-
-
-Pairs = dict[Slot, str]  # the tensor that each slot belongs to
 
 
 @dataclass
@@ -53,26 +39,6 @@ class Match:
     assumed: list[str] = field(default_factory=list)
 
 
-def _shaped_state(state: StateDict) -> LazyTensor | None:
-    return next((t for name in SHAPED_STATE if isinstance(t := state.get(name), LazyTensor)), None)
-
-
-def _slots(checkpoints: list[RawCheckpoint]) -> list[Slot]:
-    """List the slots of checkpoints whose optimizers all have the same groups."""
-    slots = []
-    for index, optimizer in enumerate(checkpoints[-1].optimizers):
-        state = {k: v for s in checkpoints for k, v in s.optimizers[index].state.items() if v}
-        for group_index, group in enumerate(optimizer.groups):
-            tensors = [_shaped_state(state.get(key, {})) for key in group.keys]
-            stateless = not any(tensors) and rule_for(group).is_stateless(group)
-            for key, tensor in zip(group.keys, tensors, strict=True):
-                trained = key in state or not state or stateless
-                slots.append(
-                    Slot(index, group_index, key, tensor.shape if tensor else None, trained)
-                )
-    return slots
-
-
 def match(
     checkpoints: list[RawCheckpoint],
     run: list[RawCheckpoint],
@@ -84,7 +50,7 @@ def match(
     `checkpoints` are those of `run` that have the same parameter groups. `ties` maps each tied name
     to the name that is counted.
     """
-    slots, last = _slots(checkpoints), checkpoints[-1]
+    slots, last = slots_of(checkpoints), checkpoints[-1]
     shapes = {name: last.tensors[name].shape for name in weights}
     named = _by_name(slots, last, shapes, ties)
     if all(slot in named for slot in slots if slot.trained):
@@ -138,15 +104,15 @@ def _by_forced_order(
     shapes: dict[str, Shape],
 ) -> Match | None:
     """Match in linear time, if one assignment fits the order and a sample of movement allows it."""
-    groups, names = _only_groups(checkpoints[-1]), list(order.shapes)
+    groups, names = only_groups(checkpoints[-1]), list(order.shapes)
     assignments = []
-    if split := _default_split(order, groups):
+    if split := default_split(order, groups):
         by_group = [[name for name in names if name in members] for members in split]
-        assignments = _extreme_assignments(slots, by_group, order.shapes)
+        assignments = extreme_assignments(slots, by_group, order.shapes)
     if not assignments:
         count = 1 + max(slot.group for slot in slots)
         for listed in [names, sorted(names)] if len(groups) > 1 else [names]:
-            assignments += _extreme_assignments(slots, [listed] * count, order.shapes)
+            assignments += extreme_assignments(slots, [listed] * count, order.shapes)
     earliest, latest = assignments[::2], assignments[1::2]
     if earliest != latest or any(len(set(pairs.values())) < len(slots) for pairs in earliest):
         return None
@@ -166,38 +132,6 @@ def _by_forced_order(
     disputed = {slot.shape for slot, name in by_movement.items() if allowed[0].names[slot] != name}
     unsure = [slot for slot in slots if slot.shape in disputed]
     return _undisputed(allowed[0], by_movement | _by_movement(unsure, checkpoints, run, shapes))
-
-
-def _extreme_assignments(
-    slots: list[Slot], names_by_group: list[list[str]], shapes: dict[str, Shape]
-) -> list[Pairs]:
-    """Give each slot the earliest tensor that fits it, and the latest. Return [] if none does."""
-    assignments: list[Pairs] = []
-    for direction in (1, -1):
-        assignments.append({})
-        for (_, group), members in itertools.groupby(slots, lambda s: (s.optimizer, s.group)):
-            remaining = iter(names_by_group[group][::direction])
-            for slot in list(members)[::direction]:
-                fitting = (name for name in remaining if slot.shape in (None, shapes[name]))
-                if (name := next(fitting, None)) is None:
-                    return []
-                assignments[-1][slot] = name
-    return assignments
-
-
-def _only_groups(saved: RawCheckpoint) -> list[ParamGroup]:
-    """Return the parameter groups if there is one optimizer, and else none."""
-    return saved.optimizers[0].groups if len(saved.optimizers) == 1 else []
-
-
-def _default_split(order: ParameterOrder, groups: list[ParamGroup]) -> list[set[str]] | None:
-    """Return the names that each group is expected to hold, if that is known."""
-    split = order.groups
-    decays = [bool(as_number(group.options.get("weight_decay"))) for group in groups]
-    biases = {name for name in order.shapes if name.endswith("bias")}
-    if split is None and decays == [True, False] and len(biases) == len(groups[1].keys):
-        split = [set(order.shapes) - biases, biases]  # no weight decay on biases
-    return split if split and len(split) == len(groups) else None
 
 
 def _by_name(
@@ -239,7 +173,7 @@ def _by_movement(
 
     def momentum(slot: Slot, saved: RawCheckpoint) -> LazyTensor | None:
         state = saved.optimizers[slot.optimizer].state if id(saved) in with_state else {}
-        tensor = _shaped_state(state.get(slot.key, {}))
+        tensor = shaped_state(state.get(slot.key, {}))
         return tensor if tensor and tensor.shape == slot.shape else None
 
     if not ends:
@@ -278,18 +212,18 @@ def _by_order(
         if slot in pinned:
             allowed[row] &= np.arange(len(names)) == column.get(pinned[slot], -1)
     trained = np.array([slot.trained for slot in slots])
-    groups = _only_groups(last)
+    groups = only_groups(last)
 
     def solve(allowed: np.ndarray) -> np.ndarray | None:
-        if split := _default_split(order, groups):
+        if split := default_split(order, groups):
             member = np.array([[name in members for name in names] for members in split])
-            default_fit = _prune(allowed & member[[slot.group for slot in slots]], slots)
+            default_fit = prune(allowed & member[[slot.group for slot in slots]], slots)
             if default_fit is not None:
                 return default_fit
-        fits = [_prune(allowed.copy(), slots)]
+        fits = [prune(allowed.copy(), slots)]
         if len(groups) > 1:  # some scripts sort the names as they split them into groups
             by_name = np.argsort(names)
-            fit = _prune(allowed[:, by_name], slots)
+            fit = prune(allowed[:, by_name], slots)
             fits.append(None if fit is None else fit[:, np.argsort(by_name)])
         possible = [fit for fit in fits if fit is not None]
         return np.any(possible, axis=0) if possible else None
@@ -328,43 +262,6 @@ def _in_frozen_layers(
         if tensor and candidate[i] and layers[i] in frozen and stored_format(tensor):
             unchanged[i] = identical(run[0].tensors.get(name, tensor), tensor)
     return unchanged
-
-
-def _prune(fit: np.ndarray, slots: list[Slot]) -> np.ndarray | None:
-    """Clear each (slot, tensor) that no order-preserving assignment has; None if there is none."""
-    rows_by_group: dict[tuple[int, int], list[int]] = {}
-    rows_by_shape: dict[Shape | None, list[int]] = {None: list(range(len(slots)))}
-    for row, slot in enumerate(slots):
-        rows_by_group.setdefault((slot.optimizer, slot.group), []).append(row)
-        if slot.shape is not None:
-            rows_by_shape.setdefault(slot.shape, []).append(row)
-    previous_count = -1
-    while fit.sum() != previous_count:
-        previous_count = int(fit.sum())
-        # Within a group, each slot's tensor comes after the previous slot's and before the next's.
-        for rows in rows_by_group.values():
-            for view, walk in ((fit, rows), (fit[:, ::-1], rows[::-1])):
-                earliest = 0
-                for row in walk:
-                    view[row, :earliest] = False
-                    earliest = int(view[row].argmax()) + 1
-        if not fit.any(axis=1).all():
-            return None
-        for rows in rows_by_shape.values():
-            takers = fit[rows].sum(axis=0)
-            if np.count_nonzero(takers) < len(rows):
-                return None
-            if np.count_nonzero(takers) == len(rows):  # so each of these tensors must be taken
-                for row in rows:
-                    if (only := fit[row] & (takers == 1)).any():
-                        fit[row] = only
-        # A tensor that is one slot's only choice is no choice for the others.
-        single = fit.sum(axis=1) == 1
-        taken = fit[single].sum(axis=0)
-        if (taken > 1).any():
-            return None
-        fit[~single] &= taken == 0
-    return fit
 
 
 def _undisputed(ordered: Match, pinned: Pairs) -> Match | None:

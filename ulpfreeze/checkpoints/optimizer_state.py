@@ -10,7 +10,8 @@ from ulpfreeze.checkpoints.checkpoint import (
     SavedRun,
 )
 from ulpfreeze.checkpoints.learning_rates import FLAGS, GroupId, GroupLrs, group_lrs
-from ulpfreeze.checkpoints.matching import Match, Slot, match, never_moves
+from ulpfreeze.checkpoints.matching import Match, match, never_moves
+from ulpfreeze.checkpoints.slots import Slot
 from ulpfreeze.errors import abbreviate_names
 from ulpfreeze.rules import (
     ADAM,
