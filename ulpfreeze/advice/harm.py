@@ -4,7 +4,7 @@ The constants here were tuned on `validation.settings.TUNING`. The others are in
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -129,10 +129,19 @@ def nearest_update_lost(
     updates: SampledUpdates, fmt: Format, weights: np.ndarray, log_sigma: tuple[float, float]
 ) -> UpdateLost:
     """`weights` are the tensors' `importance`, and `log_sigma` is that of the run's `Analysis`."""
-    smaller, larger = log_sigma
-    factors = 1.0, math.exp(Z90 * larger), math.exp(-Z90 * smaller)  # in a replay, all are 1
-    lost = {f: float(updates.losses(fmt, f).sum(axis=0) @ weights) for f in set(factors)}
-    return UpdateLost(*(lost[factor] for factor in factors))
+    high, share, low = _over_update_sizes(
+        lambda factor: float(updates.losses(fmt, factor).sum(axis=0) @ weights), log_sigma
+    )
+    return UpdateLost(share, low, high)
+
+
+def _over_update_sizes(
+    measure: Callable[[float], float], log_sigma: tuple[float, float]
+) -> list[float]:
+    """Measure with the updates at the low end of their 90% interval, as given, and at its top."""
+    factors = math.exp(-Z90 * log_sigma[0]), 1.0, math.exp(Z90 * log_sigma[1])
+    measured = {factor: measure(factor) for factor in set(factors)}  # in a replay, all are 1
+    return [measured[factor] for factor in factors]
 
 
 def estimate(
@@ -170,9 +179,7 @@ def _progress_interval(
         counts = updates.nearest(fmt, factor)
         return float(ratio(counts.applied.sum(), counts.intended.sum()))
 
-    factors = math.exp(-Z90 * log_sigma[0]), 1.0, math.exp(Z90 * log_sigma[1])
-    by_factor = {factor: sampled_progress(factor) for factor in set(factors)}
-    sampled = np.array([by_factor[factor] for factor in factors])
+    sampled = np.array(_over_update_sizes(sampled_progress, log_sigma))
     # A result that follows the stored weights has already allowed for those that stick.
     projected = progress if result.never_moved_share is None else max(sampled[1], progress)
     ends = np.clip(projected - sampled[1] + [sampled.min(), sampled.max()], 0, 1)

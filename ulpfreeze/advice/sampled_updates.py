@@ -101,11 +101,11 @@ class SampledUpdates:
         """Return the share of each tensor's total update that nearest rounding loses, by step."""
         sums = self.nearest(fmt, factor, trim=True)
         if np.all(factor == 1):
-            return (1 - ratio(sums.applied, sums.intended)) * self._step_weights
+            return (1 - ratio(sums.applied, sums.intended)) * self._unscaled_step_weights
         return update_lost(sums.applied, sums.intended)
 
     @cached_property
-    def _step_weights(self) -> np.ndarray:
+    def _unscaled_step_weights(self) -> np.ndarray:
         return _step_weights(self._sum((self._trimmed - self._before).astype(float) ** 2))
 
     def stochastic_and_kahan(self, fmt: Format) -> tuple[np.ndarray, np.ndarray]:

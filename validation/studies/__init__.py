@@ -11,14 +11,13 @@ from __future__ import annotations
 import hashlib
 import importlib
 import pkgutil
-from pathlib import Path
 from types import ModuleType
 
 from ulpfreeze.errors import InputError
+from validation.commands import CHECKOUT
 from validation.context import Context, NoSuchScale
 from validation.jobs import Job
 
-_ROOT = Path(__file__).parents[2]
 _KERNELS = ("ulpfreeze/kernels", "ulpfreeze/formats.py")
 _OPTIMIZERS = (*_KERNELS, "ulpfreeze/optim")
 _RECORDING = (*_KERNELS, "ulpfreeze/live", "ulpfreeze/replay", "ulpfreeze/stream")
@@ -39,7 +38,7 @@ ON_GPU = {
 def code_digest(name: str) -> str:
     """Return a digest of the source files that a study's results at the gpu scale depend on."""
     digest = hashlib.sha256()
-    for path in (_ROOT / each for each in ON_GPU.get(name, ("ulpfreeze",))):
+    for path in (CHECKOUT / each for each in ON_GPU.get(name, ("ulpfreeze",))):
         for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
